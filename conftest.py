@@ -1,0 +1,10 @@
+"""Settings that must be in place before JAX starts, for the tests and the doctests alike."""
+
+import os
+
+import jax
+
+# The sharding tests need several devices; an accelerator, if there is one, stays the default backend.
+jax.config.update("jax_num_cpu_devices", 4)
+# Parallel test workers share one accelerator, so none of them may claim its memory up front.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
