@@ -1,0 +1,202 @@
+"""The worker behind every public op: it converts arguments, checks indices, compiles, shards and records."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxops import _validate as validate
+from jaxops import tracing
+from jaxops._autodiff import differentiable, is_float, vary_like
+
+_INDEX_ARGUMENTS = ("indices", "segment_ids")
+
+Options = tuple[tuple[str, Any], ...]
+
+
+class Plan(NamedTuple):
+    """What a family makes of one call, from shapes and dtypes alone.
+
+    Attributes:
+        options: The normalised options, for the kernel and the rule.
+        shape: The shape of the result.
+        mesh_axes: For each axis of the result, the mesh axes that shard it under an explicit mesh.
+        bounds: The limit of the indices, or one limit for each entry along their last axis.
+    """
+
+    options: dict[str, Any]
+    shape: tuple[int, ...]
+    mesh_axes: tuple[Any, ...]
+    bounds: int | tuple[int, ...] = 0
+
+
+def mesh_axes(x: Any) -> tuple[Any, ...]:
+    """For each axis of `x`, the explicit mesh axes that shard it, or None."""
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return spec + (None,) * (x.ndim - len(spec))
+
+
+class Op:
+    """A kernel and its rule, made into a compiled op and its `_bp`.
+
+    The kernel and the rule receive float16 and bfloat16 as float32, and their results are cast back. The first array
+    that is not an index gives the result its dtype; integer arrays after it are converted to match.
+
+    Args:
+        name: The public name, for errors and traces.
+        plan: `plan(name, *arrays, **options)` checks a call and returns its `Plan`. Its positional parameters name the
+            arrays; one called `indices` or `segment_ids` holds indices.
+        kernel: The function from `jaxops.forward`.
+        rule: The function from `jaxops.backward`, or None if the result is an index.
+        dtypes: The dtypes of the arrays that are not indices.
+        uses_inputs, uses_output: What the rule reads, as for `differentiable`.
+        only_moves: True if the kernel does no arithmetic, so that half precision need not be widened for it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        plan: Callable[..., Plan],
+        kernel: Callable[..., Array],
+        rule: Callable[..., Any] | None,
+        dtypes: validate.Dtypes = validate.ANY,
+        *,
+        uses_inputs: bool = True,
+        uses_output: bool = False,
+        only_moves: bool = False,
+    ) -> None:
+        self.name, self.plan, self.kernel, self.rule, self.dtypes = name, plan, kernel, rule, dtypes
+        self.uses_inputs, self.uses_output, self.only_moves = uses_inputs, uses_output, only_moves
+        parameters = list(inspect.signature(plan).parameters.values())[1:]
+        self.arguments = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        self._index = next((i for i, argument in enumerate(self.arguments) if argument in _INDEX_ARGUMENTS), None)
+        self._values = [i for i in range(len(self.arguments)) if i != self._index]
+        self._compiled_forward = _jit(name, self._forward)
+        self._compiled_backward = _jit(f"{name}_bp", self._backward)
+
+    def __call__(self, *arrays: Any, check_indices: bool = False, **options: Any) -> Array:
+        return self._dispatch(self.name, self._compiled_forward, self.dtypes, arrays, options, check_indices)
+
+    def bp(self, *arrays: Any, check_indices: bool = False, **options: Any) -> Any:
+        """Run the rule on the op's arrays and, last, the upstream gradient."""
+        name = f"{self.name}_bp"
+        return self._dispatch(name, self._compiled_backward, validate.FLOAT, arrays, options, check_indices)
+
+    def _dispatch(
+        self, name: str, compiled: Any, dtypes: validate.Dtypes, given: Sequence[Any], options: Any, check: bool
+    ) -> Any:
+        """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
+        arrays = [
+            validate.as_indices(name, argument, x) if i == self._index else validate.as_array(name, argument, x, dtypes)
+            for i, (argument, x) in enumerate(zip((*self.arguments, "grad"), given, strict=False))
+        ]
+        static = tuple([(key, validate.as_static(name, key, value)) for key, value in options.items()])
+        if (i := self._index) is not None:
+            if check or validate.is_checking():
+                bounds = self.plan(name, *arrays[: len(self.arguments)], **dict(static)).bounds
+                validate.check_indices(name, self.arguments[i], arrays[i], bounds)
+            arrays[i] = validate.narrow_indices(arrays[i])
+        if not tracing.is_recording():
+            return compiled(static, *arrays)
+        with tracing.paused():
+            if any(isinstance(x, jax.core.Tracer) for x in arrays):
+                # JAX caches the transpose of a jitted function, which would hide the rule's later runs from the log.
+                result = compiled.__wrapped__(static, *map(jnp.asarray, arrays))
+            else:
+                result = compiled(static, *arrays)
+        tracing.record(name, arrays, result)
+        return result
+
+    def _forward(self, options: Options, *arrays: Array) -> Array:
+        plan = self.plan(self.name, *arrays, **dict(options))
+
+        def run(*arrays: Array) -> Array:
+            if self.rule is None:
+                return self._run_kernel(*arrays, **plan.options)
+            return self._differentiable(*self._match(arrays), **plan.options).astype(arrays[self._values[0]].dtype)
+
+        return _partitioned(run, arrays, lambda mesh: _sharding(mesh, plan.mesh_axes, plan.shape))
+
+    def _backward(self, options: Options, *arrays_and_grad: Array) -> Any:
+        name, (*arrays, grad) = f"{self.name}_bp", arrays_and_grad
+        plan = self.plan(name, *arrays, **dict(options))
+        validate.check_shape(name, "grad", grad, plan.shape, f"that of the result of {self.name}")
+
+        def run(*operands: Array) -> tuple[Array, ...]:
+            *arrays, grad = (vary_like(x, *operands) for x in operands)
+            out = {"out": self._differentiable(*arrays, **plan.options)} if self.uses_output else {}
+            gradients = self._run_rule(*arrays, grad, **out, **plan.options)
+            return tuple(g.astype(arrays[i].dtype) for g, i in zip(gradients, self._values, strict=True))
+
+        def shardings(mesh: Any) -> tuple[NamedSharding, ...]:
+            return tuple(_sharding(mesh, mesh_axes(arrays[i]), arrays[i].shape) for i in self._values)
+
+        gradients = _partitioned(run, arrays_and_grad, shardings)
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def _match(self, arrays: Sequence[Array]) -> list[Array]:
+        """Convert later value arrays to the first one's dtype, except floats, which must not lose digits yet."""
+        dtype = arrays[self._values[0]].dtype
+        wide = jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
+        return [x if i == self._index or is_float(x) else x.astype(wide) for i, x in enumerate(arrays)]
+
+    def _widened(self, arrays: Sequence[Any], *, for_kernel: bool) -> list[Any]:
+        dtype = arrays[self._values[0]].dtype
+        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and not (for_kernel and self.only_moves):
+            dtype = jnp.float32
+        return [x.astype(dtype) if i != self._index and isinstance(x, Array) else x for i, x in enumerate(arrays)]
+
+    def _run_kernel(self, *arrays: Array, **options: Any) -> Array:
+        return self.kernel(*self._widened(arrays, for_kernel=True), **options)
+
+    def _run_rule(self, *arrays: Any, **options: Any) -> tuple[Array, ...]:
+        assert self.rule is not None
+        gradients = self.rule(*self._widened(arrays, for_kernel=False), **options)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+
+    def _differentiable(self, *arrays: Array, **options: Any) -> Array:
+        def rule(*arrays: Any, **options: Any) -> tuple[Array, ...]:
+            gradients = self._run_rule(*arrays, **options)
+            tracing.record(f"{self.name}_bp", arrays, gradients)
+            return gradients
+
+        op = differentiable(self._run_kernel, rule, uses_inputs=self.uses_inputs, uses_output=self.uses_output)
+        return op(*arrays, **options)
+
+
+def _jit(name: str, method: Callable[..., Any]) -> Any:
+    """Compile `method` under the op's name, which is what jaxprs and profiles then show."""
+
+    def function(options: Options, *arrays: Array) -> Any:
+        return method(options, *arrays)
+
+    function.__name__ = function.__qualname__ = name
+    return jax.jit(function, static_argnums=0)
+
+
+def _partitioned(function: Callable[..., Any], arrays: Sequence[Array], shardings: Callable[[Any], Any]) -> Any:
+    """Call `function`. Under an explicit mesh, let the compiler partition it and give its result `shardings(mesh)`.
+
+    JAX's own sharding rules refuse most scatters and gathers and many reshapes, so kernels never meet them.
+    """
+    mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
+    if mesh is None:
+        return function(*arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings(mesh))(*arrays)
+
+
+def _sharding(mesh: Any, wanted: Sequence[Any], shape: tuple[int, ...]) -> NamedSharding:
+    """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
+    spec, taken = [], set[Any]()
+    for entry, size in zip(wanted, shape, strict=True):
+        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        usable = taken.isdisjoint(names) and size % math.prod(mesh.shape[name] for name in names) == 0
+        spec.append(entry if usable else None)
+        taken.update(names if usable else ())
+    return NamedSharding(mesh, PartitionSpec(*spec))
