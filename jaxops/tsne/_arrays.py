@@ -1,0 +1,63 @@
+"""Array helpers that the t-SNE stages share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# The default is TF32 on GPUs and bfloat16 on TPUs, which cannot tell near neighbours apart.
+PRECISE = lax.Precision.HIGHEST
+MAX_INT32 = 2**31 - 1
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + b - 1) // b
+
+
+def round_up(size: int, bits: int = 4) -> int:
+    """Round a size that depends on the data up to `bits` leading bits, so that similar data share compiled code."""
+    unit = 1 << max(size.bit_length() - bits, 0)
+    return ceil_div(max(size, 1), unit) * unit
+
+
+def iota(size: int) -> Array:
+    return lax.iota(jnp.int32, size)
+
+
+def take(x: Array, indices: Array) -> Array:
+    """`x[indices]` with the indices clamped, and without the pass that wraps negative ones."""
+    return x.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
+def add_at(size: int, indices: Array, values: Array) -> Array:
+    """Sum `values` into `size` rows, dropping indices out of range."""
+    zeros = jnp.zeros((size, *values.shape[indices.ndim :]), values.dtype)
+    return zeros.at[indices].add(values, mode="drop", wrap_negative_indices=False)
+
+
+def starts(counts: Array) -> Array:
+    """The `len(counts) + 1` offsets of consecutive runs with these lengths."""
+    return jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+
+
+def run_ids(offsets: Array, size: int) -> Array:
+    """For each of `size` positions, the run that holds it: -1 before the first, `len(offsets) - 1` after the last."""
+    return jnp.cumsum(add_at(size, offsets, jnp.ones_like(offsets)), dtype=jnp.int32) - 1
+
+
+def pad_rows(x: Array, size: int, mode: str = "edge") -> Array:
+    return jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), mode)
+
+
+def map_blocks(function: Callable[..., Any], block: int, *arrays: Array) -> Any:
+    """Apply a function of blocks of at most `block` rows to all the rows of `arrays`, one block after another."""
+    rows = len(arrays[0])
+    count = ceil_div(rows, max(block, 1))
+    if count <= 1:
+        return function(*arrays)
+    block = ceil_div(rows, count)
+    blocks = [pad_rows(x, count * block).reshape(count, block, *x.shape[1:]) for x in arrays]
+    results = lax.map(lambda block: function(*block), blocks)
+    return jax.tree.map(lambda x: x.reshape(count * block, *x.shape[2:])[:rows], results)

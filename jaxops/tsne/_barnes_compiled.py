@@ -1,0 +1,141 @@
+"""The compiled programs behind the Barnes-Hut ops, which take checked arguments."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _validate as validate
+from jaxops import tracing
+from jaxops._autodiff import differentiable, is_float, vary_like, widen
+from jaxops.tsne import _csr
+from jaxops.tsne._arrays import MAX_INT32
+
+
+def _replicated(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function`. A CSR matrix has no axis to shard by, so under an explicit mesh the result is replicated."""
+
+    def run(*arrays: Array, **options: Any) -> Any:
+        arrays = tuple(vary_like(x, *arrays) for x in arrays)
+        mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
+        if mesh is None:
+            return function(*arrays, **options)
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = partial(jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=jax.P())
+            return automatic(partial(function, **options))(*arrays)
+
+    run.__name__ = run.__qualname__ = f"barnes_{function.__name__}"
+    compiled = jax.jit(run, static_argnames=("size", "check"))
+
+    def call(*arrays: Any, **options: Any) -> Any:
+        # JAX caches the transpose of a jitted function, which would hide the rule's later runs from the log.
+        if tracing.is_recording() and any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return run(*map(jnp.asarray, arrays), **options)
+        return compiled(*arrays, **options)
+
+    return call
+
+
+def _recorded(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arrays: Array, **options: Any) -> Any:
+        gradients = rule(*arrays, **options)
+        tracing.record(name, arrays, gradients)
+        return gradients
+
+    return run
+
+
+def _inspect(op: str, row_p: Array, col_p: Array, columns: int, check: bool) -> tuple[Array, Array, Array]:
+    """Return the structure as int32, never empty, and whether it is well formed."""
+    row_p, col_p = (
+        x.astype(jnp.int32) if x.dtype.itemsize < 8 else jnp.where((x < 0) | (x > MAX_INT32), -1, x.astype(jnp.int32))
+        for x in (row_p, col_p)
+    )
+    if check:
+        position = jnp.arange(len(col_p))
+        validate.check_indices(op, "row_p", row_p, len(col_p) + 1)
+        validate.check_indices(op, "the row lengths", jnp.diff(row_p), len(col_p) + 1)
+        stored = (position >= row_p[0]) & (position < row_p[-1])
+        validate.check_indices(op, "col_p", jnp.where(stored, col_p, 0), max(columns, 1))
+    return row_p, _not_empty(col_p), _csr.is_well_formed(row_p, col_p, columns)
+
+
+def _not_empty(x: Array) -> Array:
+    """Gathers refuse an empty operand, so give it one unused position."""
+    return x if len(x) else jnp.pad(x, (0, 1))
+
+
+def _unless_malformed(x: Array, sound: Array) -> Array:
+    """A product rather than a select, so that the NaN reaches gradients too."""
+    return x * jnp.where(sound, 1, jnp.nan).astype(x.dtype) if is_float(x) else x
+
+
+def _pattern(op: str, row_p: Array, col_p: Array, size: int, check: bool) -> tuple[_csr.Pattern, Array]:
+    row_p, col_p, sound = _inspect(op, row_p, col_p, len(row_p) - 1, check)
+    pattern = _csr.symmetric_pattern(row_p, col_p, size)
+    if check:
+        validate.check_indices(op, "the result's row_p (is size too small?)", pattern.row_p, size + 1)
+    return pattern, sound & (pattern.row_p[-1] <= size)
+
+
+@_replicated
+def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int, check: bool) -> tuple[Array, Array, Array]:
+    pattern, sound = _pattern("barnes_symmetrized", row_p, col_p, size, check)
+    rule = _recorded("barnes_symmetrized_bp", _csr.symmetric_values_bp)
+    op = differentiable(_csr.symmetric_values, rule, uses_inputs=False)
+    values = op(_unless_malformed(widen(_not_empty(val_p)), sound), pattern.slots, size=size)
+    return pattern.row_p, pattern.col_p, values.astype(val_p.dtype)
+
+
+@_replicated
+def symmetrized_bp(row_p: Array, col_p: Array, val_p: Array, grad: Array, *, check: bool) -> tuple[Array, Array]:
+    pattern, sound = _pattern("barnes_symmetrized_bp", row_p, col_p, len(grad), check)
+    gradient = _csr.symmetric_values_bp(val_p, pattern.slots, widen(grad), size=len(grad))[: len(val_p)]
+    return _unless_malformed(gradient, sound).astype(val_p.dtype), pattern.row_p[-1]
+
+
+@_replicated
+def row_count(row_p: Array, col_p: Array, *, check: bool) -> Array:
+    row_p, col_p, sound = _inspect("barnes_row_count", row_p, col_p, len(row_p) - 1, check)
+    return jnp.where(sound, _csr.row_count(row_p, col_p), -1)
+
+
+def _edges(op: str, row_p: Array, col_p: Array, val_p: Array, y: Array, check: bool) -> tuple[list[Array], Array]:
+    row_p, col_p, sound = _inspect(op, row_p, col_p, len(y), check)
+    return [*_csr.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)], sound
+
+
+@_replicated
+def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array, *, check: bool) -> Array:
+    edges, sound = _edges("barnes_edge_forces", row_p, col_p, val_p, y, check)
+    forces = differentiable(_csr.edge_forces, _recorded("barnes_edge_forces_bp", _csr.edge_forces_bp))(*edges)
+    return _unless_malformed(forces, sound).astype(y.dtype)
+
+
+@_replicated
+def edge_forces_bp(row_p: Array, col_p: Array, val_p: Array, y: Array, grad: Array, *, check: bool) -> Any:
+    edges, sound = _edges("barnes_edge_forces_bp", row_p, col_p, val_p, y, check)
+    d_values, d_y = _csr.edge_forces_bp(*edges, _unless_malformed(widen(grad), sound))
+    return d_values[: len(val_p)].astype(val_p.dtype), d_y.astype(y.dtype)
+
+
+@jax.jit
+def gains(gains: Array, grad: Array, step: Array) -> Array:
+    disagreement = jnp.abs(jnp.sign(grad) - jnp.sign(step))
+    updated = jnp.maximum(jnp.where(disagreement > 0, widen(gains) + 0.2, widen(gains) * 0.8), 0.01)
+    return jnp.where(jnp.isnan(disagreement), jnp.nan, updated).astype(gains.dtype)
+
+
+@jax.jit
+def contains(center: Array, half_width: Array, point: Array) -> Array:
+    dtype = jnp.result_type(center, half_width, point, jnp.uint8)
+    center, half_width, point = (widen(x.astype(dtype)) for x in (center, half_width, point))
+    if is_float(point):
+        return ((center - half_width <= point) & (point <= center + half_width)).all()
+    # The ends of the cell may not fit an integer dtype, but the distance always fits its unsigned twin.
+    unsigned = jnp.dtype(f"uint{8 * dtype.itemsize}")
+    distance = (jnp.maximum(center, point) - jnp.minimum(center, point)).astype(unsigned)
+    return ((half_width >= 0) & (distance <= half_width.astype(unsigned))).all()
