@@ -1,0 +1,6 @@
+"""A gradient checker for any JAX function, `custom_vjp` and `custom_jvp` rules above all."""
+
+from jaxops.gradcheck._api import assert_gradients, check_gradients
+from jaxops.gradcheck._report import GradientReport
+
+__all__ = ["GradientReport", "assert_gradients", "check_gradients"]

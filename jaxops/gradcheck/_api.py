@@ -1,0 +1,118 @@
+"""The public entry points, and the order in which the checks run."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.gradcheck._layout import FlatFunction, argument_names
+from jaxops.gradcheck._report import GradientReport
+from jaxops.gradcheck._run import Options, Run
+
+
+def check_gradients(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    seed: int = 0,
+    probe: bool = False,
+    order: int = 1,
+    forward: bool = False,
+    jit: bool = False,
+    vmap: bool = False,
+    forward_rule: bool = True,
+    rtol: float | None = None,
+    max_elements: int = 1024,
+    float64: bool = True,
+) -> GradientReport:
+    """Checks the derivatives that JAX computes for `f` at `args` against finite differences.
+
+    The differences are taken in float64, with steps that suit the data and an estimate of their own error. The rule is
+    judged in float64 and in the precision that it was given. At a kink, any valid subgradient is accepted. JAX's
+    settings are left as they were.
+
+    Args:
+        f: a pure function from pytrees to pytrees. Bind keyword arguments with `functools.partial`.
+        *args: its arguments. Floating-point and complex leaves are checked; all others are held fixed.
+        argnums: the positions of the arguments to check. The default is all.
+        seed: seeds the cotangents, projections and probes.
+        probe: also try variants of the input with ties and zeros, where they are inside the function's domain.
+        order: 2 also checks the derivative of the gradient.
+        forward: also check `jax.jvp`.
+        jit: also check that results agree with and without `jax.jit`.
+        vmap: also check that results agree under `jax.vmap`.
+        forward_rule: check that `f` returns the same value when it is differentiated, as it does not if the forward
+            half of a custom rule is wrong.
+        rtol: the relative error to allow in each element. The default follows the narrowest dtype in `f`: 1e-6 for
+            float64, 5e-5 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16.
+        max_elements: inputs up to this size are checked element by element, larger ones by projections and bisection.
+        float64: False keeps everything in the given dtypes, as happens on a TPU.
+
+    Returns:
+        A report whose `status` is "pass", "fail" or "inconclusive", and which explains itself when printed.
+
+    Raises:
+        TypeError, ValueError: if an option is invalid, or the arguments or the result hold no floating-point array.
+            An exception from `f` itself propagates; one from differentiating it is reported as a failure.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxops.gradcheck import check_gradients
+        >>> square = jax.custom_vjp(lambda x: x**2)
+        >>> square.defvjp(lambda x: (x**2, x), lambda x, grad: (x * grad,))
+        >>> report = check_gradients(square, jnp.array([1.0, 2.0, 3.0]))
+        >>> report.status, report.failures[0].message
+        ('fail', 'the rule is off by a constant factor of 0.5')
+    """
+    if not callable(f):
+        raise TypeError(f"check_gradients: f must be callable, got {type(f).__name__}")
+    for name, value in (("seed", seed), ("max_elements", max_elements)):
+        if not _is_integer(value) or value < 0:
+            raise ValueError(f"check_gradients: {name} must be a non-negative integer, got {value!r}")
+    if order not in (1, 2):
+        raise ValueError(f"check_gradients: order must be 1 or 2, got {order!r}")
+    if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < rtol < 1):
+        raise ValueError(f"check_gradients: rtol must lie between 0 and 1, got {rtol!r}")
+
+    function = FlatFunction(f, args, _positions(argnums, len(args)), argument_names(f, len(args)))
+    float64 = float64 and jax.default_backend() != "tpu"
+    options = Options(int(seed), probe, order, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
+    # Accelerators round float32 products to fewer bits by default, which is no fault of the rule.
+    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+        return Run(function, options).report()
+
+
+def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> GradientReport:
+    """Like `check_gradients`, but raises AssertionError with the report's text unless the check passes.
+
+    An inconclusive check raises too.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxops.gradcheck import assert_gradients
+        >>> assert_gradients(jnp.max, jnp.array([2.0, 2.0, 1.0])).kinks
+        1
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    report = check_gradients(f, *args, **options)
+    if not report:
+        raise AssertionError(str(report))
+    return report
+
+
+def _positions(argnums: int | Sequence[int] | None, count: int) -> list[int]:
+    if argnums is None:
+        return list(range(count))
+    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(map(_is_integer, chosen)):
+        raise TypeError(f"check_gradients: argnums must be an integer or a sequence of integers, got {argnums!r}")
+    if not all(-count <= position < count for position in chosen):
+        raise ValueError(f"check_gradients: argnums={argnums!r} is out of range for {count} positional argument(s)")
+    return [position % count for position in chosen]
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -1,0 +1,140 @@
+"""Covers every element of an input: one by one if it is small, by projections and bisection if it is large."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxops.gradcheck._judge import Judge, Reading
+from jaxops.gradcheck._layout import descend
+from jaxops.gradcheck._slopes import Ladder, Slope, norm
+
+_ENOUGH_WRONG = 24  # elements of one leaf; more would not sharpen the diagnosis
+_SPLITS = 160  # projections that one leaf may spend beyond its first ones
+
+
+@dataclass
+class Sweep:
+    """What covering one leaf found."""
+
+    wrong: list[Reading] = field(default_factory=list)
+    kinked: bool = False
+    unresolved: list[Reading] = field(default_factory=list)
+    abandoned: int = 0  # elements in projections that stayed unresolved
+    faint: int = 0  # elements that were resolved only beside the largest ones
+    projections: int = 0
+    error: float = 0.0  # the reference's largest, for the first cotangent
+    scale: float = 0.0
+
+
+def sweep_elements(judge: Judge, positions: np.ndarray) -> Sweep:
+    readings: list[Reading] = []
+    wrong = 0
+    for position in positions:
+        readings.append(judge.read(int(position)))
+        wrong += readings[-1].wrong
+        if wrong == _ENOUGH_WRONG:
+            break
+    # The scale comes from the reference, so that a wild rule cannot lower the bar.
+    scale = np.fmax.reduce([np.abs(r.slope.value) - r.slope.error for r in readings], initial=0)
+    result = Sweep(scale=float(scale[0]))
+    for reading in readings:
+        _record(judge, result, reading, scale)
+    return result
+
+
+def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, split_kinks: bool) -> Sweep:
+    """Projects the gradient on a random direction within each block, and subdivides the blocks that do not agree.
+
+    Args:
+        kinks_expected: the rule jumps here, so a projection that disagrees is no evidence against it.
+        split_kinks: subdivide a block that crosses a kink, instead of leaving it for a check at a nearby point.
+    """
+    site, rng = judge.site, judge.subject.rng
+    scale = judge.peaks[:, positions[0]]
+    result = Sweep(scale=float(scale[0]))
+    queue = deque(_blocks(judge, positions))
+    budget = len(queue) + _SPLITS
+    while queue and not result.wrong and not result.unresolved and result.projections < budget:
+        block = queue.popleft()
+        if block.size == 1:
+            _record(judge, result, judge.read(int(block[0])), scale)
+            continue
+        result.projections += 1
+        signs = np.where(site.point[block] == 0, 1, rng.choice([-1.0, 1.0], block.size))  # 0 may be a domain's edge
+        ladder = Ladder(site, block, signs * rng.uniform(1, 2, block.size))
+        terms = site.gradients[:, block] * ladder.direction
+        claimed, length = terms.sum(axis=1), norm(terms)
+        # As tight as for one typical element, or a single wrong one would be lost among the rest.
+        tolerance = judge.subject.rtol * length / np.sqrt(block.size) + judge.rounding(length)
+
+        slope = ladder.glance()
+        if slope.kinked or not np.all(slope.error <= judge.required * length / np.sqrt(block.size)):
+            slope = ladder.climb()
+            if slope.noise_limited and not judge.resolved(slope, scale):
+                slope = ladder.climb_further()
+        gap = np.abs(claimed - slope.value)
+        resolved = judge.resolved(slope, scale, strict=True)
+        if slope.kinked and not split_kinks:
+            result.kinked, cleared = (
+                True,
+                resolved or np.all(slope.error <= judge.required * np.abs(slope.right - slope.left)),
+            )
+        elif slope.kinked:
+            cleared = False
+        elif np.any(gap > slope.error + tolerance) and not kinks_expected:
+            _record(judge, result, judge.read(_culprit(ladder, slope, claimed)), scale)
+            # With no culprit, this is the sum of many differences that are each within tolerance.
+            cleared = resolved and np.all(gap <= np.minimum(judge.subject.rtol * length, 0.05 * scale))
+            result.error = max(result.error, gap[0] * cleared)
+        else:
+            cleared = resolved
+        if cleared:
+            result.error = max(result.error, slope.error[0])
+        else:  # Depth first: an element without a derivative is reached in a few steps.
+            queue.extendleft(np.array_split(block, min(4, block.size)))
+    if not result.wrong and not result.unresolved:
+        result.abandoned = sum(block.size for block in queue)
+    return result
+
+
+def _record(judge: Judge, result: Sweep, reading: Reading, scale: np.ndarray) -> None:
+    slope = reading.slope
+    resolved = judge.resolved(slope, scale)
+    if reading.wrong and (resolved or slope.converged):
+        result.wrong.append(reading)
+    elif not resolved:
+        result.unresolved.append(reading)
+    else:
+        claimed = judge.site.gradients[0, reading.position]
+        result.kinked |= slope.kinked
+        result.faint += bool(0 < abs(claimed) < 10 * slope.error[0] and not slope.kinked)
+        result.error = max(result.error, slope.error[0])
+
+
+def _blocks(judge: Judge, positions: np.ndarray) -> list[np.ndarray]:
+    """Groups of elements that are alike in size, to share a step, and in gradient, so that none drowns the others."""
+    site = judge.site
+
+    def classes(values: np.ndarray, bits: int) -> np.ndarray:
+        exponents = np.frexp(values)[1]
+        return np.where(values == 0, 0, 1 + (exponents.max() - exponents) // bits)
+
+    sizes = np.where(site.point[positions] == 0, 0, site.scales[positions])
+    slopes = np.abs(site.gradients[0, positions])
+    keys = classes(sizes, 8) * 8 + np.minimum(classes(slopes, 10), 7)
+    return [positions[keys == key] for key in np.flatnonzero(np.bincount(keys))]
+
+
+def _culprit(ladder: Ladder, slope: Slope, claimed: np.ndarray) -> int:
+    """Bisects with the step that suited the whole block, at two evaluations a level."""
+    site = ladder.site
+    row = int(np.argmax(np.abs(claimed - slope.value) / np.abs(site.cotangents).max(axis=1)))
+
+    def discrepancy(part: np.ndarray) -> float:
+        positions, direction = ladder.positions[part], ladder.direction[part]
+        measured = site.cotangents[row] @ site.central(positions, direction, slope.step)
+        return float(site.gradients[row, positions] @ direction - measured)
+
+    everything = np.arange(ladder.positions.size)
+    return int(ladder.positions[descend(everything, discrepancy(everything), discrepancy)])

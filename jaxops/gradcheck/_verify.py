@@ -1,0 +1,191 @@
+"""Verifies a reverse-mode rule at one point."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jaxops.gradcheck._diagnose import diagnose, failure_at, weighted
+from jaxops.gradcheck._judge import Judge, Reading
+from jaxops.gradcheck._kinks import Neighbourhood, check_subgradient
+from jaxops.gradcheck._layout import Leaf, peak
+from jaxops.gradcheck._precision import Rounding
+from jaxops.gradcheck._probes import nudge
+from jaxops.gradcheck._report import Failure, count
+from jaxops.gradcheck._slopes import Ladder, Site
+from jaxops.gradcheck._sweep import Sweep, sweep_blocks, sweep_elements
+
+
+@dataclass
+class Findings:
+    failures: list[Failure] = field(default_factory=list)
+    unresolved: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    sweeps: dict[Leaf, Sweep] = field(default_factory=dict)
+    kinked: bool = False
+
+    @property
+    def clean(self) -> bool:
+        return not self.failures and not self.unresolved
+
+
+def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
+    """Holds the rule against finite differences, and against the subdifferential if the point is a kink.
+
+    Args:
+        elementwise: measure each element, instead of projections.
+        interior_only: demand nothing of the rule at the edge of the function's domain.
+    """
+    site, findings = judge.site, Findings()
+    _check_finite_value(site, findings)
+    if not site.finite.any():
+        return findings
+    _check_finite_gradient(judge, findings, interior_only)
+    if findings.failures:
+        return findings
+
+    around = Neighbourhood(site)
+    jumps = around.jumps()
+    _sweep(judge, findings, elementwise=elementwise, jumps=jumps)
+    if findings.failures:
+        return findings
+    findings.kinked = bool(jumps.any()) or any(sweep.kinked for sweep in findings.sweeps.values())
+    singular = bool(findings.unresolved) and not interior_only
+    if findings.kinked or singular or (elementwise and not findings.unresolved and _disagrees_jointly(judge)):
+        _verify_nearby(site, findings, elementwise)
+    if findings.kinked and findings.clean and (failure := check_subgradient(around)):
+        findings.failures.append(failure)
+    return findings
+
+
+def verify_precision(rounding: Rounding, findings: Findings) -> None:
+    """Holds the rule in the given dtypes against its verified float64 self."""
+    site, subject = rounding.site, rounding.subject
+    if subject.route == "given":
+        return
+    value, gradient = subject.given_pullback(site.point, site.cotangents[0])
+    if (lost := np.flatnonzero(site.finite & ~np.isfinite(value))).size:
+        name = subject.outputs.name(lost[0])
+        findings.unresolved.append(f"{name} is {value[lost[0]]} in {subject.dtype}, though finite in float64")
+    elif (position := rounding.worst_gradient(gradient)) is not None:
+        dtype = subject.inputs.leaf_at(position).dtype
+        if np.isfinite(gradient[position]):
+            pattern, message = "precision", f"the rule is right in float64 but wrong in {dtype}, by more than rounding"
+        else:
+            what = "NaN" if np.isnan(gradient[position]) else "infinite"
+            pattern, message = "nan", f"the rule is right in float64 but {what} in {dtype}"
+        values = weighted(site, actual=gradient[position], expected=rounding.gradient[position])
+        findings.failures.append(failure_at(site, position, "precision", pattern, message, **values))
+    elif (lost := np.flatnonzero(~np.isfinite(gradient))).size:
+        dtype = subject.inputs.leaf_at(lost[0]).dtype
+        findings.unresolved.append(f"the gradient for {subject.inputs.name(lost[0])} is too large for {dtype}")
+
+
+def _check_finite_value(site: Site, findings: Findings) -> None:
+    """An output that stays infinite as the input moves, such as a masked logit, has no derivative to get wrong."""
+    if site.finite.all():
+        return
+    subject = site.subject
+    step = 1e-3 * site.scales * subject.rng.uniform(0.5, 1, site.point.size)
+    masked = np.isinf(site.value) & site.finite.any()
+    for sign in (1, -1):
+        masked &= subject.value(site.point + sign * step) == site.value
+    if (bad := np.flatnonzero(~site.finite & ~masked)).size:
+        what = "NaN" if np.isnan(site.value[bad[0]]) else site.value[bad[0]]
+        others = f", one of {bad.size:,} values that are not finite" if bad.size > 1 else ""
+        findings.unresolved.append(f"{subject.outputs.name(bad[0])} is {what}{others}; try an input inside the domain")
+    if masked.any():
+        findings.notes.append(f"{count(int(masked.sum()), 'constant, infinite output')} got a cotangent of 0")
+
+
+def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool) -> None:
+    """A NaN or an infinity is the rule's fault, unless the function has no finite slope there or at a fellow element."""
+    site = judge.site
+    bad = np.flatnonzero(~np.isfinite(site.gradients).all(axis=0))
+    if not bad.size:
+        return
+    likeliest = np.lexsort((site.point[bad] != 0, ~np.isinf(site.gradients[0, bad])))
+    readings = [Reading(p, Ladder(site, np.array([p]), np.ones(1)).climb()) for p in bad[likeliest[:12]].tolist()]
+    for reading in readings:
+        slope = reading.slope
+        at_edge = not np.isfinite(slope.left + slope.right).all()
+        if not (slope.converged or judge.resolved(slope, 0.0)) or (at_edge and interior_only):
+            findings.unresolved.append(_why_unresolved(site, reading))
+            return
+    position, slope = readings[0].position, readings[0].slope
+    row = int(np.isfinite(site.gradients[0, position]))
+    what = "NaN" if np.isnan(site.gradients[row, position]) else "an infinity"
+    if not site.finite.all():
+        name = site.subject.inputs.name(position)
+        findings.unresolved.append(f"the rule gives {what} for {name}, perhaps because some outputs are not finite")
+        return
+    error = slope.error[row] + (abs(slope.right[row] - slope.left[row]) / 2 if slope.kinked else 0)
+    values = weighted(site, row, actual=site.gradients[row, position], expected=slope.value[row], error=error)
+    message = f"the rule gives {what} in {count(bad.size, 'element')}, where the function and its slopes are finite"
+    findings.failures.append(failure_at(site, position, "gradient", "nan", message, **values))
+
+
+def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, jumps: np.ndarray | None) -> None:
+    """`jumps` marks the elements that are left to the subgradient check; None means that none will follow."""
+    site = judge.site
+    usable = np.isfinite(site.gradients).all(axis=0)
+    for leaf in judge.subject.inputs.leaves:
+        positions = leaf.span.start + np.flatnonzero(usable[leaf.span])
+        if not positions.size:
+            continue
+        if elementwise or positions.size <= 4:
+            sweep = sweep_elements(judge, positions)
+        else:
+            expected = jumps is not None and bool(jumps[leaf.span].any())
+            sweep = sweep_blocks(judge, positions, kinks_expected=expected, split_kinks=jumps is None)
+        findings.sweeps[leaf] = sweep
+        if wrong := [reading for reading in sweep.wrong if jumps is None or not jumps[reading.position]]:
+            findings.failures.append(diagnose(judge, leaf, wrong))
+        elif sweep.unresolved:
+            others = len(sweep.unresolved) - 1
+            likewise = f" (and {count(others, 'other element')})" if others else ""
+            findings.unresolved.append(_why_unresolved(site, sweep.unresolved[0]) + likewise)
+        elif sweep.abandoned:
+            findings.unresolved.append(
+                f"projections over {count(sweep.abandoned, 'element')} of {leaf.path} stayed too noisy to vouch for "
+                "each of them; try a smaller input"
+            )
+
+
+def _disagrees_jointly(judge: Judge) -> bool:
+    """Some kinks, like a median's at a tie, show only when several elements move together."""
+    site = judge.site
+    direction = site.scales / site.scales.max() * judge.subject.rng.uniform(0.5, 1, site.point.size)
+    slope = Ladder(site, np.arange(site.point.size), direction).glance()
+    terms = site.gradients * direction
+    allowed = slope.error + judge.tolerance(np.abs(terms).sum(axis=1), np.abs(terms).max(axis=1))
+    return slope.kinked or bool(np.any(np.abs(terms.sum(axis=1) - slope.value) > allowed))
+
+
+def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
+    """Verifies the rule on the smooth pieces around a kink or a singular point."""
+    where = f"{site.where}, then moved off its kinks" if site.where else "near the given input, off its kinks"
+    for _ in range(2):
+        point = nudge(site, 1e-3)
+        if point is None:
+            findings.unresolved.append("no point near this one is inside the function's domain")
+            return
+        nearby, judge = Findings(), Judge(Site(site.subject, point, where))
+        _check_finite_gradient(judge, nearby, interior_only=True)
+        if not nearby.failures:
+            _sweep(judge, nearby, elementwise=elementwise and not site.where, jumps=None)
+        findings.failures += nearby.failures
+        if findings.failures or findings.unresolved:
+            return
+        findings.unresolved += [f"{where}: {reason}" for reason in nearby.unresolved]
+
+
+def _why_unresolved(site: Site, reading: Reading) -> str:
+    slope, position = reading.slope, reading.position
+    at = f"{site.subject.inputs.name(position)} = {site.point[position]:.9g}"
+    if slope.noise_limited and np.isfinite(slope.error).all():
+        values = weighted(site, actual=site.gradients[0, position], expected=slope.value[0], error=slope.error[0])
+        return (
+            f"at {at}, rounding of values as large as {peak(site.value):.3g} hides the slope: it is "
+            f"{values['expected']:.3g} +/- {values['error']:.2g}, and the rule gives {values['actual']:.3g}"
+        )
+    return f"at {at}, finite differences do not converge; the function jumps, is infinitely steep or is not defined"

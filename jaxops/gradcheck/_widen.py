@@ -1,0 +1,195 @@
+"""Replays a traced computation in float64.
+
+Calling a function with float64 arguments is not enough. A scan with a float32 carry refuses them, a cast inside
+discards them, and random draws and `finfo` constants change with the dtype, so that another function is measured.
+Replaying the jaxpr gives the computation that the user ran, with only its rounding taken away. The same replay can put
+chosen rounding back, to show how much of an error that rounding explains.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+# Primitives that just call the jaxpr in the named parameter. Derivatives were taken before the replay, so custom
+# rules have nothing more to say.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+}
+# Primitives that accept their own jaxprs in another dtype, by the start of their names.
+_RETRACEABLE = ("scan", "while", "cond", "custom_linear_solve", "scatter", "reduce", "select_and_")
+# Primitives whose meaning is tied to their dtypes.
+_FIXED = {"pure_callback", "io_callback", "buffer_callback", "ffi_call", "bitcast_convert_type", "random_gamma"}
+# Primitives that XLA approximates to within a few units in the last place, even where they saturate.
+_APPROXIMATED = {"tanh", "logistic", "erf", "erfc", "exp", "expm1", "sin", "cos", "pow", "rsqrt"}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp", "select_n"}
+
+
+class Replay:
+    """Evaluates jaxprs with every float widened to 64 bits. Use it with x64 enabled."""
+
+    def compile(self, traced: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
+        consts = [jax.device_put(self.constant(const)) for const in traced.consts]
+        run = jax.jit(lambda consts, *args: self._run(traced.jaxpr, consts, args))
+        return lambda *args: run(consts, *args)
+
+    def constant(self, value: Any) -> Any:
+        """The value to use for a literal or a closed-over array."""
+        dtype = _dtype(value)
+        return np.asarray(value, dtype).astype(_wide(dtype)) if _is_float(dtype) else value
+
+    def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
+        """The value to keep for a floating-point result that was traced as `dtype`."""
+        return value
+
+    def _run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[jax.Array]:
+        values = dict(zip(jaxpr.constvars, consts, strict=True))
+
+        def read(atom: Any, primitive: str = "") -> Any:
+            if not isinstance(atom, Literal):
+                return values[atom]
+            literal = np.asarray(atom.val, atom.aval.dtype)
+            return Replay.constant(self, literal) if primitive in _COMPARISONS else self.constant(literal)
+
+        def write(variables: Sequence[Any], results: Sequence[Any], primitive: str = "") -> None:
+            for variable, result in zip(variables, results, strict=True):
+                dtype = _dtype(variable.aval)
+                values[variable] = (
+                    self.store(_cast(result, _wide(dtype)), dtype, primitive) if _is_float(dtype) else result
+                )
+
+        write(jaxpr.invars, args)
+        for eqn in jaxpr.eqns:
+            if eqn.outvars:  # Anything else is a print or an assertion, which should not fire thousands of times.
+                name = eqn.primitive.name
+                write(eqn.outvars, self._apply(eqn, [read(atom, name) for atom in eqn.invars]), name)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _call(self, jaxpr: Any, args: Sequence[Any]) -> list[jax.Array]:
+        return self._run(getattr(jaxpr, "jaxpr", jaxpr), [self.constant(c) for c in getattr(jaxpr, "consts", ())], args)
+
+    def _apply(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _CALLS:
+            return self._call(params[_CALLS[name]], args)
+        if name == "reduce_precision":
+            return args
+        if _is_fixed(eqn):
+            args = [_cast(arg, _dtype(atom.aval)) for arg, atom in zip(args, eqn.invars, strict=True)]
+        else:
+            params = {key: None if key == "precision" else self._parameter(value) for key, value in params.items()}
+        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+        return results if eqn.primitive.multiple_results else [results]
+
+    def _parameter(self, value: Any) -> Any:
+        if isinstance(value, np.dtype):
+            return _wide(value)
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            avals = [variable.aval for variable in getattr(value, "jaxpr", value).invars]
+            shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in avals]
+            traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*shapes)
+            return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
+        if isinstance(value, tuple) and any(_jaxprs_in(value)):
+            items = [self._parameter(item) for item in value]
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        return value
+
+
+class RoundedReplay(Replay):
+    """Rounds each result one bit more coarsely than its dtype would, but never overflows or underflows.
+
+    No dtype counts as narrower than `bits`, so a rule gets no allowance for precision that it throws away itself.
+    """
+
+    def __init__(self, bits: int) -> None:
+        self._bits = bits
+
+    def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
+        bits = max(int(jnp.finfo(dtype).nmant), self._bits) - 1
+        if primitive in _APPROXIMATED:
+            value = value * (1 - 2.0**-bits)
+        if jnp.iscomplexobj(value):
+            return jax.lax.complex(*(jax.lax.reduce_precision(part, 11, bits) for part in (value.real, value.imag)))
+        return jax.lax.reduce_precision(value, 11, bits)
+
+
+class ShakenReplay(Replay):
+    """Moves each constant by about as much as it was rounded when it was traced; 1/3 is not 1/3 in float32."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+
+    def constant(self, value: Any) -> Any:
+        wide = super().constant(value)
+        if not _is_float(_dtype(value)):
+            return wide
+        shift = self._rng.choice([-1, 1], wide.shape) * self._rng.uniform(0.5, 1, wide.shape)
+        was_exact = np.frexp(np.abs(wide))[0] * 8 % 1 == 0  # such as 1, 0.5 or 6
+        return np.where(was_exact, wide, wide * (1 + shift * float(jnp.finfo(_dtype(value)).eps)))
+
+
+def narrowest_float(traced: ClosedJaxpr) -> np.dtype:
+    """The floating-point dtype with the fewest digits anywhere in a computation."""
+    atoms = [*traced.jaxpr.invars, *(atom for eqn in _equations(traced) for atom in (*eqn.invars, *eqn.outvars))]
+    return narrowest([dtype for dtype in {_dtype(atom.aval) for atom in atoms} if _is_float(dtype)])
+
+
+def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
+    return np.dtype(max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: float(info.eps)).dtype)
+
+
+def widens_fully(traced: ClosedJaxpr) -> bool:
+    """Whether no float passes through code that the replay cannot see into, such as a callback or a foreign kernel."""
+    return not any(
+        _is_fixed(eqn) and any(_is_float(_dtype(atom.aval)) for atom in eqn.invars) for eqn in _equations(traced)
+    )
+
+
+def _is_fixed(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    if name in _CALLS or name.startswith(_RETRACEABLE):
+        return False
+    return name in _FIXED or any(_jaxprs_in(tuple(eqn.params.values())))
+
+
+def _jaxprs_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _jaxprs_in(item)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in _jaxprs_in(tuple(eqn.params.values())):
+            yield from _equations(inner)
+
+
+def _dtype(value: Any) -> Any:
+    return getattr(value, "dtype", None)
+
+
+def _is_float(dtype: Any) -> bool:
+    return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def _wide(dtype: Any) -> Any:
+    if not _is_float(dtype):
+        return dtype
+    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    return jax.lax.convert_element_type(value, dtype) if _is_float(dtype) and value.dtype != dtype else value
