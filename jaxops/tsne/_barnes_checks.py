@@ -33,7 +33,9 @@ def _check_entries(op: str, row_p: np.ndarray, col_p: np.ndarray, columns: int) 
     first, last = int(row_p[0]), int(row_p[-1])
     if (drops := np.flatnonzero(row_p[1:] < row_p[:-1])).size:
         at = drops[0]
-        raise ValueError(f"{op}: row_p must not decrease, got {row_p[at]} and then {row_p[at + 1]} at position {at + 1}")
+        raise ValueError(
+            f"{op}: row_p must not decrease, got {row_p[at]} and then {row_p[at + 1]} at position {at + 1}"
+        )
     if first < 0 or last > len(col_p):
         raise ValueError(f"{op}: row_p must lie in [0, {len(col_p)}], the length of col_p, got {first} to {last}")
     used = col_p[first:last]

@@ -16,6 +16,7 @@ class Tuning(NamedTuple):
         exact_search_rows: Up to here, building an index costs more than it saves.
         exact_repulsion_rows: Up to here, summing over all pairs beats approximating.
         tree_lanes: Groups of points that walk the Barnes-Hut tree in lockstep.
+        top_k_group: Distances are first cut down by the minimum of this many, where `top_k` amounts to a full sort.
         sorts_fast: Whether to rank by sorting. XLA's CPU sort is slower than a sequential counting pass.
         host_threads: Whether to issue independent calls from several threads. XLA's CPU `top_k` uses one core.
     """
@@ -26,6 +27,7 @@ class Tuning(NamedTuple):
     exact_search_rows: int
     exact_repulsion_rows: int
     tree_lanes: int
+    top_k_group: int
     sorts_fast: bool
     host_threads: bool
 
@@ -37,6 +39,7 @@ CPU = Tuning(
     exact_search_rows=20_000,
     exact_repulsion_rows=1_500,
     tree_lanes=2**8,
+    top_k_group=1,
     sorts_fast=False,
     host_threads=True,
 )
@@ -47,6 +50,7 @@ ACCELERATOR = Tuning(
     exact_search_rows=30_000,
     exact_repulsion_rows=10_000,
     tree_lanes=2**20,
+    top_k_group=8,
     sorts_fast=True,
     host_threads=False,
 )
@@ -55,13 +59,10 @@ ACCELERATOR = Tuning(
 _chosen = jax.make_user_context(None)
 
 
-def for_platform(platform: str) -> Tuning:
-    return CPU if platform == "cpu" else ACCELERATOR
-
-
 def current() -> Tuning:
     device = jax.config.jax_default_device
-    return _chosen.value or for_platform(getattr(device, "platform", device) or jax.default_backend())
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return _chosen.value or (CPU if platform == "cpu" else ACCELERATOR)
 
 
 def using(tuning: Tuning) -> contextlib.AbstractContextManager[None]:

@@ -95,7 +95,9 @@ def barnes_symmetrized_bp(
     rows, cols = checks.structure(op, row_p, col_p, n)
     values = checks.values(op, val_p, cols, validate.FLOAT)
     upstream = checks.vector(op, "grad", validate.as_array(op, "grad", grad, validate.FLOAT))
-    result, needed = compiled.symmetrized_bp(rows, cols, values, upstream, check=_must_raise(rows, cols, asked=check_indices))
+    result, needed = compiled.symmetrized_bp(
+        rows, cols, values, upstream, check=_must_raise(rows, cols, asked=check_indices)
+    )
     if checks.is_concrete(needed) and needed > len(upstream):
         raise ValueError(f"{op}: grad must have a value for each of the {needed} entries, got {len(upstream)}")
     tracing.record(op, (rows, cols, values, upstream), result)

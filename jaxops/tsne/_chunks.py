@@ -1,0 +1,65 @@
+"""A layout of sparse rows that XLA runs fast.
+
+Rows differ widely in length, so each is cut into chunks of `WIDTH` entries. Chunks lie along the last axis, where
+the arithmetic vectorises, in blocks small enough for a CPU's cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.tsne import _tuning
+from jaxops.tsne._arrays import ceil_div, iota, round_up, run_ids, starts, take
+
+WIDTH = 16
+_MAX_LENGTH = 8192
+
+
+class Chunks(NamedTuple):
+    """`rows` has shape (blocks, length); `columns` and `values` have (blocks, width, length). Padding has value 0."""
+
+    rows: Array
+    columns: Array
+    values: Array
+
+
+def count(row_p: Any) -> Any:
+    return ceil_div(row_p[1:] - row_p[:-1], WIDTH).sum()
+
+
+def shape_for(chunks: int, max_length: int = _MAX_LENGTH) -> tuple[int, int]:
+    """The (blocks, length) that holds this many chunks."""
+    blocks = ceil_div(max(chunks, 1), max_length)
+    return blocks, round_up(ceil_div(chunks, blocks))
+
+
+def from_csr(row_p: Array, col_p: Array, val_p: Array, shape: tuple[int, int]) -> Chunks:
+    n, size = len(row_p) - 1, shape[0] * shape[1]
+    chunk_p = starts(ceil_div(jnp.diff(row_p), WIDTH))
+    rows = jnp.minimum(run_ids(chunk_p, size), n - 1)
+    first = take(row_p, rows) + WIDTH * (iota(size) - take(chunk_p, rows))
+    rows, first, end = (x.reshape(shape) for x in (rows, first, take(row_p, rows + 1)))
+    positions = first[:, None] + iota(WIDTH)[:, None]
+    stored = positions < end[:, None]
+    return Chunks(rows, jnp.where(stored, take(col_p, positions), 0), jnp.where(stored, take(val_p, positions), 0))
+
+
+_from_csr = jax.jit(from_csr, static_argnums=3)
+
+
+def from_scipy(matrix: Any, max_length: int = _MAX_LENGTH) -> Chunks:
+    row_p = matrix.indptr.astype(np.int32)
+    spare = (0, round_up(matrix.nnz) - matrix.nnz)
+    col_p, val_p = np.pad(matrix.indices.astype(np.int32), spare), np.pad(matrix.data.astype(np.float32), spare)
+    return _from_csr(row_p, col_p, val_p, shape_for(int(count(row_p)), max_length))
+
+
+def map_blocks(function: Callable[[Chunks], Any], chunks: Chunks) -> Any:
+    """Apply a function of one block to all of them: one by one on a CPU, and all at once on an accelerator."""
+    if _tuning.current().tile >= chunks.values.size:
+        return jax.vmap(function)(chunks)
+    return lax.map(function, chunks)

@@ -1,0 +1,176 @@
+"""Gradient descent on the KL divergence. Maps here are in the graph's row order."""
+
+import dataclasses
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.tsne import _barnes_compiled, _objective
+from jaxops.tsne import _checks as checks
+from jaxops.tsne._arrays import add_at
+from jaxops.tsne._chunks import Chunks
+from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._shards import SPLIT, WHOLE, Shards
+
+# Releasing the exaggeration at once shatters clusters, so it fades over the last part of the early phase.
+_FADE = 0.25
+# High momentum leaves the map trembling, so the last iterations of a run damp it.
+_SETTLING_ITERATIONS = 30
+_SETTLING_MOMENTUM = 0.7
+_EARLY_MOMENTUM = 0.85
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The phases of the descent: early, main and late. The defaults were chosen on several kinds of data.
+
+    Attributes:
+        early_iterations: The length of the early phase, which gathers clusters.
+        early_exaggeration: What it multiplies the attraction by. Over its last quarter this fades to `exaggeration`.
+        iterations: The length of the main phase.
+        exaggeration: Its factor. Values from 2 to 4 give compact, UMAP-like clusters.
+        late_iterations: The length of the late phase, which tightens clusters.
+        late_exaggeration: Its factor.
+        learning_rate: As in scikit-learn, for gradients that carry their factor of 4. "auto" is
+            n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
+        momentum: The momentum after the early phase, from 0 to below 1. The last 30 iterations use at most 0.7.
+        max_step: The farthest that a point moves in one iteration.
+    """
+
+    early_iterations: int = 80
+    early_exaggeration: float = 12.0
+    iterations: int = 170
+    exaggeration: float = 1.0
+    late_iterations: int = 0
+    late_exaggeration: float = 4.0
+    learning_rate: float | str = "auto"
+    momentum: float = 0.95
+    max_step: float = 2.0
+
+    @property
+    def total(self) -> int:
+        """The number of iterations in all."""
+        return self.early_iterations + self.iterations + self.late_iterations
+
+
+def checked(op: str, schedule: Any) -> Schedule:
+    """Return the schedule with plain Python numbers in it, or raise."""
+    if not isinstance(schedule, Schedule):
+        raise TypeError(f"{op}: schedule must be a tsne.Schedule, got {schedule!r:.60}")
+    fields: dict[str, Any] = {}
+    for name, value in vars(schedule).items():
+        if name.endswith("iterations"):
+            fields[name] = checks.count(op, name, value, 0)
+        elif name == "learning_rate" and isinstance(value, str):
+            fields[name] = checks.choice(op, "learning_rate, if not a number,", value, ("auto",))
+        elif name == "momentum":
+            fields[name] = checks.number(op, name, value, within=(0, 0.999))
+        else:
+            fields[name] = checks.number(op, name, value, above=0)
+    return Schedule(**fields)
+
+
+def auto_learning_rate(n: int, exaggeration: Any) -> Any:
+    return n / (2 * exaggeration)
+
+
+def as_operand(schedule: Schedule) -> Schedule:
+    """A schedule of numbers only, so that changing it compiles nothing. NaN stands for "auto"."""
+    return dataclasses.replace(schedule, learning_rate=math.nan) if schedule.learning_rate == "auto" else schedule
+
+
+class State(NamedTuple):
+    """`z` and `gradient_norm` belong to the map that the last step started from."""
+
+    y: Array
+    velocity: Array
+    gains: Array
+    iteration: Array
+    z: Array
+    gradient_norm: Array
+
+    @classmethod
+    def at(cls, y: Array) -> "State":
+        unknown = jnp.full((), jnp.nan, y.dtype)
+        return cls(y, jnp.zeros_like(y), jnp.ones_like(y), jnp.int32(0), unknown, unknown)
+
+
+def _settings(schedule: Schedule, iteration: Array, n: int) -> tuple[Array, Array, Array]:
+    """The exaggeration, learning rate and momentum of an iteration."""
+    left = schedule.early_iterations - iteration
+    early = jnp.clip(left / (_FADE * schedule.early_iterations + 1), 0, 1)
+    factor = schedule.exaggeration * (schedule.early_exaggeration / schedule.exaggeration) ** early
+    is_late = iteration >= schedule.early_iterations + schedule.iterations
+    factor = jnp.where(is_late, schedule.late_exaggeration, factor)
+    rate = jnp.where(
+        jnp.isnan(jnp.asarray(schedule.learning_rate)), auto_learning_rate(n, factor), schedule.learning_rate
+    )
+    ceiling = jnp.where(early == 1, _EARLY_MOMENTUM, 1)
+    ceiling = jnp.where(iteration >= schedule.total - _SETTLING_ITERATIONS, _SETTLING_MOMENTUM, ceiling)
+    return factor, rate, jnp.minimum(schedule.momentum, ceiling)
+
+
+@partial(jax.jit, static_argnames="shards")
+def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
+    """The inverse of each point's share of the affinities, 1 on average: a diagonal preconditioner.
+
+    A hub is held by many springs. Without this it oscillates at a rate that suits the other points.
+    """
+
+    def run(graph: Chunks) -> Array:
+        share = len(y) * shards.sum(add_at(len(y), graph.rows, graph.values.sum(1)))
+        return (1 / jnp.maximum(share, 0.5)).astype(y.dtype)[:, None]
+
+    return shards.map(run, SPLIT, WHOLE)(graph)
+
+
+def step(
+    graph: Chunks, mobility: Array, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
+) -> State:
+    y = state.y
+    factor, rate, momentum = (x.astype(y.dtype) for x in _settings(schedule, state.iteration, len(y)))
+    z, push = repulsion(y, shards)
+    gradient = 4 * (factor * _objective.attraction(graph, y, repulsion.dof, shards) - push / z)
+    gains = _barnes_compiled.gains(state.gains, gradient, state.velocity)
+    velocity = momentum * state.velocity - rate * mobility * gains * gradient
+    velocity *= lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / schedule.max_step**2, 1))
+    y += velocity
+    return State(y - y.mean(0), velocity, gains, state.iteration + 1, z, jnp.sqrt((gradient**2).sum()))
+
+
+@partial(jax.jit, static_argnames=("repulsion", "until", "shards"))
+def advance(
+    graph: Chunks,
+    mobility: Array,
+    state: State,
+    stop: Any,
+    schedule: Schedule,
+    *,
+    repulsion: Repulsion,
+    until: Repulsion | None = None,
+    shards: Shards,
+) -> State:
+    """Step up to iteration `stop`, but only while `repulsion` can handle the map and `until` cannot."""
+
+    def goes_on(state: State, stop: Array) -> Array:
+        suits = repulsion.handles(state.y) & (True if until is None else ~until.handles(state.y))
+        return suits & (state.iteration < stop)
+
+    def run(graph: Chunks, mobility: Array, state: State, stop: Array, schedule: Schedule) -> State:
+        body = partial(step, graph, mobility, schedule=schedule, repulsion=repulsion, shards=shards)
+        return lax.while_loop(partial(goes_on, stop=stop), body, state)
+
+    return shards.map(run, (SPLIT, WHOLE, WHOLE, WHOLE, WHOLE), WHOLE)(graph, mobility, state, stop, schedule)
+
+
+@partial(jax.jit, static_argnames=("dof", "shards"))
+def divergence(graph: Chunks, y: Array, z: Array, *, dof: float, shards: Shards) -> Array:
+    def run(graph: Chunks, y: Array, z: Array) -> Array:
+        return _objective.divergence(graph, _objective.log_ratios(graph, y, dof), z, shards)
+
+    return shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, y, z)

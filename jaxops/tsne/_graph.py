@@ -1,0 +1,105 @@
+"""Builds the symmetric graph of affinities from each row's neighbours, on one device or by rows on a mesh."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.tsne import _calibration, _chunks
+from jaxops.tsne import _checks as checks
+from jaxops.tsne._arrays import MAX_INT32, add_at, iota, round_up, starts
+from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
+from jaxops.tsne.barnes import barnes_symmetrized
+
+Csr = tuple[Array, Array, Array]
+
+
+def build(
+    spreads: Array, indices: Array, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
+) -> _chunks.Chunks:
+    """The joint probabilities of the first `n` rows. Traced, the layout has room for the most that there can be."""
+    indices, p, rows, incoming = _conditional(spreads, indices, n, power, perplexities, shards)
+    capacity = 0 if shards.mesh is None else round_up(int(to_host(incoming).max()))
+    if 2 * (p.size // shards.count + capacity) > MAX_INT32:
+        raise ValueError("tsne: one device's share of the edges outgrew int32 positions; use more devices")
+    csr, chunks = _symmetrized(indices, p, rows, capacity, shards)
+    needed = 2 * p.size // _chunks.WIDTH + len(p) if checks.is_traced(chunks) else int(chunks)
+    return _laid_out(csr, n, _chunks.shape_for(needed), shards)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _conditional(
+    spreads: Array, indices: Array, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
+) -> tuple[Array, Array, Array, Array]:
+    """Also returns how many rows have neighbours, and how many edges each device receives from the others."""
+
+    def run(spreads: Array, indices: Array) -> tuple[Array, Array, Array, Array]:
+        rows = (shards.index() * len(indices) + iota(len(indices)))[:, None]
+        present = (rows < n) & (spreads != jnp.inf)
+        # Padding becomes a loop of weight 0, which exerts no force.
+        indices = jnp.where(present, indices, rows)
+        p = _calibration.conditional(jnp.where(present, spreads, jnp.inf), power, perplexities)
+        owners = indices // len(indices)
+        outgoing = add_at(shards.count, owners, (owners != shards.index()).astype(jnp.int32)) if shards.mesh else 0
+        return indices, p, *shards.sum((present.any(1).sum(), outgoing))
+
+    return shards.map(run, SPLIT, (SPLIT, SPLIT, WHOLE, WHOLE))(spreads, indices)
+
+
+def _with_incoming(indices: Array, p: Array, capacity: int, shards: Shards) -> Csr:
+    """This device's rows, and those entries of all other rows that point at them, as one matrix.
+
+    Rows are numbered from this device's first, round the ring, which is the order in which the other devices' arrive.
+    """
+    rows, k = indices.shape
+    total, first = rows * shards.count, shards.index() * rows
+    lengths, col_p, val_p = jnp.full((shards.count, rows), k, jnp.int32), (indices.ravel() - first) % total, p.ravel()
+    if shards.count == 1:
+        return k * iota(rows + 1), indices.ravel(), val_p
+
+    def receive(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        indices, p = shards.from_next(state[:2])
+        used, lengths, col_p, val_p = state[2:]
+        ours = (indices >= first) & (indices < first + rows)
+        places = jnp.where(ours.ravel(), used + starts(ours.ravel())[:-1], len(col_p))
+        lengths = lengths.at[step].set(ours.sum(1, dtype=jnp.int32))
+        col_p = col_p.at[places].set(indices.ravel() - first, mode="drop")
+        val_p = val_p.at[places].set(p.ravel(), mode="drop")
+        return indices, p, used + lengths[step].sum(dtype=jnp.int32), lengths, col_p, val_p
+
+    state = indices, p, jnp.int32(p.size), lengths, jnp.pad(col_p, (0, capacity)), jnp.pad(val_p, (0, capacity))
+    lengths, col_p, val_p = lax.fori_loop(1, shards.count, receive, state)[3:]
+    return starts(lengths.ravel()), col_p, val_p
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _symmetrized(indices: Array, p: Array, rows: Array, capacity: int, shards: Shards) -> tuple[Csr, Array]:
+    def run(indices: Array, p: Array, rows: Array) -> tuple[Csr, Array]:
+        row_p, col_p, val_p = barnes_symmetrized(*_with_incoming(indices, p / jnp.maximum(rows, 1), capacity, shards))
+        row_p = row_p[: len(p) + 1]
+        chunks = add_at(shards.count, jnp.asarray(shards.index()), _chunks.count(row_p))
+        return (row_p, col_p, val_p), shards.sum(chunks).max()
+
+    return shards.map(run, (SPLIT, SPLIT, WHOLE), (SPLIT, WHOLE))(indices, p, rows)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _laid_out(csr: Csr, n: int, shape: tuple[int, int], shards: Shards) -> _chunks.Chunks:
+    def run(csr: Csr) -> _chunks.Chunks:
+        rows, chunks = len(csr[0]) - 1, _chunks.from_csr(*csr, shape)
+
+        def renumber(numbers: Array) -> Array:
+            return jnp.minimum((numbers + shards.index() * rows) % (rows * shards.count), n - 1)
+
+        return _chunks.Chunks(renumber(chunks.rows), renumber(chunks.columns), chunks.values)
+
+    return shards.map(run, SPLIT, SPLIT)(csr)
+
+
+def split(chunks: _chunks.Chunks, shards: Shards) -> _chunks.Chunks:
+    """Deal out the blocks of a finished graph. Any device may hold any block."""
+    if spare := -len(chunks.rows) % shards.count:
+        chunks = jax.tree.map(lambda x: np.pad(to_host(x), [(0, spare)] + [(0, 0)] * (x.ndim - 1)), chunks)
+    return shards.put(chunks, SPLIT)

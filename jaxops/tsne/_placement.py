@@ -1,0 +1,58 @@
+"""Places new points in a finished map. Each minimises its own KL divergence, and feels only the fitted points."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.tsne import _barnes_compiled, _calibration
+from jaxops.tsne._arrays import iota, take
+from jaxops.tsne._repulsion import exact, kernel, tree
+
+# A new point only needs to find its place among its closest neighbours (Poličar, Stražar and Zupan, 2021).
+PERPLEXITY = 5.0
+BLOCK = 256
+_ITERATIONS = 60
+_LEARNING_RATE = 0.1
+_MOMENTUM = 0.8
+_MAX_STEP = 0.25
+_EXACT_ROWS = 2_000
+
+
+def field_for(y: Array) -> tree.Tree | None:
+    """The tree of the fitted map, if summing over all its points would be slower."""
+    return tree.build(y) if len(y) > _EXACT_ROWS and y.shape[1] <= 3 else None
+
+
+def place(
+    start: Array,
+    operands: tuple[Array, tree.Tree | None, Array, Array],
+    *,
+    block: int,
+    power: int,
+    perplexity: float,
+    dof: float,
+    angle: float,
+    exaggeration: float,
+) -> Array:
+    """The positions of a block of the new points, given the spreads and indices of their neighbours in the map `y`."""
+    y, fitted = operands[:2]
+    spreads, indices = (take(x, start + iota(block)) for x in operands[2:])
+    p, anchors = _calibration.conditional(spreads, power, (perplexity,))[..., None], take(y, indices)
+
+    def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        position, velocity, gains = state
+        offsets = position[:, None] - anchors
+        pull = (p * kernel.slope((offsets**2).sum(-1, keepdims=True), dof) * offsets).sum(1)
+        if fitted is None:
+            z, push = exact.field(y, position, jnp.full(block, -1), dof)
+        else:
+            z, push = tree.field(fitted, position, dof, angle)
+        gradient = exaggeration * pull - push / z[:, None]
+        gains = _barnes_compiled.gains(gains, gradient, velocity)
+        velocity = _MOMENTUM * velocity - _LEARNING_RATE * gains * gradient
+        velocity *= lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / _MAX_STEP**2, 1))
+        return position + velocity, velocity, gains
+
+    # Start on the neighbour that suits the point best. A mean or a median could fall in the gap between two clusters.
+    between = kernel.log_similarity(((anchors[:, :, None] - anchors[:, None]) ** 2).sum(-1), dof)
+    position = jnp.take_along_axis(anchors, (p * between).sum(1).argmax(1)[:, None, None], 1)[:, 0]
+    return lax.fori_loop(0, _ITERATIONS, step, (position, jnp.zeros_like(position), jnp.ones_like(position)))[0]

@@ -1,0 +1,20 @@
+"""A progress bar for each stage of a run."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxops.tsne._search import Report, silent
+
+
+@contextlib.contextmanager
+def bar(label: str, enabled: bool) -> Iterator[Report]:
+    """Yield a function that takes the fraction of the stage that is done."""
+    if not enabled:
+        yield silent
+        return
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError("tsne: progress=True needs tqdm; install jaxops with its 'cli' extra") from None
+    with tqdm(total=1000, desc=label, bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}") as shown:
+        yield lambda done: shown.update(round(1000 * done) - shown.n)

@@ -1,0 +1,87 @@
+"""The repulsion between the points of a map, and the choice of a method for it.
+
+Every method returns Z, the sum of w over all pairs, and the force on each point, which is -1/4 of Z's gradient.
+"""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _tuning
+from jaxops.tsne._repulsion import exact, grid, tree
+from jaxops.tsne._shards import Shards
+
+METHODS = ("auto", "exact", "fft", "barnes_hut")
+# An iteration sums 10**10 pairs here: most of a minute on a small CPU.
+MAX_EXACT_ROWS = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Repulsion:
+    """A method and its settings, static under jit.
+
+    Attributes:
+        reach: For "fft", the extent of the largest map to compile for. If it is finite, the caller must check `handles`.
+            Otherwise a map too large for every grid goes to the tree.
+    """
+
+    method: str
+    dof: float
+    angle: float
+    reach: float = math.inf
+
+    @classmethod
+    def choose(cls, op: str, method: str, shape: tuple[int, ...], dof: float, angle: float) -> "Repulsion":
+        n, dimensions = shape
+        if checks.choice(op, "method", method, METHODS) == "auto":
+            # The tree costs more than the grid, so it takes over later.
+            few = n <= _tuning.current().exact_repulsion_rows * (1 if dimensions < 3 else 3)
+            method = "exact" if few or dimensions > 3 else "fft" if dimensions < 3 else "barnes_hut"
+        if method != "exact" and dimensions > 3:
+            raise ValueError(f"{op}: method {method!r} works in 1, 2 or 3 dimensions, got {dimensions}; use 'exact'")
+        if method == "exact" and n > MAX_EXACT_ROWS:
+            remedy = "3 dimensions or fewer" if dimensions > 3 else "method 'auto'"
+            raise ValueError(
+                f"{op}: exact repulsion takes time n² and is limited to {MAX_EXACT_ROWS:,} points, got {n:,}; "
+                f"use {remedy}"
+            )
+        return cls(
+            method, checks.number(op, "dof", dof, within=(0.01, 1e6)), checks.number(op, "angle", angle, within=(0, 1))
+        )
+
+    def work(self, n: int) -> int:
+        """Roughly the cost of one evaluation, counted in pairs of the exact sum."""
+        return {"exact": n * n, "fft": 50 * n + 2**21, "barnes_hut": 2000 * n}[self.method]
+
+    def for_usual_maps(self, n: int) -> "Repulsion":
+        """A version that compiles faster, by leaving out the tree and the grids that a map of n points seldom needs."""
+        return dataclasses.replace(self, reach=100 + 0.6 * math.sqrt(n)) if self.method == "fft" else self
+
+    def _grids(self, y: Array) -> tuple[grid.Grid, ...]:
+        return grid.ladder(y.shape[1], self.dof, self.reach)
+
+    def _fits(self, y: Array) -> Array:
+        return grid.level(y, self._grids(y)) < len(self._grids(y))
+
+    def handles(self, y: Array) -> Array:
+        return self._fits(y) if self.reach < math.inf else jnp.bool_(True)
+
+    def __call__(self, y: Array, shards: Shards) -> tuple[Array, Array]:
+        def on_grid(y: Array) -> tuple[Array, Array]:
+            return grid.repulsion(y, self.dof, shards, self._grids(y))
+
+        def in_tree(y: Array) -> tuple[Array, Array]:
+            return tree.repulsion(y, self.dof, shards, self.angle)
+
+        if self.method == "exact":
+            return exact.repulsion(y, self.dof, shards)
+        if self.method == "barnes_hut":
+            return in_tree(y)
+        if self.reach < math.inf:
+            return on_grid(y)
+        # Plain vmap would run every branch, the largest grid and the tree included, for every member of the batch.
+        return sequential_vmap(lambda y: lax.cond(self._fits(y), on_grid, in_tree, y))(y)

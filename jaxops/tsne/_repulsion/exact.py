@@ -1,0 +1,29 @@
+"""Repulsion by the sum over all pairs."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.tsne import _tuning
+from jaxops.tsne._arrays import iota, map_blocks
+from jaxops.tsne._repulsion import kernel
+from jaxops.tsne._shards import Shards
+
+
+def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Array, Array]:
+    """The sum of w and the force at each target, from every source but the one numbered `skip`."""
+    columns = list(sources.T)
+
+    def block(targets: Array, skip: Array) -> tuple[Array, Array]:
+        offsets = [t[:, None] - column for t, column in zip(targets.T, columns, strict=True)]
+        squared = sum((d * d for d in offsets[1:]), offsets[0] ** 2)
+        w = jnp.where(iota(len(sources)) == skip[:, None], 0, kernel.similarity(squared, dof))
+        push = w * (w if dof == 1 else kernel.slope(squared, dof))
+        return w.sum(1), jnp.stack([(push * d).sum(1) for d in offsets], 1)
+
+    return map_blocks(block, max(_tuning.current().tile // len(sources), 4), targets, skip)
+
+
+def repulsion(y: Array, dof: float, shards: Shards) -> tuple[Array, Array]:
+    (targets, real), (numbers, _) = shards.share(y), shards.share(iota(len(y)))
+    potential, force = field(y, targets, numbers, dof)
+    return shards.sum(jnp.where(real, potential, 0).sum()), shards.join(force, len(y))

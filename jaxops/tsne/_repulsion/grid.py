@@ -1,0 +1,133 @@
+"""Repulsion on a grid, by one FFT convolution.
+
+Points are spread with cubic B-splines and convolved with w, whose spectrum is divided by the spline's squared, as in
+the smooth particle mesh Ewald method (Essmann et al., 1995). The potential at the points sums to Z, and the spline's
+derivative gives the forces, so one field does the work of the several in FIt-SNE (Linderman et al., 2019).
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.tsne._arrays import PRECISE
+from jaxops.tsne._shards import Shards
+
+# Cells along each axis, by the number of dimensions. FFTs are fastest at sizes with few, small factors.
+_SIZES = {
+    1: (256, 1024, 4096, 16384, 65536),
+    2: (64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048),
+    3: (32, 48, 64, 96, 128),
+}
+# The force error is about 1% at this spacing and falls with its cube or faster.
+_SPACING = 0.4
+# A small map has no far field to dilute the error of the near one, so the first grid is finer.
+_FINE_SPACING = 0.1
+# A spline covers 4 cells, and the origin snaps to a cell.
+_MARGIN = 5
+
+
+class Grid(NamedTuple):
+    size: int
+    spacing: float
+
+    @property
+    def reach(self) -> float:
+        return (self.size - _MARGIN) * self.spacing
+
+
+def ladder(dimensions: int, dof: float, reach: float = math.inf) -> tuple[Grid, ...]:
+    """The grids to choose from, smallest first, up to the first that covers `reach`."""
+    # Heavier tails come with a narrower peak.
+    scale, sizes = math.sqrt(min(dof, 1)), _SIZES[dimensions]
+    grids = [Grid(sizes[0], _FINE_SPACING * scale), *(Grid(size, _SPACING * scale) for size in sizes[1:])]
+    return tuple(grids[: 1 + sum(grid.reach < reach for grid in grids)])
+
+
+def level(y: Array, grids: Sequence[Grid]) -> Array:
+    """The first grid that covers the map, or `len(grids)`."""
+    extent = (y.T.max(1) - y.T.min(1)).max()
+    return (extent > jnp.array([grid.reach for grid in grids], y.dtype)).sum(dtype=jnp.int32)
+
+
+def _spectrum_factors(grid: Grid, dof: float) -> tuple[np.ndarray, np.ndarray]:
+    """Weights (m,) and one-dimensional spectra (m, 2 size) whose weighted outer products sum to the kernel's spectrum.
+
+    w is a mixture of Gaussians, the mean of exp(-t d² / dof) over t ~ Gamma(dof), and Gaussians are separable. A few
+    dozen nodes in log t thus replace a third FFT in every step, and no spectrum has to be kept.
+    """
+    log_t = math.log(dof) + np.arange(4 - math.log(min(dof, 1)), -60 / min(dof, 1), -0.6) / math.sqrt(max(dof, 1))
+    log_weights = dof * log_t - np.exp(log_t)
+    weights, rates = np.exp(log_weights - log_weights.max()), np.exp(log_t) / dof
+    weights /= weights.sum()
+    # Gaussians much wider than the grid are all the same constant.
+    narrow = rates * grid.reach**2 > 1e-3
+    kept = narrow & (weights > 1e-12)
+    weights, rates = np.append(weights[kept], weights[~narrow].sum()), np.append(rates[kept], 0)
+    frequency = np.fft.fftfreq(2 * grid.size)
+    spectra = np.fft.fft(np.exp(-rates[:, None] * (frequency * 2 * grid.size * grid.spacing) ** 2)).real
+    return weights, spectra / ((2 + np.cos(2 * np.pi * frequency)) / 3) ** 2
+
+
+def _convolve(grid: Grid, dof: float, shards: Shards, density: Array) -> Array:
+    dimensions, size = density.ndim, grid.size
+    weights, spectra = _spectrum_factors(grid, dof)
+    factors = [spectra] * (dimensions - 1) + [weights[:, None] * spectra[:, : size + 1]]
+    # The barrier keeps XLA from folding the product into a large constant, which would take seconds to compile.
+    on_device = lax.optimization_barrier([jnp.asarray(x, density.dtype) for x in factors])
+    subscripts = ",".join(f"m{axis}" for axis in "abc"[:dimensions]) + "->" + "abc"[:dimensions]
+    spectrum = jnp.einsum(subscripts, *on_device, precision=PRECISE)
+    used, padded = (slice(size),) * dimensions, (2 * size,) * dimensions
+    transform = jnp.fft.rfftn(shards.sum(density[used]), padded)
+    potential = jnp.fft.irfftn(lax.complex(transform.real * spectrum, transform.imag * spectrum), padded)
+    return lax.dynamic_update_slice(density, potential[used], (0,) * dimensions)
+
+
+def _spline(t: Array) -> Array:
+    """The weights of the four cells around a point at fraction `t` of the second, along a new last axis."""
+    d = jnp.abs(t[..., None] - jnp.arange(-1, 3, dtype=t.dtype))
+    return jnp.where(d < 1, 2 / 3 + d * d * (d / 2 - 1), (2 - d) ** 3 / 6)
+
+
+def _spline_slope(t: Array) -> Array:
+    signed = t[..., None] - jnp.arange(-1, 3, dtype=t.dtype)
+    d = jnp.abs(signed)
+    return jnp.where(d < 1, signed * (1.5 * d - 2), -jnp.sign(signed) * (2 - d) ** 2 / 2)
+
+
+def _outer(factors: Sequence[Array]) -> Array:
+    """Shape (n, 4, ..., 4) from factors of shape (n, 4)."""
+    axes = range(1, len(factors) + 1)
+    spread = (lax.expand_dims(x, [a for a in axes if a != axis]) for axis, x in zip(axes, factors, strict=True))
+    return functools.reduce(operator.mul, spread)
+
+
+def repulsion(y: Array, dof: float, shards: Shards, grids: Sequence[Grid]) -> tuple[Array, Array]:
+    """The map must fit one of `grids`. Only the convolution depends on which, so only it is compiled for each."""
+    (n, dimensions), chosen = y.shape, level(y, grids)
+    spacing = jnp.array([grid.spacing for grid in grids], y.dtype)[chosen]
+    points, real = shards.share(y)
+    position = points.T / spacing
+    cell = jnp.floor(position)
+    corner = (cell - jnp.floor(y.T.min(1, keepdims=True) / spacing)).astype(jnp.int32).T
+    weights, slopes = list(_spline(position - cell)), list(_spline_slope(position - cell))
+
+    axes, window = tuple(range(dimensions)), tuple(range(1, dimensions + 1))
+    mass = _outer([jnp.where(real[:, None], weights[0], 0), *weights[1:]])
+    empty = jnp.zeros((grids[-1].size,) * dimensions, y.dtype)
+    density = lax.scatter_add(empty, corner, mass, lax.ScatterDimensionNumbers(window, (), axes), mode="clip")
+    potential = lax.switch(chosen, [jax.tree_util.Partial(_convolve, g, dof, shards) for g in grids], density)
+
+    near = lax.gather(potential, corner, lax.GatherDimensionNumbers(window, (), axes), (4,) * dimensions, mode="clip")
+    # Each point feels itself with w = 1.
+    z = shards.sum(((near * mass).sum(window) - real).sum())
+    gradient = [(near * _outer([*weights[:a], slopes[a], *weights[a + 1 :]])).sum(window) for a in axes]
+    force = shards.join(jnp.stack(gradient, 1), n) / (-2 * spacing)
+    # The true forces sum to zero, so what remains is the grid's error.
+    return z, force - force.mean(0)

@@ -1,0 +1,161 @@
+"""The result of a run, and what can be done with it: place new points, save, load and resume."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _descent, _neighbors, _placement, _progress, _search, _storage
+from jaxops.tsne._affinities import Affinities
+from jaxops.tsne._descent import Schedule
+from jaxops.tsne._run import Run
+from jaxops.tsne._shards import Shards, local, map_rows
+
+Callback = Callable[["Result"], bool | None]
+
+
+class Result:
+    """A t-SNE map, finished or not. It never changes; get one from `embed` or `load`."""
+
+    def __init__(
+        self, run: Run, kl_divergence: float | None = None, attachments: Mapping[str, np.ndarray] | None = None
+    ) -> None:
+        self._run, self._kl_divergence, self._attachments = run, kl_divergence, dict(attachments or {})
+
+    def __repr__(self) -> str:
+        return f"Result(shape={self._run.state.y.shape}, iteration={self.iteration} of {self.schedule.total})"
+
+    @property
+    def embedding(self) -> Array:
+        """The map, of shape (n, n_components), in float32."""
+        return self._run.embedding()
+
+    @property
+    def kl_divergence(self) -> float:
+        """KL(P || Q) of the map, without exaggeration. Inside a callback, reading it costs about two iterations."""
+        if self._kl_divergence is None:
+            with self._run.shards.active():
+                self._kl_divergence = self._run.divergence()
+        return self._kl_divergence
+
+    @property
+    def iteration(self) -> int:
+        """How many iterations have run. The run is finished at `schedule.total`."""
+        return self._run.iteration
+
+    @property
+    def schedule(self) -> Schedule:
+        return self._run.schedule
+
+    @property
+    def affinities(self) -> Affinities:
+        """The affinities, which `embed` accepts for another run on the same data."""
+        return self._run.affinities
+
+    @property
+    def attachments(self) -> dict[str, np.ndarray]:
+        """The arrays that were saved along with the run."""
+        return dict(self._attachments)
+
+    def transform(self, x: Any, *, perplexity: float = _placement.PERPLEXITY) -> Array:
+        """Place new rows in the map. The fitted points do not move, and no new row affects another.
+
+        Args:
+            x: A table with the fitted data's columns, or a `Neighbors` graph from the new rows to the fitted ones.
+                If the map was fitted on distances or affinities, a matrix here holds distances to the fitted rows.
+            perplexity: The effective number of fitted neighbours that place each row.
+        """
+        op, run = "transform", self._run
+        checks.eager(op, x)
+        n, perplexity = len(run.state.y), checks.number(op, "perplexity", perplexity, within=(1, np.inf))
+        k, perplexity = min(int(np.ceil(3 * perplexity)), n), min(perplexity, max(n / 3, 1))
+        with run.shards.active():
+            y, power = local(self.embedding), 2
+            if _neighbors.is_graph(x) or run.space is None:
+                spreads, indices = _neighbors.to_fitted(op, x, n, k)
+                rows = len(spreads)
+            else:
+                x = checks.table(op, "x", x, min_rows=1)
+                rows, power = x.shape[0], run.space.power
+                spreads, indices = _search.exact(run.points, run.space.points(op, x), run.space, k, Shards())
+            # Points placed without exaggeration drift to the rims of their clusters, where the repulsion is least.
+            exaggeration = 1.5 * (
+                run.schedule.late_exaggeration if run.schedule.late_iterations else run.schedule.exaggeration
+            )
+            return map_rows(
+                Shards(),
+                _placement.place,
+                (y, jax.jit(_placement.field_for)(y), spreads, indices),
+                rows=rows,
+                block=_placement.BLOCK,
+                row_work=2**16,
+                power=power,
+                perplexity=perplexity,
+                dof=run.repulsion.dof,
+                angle=run.repulsion.angle,
+                exaggeration=exaggeration,
+            )[:rows]
+
+    def resume(
+        self,
+        schedule: Schedule | None = None,
+        *,
+        callback: Callback | None = None,
+        callback_every: int = 50,
+        progress: bool = False,
+    ) -> "Result":
+        """Go on to the end of the schedule. On a CPU the result has the bits of a run that was never stopped.
+
+        A new `schedule`, such as a longer one, takes over from the current iteration. The rest is as for `embed`.
+        """
+        check_callback("resume", callback, callback_every)
+        run = self._run
+        if schedule is not None:
+            run = dataclasses.replace(run, schedule=_descent.checked("resume", schedule))
+        total = run.schedule.total
+        with run.shards.active(), _progress.bar("descent", progress) as report:
+            while (done := run.iteration) < total:
+                due = total if callback is None else min(done - done % callback_every + callback_every, total)
+                run = run.advanced(stop := min(done + run.burst, due))
+                if not run.is_finite():
+                    raise FloatingPointError(
+                        f"tsne: the gradient is not finite by iteration {stop}; "
+                        "start from a smaller map, or lower the learning rate or the exaggeration"
+                    )
+                report(stop / total)
+                if callback is not None and stop == due and run.shards.any(_stops(callback(self._at(run)))):
+                    break
+            return self._at(run, run.divergence())
+
+    def save(self, path: _storage.Path, *, attachments: Mapping[str, Any] | None = None) -> None:
+        """Write all that `transform` and `resume` need to `path`, atomically. On several hosts, all must call it.
+
+        `attachments` are named arrays of numbers or text to keep with the run, such as labels.
+        """
+        _storage.save(path, self._run, self.kl_divergence, self._attachments | dict(attachments or {}))
+
+    def _at(self, run: Run, kl_divergence: float | None = None) -> "Result":
+        return Result(run, kl_divergence, self._attachments)
+
+
+def load(path: _storage.Path, *, mesh: Mesh | None = None) -> Result:
+    """Read what `Result.save` wrote, onto one device or a mesh. A damaged or newer file raises ValueError."""
+    shards = Shards.over(mesh)
+    with shards.active():
+        return Result(*_storage.load(path, shards))
+
+
+def check_callback(op: str, callback: Any, callback_every: Any) -> None:
+    checks.count(op, "callback_every", callback_every, 1)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"{op}: callback must be callable, got {callback!r:.60}")
+
+
+def _stops(answer: Any) -> bool:
+    """Only True stops a run, so that a callback may end in a call that returns something else."""
+    return getattr(answer, "dtype", type(answer)) == bool and bool(answer)  # noqa: E721 (dtypes compare by ==)

@@ -1,0 +1,67 @@
+"""A descent in progress, driven from the host in bursts of compiled iterations."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxops.tsne import _descent, _tuning
+from jaxops.tsne._affinities import Affinities
+from jaxops.tsne._arrays import add_at
+from jaxops.tsne._descent import Schedule, State
+from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._shards import Shards, local
+from jaxops.tsne._space import Space
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """All that a run needs to go on. `space` and `points` are None unless it began from a table of features."""
+
+    affinities: Affinities
+    state: State
+    schedule: Schedule
+    repulsion: Repulsion
+    space: Space | None
+    points: Any
+    shards: Shards
+
+    @property
+    def iteration(self) -> int:
+        return int(local(self.state.iteration))
+
+    @property
+    def burst(self) -> int:
+        """How many iterations to run before the host has its turn. All processes must arrive at the same number."""
+        work = self.affinities._graph.values.size + self.repulsion.work(len(self.state.y))
+        return int(np.clip(_tuning.current().step_work * self.shards.count // work, 1, 100))
+
+    def advanced(self, stop: int) -> "Run":
+        """The run at iteration `stop`. The bits do not depend on how the way there is cut up."""
+        graph, state, usual = self.affinities._graph, self.state, self.repulsion.for_usual_maps(len(self.state.y))
+        mobility = _descent.mobility(graph, state.y, shards=self.shards)
+        advance = functools.partial(_descent.advance, graph, mobility, shards=self.shards)
+        goal = np.int32(stop), _descent.as_operand(self.schedule)
+        while int(local((state := advance(state, *goal, repulsion=usual)).iteration)) < stop:
+            state = advance(state, *goal, repulsion=self.repulsion, until=usual)
+        return dataclasses.replace(self, state=state)
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(local(self.state.gradient_norm)))
+
+    def divergence(self) -> float:
+        # One more step reports Z for this map, which saves compiling the repulsion a second time.
+        z = self.advanced(self.iteration + 1).state.z
+        graph, y = self.affinities._graph, self.state.y
+        return float(local(_descent.divergence(graph, y, z, dof=self.repulsion.dof, shards=self.shards)))
+
+    def embedding(self) -> Array:
+        return _in_input_order(self.state.y, self.affinities._order)
+
+
+@jax.jit
+def _in_input_order(y: Array, order: Array) -> Array:
+    return add_at(len(y), order, y)

@@ -1,0 +1,77 @@
+"""Drives the neighbour searches from the host."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _tuning
+from jaxops.tsne._arrays import round_up
+from jaxops.tsne._search import cells, nearest, sparse
+from jaxops.tsne._shards import Shards, local, map_rows
+from jaxops.tsne._space import Space
+
+METHODS = ("auto", "exact", "approximate")
+
+Report = Callable[[float], None]
+
+
+class Found(NamedTuple):
+    """Row i holds the neighbours of point `order[i]`, as rows. Rows beyond the points, and inf spreads, are padding."""
+
+    spreads: Array
+    indices: Array
+    order: Array | np.ndarray
+
+
+def silent(done: float) -> None:
+    """Report progress to nobody."""
+
+
+def search(
+    points: Any, space: Space, k: int, method: str, recall: float, shards: Shards, report: Report = silent
+) -> Found:
+    """Each point's `k` nearest other points."""
+    n = points.shape[0]
+    wanted = method == "approximate" or (method == "auto" and n > _tuning.current().exact_search_rows)
+    if wanted and not checks.is_sparse(points):
+        index = cells.Index(*shards.agree(tuple(cells.build(points.astype(jnp.float32)))))
+        if found := _approximate(index, space.metric == "manhattan", k, recall, shards, report):
+            return found
+    return Found(*exact(points, None, space, k, shards, report), np.arange(n, dtype=np.int32))
+
+
+def exact(points: Any, queries: Any, space: Space, k: int, shards: Shards, report: Report = silent) -> Any:
+    """The spreads and indices of the `k` points nearest each query; without queries, nearest each point."""
+    n, tile, rows = points.shape[0], _tuning.current().distance_tile, (points if queries is None else queries).shape[0]
+    # The block depends on the points alone, so that a query's rounding does not depend on its batch.
+    block = min(max(tile // n, 128), round_up(n, 1), 4096)
+    options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "rows": rows, "report": report}
+    if not checks.is_sparse(points):
+        operands = points.astype(jnp.float32), None if queries is None else queries.astype(jnp.float32)
+        return map_rows(shards, nearest.among_all, operands, block=block, row_work=n, **options)
+    block = min(block, 64 if tile < 2**24 else 256)
+    prepared, sizes = sparse.prepare(points, points if queries is None else queries, block)
+    options |= sizes | {"skips_self": queries is None, "centered_over": points.shape[1] if space.centers_rows else None}
+    return map_rows(shards, sparse.among_all, prepared, block=block, row_work=n + points.nnz // 8, **options)
+
+
+def _approximate(
+    index: cells.Index, manhattan: bool, k: int, recall: float, shards: Shards, report: Report
+) -> Found | None:
+    """Search with the least budget that reaches `recall` on a sample, or return None if exact search is as cheap."""
+    sample = cells.Sample(*shards.agree(tuple(cells.sample(index, k=k, manhattan=manhattan))))
+    n, budget = len(index.points), round_up(max(int(np.quantile(sample.budgets, recall)), 8 * k, 512))
+    while budget <= n // 2:
+        groups = min(_tuning.current().distance_tile // (cells.GROUP * budget), n // (cells.GROUP * shards.count))
+        options: dict[str, Any] = {"budget": budget, "k": k, "manhattan": manhattan, "report": report}
+        block = cells.GROUP * max(groups, 1)
+        spreads, indices = map_rows(shards, cells.search, index, rows=n, block=block, row_work=budget, **options)
+        # The budget was an estimate, from a costlier ranking of the cells; a small shortfall is not worth a second run.
+        if 1 - float(local(cells.recall(shards.put(sample), spreads))) <= 1.5 * (1 - recall):
+            return Found(spreads, indices, index.order)
+        budget *= 2
+    return None

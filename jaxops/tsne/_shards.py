@@ -1,0 +1,174 @@
+"""Runs a stage on one device or, by rows, on all the devices of a mesh."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxops.tsne import _tuning
+from jaxops.tsne._arrays import ceil_div, iota, pad_rows
+
+AXIS = "rows"
+SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The devices that share the work. Without a mesh every collective is the identity, so a stage is written once."""
+
+    mesh: Mesh | None = None
+
+    @classmethod
+    def over(cls, mesh: Mesh | None) -> "Shards":
+        """All the devices of `mesh`, whatever its axes."""
+        if mesh is None:
+            return cls()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"tsne: mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+        if len({device.process_index for device in mesh.devices.flat}) not in (1, jax.process_count()):
+            raise ValueError("tsne: mesh must hold devices of one process or of all of them")
+        return cls(Mesh(mesh.devices.ravel(), (AXIS,)))
+
+    @property
+    def count(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    # Inside a stage.
+
+    def map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        if self.mesh is None:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+    def index(self) -> Any:
+        return 0 if self.mesh is None else lax.axis_index(AXIS)
+
+    def sum(self, x: Any) -> Any:
+        return x if self.mesh is None else lax.psum(x, AXIS)
+
+    def from_next(self, x: Any) -> Any:
+        return lax.ppermute(x, AXIS, [((i + 1) % self.count, i) for i in range(self.count)])
+
+    def share(self, x: Array) -> tuple[Array, Array]:
+        """This device's rows of `x`, and which of them are real rather than padding."""
+        rows = ceil_div(len(x), self.count)
+        start = self.index() * rows
+        return lax.dynamic_slice_in_dim(pad_rows(x, rows * self.count), start, rows), start + iota(rows) < len(x)
+
+    def join(self, x: Array, rows: int) -> Array:
+        """Undo `share`."""
+        return x if self.mesh is None else lax.all_gather(x, AXIS, tiled=True)[:rows]
+
+    # On the host.
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Tune for the mesh's backend, and do the work that is not split on this process's first device of it."""
+        if self.mesh is None:
+            yield
+            return
+        device = self.mesh.local_devices[0]
+        with jax.set_mesh(None), jax.default_device(device):
+            yield
+
+    def agree(self, tree: Any) -> Any:
+        """The first process's values. GPU sums are not repeatable, so processes must not each trust their own."""
+        return multihost_utils.broadcast_one_to_all(tree) if self.spans_processes else tree
+
+    def any(self, flag: bool) -> bool:
+        return bool(multihost_utils.process_allgather(np.bool_(flag)).any()) if self.spans_processes else flag
+
+    def put(self, tree: Any, spec: PartitionSpec = WHOLE) -> Any:
+        """Place arrays that every process holds alike."""
+        if self.mesh is None:
+            return jax.tree.map(jnp.asarray, tree)
+        sharding = NamedSharding(self.mesh, spec)
+
+        def place(x: Any) -> Array:
+            if isinstance(x, Array) and (x.sharding == sharding or not self.spans_processes):
+                return jax.device_put(x, sharding)
+            host = to_host(x)
+            return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+
+        return jax.tree.map(place, tree)
+
+
+def local(x: Array) -> Array:
+    """This process's copy of a replicated array."""
+    return x.addressable_data(0) if isinstance(x, Array) else x
+
+
+def to_host(x: Any) -> np.ndarray:
+    """All of an array. If it is split between processes, each of them must call this."""
+    if isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
+
+
+def map_rows(
+    shards: Shards,
+    kernel: Callable[..., Any],
+    operands: Any,
+    *,
+    rows: int,
+    block: int,
+    row_work: int,
+    report: Callable[[float], None] = lambda done: None,
+    **options: Any,
+) -> Any:
+    """Run `kernel(start, operands, block=block, **options)` over `rows` rows, `block` at a time, split between devices.
+
+    The rows go in slabs of one compiled call each, so that the host can show progress and answer Ctrl-C. The results
+    run on past `rows`, to a whole number of slabs on every device.
+    """
+    tuning = _tuning.current()
+    blocks = ceil_div(ceil_div(rows, shards.count), block)
+    slabs = ceil_div(blocks, max(tuning.step_work // (block * row_work), 1))
+    blocks = ceil_div(blocks, slabs)
+    static = dict(shards=shards, kernel=kernel, blocks=blocks, block=block, options=tuple(options.items()))
+    operands, stride = shards.put(operands), np.int32(slabs * blocks * block)
+    compiled = _slab.lower(np.int32(0), stride, operands, **static).compile()
+
+    def run(slab: int) -> Any:
+        return jax.block_until_ready(compiled(np.int32(slab * blocks * block), stride, operands))
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if tuning.host_threads and shards.mesh is None else 1)
+    try:
+        parts = []
+        for part in pool.map(run, range(slabs)):
+            parts.append(part)
+            report(len(parts) / slabs)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return parts[0] if slabs == 1 else _concatenate(parts, shards)
+
+
+@functools.partial(jax.jit, static_argnames=("shards", "kernel", "blocks", "block", "options"))
+def _slab(
+    start: Array, stride: Array, operands: Any, *, shards: Shards, kernel: Any, blocks: int, block: int, options: Any
+) -> Any:
+    def run(start: Array, stride: Array, operands: Any) -> Any:
+        firsts = shards.index() * stride + start + block * iota(blocks)
+        results = lax.map(lambda first: kernel(first, operands, block=block, **dict(options)), firsts)
+        return jax.tree.map(lambda x: x.reshape(blocks * block, *x.shape[2:]), results)
+
+    return shards.map(run, WHOLE, SPLIT)(start, stride, operands)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _concatenate(parts: list[Any], shards: Shards) -> Any:
+    return shards.map(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts), SPLIT, SPLIT)(parts)

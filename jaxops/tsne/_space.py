@@ -1,0 +1,154 @@
+"""Brings data into the float32 space in which neighbours are searched.
+
+Rows are scaled to unit length if the metric is angular, then centred, then scaled by a power of two. Host data go
+through this before they are narrowed to float32, which would lose a float64 table's detail under a large offset.
+"""
+
+import dataclasses
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _pca
+from jaxops.tsne._arrays import ceil_div
+
+METRICS = ("euclidean", "cosine", "correlation", "manhattan")
+# Squared distances must stay finite in float32, with room for many columns.
+_MAX_OUTLIER = 1e12
+_CENTER_SAMPLE = 1024
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Space:
+    """The map from a table's rows to points, which `transform` applies to new rows too.
+
+    Between two points, the *spread* is the Manhattan distance for that metric and the squared Euclidean one otherwise.
+
+    Attributes:
+        center: Each column's median. It is 0 for a column that is mostly zeros, so sparse data stay sparse.
+        exponent: Centred rows are divided by `2 ** exponent`.
+        axes: The principal axes that the points are projected on, or None.
+        sparse: Whether the rows are held as a sparse matrix.
+    """
+
+    metric: str
+    center: Any
+    exponent: Any
+    sparse: bool
+    axes: Array | None = None
+
+    @classmethod
+    def fit(cls, op: str, x: Any, metric: str, reduce_to: int | None = None) -> tuple["Space", Any]:
+        """Return the space for a checked table, and its points."""
+        x = _unit_rows(op, checks.floats(op, "x", x), metric)
+        center = _median(x[:: ceil_div(x.shape[0], _CENTER_SAMPLE)])
+        x = _subtract(x, center)
+        sizes = _row_sizes(x)
+        xp = checks.namespace(sizes)
+        ordered = xp.sort(sizes)
+        typical = ordered[(len(sizes) + (sizes == 0).sum() - 1) // 2]
+        space = cls(metric, center, xp.frexp(typical)[1], checks.is_sparse(x))
+        points = space._scaled(op, x, sizes)
+        if reduce_to is None or reduce_to >= x.shape[1]:
+            return space, points
+        space = dataclasses.replace(space, axes=_pca.axes(points, reduce_to, space.centers_rows))
+        return space, space._projected(points)
+
+    @property
+    def centers_rows(self) -> bool:
+        """Whether each point's mean has yet to be subtracted, which a sparse matrix could not hold."""
+        return self.sparse and self.metric == "correlation"
+
+    @property
+    def power(self) -> int:
+        """The power of the spread that is proportional to the squared distance."""
+        return 1 if self.metric == "euclidean" else 2
+
+    def points(self, op: str, x: Any) -> Any:
+        if x.shape[1] != len(self.center):
+            raise ValueError(f"{op}: x must have the {len(self.center)} columns of the fitted data, got {x.shape}")
+        if checks.is_sparse(x) != self.sparse:
+            import scipy.sparse
+
+            x = scipy.sparse.csr_array(np.asarray(x, np.float64)) if self.sparse else x.toarray()
+        x = _subtract(_unit_rows(op, checks.floats(op, "x", x), self.metric), self.center)
+        return self._projected(self._scaled(op, x, _row_sizes(x)))
+
+    def distances(self, spreads: Array) -> Array:
+        """Convert spreads to the metric's own distances."""
+        if self.metric in ("cosine", "correlation"):
+            return jnp.ldexp(spreads, 2 * self.exponent - 1)
+        return jnp.ldexp(jnp.sqrt(spreads) if self.metric == "euclidean" else spreads, self.exponent)
+
+    def _scaled(self, op: str, x: Any, sizes: Any) -> Any:
+        xp = checks.namespace(sizes)
+        with np.errstate(over="ignore"):
+            row = checks.first_row(xp.ldexp(sizes, -self.exponent) > _MAX_OUTLIER)
+        if row is not None:
+            raise ValueError(
+                f"{op}: row {row} of x lies over {_MAX_OUTLIER:g} times as far from the data's centre as a typical row, "
+                "too far for float32 distances; remove it or clip its values"
+            )
+        if self.sparse:
+            x.data = np.ldexp(x.data, -self.exponent)
+            return x.astype(np.float32)
+        if xp is np:
+            return jnp.asarray(np.ldexp(x, -int(self.exponent)), jnp.float32)
+        # In two halves, since the whole power of two may not fit the dtype. A JAX array keeps float64, for gradients.
+        first, second = (jnp.ldexp(jnp.ones((), x.dtype), -e) for e in (self.exponent // 2, (self.exponent + 1) // 2))
+        return x * first * second
+
+    def _projected(self, points: Any) -> Any:
+        return points if self.axes is None else _pca.project(points, self.axes)
+
+
+def _median(x: Any) -> Any:
+    if not checks.is_sparse(x):
+        return checks.namespace(x).sort(lax.stop_gradient(x) if isinstance(x, jax.Array) else x, axis=0)[len(x) // 2]
+    filled = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]) > x.shape[0] // 2)
+    center = np.zeros(x.shape[1], x.dtype)
+    center[filled] = _median(x[:, filled].toarray())
+    return center
+
+
+def _subtract(x: Any, center: Any) -> Any:
+    if not checks.is_sparse(x):
+        with np.errstate(over="ignore"):
+            return x - (center if isinstance(x, jax.Array) else np.asarray(center))
+    csr = sys.modules["scipy.sparse"].csr_array
+    return x - csr(np.ones((x.shape[0], 1), x.dtype)) @ csr(center[None])
+
+
+def _row_sizes(x: Any) -> Any:
+    if checks.is_sparse(x):
+        return abs(x).max(1).toarray().ravel()
+    x = lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+    return checks.namespace(x).maximum(x.max(1), -x.min(1))
+
+
+def _unit_rows(op: str, x: Any, metric: str) -> Any:
+    """Between unit rows the cosine distance is half the squared Euclidean one; between centred ones, the correlation's."""
+    if metric not in ("cosine", "correlation"):
+        return x
+    sizes, sparse = _row_sizes(x), checks.is_sparse(x)
+    if metric == "cosine":
+        degenerate, kind = sizes == 0, "all zeros"
+    else:
+        spans = x.max(1) - x.min(1)
+        degenerate, kind = (spans.toarray().ravel() if sparse else spans) == 0, "constant"
+    if (row := checks.first_row(degenerate)) is not None:
+        raise ValueError(f"{op}: row {row} of x is {kind}, so its {metric} distance is undefined; remove the row")
+    if sparse:
+        lengths = np.diff(x.indptr)
+        x.data = x.data / np.repeat(sizes, lengths).astype(np.float64)
+        squares = (x * x).sum(1) - (x.sum(1) ** 2 / x.shape[1] if metric == "correlation" else 0)
+        x.data /= np.repeat(np.sqrt(squares), lengths)
+        return x
+    x = x / sizes[:, None]
+    x = x - x.mean(1, keepdims=True) if metric == "correlation" else x
+    return x / checks.namespace(x).sqrt((x * x).sum(1, keepdims=True))

@@ -1,0 +1,140 @@
+"""Saves a run as a NumPy archive, without pickle. docs/tsne.md describes the format."""
+
+import dataclasses
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._files import write_atomically
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _descent, _graph
+from jaxops.tsne._affinities import Affinities
+from jaxops.tsne._chunks import Chunks
+from jaxops.tsne._descent import Schedule, State
+from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._run import Run
+from jaxops.tsne._shards import Shards, to_host
+from jaxops.tsne._space import METRICS, Space
+
+FORMAT = "jaxops.tsne"
+VERSION = 1
+_ATTACHMENT = "attachment."
+
+Path = str | os.PathLike[str]
+
+
+def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, Any]) -> None:
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "kl_divergence": kl_divergence,
+        "schedule": dataclasses.asdict(run.schedule),
+        "repulsion": {name: getattr(run.repulsion, name) for name in ("method", "dof", "angle")},
+        "space": None,
+    }
+    arrays = {"order": run.affinities._order, **run.affinities._graph._asdict(), **run.state._asdict()}
+    if (space := run.space) is not None:
+        header["space"] = {"metric": space.metric, "exponent": int(space.exponent), "sparse": space.sparse}
+        arrays |= {"center": space.center} | ({} if space.axes is None else {"axes": space.axes})
+        if checks.is_sparse(run.points):
+            arrays |= {f"points.{name}": getattr(run.points, name) for name in ("data", "indices", "indptr")}
+        else:
+            arrays["points"] = run.points
+    for name, value in attachments.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"save: an attachment's name must be an identifier, got {name!r}")
+        array = arrays[_ATTACHMENT + name] = np.asarray(value)
+        if array.dtype.kind not in "biufcSUmM":
+            raise TypeError(
+                f"save: attachment {name!r} must hold NumPy numbers, dates or text, got dtype {array.dtype}"
+            )
+    contents: dict[str, Any] = {name: to_host(x) for name, x in arrays.items()} | {"header": json.dumps(header)}
+    try:
+        if not run.shards.spans_processes or jax.process_index() == 0:
+            with write_atomically(path) as file:
+                np.savez(file, **contents)
+    except OSError:
+        run.shards.any(True)
+        raise
+    # This also makes the other processes wait until the file is there.
+    if run.shards.any(False):
+        raise OSError(f"save: the first process could not write {path}")
+
+
+def load(path: Path, shards: Shards) -> tuple[Run, float, dict[str, np.ndarray]]:
+    """The run, its KL divergence and its attachments."""
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive["header"].item())
+                if header["format"] != FORMAT:
+                    raise ValueError(f"its format is {header['format']!r}")
+                if header["version"] <= VERSION:
+                    # Reading a member to its end checks its CRC.
+                    arrays = dict(archive)
+                    attached = {n.removeprefix(_ATTACHMENT): x for n, x in arrays.items() if n.startswith(_ATTACHMENT)}
+                    return _restored(header, arrays, shards), float(header["kl_divergence"]), attached
+        except _DAMAGE as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"load: {path} is damaged or is not a saved t-SNE run ({reason})") from error
+    raise ValueError(
+        f"load: {path} has format version {header['version']}, newer than the {VERSION} that this jaxops reads; "
+        "upgrade jaxops"
+    )
+
+
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    OSError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+)
+
+
+def _restored(header: dict[str, Any], arrays: dict[str, np.ndarray], shards: Shards) -> Run:
+    graph, state = (kind(*(arrays[name] for name in kind._fields)) for kind in (Chunks, State))
+    order, (n, _) = arrays["order"], arrays["y"].shape
+    consistent = (
+        np.array_equal(np.sort(order), np.arange(n))
+        and arrays["velocity"].shape == arrays["gains"].shape == arrays["y"].shape
+        and arrays["values"].shape == arrays["columns"].shape
+        and arrays["values"].shape[::2] == arrays["rows"].shape
+        and all(0 <= arrays[name].min() <= arrays[name].max() < n for name in ("rows", "columns"))
+    )
+    if not consistent:
+        raise ValueError("its arrays do not fit together")
+    space, points = (None, None) if header["space"] is None else _features(header["space"], arrays, n)
+    return Run(
+        Affinities(_graph.split(graph, shards), shards.put(order)),
+        shards.put(state),
+        _descent.checked("load", Schedule(**header["schedule"])),
+        Repulsion.choose("load", shape=arrays["y"].shape, **header["repulsion"]),
+        space,
+        points,
+        shards,
+    )
+
+
+def _features(settings: dict[str, Any], arrays: dict[str, np.ndarray], n: int) -> tuple[Space, Any]:
+    checks.choice("load", "metric", settings["metric"], METRICS)
+    space = Space(center=arrays["center"], axes=jnp.asarray(arrays["axes"]) if "axes" in arrays else None, **settings)
+    shape = n, len(space.center) if space.axes is None else space.axes.shape[1]
+    if "points" in arrays:
+        return space, jnp.asarray(arrays["points"].reshape(shape))
+    import scipy.sparse
+
+    points = scipy.sparse.csr_array(tuple(arrays[f"points.{name}"] for name in ("data", "indices", "indptr")), shape)
+    points.check_format()
+    return space, points
