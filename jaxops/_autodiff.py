@@ -22,9 +22,13 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def widen(x: Any) -> Any:
-    """Return float16 and bfloat16 arrays as float32, and anything else as it is."""
-    return x.astype(jnp.float32) if isinstance(x, Array) and is_float(x) and x.dtype.itemsize < 4 else x
+def wide_dtype(dtype: Any) -> Any:
+    """The dtype to compute in: float32 for float16 and bfloat16, and any other as it is."""
+    return jnp.dtype(jnp.float32) if dtype in (jnp.float16, jnp.bfloat16) else dtype
+
+
+def widen(x: Array) -> Array:
+    return x.astype(wide_dtype(x.dtype))
 
 
 def vary_like(x: Array, *others: Any) -> Array:
@@ -81,7 +85,7 @@ def differentiable(
     return op
 
 
-def with_derivatives_of(reference: Callable[..., Array], function: Callable[..., Array]) -> Callable[..., Array]:
+def with_derivatives_of(reference: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` with the derivatives of `reference`, a slower way to write the same function.
 
     A rule can then use bit tricks and branches, and still be differentiated exactly to any order.

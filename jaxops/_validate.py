@@ -52,6 +52,24 @@ def check_shape(op: str, name: str, x: Any, expected: tuple[int, ...], reason: s
         raise ValueError(f"{op}: {name} must have shape {expected} ({reason}), got {x.shape}")
 
 
+def check_convertible(op: str, name: str, value: Any, x: Any) -> None:
+    """Refuse to cut floats down to the integers, or numbers to the bools, of `x`."""
+    for kind in (FLOAT, NUMERIC):
+        if value.dtype in kind.members and x.dtype not in kind.members and value.size:
+            raise TypeError(f"{op}: {name} must be convertible to x's dtype {x.dtype}, got {value.dtype}")
+
+
+def tuple_length(op: str, indices: Any, shape: tuple[int, ...]) -> int:
+    """Return the size of the last axis of `indices`, which holds tuples that address the leading axes of `shape`."""
+    check_rank(op, "indices", indices, 1)
+    if indices.shape[-1] > len(shape):
+        raise ValueError(
+            f"{op}: indices must have a last axis of at most {len(shape)} to address shape {shape}, "
+            f"got shape {indices.shape}"
+        )
+    return indices.shape[-1]
+
+
 def _from_python(op: str, name: str, value: Any) -> Any:
     """Stack a literal on the host, where its integers still have 64 bits, unless it holds JAX arrays."""
     holds_arrays = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
@@ -92,15 +110,21 @@ def as_array(op: str, name: str, value: Any, allowed: Dtypes = ANY) -> Any:
     return value
 
 
+def as_numbers(op: str, name: str, value: Any) -> Any:
+    """Return `value` as an array that may turn out to hold indices: an empty list is integer, and none is narrowed."""
+    if isinstance(value, Array):
+        return value
+    if hasattr(value, "dtype"):
+        return np.asarray(value)
+    array = _from_python(op, name, value)
+    return array if array.size else array.astype(np.int32)
+
+
 def as_indices(op: str, name: str, value: Any) -> Any:
     """Return `value` as an integer array. Host arrays keep their 64 bits until `narrow_indices`."""
-    if not isinstance(value, Array):
-        literal = not hasattr(value, "dtype")
-        value = _from_python(op, name, value) if literal else np.asarray(value)
-        if literal and not value.size:
-            value = value.astype(np.int32)
-    check_dtype(op, name, value.dtype, INTEGER)
-    return value
+    indices = as_numbers(op, name, value)
+    check_dtype(op, name, indices.dtype, INTEGER)
+    return indices
 
 
 def narrow_indices(indices: Any) -> Any:
@@ -141,7 +165,7 @@ def as_int(op: str, name: str, value: Any) -> int:
 
 def as_size(op: str, name: str, value: Any) -> int:
     size = as_int(op, name, value)
-    if size < 0:
+    if isinstance(size, int) and size < 0:
         raise ValueError(f"{op}: {name} must be 0 or more, got {size}")
     return size
 
@@ -152,6 +176,19 @@ def as_shape(op: str, name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, tuple):
         return (as_size(op, name, value),)
     return tuple(as_size(op, f"each entry of {name} {value}", size) for size in value)
+
+
+def as_scalar(op: str, name: str, value: Any, dtype: np.dtype) -> Any:
+    """Return a number as a scalar of `dtype`. Floats are rounded; anything else must be exact."""
+    if not isinstance(value, int | float):
+        raise TypeError(f"{op}: {name} must be a number, got {value!r}")
+    if dtype in FLOAT.members:
+        with np.errstate(over="ignore"):
+            return dtype.type(float(value))
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype in INTEGER.members else (0, 1)
+    if not low <= value <= high or value % 1:
+        raise ValueError(f"{op}: {name} must be a whole number in [{low}, {high}] for dtype {dtype}, got {value}")
+    return dtype.type(value)
 
 
 def as_flag(op: str, name: str, value: Any) -> bool:

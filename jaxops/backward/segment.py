@@ -1,9 +1,60 @@
-"""Segment rules."""
+"""Segment rules. Padding rows are masked on the way in, so that whatever they hold reaches no derivative."""
 
+from typing import Any
+
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops.forward import indexing
+from jaxops import _backend
+from jaxops._autodiff import with_derivatives_of
+from jaxops.backward.product import totals_and_others
+from jaxops.backward.ties import tie_weight, winners
+from jaxops.forward import floats, indexing, product
+from jaxops.forward import segment as forward
+from jaxops.forward.product import Product
+from jaxops.forward.segment import Shape
 
 
-def segment_sum_bp(data: Array, ids: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
+def segment_sum_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
     return indexing.take(grad, ids[..., None])
+
+
+def segment_mean_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
+    return indexing.take(grad / forward.divisor(ids, shape, grad.dtype, root=root), ids[..., None])
+
+
+def segment_extreme_bp(
+    data: Array, ids: Array, grad: Array, *, out: Array, shape: Shape, fill: Any, largest: bool
+) -> Array:
+    at = ids[..., None]
+    tied, ties = winners(data, at, out, largest=largest)
+    weight = jnp.where(ties == 0, 0, tie_weight(out, ties, largest=largest))
+    return jnp.where(tied, indexing.take(grad * weight, at), 0)
+
+
+def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
+    at = ids[..., None]
+    inside = indexing.in_range(at, shape)
+
+    def others(data: Array, at: Array) -> Array:
+        plain = product.plain_by_index(shape, at, data)
+        return _backend.shortcut(
+            floats.is_normal(plain),  # then no factor is 0 or infinite
+            lambda: indexing.take(plain, at) / data,
+            lambda: product.by_index(shape, at, data).at(at).without(Product.of(data)).value(),
+            scatters=True,
+        )
+
+    slopes = with_derivatives_of(lambda data, at: totals_and_others(shape, at, data)[1], others)(data, at)
+    return indexing.take(grad, at) * jnp.where(inside, slopes, 0)
+
+
+def segment_logsumexp_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
+    _, terms, total = forward.exponentials(data, ids, shape)
+    return terms * indexing.take(grad / jnp.where(total == 0, 1, total), ids[..., None])
+
+
+def segment_softmax_bp(data: Array, ids: Array, grad: Array, *, out: Array, shape: Shape) -> Array:
+    at = ids[..., None]
+    grad = jnp.where(indexing.in_range(at, shape), grad, 0)
+    return out * (grad - indexing.take(indexing.accumulate(shape, at, out * grad), at))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def _signed(coordinates: Array) -> Array:
+def signed(coordinates: Array) -> Array:
     """At least 32 bits, so that every size fits. Unsigned values too large for that turn negative, and stay padding."""
     return coordinates.astype(jnp.int64 if coordinates.dtype.itemsize == 8 else jnp.int32)
 
@@ -30,7 +30,7 @@ def trailing(x: Array, rank: int) -> Array:
 def in_range(coordinates: Array, shape: tuple[int, ...]) -> Array:
     """Whether each tuple addresses a slice of `shape`, ready to broadcast against those slices."""
     k = coordinates.shape[-1]
-    return trailing(_in_range(_signed(coordinates), shape[:k]), coordinates.ndim - 1 + len(shape) - k)
+    return trailing(_in_range(signed(coordinates), shape[:k]), coordinates.ndim - 1 + len(shape) - k)
 
 
 def take(x: Array, coordinates: Array, *, axis: int = 0, fill: Any = 0) -> Array:
@@ -41,7 +41,7 @@ def take(x: Array, coordinates: Array, *, axis: int = 0, fill: Any = 0) -> Array
         return jnp.full(shape, fill, x.dtype)
     if k == 0:
         return jnp.broadcast_to(x, shape)
-    coordinates, addressed = _signed(coordinates), tuple(range(axis, axis + k))
+    coordinates, addressed = signed(coordinates), tuple(range(axis, axis + k))
     numbers = lax.GatherDimensionNumbers((*range(axis), *range(axis + len(batch), len(shape))), addressed, addressed)
     sizes = tuple(1 if i in addressed else size for i, size in enumerate(x.shape))
     slices = lax.gather(x, coordinates, numbers, sizes, mode="clip")
@@ -61,7 +61,7 @@ def put(scatter: Callable[..., Array], x: Array, coordinates: Array, updates: Ar
     addressed = tuple(range(axis, axis + k))
     windows = (*range(axis), *range(axis + len(batch), updates.ndim))
     numbers = lax.ScatterDimensionNumbers(windows, addressed, addressed)
-    return scatter(x, _signed(coordinates), updates, numbers, mode="drop")
+    return scatter(x, signed(coordinates), updates, numbers, mode="drop")
 
 
 def accumulate(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> Array:

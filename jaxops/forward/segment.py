@@ -1,9 +1,89 @@
-"""Segment kernels."""
+"""Segment kernels. `shape` is that of the segments, and `fill` what an empty one holds, if not its usual value."""
 
-from jax import Array
+from typing import Any
 
-from jaxops.forward import indexing
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import _backend
+from jaxops._autodiff import is_float
+from jaxops.forward import floats, indexing, product, reduce
+
+Shape = tuple[int, ...]
 
 
-def segment_sum(data: Array, ids: Array, *, shape: tuple[int, ...]) -> Array:
-    return indexing.accumulate(shape, ids[..., None], data)
+def _filled(result: Array, ids: Array, fill: Any) -> Array:
+    """Put `fill`, if there is one, in the empty segments."""
+    if fill is None:
+        return result
+    return jnp.where(indexing.count(result.shape, ids[..., None]) == 0, jnp.asarray(fill, result.dtype), result)
+
+
+def segment_sum(data: Array, ids: Array, *, shape: Shape, fill: Any = None) -> Array:
+    return _filled(indexing.accumulate(shape, ids[..., None], data), ids, fill)
+
+
+def divisor(ids: Array, shape: Shape, dtype: Any, *, root: bool) -> Array:
+    """The size of each segment, or its square root; 1 for an empty segment."""
+    sizes = jnp.maximum(indexing.count(shape, ids[..., None]), 1).astype(dtype)
+    return jnp.sqrt(sizes) if root else sizes
+
+
+def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
+    at = ids[..., None]
+    total, n = indexing.accumulate(shape, at, data), divisor(ids, shape, data.dtype, root=root)
+
+    def careful() -> Array:
+        # Shrink each segment by a power of two above its size. That is exact, and its sum then cannot overflow.
+        shrink = floats.power_of_two(-1 - floats.split(divisor(ids, shape, data.dtype, root=False))[1])
+        return indexing.accumulate(shape, at, data * indexing.take(shrink, at)) / (n * shrink)
+
+    return _filled(_backend.shortcut(jnp.isfinite(total), lambda: total / n, careful), ids, fill)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Map the bits of floats to integers in the same order, and back."""
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def segment_extreme(data: Array, ids: Array, *, shape: Shape, fill: Any, largest: bool) -> Array:
+    at = ids[..., None]
+    scatter, fill = lax.scatter_max if largest else lax.scatter_min, 0 if fill is None else fill
+    if not is_float(data):
+        start = jnp.full(shape, reduce.identity(data.dtype, largest=largest), data.dtype)
+        return _filled(indexing.put(scatter, start, at, data), ids, fill)
+    # Integer keys vectorise on a CPU and have native atomics on a GPU. They also leave room beyond the infinities: at
+    # the winning end for NaN, and at the losing end for "empty", which spares a count.
+    keys = _flip_negatives(floats.bits(data))
+    empty, nan = (reduce.identity(keys.dtype, largest=end) for end in (largest, not largest))
+    best = indexing.put(scatter, jnp.full(shape, empty), at, jnp.where(jnp.isnan(data), nan, keys))
+    extreme = lax.bitcast_convert_type(_flip_negatives(best), data.dtype)
+    return jnp.where(best == empty, jnp.asarray(fill, data.dtype), extreme)
+
+
+def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Any) -> Array:
+    at = ids[..., None]
+    plain = product.plain_by_index(shape, at, data)
+    if not is_float(data):
+        return _filled(plain, ids, fill)
+    safe = floats.is_normal(plain)
+    result = _backend.shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), scatters=True)
+    return _filled(result, ids, fill)
+
+
+def exponentials(data: Array, ids: Array, shape: Shape) -> tuple[Array, Array, Array]:
+    """Each segment's largest element, the exponentials relative to it (0 for padding), and their sum."""
+    at = ids[..., None]
+    peak = segment_extreme(lax.stop_gradient(data), ids, shape=shape, fill=-jnp.inf, largest=True)
+    terms = reduce.exp_below(jnp.where(indexing.in_range(at, shape), data, -jnp.inf), indexing.take(peak, at))
+    return peak, terms, indexing.accumulate(shape, at, terms)
+
+
+def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Any) -> Array:
+    peak, _, total = exponentials(data, ids, shape)
+    return _filled(peak + jnp.log(total), ids, fill)
+
+
+def segment_softmax(data: Array, ids: Array, *, shape: Shape) -> Array:
+    _, terms, total = exponentials(data, ids, shape)
+    return terms / indexing.take(jnp.where(total == 0, 1, total), ids[..., None], fill=1)

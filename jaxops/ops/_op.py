@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops import _validate as validate
 from jaxops import tracing
-from jaxops._autodiff import differentiable, is_float, vary_like
+from jaxops._autodiff import differentiable, is_float, vary_like, wide_dtype
 
 _INDEX_ARGUMENTS = ("indices", "segment_ids")
 
@@ -27,12 +28,16 @@ class Plan(NamedTuple):
         shape: The shape of the result.
         mesh_axes: For each axis of the result, the mesh axes that shard it under an explicit mesh.
         bounds: The limit of the indices, or one limit for each entry along their last axis.
+        index_shape: The shape in which the kernel takes the indices, if not their own.
+        kernel_shape: The shape in which the kernel gives its result and the rule takes `grad`, if not `shape`.
     """
 
     options: dict[str, Any]
     shape: tuple[int, ...]
     mesh_axes: tuple[Any, ...]
     bounds: int | tuple[int, ...] = 0
+    index_shape: tuple[int, ...] | None = None
+    kernel_shape: tuple[int, ...] | None = None
 
 
 def mesh_axes(x: Any) -> tuple[Any, ...]:
@@ -45,14 +50,14 @@ class Op:
     """A kernel and its rule, made into a compiled op and its `_bp`.
 
     The kernel and the rule receive float16 and bfloat16 as float32, and their results are cast back. The first array
-    that is not an index gives the result its dtype; integer arrays after it are converted to match.
+    that is not an index gives the result its dtype; the others are converted to match.
 
     Args:
         name: The public name, for errors and traces.
         plan: `plan(name, *arrays, **options)` checks a call and returns its `Plan`. Its positional parameters name the
             arrays; one called `indices` or `segment_ids` holds indices.
         kernel: The function from `jaxops.forward`.
-        rule: The function from `jaxops.backward`, or None if the result is an index.
+        rule: The function from `jaxops.backward`, or None if the op has no gradient.
         dtypes: The dtypes of the arrays that are not indices.
         uses_inputs, uses_output: What the rule reads, as for `differentiable`.
         only_moves: True if the kernel does no arithmetic, so that half precision need not be widened for it.
@@ -73,11 +78,16 @@ class Op:
         self.name, self.plan, self.kernel, self.rule, self.dtypes = name, plan, kernel, rule, dtypes
         self.uses_inputs, self.uses_output, self.only_moves = uses_inputs, uses_output, only_moves
         parameters = list(inspect.signature(plan).parameters.values())[1:]
-        self.arguments = tuple(p.name for p in parameters if p.kind is not p.KEYWORD_ONLY)
+        self.arguments = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
         self._index = next((i for i, argument in enumerate(self.arguments) if argument in _INDEX_ARGUMENTS), None)
         self._values = [i for i in range(len(self.arguments)) if i != self._index]
         self._compiled_forward = _jit(name, self._forward)
         self._compiled_backward = _jit(f"{name}_bp", self._backward)
+
+    def renamed(self, name: str, plan: Callable[..., Plan] | None = None) -> "Op":
+        """The same op under another name, and perhaps with other options."""
+        flags = {"uses_inputs": self.uses_inputs, "uses_output": self.uses_output, "only_moves": self.only_moves}
+        return Op(name, plan or self.plan, self.kernel, self.rule, self.dtypes, **flags)
 
     def __call__(self, *arrays: Any, check_indices: bool = False, **options: Any) -> Array:
         return self._dispatch(self.name, self._compiled_forward, self.dtypes, arrays, options, check_indices)
@@ -117,20 +127,27 @@ class Op:
 
         def run(*arrays: Array) -> Array:
             if self.rule is None:
-                return self._run_kernel(*arrays, **plan.options)
-            return self._differentiable(*self._match(arrays), **plan.options).astype(arrays[self._values[0]].dtype)
+                return self._run_kernel(plan, *arrays)
+            first = arrays[self._values[0]]
+            # Integer updates of a float array have no gradient of their own, but the rule returns one.
+            arrays = tuple(
+                x.astype(wide_dtype(first.dtype)) if i in self._values and not is_float(x) else x
+                for i, x in enumerate(arrays)
+            )
+            return self._differentiable(plan)(*arrays).astype(first.dtype)
 
         return _partitioned(run, arrays, lambda mesh: _sharding(mesh, plan.mesh_axes, plan.shape))
 
     def _backward(self, options: Options, *arrays_and_grad: Array) -> Any:
         name, (*arrays, grad) = f"{self.name}_bp", arrays_and_grad
         plan = self.plan(name, *arrays, **dict(options))
-        validate.check_shape(name, "grad", grad, plan.shape, f"that of the result of {self.name}")
+        if grad.shape != plan.kernel_shape:
+            validate.check_shape(name, "grad", grad, plan.shape, f"that of the result of {self.name}")
 
         def run(*operands: Array) -> tuple[Array, ...]:
-            *arrays, grad = (vary_like(x, *operands) for x in operands)
-            out = {"out": self._differentiable(*arrays, **plan.options)} if self.uses_output else {}
-            gradients = self._run_rule(*arrays, grad, **out, **plan.options)
+            operands = tuple(vary_like(x, *operands) for x in operands)
+            out = {"out": self._differentiable(plan)(*operands[:-1])} if self.uses_output else {}
+            gradients = self._run_rule(plan, *operands, **out)
             return tuple(g.astype(arrays[i].dtype) for g, i in zip(gradients, self._values, strict=True))
 
         def shardings(mesh: Any) -> tuple[NamedSharding, ...]:
@@ -139,34 +156,36 @@ class Op:
         gradients = _partitioned(run, arrays_and_grad, shardings)
         return gradients if len(gradients) > 1 else gradients[0]
 
-    def _match(self, arrays: Sequence[Array]) -> list[Array]:
-        """Convert later value arrays to the first one's dtype, except floats, which must not lose digits yet."""
-        dtype = arrays[self._values[0]].dtype
-        wide = jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
-        return [x if i == self._index or is_float(x) else x.astype(wide) for i, x in enumerate(arrays)]
-
-    def _widened(self, arrays: Sequence[Any], *, for_kernel: bool) -> list[Any]:
-        dtype = arrays[self._values[0]].dtype
-        if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and not (for_kernel and self.only_moves):
-            dtype = jnp.float32
-        return [x.astype(dtype) if i != self._index and isinstance(x, Array) else x for i, x in enumerate(arrays)]
-
-    def _run_kernel(self, *arrays: Array, **options: Any) -> Array:
-        return self.kernel(*self._widened(arrays, for_kernel=True), **options)
-
-    def _run_rule(self, *arrays: Any, **options: Any) -> tuple[Array, ...]:
-        assert self.rule is not None
-        gradients = self.rule(*self._widened(arrays, for_kernel=False), **options)
-        return gradients if isinstance(gradients, tuple) else (gradients,)
-
-    def _differentiable(self, *arrays: Array, **options: Any) -> Array:
-        def rule(*arrays: Any, **options: Any) -> tuple[Array, ...]:
-            gradients = self._run_rule(*arrays, **options)
+    def _differentiable(self, plan: Plan) -> Callable[..., Array]:
+        def rule(*arrays: Any, **out: Array) -> tuple[Array, ...]:
+            gradients = self._run_rule(plan, *arrays, **out)
             tracing.record(f"{self.name}_bp", arrays, gradients)
             return gradients
 
-        op = differentiable(self._run_kernel, rule, uses_inputs=self.uses_inputs, uses_output=self.uses_output)
-        return op(*arrays, **options)
+        kernel = partial(self._run_kernel, plan)
+        return differentiable(kernel, rule, uses_inputs=self.uses_inputs, uses_output=self.uses_output)
+
+    def _run_kernel(self, plan: Plan, *arrays: Array) -> Array:
+        operands = self._operands(plan, arrays, wide=not self.only_moves)
+        return self.kernel(*operands, **plan.options).reshape(plan.shape)
+
+    def _run_rule(self, plan: Plan, *arrays: Any, **out: Array) -> tuple[Array, ...]:
+        assert self.rule is not None
+        *operands, grad = self._operands(plan, arrays, wide=True)
+        grad = grad if plan.kernel_shape is None else grad.reshape(plan.kernel_shape)
+        gradients = self.rule(*operands, grad, **out, **plan.options)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+
+    def _operands(self, plan: Plan, arrays: Sequence[Any], *, wide: bool) -> list[Any]:
+        """The arrays as kernels and rules take them: values in one dtype, and indices in the plan's shape."""
+        operands = list(arrays)
+        for i, x in enumerate(arrays):
+            if i == self._index:
+                operands[i] = x if plan.index_shape is None else x.reshape(plan.index_shape)
+            elif isinstance(x, Array):
+                dtype = arrays[self._values[0]].dtype
+                operands[i] = x.astype(wide_dtype(dtype) if wide else dtype)
+        return operands
 
 
 def _jit(name: str, method: Callable[..., Any]) -> Any:

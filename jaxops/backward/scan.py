@@ -1,0 +1,20 @@
+"""Scan rules. Each is a scan of `grad` in the opposite direction."""
+
+from jax import Array
+
+from jaxops.forward import scan as forward
+
+
+def cumsum_bp(x: Array, grad: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
+    return forward.cumsum(grad, axes=axes, exclusive=exclusive, reverse=not reverse)
+
+
+def cumprod_bp(x: Array, grad: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
+    """The product before each element, times `grad[i] + x[i+1] * (grad[i+1] + x[i+2] * ...)`. Nothing is divided."""
+
+    def run(x: Array, grad: Array, axis: int) -> Array:
+        before = forward.recurrence(x, None, axis, exclusive=True, reverse=reverse)
+        after = forward.recurrence(x, grad if exclusive else x * grad, axis, exclusive=True, reverse=not reverse)
+        return forward.times(before, after if exclusive else grad + after)
+
+    return forward.along(axes, run, x, grad) if x.size else grad

@@ -1,0 +1,73 @@
+"""Scatter rules. Each returns the gradients of `x` and of `updates`."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops import _backend
+from jaxops._autodiff import with_derivatives_of
+from jaxops.backward.product import totals_and_others
+from jaxops.backward.ties import reaches, tie_weight, winners
+from jaxops.forward import floats, indexing, product
+from jaxops.forward import scatter as forward
+from jaxops.forward.product import Product
+
+
+def scatter_add_bp(x: Array, coordinates: Array, updates: Array, grad: Array) -> tuple[Array, Array]:
+    return grad, indexing.take(grad, coordinates)
+
+
+def scatter_sub_bp(x: Array, coordinates: Array, updates: Array, grad: Array) -> tuple[Array, Array]:
+    return grad, -indexing.take(grad, coordinates)
+
+
+def scatter_nd_bp(coordinates: Array, updates: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
+    return indexing.take(grad, coordinates)
+
+
+def scatter_upd_bp(x: Array, coordinates: Array, updates: Array, grad: Array) -> tuple[Array, Array]:
+    last, wins = forward.last_writers(x.shape, coordinates)
+    return (
+        jnp.where(indexing.trailing(last, x.ndim) < 0, grad, 0),
+        jnp.where(indexing.trailing(wins, updates.ndim), indexing.take(grad, coordinates), 0),
+    )
+
+
+def scatter_extreme_bp(
+    x: Array, coordinates: Array, updates: Array, grad: Array, *, out: Array, largest: bool
+) -> tuple[Array, Array]:
+    tied, ties = winners(updates, coordinates, out, largest=largest)
+    kept = reaches(x, out, largest=largest)
+    # Where no update is level with x, the op is the identity, whatever x holds.
+    share = grad * jnp.where(ties == 0, 1, tie_weight(out, ties + kept, largest=largest))
+    return jnp.where(kept, share, 0), jnp.where(tied, indexing.take(share, coordinates), 0)
+
+
+def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, *, divide: bool) -> tuple[Array, Array]:
+    inside = indexing.in_range(coordinates, x.shape)
+
+    def slopes(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
+        """The derivatives of each slice of the result by x, and by each of its updates (negated, for a quotient)."""
+        total = product.plain_by_index(x.shape, coordinates, updates)
+        out = x / total if divide else x * total
+
+        def careful() -> tuple[Array, Array]:
+            total, factors = product.by_index(x.shape, coordinates, updates), Product.of(updates)
+            out = forward.scaled(x, total, divide=divide).at(coordinates)
+            by_x = forward.scaled(jnp.ones_like(x), total, divide=divide)
+            return by_x.value(), (out.over(factors) if divide else out.without(factors)).value()
+
+        return _backend.shortcut(
+            floats.is_normal(total) & (floats.is_normal(out) | (x == 0)),
+            lambda: (1 / total if divide else total, indexing.take(out, coordinates) / updates),
+            careful,
+            scatters=True,
+        )
+
+    def slopes_by_scan(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
+        total, others = totals_and_others(x.shape, coordinates, updates)
+        if divide:
+            return 1 / total, indexing.take(x / total, coordinates) / jnp.where(inside, updates, 1)
+        return total, indexing.take(x, coordinates) * others
+
+    by_x, by_updates = with_derivatives_of(slopes_by_scan, slopes)(x, coordinates, updates)
+    return grad * by_x, indexing.take(grad, coordinates) * jnp.where(inside, -by_updates if divide else by_updates, 0)

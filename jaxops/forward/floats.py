@@ -1,0 +1,43 @@
+"""Exact arithmetic on exponents, which keeps intermediate results inside the range of float32 or float64."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def is_normal(x: Array) -> Array:
+    """True unless `x` is 0, subnormal, infinite or NaN."""
+    info = jnp.finfo(x.dtype)
+    return (abs(x) >= info.tiny) & (abs(x) <= info.max)
+
+
+def bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(lax.stop_gradient(x), jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def power_of_two(exponent: Array) -> Array:
+    """`2 ** exponent`, exactly, for whole floats in the normal range."""
+    info = jnp.finfo(exponent.dtype)
+    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    return lax.bitcast_convert_type(field << info.nmant, exponent.dtype)
+
+
+def split(x: Array) -> tuple[Array, Array]:
+    """Write `x` as `mantissa * 2 ** exponent`, with the mantissa's magnitude near 1. Zero and infinity stay whole.
+
+    The exponent is a float, so that a sum of many cannot wrap around. The mantissa is differentiable.
+    """
+    info = jnp.finfo(x.dtype)
+    # Carrying into the exponent field from sqrt(2) up centres the mantissas on 1, so that their products drift least.
+    field = (bits(abs(x)) + round((2 - 2**0.5) * 2**info.nmant)) >> info.nmant
+    exponent = jnp.clip(field - (info.maxexp - 1), info.minexp, -info.minexp)
+    exponent = jnp.where(jnp.isfinite(x) & (x != 0), exponent, 0).astype(x.dtype)
+    return x * power_of_two(-exponent), exponent
+
+
+def join(mantissa: Array, exponent: Array) -> Array:
+    """`mantissa * 2 ** exponent` for any whole exponent. Three factors span the range from end to end."""
+    limit = -jnp.finfo(mantissa.dtype).minexp
+    for _ in range(3):
+        step = jnp.clip(exponent, -limit, limit)
+        mantissa, exponent = mantissa * power_of_two(step), exponent - step
+    return mantissa

@@ -1,0 +1,9 @@
+"""The gather kernel."""
+
+from jax import Array
+
+from jaxops.forward import indexing
+
+
+def gather(x: Array, coordinates: Array, *, axis: int) -> Array:
+    return indexing.take(x, coordinates, axis=axis)

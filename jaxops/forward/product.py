@@ -1,0 +1,97 @@
+"""Products over axes and by index, in a form that neither leaves the float range nor forgets its factors.
+
+A plain product that has reached 0 or infinity stays there. So one that ends as a normal float was never out of range,
+and has no factor that is 0 or infinite: the careful forms here are needed only when it does not.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import _backend
+from jaxops.forward import blocks, floats, indexing
+
+
+class Product(NamedTuple):
+    """A product from which any factor can be taken out again, because nothing in it is 0, infinite or out of range.
+
+    Factors that are 0 or infinite are counted, and leave only their sign in the mantissa. NaN counts as both.
+    """
+
+    mantissa: Array
+    exponent: Array
+    zeros: Array
+    infinities: Array
+
+    @classmethod
+    def of(cls, x: Array) -> Self:
+        zero, infinite = ~(abs(x) > 0), ~jnp.isfinite(x)
+        mantissa, exponent = floats.split(x)
+        mantissa = jnp.where(zero | infinite, jnp.copysign(1, x), mantissa)
+        return cls(mantissa, exponent, zero.astype(jnp.int32), infinite.astype(jnp.int32))
+
+    def normalised(self) -> Self:
+        mantissa, exponent = floats.split(self.mantissa)
+        return self._replace(mantissa=mantissa, exponent=self.exponent + exponent)
+
+    def times(self, other: "Product") -> "Product":
+        return Product(self.mantissa * other.mantissa, *(a + b for a, b in zip(self[1:], other[1:], strict=True)))
+
+    def without(self, factor: "Product") -> "Product":
+        """The product of the other factors."""
+        return Product(self.mantissa / factor.mantissa, *(a - b for a, b in zip(self[1:], factor[1:], strict=True)))
+
+    def over(self, divisor: "Product") -> "Product":
+        """The quotient: a zero below counts as an infinity above, and the reverse."""
+        return self.without(divisor._replace(zeros=-divisor.infinities, infinities=-divisor.zeros))
+
+    def at(self, coordinates: Array) -> "Product":
+        return Product(*(indexing.take(part, coordinates) for part in self))
+
+    def value(self) -> Array:
+        zero, infinite = self.zeros > 0, self.infinities > 0
+        special = jnp.where(zero, jnp.where(infinite, jnp.nan, 0), jnp.inf)
+        return jnp.where(zero | infinite, self.mantissa * special, floats.join(self.mantissa, self.exponent))
+
+
+def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
+    """The product of each slice of floats, with the axes kept at size 1."""
+
+    def by_blocks(tuning: _backend.Tuning) -> Product:
+        total, size = Product.of(x), tuning.product_block
+        for axis in reversed(axes):
+            while total.mantissa.shape[axis] > 1:
+                mantissa = blocks.cut(total.mantissa, axis, size, 1).prod(axis + 1)
+                sums = (blocks.cut(part, axis, size, 0).sum(axis + 1, dtype=part.dtype) for part in total[1:])
+                total = Product(mantissa, *sums).normalised()
+        return total
+
+    plain = x.prod(axes, keepdims=True)
+    if not x.size:
+        return Product.of(plain)
+    return _backend.shortcut(floats.is_normal(plain), lambda: Product.of(plain), lambda: _backend.tuned(by_blocks))
+
+
+def plain_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Array:
+    return indexing.put(lax.scatter_mul, jnp.ones(shape, factors.dtype), coordinates, factors)
+
+
+def by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Product:
+    """The product of the floats that address each slice of `shape`."""
+    mantissas, *parts = Product.of(factors)
+    sums = (indexing.accumulate(shape, coordinates, part) for part in parts)
+    total = Product(plain_by_index(shape, coordinates, mantissas), *sums)
+    kept = floats.is_normal(total.mantissa)
+
+    # A scatter cannot renormalise as it goes, so hundreds of mantissas may still drift out of range. Their logarithms
+    # cannot, and the coarse parts of those add up exactly.
+    def by_logarithms() -> Product:
+        logarithms = jnp.log2(abs(mantissas))
+        coarse = jnp.round(logarithms * 64) / 64
+        high, low = (indexing.accumulate(shape, coordinates, part) for part in (coarse, logarithms - coarse))
+        whole = jnp.where(kept, 0, jnp.round(high + low))
+        mantissa = jnp.where(kept, total.mantissa, jnp.copysign(jnp.exp2((high - whole) + low), total.mantissa))
+        return total._replace(mantissa=mantissa, exponent=total.exponent + whole)
+
+    return _backend.shortcut(kept, lambda: total, by_logarithms, scatters=True).normalised()

@@ -1,0 +1,209 @@
+"""Reduction kernels. Each keeps the reduced axes, at size 1.
+
+A rule that needs a statistic of its input calls the same helper as the kernel, and XLA computes it once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops import _backend
+from jaxops._autodiff import is_float, with_derivatives_of
+from jaxops.forward import product
+
+Axes = tuple[int, ...]
+
+
+def slice_size(x: Array, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def identity(dtype: Any, *, largest: bool) -> Any:
+    """The value that never wins: where a search for the largest, or the smallest, starts."""
+    if dtype == jnp.bool_:
+        return not largest
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if largest else np.inf
+    return np.dtype(dtype).type(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max)
+
+
+def magnitude(x: Array) -> Array:
+    """`abs(x)`, unsigned for integers, because the most negative one has no signed magnitude."""
+    return abs(x).astype(f"u{x.dtype.name}") if jnp.issubdtype(x.dtype, jnp.signedinteger) else abs(x)
+
+
+def reduce_sum(x: Array, *, axes: Axes) -> Array:
+    return x.sum(axes, dtype=x.dtype, keepdims=True)
+
+
+def reduce_asum(x: Array, *, axes: Axes) -> Array:
+    return reduce_sum(abs(x), axes=axes)
+
+
+def reduce_mean(x: Array, *, axes: Axes) -> Array:
+    plain, n = reduce_sum(x, axes=axes), jnp.asarray(slice_size(x, axes), x.dtype)
+
+    def careful() -> Array:
+        shrink = lax.optimization_barrier(jnp.asarray(2.0**-40, x.dtype))
+        return jnp.where(jnp.isfinite(plain), plain / n, reduce_sum(x * shrink, axes=axes) / (n * shrink))
+
+    return _backend.shortcut(jnp.isfinite(plain), lambda: plain / n, careful)
+
+
+def _extreme(x: Array, axes: Axes, largest: bool) -> Array:
+    return (jnp.max if largest else jnp.min)(x, axes, keepdims=True, initial=identity(x.dtype, largest=largest))
+
+
+def extreme_and_ties(x: Array, axes: Axes, *, largest: bool, absolute: bool) -> tuple[Array, Array]:
+    """The extreme of floats and how many elements equal it. Both are NaN if the slice holds a NaN."""
+    x = lax.stop_gradient(x)
+    extreme = _extreme(abs(x) if absolute else x, axes, largest)
+    tied = (x == extreme) | (x == -extreme) if absolute else x == extreme
+
+    def count(tuning: _backend.Tuning) -> tuple[Array, Array]:
+        # A variadic reduce gathers when its axis is sharded, so it is kept from the leading axis.
+        if tuning.fuse_counts and x.ndim > 1 and x.ndim - 1 in axes:
+            terms = (tied.astype(jnp.int32), jnp.isnan(x))
+            rows = lax.reduce(terms, (np.int32(0), False), lambda a, b: (a[0] + b[0], a[1] | b[1]), (x.ndim - 1,))
+            ties, nan = (row[..., None] for row in rows)
+        else:
+            ties, nan = tied, jnp.isnan(x)
+        total = reduce_sum(jnp.where(nan, jnp.nan, ties.astype(x.dtype)), axes=axes)
+        return jnp.where(jnp.isnan(total), jnp.nan, extreme) if tuning.max_drops_nan else extreme, total
+
+    return _backend.tuned(count)
+
+
+def reduce_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array:
+    if is_float(x):
+        extreme, _ = extreme_and_ties(x, axes, largest=largest, absolute=absolute)
+        return jnp.maximum(extreme, 0) if absolute and not x.size else extreme
+    if absolute and not largest and not x.size:
+        return _extreme(x, axes, largest)
+    return _extreme(magnitude(x) if absolute else x, axes, largest).astype(x.dtype)
+
+
+def arg_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array:
+    """The C-order position, within `axes`, of the first NaN or else of the first extreme."""
+    x = lax.stop_gradient(magnitude(x) if absolute else x)
+    n, shape = slice_size(x, axes), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+
+    def search(tuning: _backend.Tuning) -> Array:
+        if len(axes) == 1 and not tuning.two_pass_argmax:
+            return (jnp.argmax if largest else jnp.argmin)(x, axes[0], keepdims=True)
+        positions = jnp.arange(n, dtype=jnp.int32 if n < 2**31 else int).reshape(shape)
+        ranks = jnp.where(jnp.isnan(x), positions - n, jnp.where(x == _extreme(x, axes, largest), positions, n))
+        return (ranks.min(axes, keepdims=True) % n).astype(int)
+
+    return _backend.tuned(search)
+
+
+def reduce_prod(x: Array, *, axes: Axes) -> Array:
+    return product.over_axes(x, axes).value() if is_float(x) else x.prod(axes, dtype=x.dtype, keepdims=True)
+
+
+class Moments(NamedTuple):
+    """The sum of `(x * scale - mean - remainder) ** 2`, where `remainder` is what rounding took from the mean."""
+
+    scale: Array
+    mean: Array
+    remainder: Array
+    squares: Array
+
+
+def _about_zero(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    squares = reduce_sum(x * x, axes=axes)
+    return jnp.zeros_like(squares), jnp.zeros_like(squares), squares
+
+
+def _about_mean(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    # Differences from a member of the slice are exact for nearby values, and all 0 for equal ones.
+    n, pivot = slice_size(x, axes), x
+    for axis in axes:
+        pivot = lax.slice_in_dim(pivot, 0, 1, axis=axis) if x.size else pivot.sum(axis, keepdims=True)
+    offset = reduce_sum(x - pivot, axes=axes) / n
+    mean = pivot + offset
+    remainder = (pivot - mean) + offset
+    # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
+    return mean, remainder, reduce_sum(jnp.square(x - mean), axes=axes) - n * jnp.square(remainder)
+
+
+def moments(x: Array, axes: Axes, *, centred: bool) -> Moments:
+    """Moments of each slice about its mean or about 0, at a power-of-two scale that keeps the squares in range.
+
+    Trying three fixed scales side by side, as Blue's norm does, needs no earlier pass to find the largest element.
+    """
+    about: Callable[..., tuple[Array, Array, Array]] = _about_mean if centred else _about_zero
+    info = jnp.finfo(x.dtype)
+    # Below this, the squares that underflowed could have added up to more than a rounding error.
+    floor = float(info.tiny / info.eps) * 2.0**31
+
+    def measure(x: Array) -> Moments:
+        mean, remainder, squares = about(x, axes)
+        plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
+
+        def rescaled(exponent: int) -> Moments:
+            # The barrier stops XLA from gathering constant factors into one that is out of range.
+            scale = lax.optimization_barrier(jnp.asarray(2.0**exponent, x.dtype))
+            return Moments(jnp.full_like(squares, scale), *about(x * scale, axes))
+
+        def careful() -> Moments:
+            up, down = rescaled(info.maxexp * 5 // 8), rescaled(-info.maxexp * 5 // 8)
+            choices = [(squares < floor) & jnp.isfinite(up.squares), ~jnp.isfinite(squares)]
+            return jax.tree.map(lambda a, b, c: jnp.where(choices[0], a, jnp.where(choices[1], b, c)), up, down, plain)
+
+        return _backend.shortcut((squares >= floor) & jnp.isfinite(squares), lambda: plain, careful)
+
+    def at_chosen_scale(x: Array) -> Moments:
+        scale = measure(lax.stop_gradient(x)).scale
+        return Moments(scale, *about(x * scale, axes))
+
+    return with_derivatives_of(at_chosen_scale, measure)(x)
+
+
+def degrees_of_freedom(x: Array, axes: Axes, ddof: int) -> Any:
+    """The divisor of a variance. One element has variance 0 whatever `ddof` is; no elements have NaN."""
+    n = slice_size(x, axes)
+    return jnp.asarray(n if n in (0, 1) else n - ddof, x.dtype)
+
+
+def reduce_sqnorm(x: Array, *, axes: Axes) -> Array:
+    m = moments(x, axes, centred=False)
+    return m.squares * (1 / m.scale) * (1 / m.scale)
+
+
+def reduce_norm2(x: Array, *, axes: Axes) -> Array:
+    m = moments(x, axes, centred=False)
+    return jnp.sqrt(m.squares) * (1 / m.scale)
+
+
+def reduce_variance(x: Array, *, axes: Axes, ddof: int) -> Array:
+    m = moments(x, axes, centred=True)
+    return m.squares / degrees_of_freedom(x, axes, ddof) * (1 / m.scale) * (1 / m.scale)
+
+
+def reduce_stdev(x: Array, *, axes: Axes, ddof: int) -> Array:
+    m = moments(x, axes, centred=True)
+    return jnp.sqrt(m.squares / degrees_of_freedom(x, axes, ddof)) * (1 / m.scale)
+
+
+def exp_below(x: Array, peak: Array) -> Array:
+    """`exp(x - peak)` for the largest element `peak`: 1 at a peak of +inf, and 0 throughout at a peak of -inf."""
+    return jnp.exp(jnp.where(x == jnp.inf, 0, x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
+
+
+def exponentials(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
+    """Each slice's largest element, the exponentials relative to it, and their sum."""
+    peak = _extreme(lax.stop_gradient(x), axes, largest=True)
+    terms = exp_below(x, peak)
+    return peak, terms, reduce_sum(terms, axes=axes)
+
+
+def reduce_logsumexp(x: Array, *, axes: Axes) -> Array:
+    peak, _, total = exponentials(x, axes)
+    return peak + jnp.log(total)

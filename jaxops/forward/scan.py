@@ -1,0 +1,123 @@
+"""Running sums and products.
+
+A scan runs in three steps: each block is summarised, the summaries give the state that enters each block, and one
+elementwise pass carries that state through the block. Only the first and the last step touch the whole array.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import _backend
+from jaxops._autodiff import is_float, vary_like
+from jaxops.forward import blocks, floats
+
+
+def along(axes: tuple[int, ...], function: Callable[..., Array], *arrays: Array) -> Array:
+    """Call `function(*arrays, axis)` with `axes` merged, in C order, into that one axis; then separate them again."""
+    if len(axes) == 1:
+        return function(*arrays, axes[0])
+    first = axes[0] if axes else 0
+    together = tuple(range(first, first + len(axes)))
+    moved = [jnp.moveaxis(x, axes, together) for x in arrays]
+    merged = (lax.collapse(x, first, first + len(axes)) for x in moved)
+    return jnp.moveaxis(function(*merged, first).reshape(moved[0].shape), together, axes)
+
+
+def shift(x: Array, axis: int, fill: Any, *, reverse: bool = False) -> Array:
+    """Move `x` one place in the direction of a scan, which makes an inclusive result exclusive."""
+    return blocks.pad(x, axis, *((-1, 1) if reverse else (1, -1)), fill)
+
+
+def _through_blocks(
+    step: Callable[..., Array], state: Array, operands: Sequence[Array], axis: int, reverse: bool, keep: str
+) -> Array:
+    """Apply `state = step(state, *elements)` along `axis`, the places of a block, in one unrolled expression.
+
+    `keep` is "last" for the final state, or "inclusive" or "exclusive" for the state after or before each place.
+    """
+    size = operands[0].shape[axis]
+    places = lax.broadcasted_iota(jnp.int32, [size if i == axis else 1 for i in range(state.ndim)], axis)
+    steps_before = size - 1 - places if reverse else places
+    for done, place in enumerate(reversed(range(size)) if reverse else range(size)):
+        stepped = step(state, *(lax.slice_in_dim(x, place, place + 1, axis=axis) for x in operands))
+        state = stepped if keep == "last" else jnp.where(steps_before >= done + (keep == "exclusive"), stepped, state)
+    return state
+
+
+def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
+    def plain(x: Array, exclusive: bool) -> Array:
+        return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
+
+    def run(tuning: _backend.Tuning) -> Array:
+        if not tuning.blocked_cumsum or x.shape[axis] <= tuning.scan_block:
+            return plain(x, exclusive)
+        cut = blocks.cut(x, axis, tuning.scan_block, 0)
+        entering = plain(cut.sum(axis + 1, dtype=x.dtype, keepdims=True), exclusive=True)
+        sums = _through_blocks(jnp.add, entering, [cut], axis + 1, reverse, "exclusive" if exclusive else "inclusive")
+        return blocks.paste(sums, axis, x.shape[axis])
+
+    return _backend.tuned(run)
+
+
+def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
+    return along(axes, partial(_cumsum, exclusive=exclusive, reverse=reverse), x) if x.size else x
+
+
+def times(factor: Array, state: Array) -> Array:
+    """`factor * state`, where a factor of 0 also cancels a state that has overflowed."""
+    return factor * jnp.where((factor == 0) & jnp.isinf(state), 0, state)
+
+
+def recurrence(factors: Array, terms: Array | None, axis: int, *, exclusive: bool, reverse: bool) -> Array:
+    """The states of `s = factor * s + term` from `s = 0`; or, without terms, of `s = factor * s` from `s = 1`.
+
+    The product of a run of factors is kept as a mantissa and an exponent, for it can be out of range where no state is.
+    """
+    multiply = jnp.multiply if terms is None else times
+
+    def step(state: Array, factor: Array, term: Array | None = None) -> Array:
+        return multiply(factor, state) if term is None else multiply(factor, state) + term
+
+    def cross(state: Array, run: Sequence[Array]) -> Array:
+        mantissa, exponent, *term = run
+        return sum(term, floats.join(multiply(mantissa, state * 0.25), exponent + 2))
+
+    def merge(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+        mantissa, exponent = floats.split(multiply(second[0], first[0]))
+        return [mantissa, exponent + first[1] + second[1], *(cross(term, second) for term in first[2:])]
+
+    def run(tuning: _backend.Tuning) -> Array:
+        cut = [blocks.cut(x, axis, tuning.scan_block, fill) for x, fill in ((factors, 1), (terms, 0)) if x is not None]
+        mantissas, exponents = floats.split(cut[0])
+        mantissa, exponent = floats.split(mantissas.prod(axis + 1, keepdims=True))
+        initial = 1 if terms is None else 0
+        entering = vary_like(jnp.full(mantissa.shape, initial, mantissa.dtype), *cut)
+        if mantissa.shape[axis] > 1:
+            runs = [mantissa, exponent + exponents.sum(axis + 1, keepdims=True)]
+            if terms is not None:
+                runs.append(_through_blocks(step, entering, cut, axis + 1, reverse, "last"))
+            if tuning.sequential_carries:
+                start, *runs = (jnp.moveaxis(x, axis, 0) for x in (entering, *runs))
+                _, states = lax.scan(lambda state, run: (cross(state, run), state), start[0], runs, reverse=reverse)
+                entering = jnp.moveaxis(states, 0, axis)
+            else:
+                runs = lax.associative_scan(merge, runs, reverse, axis)
+                entering = shift(cross(entering, runs) if terms is None else runs[2], axis, initial, reverse=reverse)
+        states = _through_blocks(step, entering, cut, axis + 1, reverse, "exclusive" if exclusive else "inclusive")
+        return blocks.paste(states, axis, factors.shape[axis])
+
+    return _backend.tuned(run)
+
+
+def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
+    def run(x: Array, axis: int) -> Array:
+        if is_float(x):
+            return recurrence(x, None, axis, exclusive=exclusive, reverse=reverse)
+        factors = shift(x, axis, 1, reverse=reverse) if exclusive else x
+        return lax.cumprod(factors.astype(jnp.uint8 if x.dtype == bool else x.dtype), axis, reverse).astype(x.dtype)
+
+    return along(axes, run, x) if x.size else x

@@ -1,0 +1,118 @@
+"""Runs ops by their libnd4j names."""
+
+import difflib
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxops import _validate as validate
+from jaxops import tracing
+from jaxops.libnd4j import _barnes, _indexed, _reductions, _shapes
+from jaxops.libnd4j._entry import Call, Entry
+
+ENTRIES: tuple[Entry, ...] = (*_shapes.ENTRIES, *_reductions.ENTRIES, *_indexed.ENTRIES, *_barnes.ENTRIES)
+_BY_NAME = {name: entry for entry in ENTRIES for name in (entry.name, *entry.synonyms)}
+
+
+def lookup(name: str) -> Entry:
+    """Return the entry for a name or synonym. Case matters, as it does in libnd4j."""
+    if not isinstance(name, str):
+        raise TypeError(f"the name of an op must be a string, got {name!r}")
+    if name not in _BY_NAME:
+        folded = {known.lower(): known for known in _BY_NAME}
+        nearest = " or ".join(repr(folded[match]) for match in difflib.get_close_matches(name.lower(), folded))
+        raise ValueError(f"no op is named {name!r}; " + (f"did you mean {nearest}?" if nearest else "see list_ops()"))
+    return _BY_NAME[name]
+
+
+def list_ops() -> list[str]:
+    """Return every name that `execute` accepts, sorted: ops, their `_bp` rules and synonyms.
+
+    Examples:
+        >>> [name for name in list_ops() if name.lower().replace("_", "").startswith("scatteradd")]
+        ['ScatterAdd', 'scatter_add', 'scatter_add_bp']
+    """
+    return sorted(_BY_NAME)
+
+
+def execute(
+    name: str,
+    inputs: Sequence[Any],
+    iargs: Sequence[int] = (),
+    targs: Sequence[float] = (),
+    bargs: Sequence[bool] = (),
+    op_num: int | None = None,
+) -> list[Array]:
+    """Run an op with libnd4j's name, argument lists, sentinels, fills and refusals, and return its outputs.
+
+    It is differentiable, and can be jitted as long as the inputs that decide a shape (axes, sizes, and the ids of a
+    sorted segment op) are concrete.
+
+    Args:
+        name: One of `list_ops()`.
+        inputs: The input arrays.
+        iargs: The integer arguments.
+        targs: The float arguments.
+        bargs: The boolean arguments.
+        op_num: For `reduce_same`, the number of the reduction.
+
+    Examples:
+        >>> execute("reduce_sum", [[[1, 2], [3, 4]]], iargs=[1], bargs=[True])[0].tolist()
+        [[3], [7]]
+    """
+    entry = lookup(name)
+    arrays = [validate.as_numbers(name, f"inputs[{i}]", x) for i, x in enumerate(_input_list(name, inputs))]
+    named = entry.bind(arrays)
+    if entry.dtypes:
+        validate.check_dtype(name, next(iter(named)), arrays[0].dtype, entry.dtypes)
+    call = Call(
+        entry,
+        named,
+        tuple(validate.as_int(name, "each of iargs", value) for value in _arguments(name, "iargs", iargs)),
+        tuple(map(float, _arguments(name, "targs", targs))),
+        tuple(validate.as_flag(name, "each of bargs", value) for value in _arguments(name, "bargs", bargs)),
+        op_num,
+    )
+    return entry.decode(call)
+
+
+def output_shapes(
+    name: str,
+    inputs: Sequence[Any],
+    iargs: Sequence[int] = (),
+    targs: Sequence[float] = (),
+    bargs: Sequence[bool] = (),
+    op_num: int | None = None,
+) -> list[jax.ShapeDtypeStruct]:
+    """Return the shapes and dtypes that `execute` would, computing nothing unless a shape depends on data.
+
+    An input that decides no shape may be a `jax.ShapeDtypeStruct`.
+
+    Examples:
+        >>> output_shapes("tile", [jax.ShapeDtypeStruct((2, 3), "float32")], iargs=[10**5, 2])
+        [ShapeDtypeStruct(shape=(200000, 6), dtype=float32)]
+    """
+    given = _input_list(lookup(name).name, inputs)
+    abstract = {i: x for i, x in enumerate(given) if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def run(traced: dict[int, Array]) -> list[Array]:
+        return execute(name, [traced.get(i, x) for i, x in enumerate(given)], iargs, targs, bargs, op_num)
+
+    with tracing.paused():
+        return [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in jax.eval_shape(run, abstract)]
+
+
+def _input_list(op: str, inputs: Any) -> Sequence[Any]:
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"{op}: inputs must be a list of arrays, got {type(inputs).__name__}")
+    return inputs
+
+
+def _arguments(op: str, name: str, values: Any) -> tuple[Any, ...]:
+    values = validate.as_static(op, name, values)
+    if not isinstance(values, tuple) or not all(isinstance(value, numbers.Real) for value in values):
+        raise TypeError(f"{op}: {name} must be a list of numbers, got {values!r}")
+    return values
