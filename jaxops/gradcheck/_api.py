@@ -49,7 +49,7 @@ def check_gradients(
         rtol: the relative error to allow in each element. The default follows the narrowest dtype in `f`: 1e-6 for
             float64, 5e-5 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16.
         max_elements: inputs up to this size are checked element by element, larger ones by projections and bisection.
-        float64: False keeps everything in the given dtypes, as happens on a TPU.
+        float64: False does without float64, as happens on a TPU; the differences are then taken in float32.
 
     Returns:
         A report whose `status` is "pass", "fail" or "inconclusive", and which explains itself when printed.

@@ -98,8 +98,11 @@ def _pattern(judge: Judge, leaf: Leaf, worst: Reading, column: np.ndarray) -> tu
     site, size = judge.site, leaf.span.stop - leaf.span.start
     positions = np.arange(leaf.span.start, leaf.span.stop)
     known = [p for p in judge.readings if leaf.span.start <= p < leaf.span.stop]
-    if len(known) < min(size, 8):
-        known = sorted({*known, *judge.subject.rng.choice(positions, min(size, 8), replace=False).tolist()})
+    for candidate in judge.subject.rng.choice(positions, min(size, 8), replace=False).tolist():
+        if candidate not in known and len(known) < 8:
+            known.append(candidate)
+            if len(known) > 2 and not judge.read(candidate).wrong:
+                break  # The fault is not everywhere, so more samples would show no factor.
     readings = [reading for reading in map(judge.read, known) if not reading.slope.kinked]
     wrong = sum(reading.wrong for reading in readings)
     actual = site.gradients[0, [reading.position for reading in readings]]

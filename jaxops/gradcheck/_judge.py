@@ -1,6 +1,6 @@
 """Decides whether one element of a gradient is right."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -77,12 +77,17 @@ class Judge:
             further = ladder.climb_further()
             if not further.kinked and (not claimed.any() or np.all(np.abs(further.value) > further.error)):
                 slope = further
+        if self.subject.eps > EPS64 and np.any(self.site.noise[ladder.moved] > 0.03 * peak(self.site.value)):
+            # Neighbouring floats give unrelated values, so long steps can only average the function away.
+            return Reading(position, replace(slope, error=slope.error + np.inf))
         excess = self._excess(claimed, slope, position)
         wrong = not slope.kinked and np.any(excess > 0) and not self._excused(ladder, slope, excess)
         return Reading(position, slope, bool(wrong))
 
     def _excess(self, claimed: np.ndarray, slope: Slope, position: int) -> np.ndarray:
-        return np.abs(claimed - slope.value) - slope.error - self.tolerance(slope.magnitude, self.peaks[:, position])
+        # Without float64 the error estimates have little margin of their own.
+        error = slope.error * (1 if self.subject.eps == EPS64 else 2)
+        return np.abs(claimed - slope.value) - error - self.tolerance(slope.magnitude, self.peaks[:, position])
 
     def _excused(self, ladder: Ladder, slope: Slope, excess: np.ndarray) -> bool:
         site, position = self.site, int(ladder.positions[0])
@@ -96,11 +101,19 @@ class Judge:
             if np.all(self._excess(np.array(visible), slope, position) <= self.rule_noise[:, position]):
                 return True
 
-        if site.scales[position] < 1e-2:
-            coarse = ladder.climb_from_unit_scale()
-            sharp = not coarse.kinked and np.all(coarse.error <= self.required * coarse.magnitude)
-            if sharp and np.all(self._excess(site.gradients[:, position], coarse, position) <= 0):
+        # Noise was measured at the point. Where the step dwarfs the element, as at 0, it can be larger at the step's end.
+        if slope.step > 0.01 * abs(site.point[position]):
+            point = site.point.copy()
+            point[position] += slope.step
+            noise = Site(self.subject, point).noise * ladder.moved
+            if np.all(excess <= 6 * np.abs(site.cotangents) @ noise / slope.step):
                 return True
+
+        coarse = ladder.climb_coarsely()
+        sharp = not coarse.kinked and np.all(coarse.error <= self.required * coarse.magnitude)
+        differs = np.any(np.abs(coarse.value - slope.value) > coarse.error + slope.error)
+        if sharp and differs and np.all(self._excess(site.gradients[:, position], coarse, position) <= 0):
+            return True
         return self._explained_by_constants(position, excess)
 
     @cached_property
@@ -116,7 +129,7 @@ class Judge:
 
     def _explained_by_constants(self, position: int, excess: np.ndarray) -> bool:
         """Constants were rounded to the given precision, and cancellation can magnify that."""
-        if self.subject.route != "replay":
+        if not self.subject.replayed:
             return False
         site, weight = self.site, np.abs(self.site.cotangents).max(axis=1)
         natural = self.peaks[:, position] + (weight * peak(site.value) / site.scales[position])
@@ -124,7 +137,7 @@ class Judge:
             return False  # too large to be worth a compilation
         for draw in range(3):
             shift = self._shift(draw)
-            if np.all(excess <= 4 * shift[:, position]):
+            if np.all(excess <= 1.5 * shift[:, position]):
                 return True
             if np.any(excess > 100 * shift.max(axis=1)):
                 break

@@ -51,14 +51,18 @@ class Neighbourhood:
         noise = np.abs(cotangent) @ self.site.noise * subject.rule_eps / subject.eps / np.maximum(self.site.scales, 1)
         return subject.rtol * size + rounding + 4 * drift + noise, near
 
-    def jumps(self) -> np.ndarray:
-        """Which elements of the rule's gradient are discontinuous here."""
-        tolerance, near = self.tolerance(self.site.cotangents[0])
-        return np.any(np.abs(near - self.site.gradients[0]) > tolerance, axis=0)
+    def jumps(self, extra_samples: int = 0) -> np.ndarray:
+        """Which elements of the rule's gradient are seen to be discontinuous here."""
+        cotangent, claim = self.site.cotangents[0], self.site.gradients[0]
+        tolerance, near = self.tolerance(cotangent)
+        jumps = np.any(np.abs(near - claim) > tolerance, axis=0)
+        for _ in range(extra_samples if self.size <= _LARGE else extra_samples // 4):
+            jumps |= np.abs(self.gradient(self.random_offset(), cotangent) - claim) > tolerance
+        return jumps
 
     def kinked_outputs(self) -> np.ndarray:
         everything, step = np.arange(self.size), self.radius * self.random_offset()
-        up, down = self.site.change(everything, step), self.site.change(everything, -step)
+        up, down = self.site.changes(everything, np.stack([step, -step]))
         return np.flatnonzero(np.abs(up + down) > 1e-3 * np.abs(up - down) + 10 * self.site.noise)
 
     @cached_property

@@ -41,9 +41,14 @@ class Layout:
             self.leaves.append(Leaf(path, shape, np.dtype(jnp.finfo(array.dtype).dtype), is_complex, span))
             self.size = span.stop
 
-    def split(self, vector: np.ndarray, dtype: type | None = None) -> list[np.ndarray]:
-        """The arrays that `vector` holds, in `dtype` or else each in its own."""
-        return [vector[leaf.span].reshape(leaf.shape).astype(dtype or leaf.dtype, copy=False) for leaf in self.leaves]
+    def split(self, vector: np.ndarray, dtype: np.dtype | None = None) -> list[np.ndarray]:
+        """The arrays that the last axis of `vector` holds, in `dtype` or else each in its own."""
+        return [
+            vector[..., leaf.span]
+            .reshape(vector.shape[:-1] + leaf.shape)
+            .astype(leaf.dtype if dtype is None else dtype, copy=False)
+            for leaf in self.leaves
+        ]
 
     def round(self, vector: np.ndarray) -> np.ndarray:
         """The nearest vector that the arrays' own dtypes can hold."""
@@ -75,6 +80,13 @@ class Layout:
 
 def element_name(path: str, index: tuple[int, ...], part: str) -> str:
     return path + (str(list(index)) if index else "") + (f".{part}" if part else "")
+
+
+def join_rows(arrays: Sequence[Any]) -> np.ndarray:
+    """Like `join`, for each index of the arrays' first axis."""
+    return np.concatenate(
+        [np.asarray(array).reshape(len(array), -1) for array in arrays], axis=1, dtype=np.float64, casting="unsafe"
+    )
 
 
 def join(arrays: Sequence[Any]) -> np.ndarray:

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxops.gradcheck._layout import peak
-from jaxops.gradcheck._slopes import Site
+from jaxops.gradcheck._slopes import Site, norm
 
 _DRAWS = 24
 
@@ -14,8 +14,8 @@ class Rounding:
     """How far rounding may take a value and a gradient in the given precision from the reference's.
 
     Most runs are within a few units in the last place of the leaf's largest element, and cost nothing more. For the
-    rest, the rounding is imitated. That explains cancellation and kinks crossed by a hair, but not overflow, underflow
-    or a sum that stalls, which are faults of the rule.
+    rest, the rounding is imitated. That explains cancellation and kinks crossed by a hair, but not overflow or
+    underflow, which are faults of the rule.
     """
 
     def __init__(self, site: Site) -> None:
@@ -31,12 +31,27 @@ class Rounding:
         judged = np.abs(self.gradient) < inputs.limit("max")
         if _worst(gradient, self.gradient, tolerance, judged) is None:
             return None
-        # Imitation would also excuse an unstable formula. So the allowance ends at what the function's own
-        # rounding and conditioning make unavoidable.
         value_error, rule_error, conditioning = self._errors
-        unavoidable = conditioning + np.abs(self.site.cotangents[0]) @ value_error / self.site.scales
-        allowance = np.minimum(3 * rule_error, 10 * (unavoidable + self._rtol * largest))
-        return _worst(gradient, self.gradient, tolerance + allowance, judged)
+        tolerance += 1e-3 * conditioning
+        if (position := _worst(gradient, self.gradient, tolerance + 3 * rule_error, judged)) is not None:
+            return position
+
+        # Imitation also excuses an unstable formula or a sum that stalls. So a large error must further be one that
+        # the function's conditioning, or the rounding of the outputs that the element moves, makes unavoidable.
+        site, gap = self.site, np.abs(gradient - self.gradient)
+        beyond = gap - tolerance - 6 * conditioning - min(10 * self._rtol, 0.1) * largest
+        beyond = np.where(judged, beyond, 0)
+        for position in np.argsort(-beyond * site.scales)[:8].tolist():
+            if not beyond[position] > 0:
+                break
+            moved = site.changes(np.array([position]), np.array([[-0.01 * site.scales[position]]]))[0] != 0
+            outputs = moved if moved.any() else site.finite
+            # The function's own length scale is the element's size, or less if the gradient changes faster than that.
+            bend = np.fmax(conditioning[position] / (2 * self.subject.given_eps * largest[position]), 1)
+            rounding = norm(site.cotangents[0, outputs] * value_error[outputs])
+            if beyond[position] > 6 * rounding * bend / site.scales[position]:
+                return position
+        return None
 
     def worst_value(self, value: np.ndarray) -> int | None:
         outputs = self.subject.outputs
@@ -58,13 +73,13 @@ class Rounding:
             conditioning = np.fmax(
                 conditioning, np.abs(subject.gradient(site.point * jitter, cotangent) - self.gradient)
             )
-            if subject.route == "replay":
+            if subject.replayed:
                 # One factor for all the elements draws fresh rounding errors and keeps ties.
                 stretch, weight = 1 + 3 * eps * subject.rng.uniform(-1, 1), subject.rng.uniform(0.7, 1.4)
                 value, gradient = subject.rounded_pullback(site.point * stretch, cotangent * weight)
                 value_error = np.fmax(value_error, np.where(site.finite, np.abs(value - self.value), 0))
                 rule_error = np.fmax(rule_error, np.abs(gradient / weight - self.gradient))
-        return value_error, rule_error if subject.route == "replay" else np.full_like(rule_error, np.inf), conditioning
+        return value_error, rule_error if subject.replayed else np.full_like(rule_error, np.inf), conditioning
 
 
 def _worst(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, judged: np.ndarray) -> int | None:

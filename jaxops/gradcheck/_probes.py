@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxops.gradcheck._slopes import Site
+from jaxops.gradcheck._subject import EPS64
 
 # Maps a leaf's values, one row for each real or complex number, to new ones.
 _Variant = Callable[[np.ndarray], np.ndarray]
@@ -23,16 +24,13 @@ def probes(site: Site) -> Iterator[tuple[str, np.ndarray | None]]:
 def nudge(site: Site, size: float) -> np.ndarray | None:
     """A point near the site that is off its ties and zeros, or None if none was found in the domain."""
     subject, point = site.subject, site.point
-    size = max(size, 8 * subject.eps)
+    size = size if subject.eps == EPS64 else max(size, 0.1)
     # A rule may rightly soften a singularity with a small constant, so zeros are left further behind.
     step = site.scales * np.where(point == 0, 0.5, size) * subject.rng.uniform(0.2, 1, point.size)
     signs = subject.rng.choice([-1.0, 1.0], point.size)
     for direction in (signs, np.where(point == 0, 1, signs), np.where(point > 0, -1, 1)):
-        moved = (
-            subject.inputs.round(point + step * direction)
-            if size > 0.01 or subject.eps > 1e-10
-            else point + step * direction
-        )
+        moved = point + step * direction
+        moved = subject.inputs.round(moved) if subject.wide is None else moved
         if _is_inside(site, moved):
             return moved
     return None

@@ -16,8 +16,6 @@ from jaxops.gradcheck._subject import EPS64, RuleError, Subject
 from jaxops.gradcheck._transforms import ForwardMode, check_forward_rule, check_jit, check_vmap
 from jaxops.gradcheck._verify import Findings, verify, verify_precision
 
-_PROBE_ELEMENTS = 48  # There are many probes, so they turn to projections sooner.
-
 
 @dataclass(frozen=True)
 class Options:
@@ -110,8 +108,9 @@ class Run:
 
     def _at(self, site: Site, *, first_order: bool = True) -> Findings:
         options, is_probe = self._options, bool(site.where)
-        limit = min(options.max_elements, _PROBE_ELEMENTS) if is_probe else options.max_elements
-        elementwise = site.point.size <= limit
+        elementwise = (
+            site.point.size <= options.max_elements and not is_probe
+        )  # Probes are many; projections are cheaper.
         judge, rounding = Judge(site), Rounding(site)
         if first_order and options.forward_rule and (failure := check_forward_rule(rounding)):
             return Findings([failure])
@@ -189,7 +188,7 @@ class Run:
                 how = how.format(count(sum(sweep.projections for sweep in sweeps.values()), "random projection"))
                 self._covered.append(f"{_some([leaf.path for leaf in leaves])}: {size}, {how}, for 2 random cotangents")
 
-        self._reference_dtype = "float64" if subject.eps == EPS64 else subject.dtype.name
+        self._reference_dtype = subject.reference_dtype.name
         error, scale = (max(getattr(sweep, name) for sweep in sweeps.values()) for name in ("error", "scale"))
         reference = f"finite differences in {self._reference_dtype}"
         if scale > error > 0:
@@ -200,8 +199,8 @@ class Run:
         self._covered.append(f"{reference}; relative tolerance {subject.rtol:.2g}")
         if subject.eps != EPS64:
             self._notes.append("float64 was not available for this function, so smaller errors would go unseen")
-        elif findings.clean and subject.dtype != np.float64:
-            self._covered.append(f"the rule in float64 and in {subject.dtype}")
+        if findings.clean and subject.dtype != subject.reference_dtype:
+            self._covered.append(f"the rule in {subject.reference_dtype} and in {subject.dtype}")
         if subject.dtype not in [leaf.dtype for leaf in subject.inputs.leaves]:
             self._notes.append(f"the function works in {subject.dtype} inside, which sets the tolerance")
         if findings.clean:

@@ -62,8 +62,8 @@ class Site:
                 break
             step = spacing * self.scales * subject.rng.uniform(0.5, 1.5, self.point.size)
             step *= np.where(self.point > 0, -1, 1)  # towards 0, and up from it: the likelier side of a domain's edge
-            line = np.stack([subject.value(self.point + k * step) for k in range(1, 13)])
-            deviation = np.sqrt(np.mean(np.diff(line / _unit(line[0]), 3, axis=0) ** 2, axis=0) / 20) * _unit(line[0])
+            line = subject.values(self.point + np.arange(1, 13)[:, None] * step)
+            deviation = 0.3 * np.abs(np.diff(line, 3, axis=0)).mean(axis=0)  # sqrt(pi / 2) / sqrt(20), rounded up
             fresh = ~moved & np.isfinite(deviation) & (line != line[0]).any(axis=0)
             noise[fresh] = deviation[fresh]
             moved |= fresh
@@ -79,17 +79,21 @@ class Site:
         """A bound, for each cotangent, on the noise that the chosen outputs add to a difference."""
         return _NOISE_MARGIN * norm(self.cotangents[:, outputs] * self.noise[outputs])
 
-    def change(self, positions: np.ndarray, step: np.ndarray | float) -> np.ndarray:
-        """How each output moves. Subtracting before weighting keeps the noise of unmoved outputs out."""
-        point = self.point.copy()
-        point[positions] += step
-        change = self.subject.value(point) - self.value
-        change[~self.finite] = 0
-        return change
+    def changes(self, positions: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """How each output moves for each row of `steps`.
+
+        Subtracting before weighting keeps the noise of the unmoved outputs out of the sum.
+        """
+        points = np.tile(self.point, (len(steps), 1))
+        for point, step in zip(points, steps, strict=True):
+            point[positions] += step
+        changes = self.subject.values(points) - self.value
+        return changes if self.finite.all() else np.where(self.finite, changes, 0)
 
     def central(self, positions: np.ndarray, direction: np.ndarray, step: float) -> np.ndarray:
         """A plain difference quotient for each output; central unless one side is outside the domain."""
-        up, down = self.change(positions, step * direction), -self.change(positions, -step * direction)
+        up, down = self.changes(positions, np.outer([step, -step], direction))
+        down = -down
         return np.where(np.isfinite(up + down), (up + down) / 2, np.where(np.isfinite(up), up, down)) / step
 
 
@@ -132,7 +136,9 @@ class Ladder:
         self._exact = eps == EPS64
         # The ratios are not round numbers, so that the steps do not resonate with a period or with the float grid.
         self._ratio = 3.7 if self._exact else 1.9 if eps < 1e-6 else 1.45
-        self._base = float(np.median(scales)) * (1e-6 if self._exact else 0.3 * eps ** (1 / 3))
+        self._base = float(np.median(scales[:: 1 + scales.size // 999]) if scales.size > 1 else scales[0]) * (
+            1e-6 if self._exact else 0.3 * eps ** (1 / 3)
+        )
         self._lowest = float(scales.min()) * (16 if eps < 1e-6 else 1) * eps
         self._reach = max(float(scales.max()), 1 / peak(direction))
 
@@ -148,47 +154,57 @@ class Ladder:
         """Longer steps too, for a slope that is small beside the function's value."""
         return self._between(self._lowest, self._reach * 2)
 
-    def climb_from_unit_scale(self) -> Slope:
-        """Only the steps that survive being added to 1, for a tiny input to a function like log(1 + x)."""
-        return self._between(self._reach * self.site.subject.eps**0.7, self._reach * (2**-8 if self._exact else 1))
+    def climb_coarsely(self) -> Slope:
+        """As if the input were rounded to nine places, which part of a function like x + log(1 + x) may do to it."""
+        grain = self._reach * self.site.subject.eps**0.57
+        return self._between(grain, self._reach * (2**-8 if self._exact else 1), grain)
 
-    def _between(self, low: float, high: float) -> Slope:
+    def _between(self, low: float, high: float, grain: float = 0) -> Slope:
         first, last = (
             round((math.log(max(h, 1e-305)) - math.log(self._base)) / math.log(self._ratio)) for h in (low, high)
         )
-        return self._read(range(min(first, last - 4), last + 1))
+        return self._read(range(min(first, last - 4), last + 1), grain)
 
     def _step(self, rung: int) -> float:
         return math.exp(min(math.log(self._base) + rung * math.log(self._ratio), 709))
 
-    def _measure(self, rung: int) -> np.ndarray:
-        """The weighted change forwards and backwards, then its size without cancellation."""
-        if rung not in self._rungs:
-            up, down = (self.site.change(self.positions, sign * self._step(rung) * self.direction) for sign in (1, -1))
-            size = np.fmax(np.abs(up), np.abs(down))
-            self.moved |= size > 0
-            weights = self.site.cotangents
-            self._rungs[rung] = np.stack([weights @ up, -(weights @ down), np.abs(weights) @ size])
-        return self._rungs[rung]
+    def _measure(self, rungs: list[int]) -> None:
+        """Records the weighted change forwards and backwards, then its size without cancellation."""
+        steps = np.array([self._step(rung) for rung in rungs])
+        changes = self.site.changes(self.positions, np.outer([steps, -steps], self.direction))
+        up, down = changes[: len(rungs)], changes[len(rungs) :]
+        size = np.fmax(np.abs(up), np.abs(down))
+        self.moved |= (size > 0).any(axis=0)
+        weights = self.site.cotangents.T
+        self._rungs.update(
+            zip(rungs, np.stack([up @ weights, -(down @ weights), size @ np.abs(weights)], 1), strict=True)
+        )
 
-    def _read(self, rungs: range) -> Slope:
+    def _read(self, rungs: range, grain: float = 0) -> Slope:
         site = self.site
+        missing = [rung for rung in rungs if rung not in self._rungs]
+        chunk = len(rungs) if site.subject.batch > 1 else 1
+        for start in range(0, len(missing), chunk):
+            self._measure(missing[start : start + chunk])
         steps = np.array([self._step(rung) for rung in rungs])[:, None]
-        right, left, size = np.stack([self._measure(rung) for rung in rungs], axis=1) / steps
+        right, left, size = np.array([self._rungs[rung] for rung in rungs]).swapaxes(0, 1) / steps
         noise = site.weighted_noise(self.moved) if self.moved.any() else site.total_noise
-        noise = noise / steps + 4 * site.subject.eps * size
+        noise = noise / steps + (4 * site.subject.eps + grain / steps) * size
+        margin = 8 if self._exact else 1
         found = _extrapolate(
             np.stack([left, right, (left + right) / 2], axis=1),
             noise[:, None] * np.array([1.5, 1.5, 0.75])[:, None],
             self._ratio ** np.array([1, 1, 2])[:, None],
-            margin=8 if self._exact else 1,
+            margin=margin,
         )
         # At the edge of the domain, only one side exists.
         sides = [side for side in (0, 1) if np.isfinite(found.error[side]).all()]
         best = sides[0] if len(sides) == 1 else 2
         value, error = found.value[best], found.error[best]
-        kinked, noise_limited = False, bool(np.all(error <= 3 * found.noise[best]))
-        if len(sides) == 2:
+        kinked, noise_limited = False, bool(np.all(error <= (2 + margin) * found.noise[best]))
+        if len(sides) == 1:  # Fractional powers are common there, and converge slowly.
+            error = 4 * error
+        elif len(sides) == 2:
             # A central difference converges beautifully to the wrong number at a kink, so it must answer to the sides.
             gap = np.abs(found.value[:2] - value).max(axis=0)
             one_sided = found.error[:2].sum(axis=0)
@@ -230,10 +246,5 @@ def _extrapolate(quotients: np.ndarray, noise: np.ndarray, decay: np.ndarray, ma
 
 def norm(rows: np.ndarray) -> np.ndarray:
     """Euclidean norms along the last axis, safe from overflow and underflow."""
-    unit = _unit(np.abs(rows).max(axis=-1, initial=0))
+    unit = np.abs(rows).max(axis=-1, initial=1e-307)
     return unit * np.sqrt(np.sum((rows / unit[..., None]) ** 2, axis=-1))
-
-
-def _unit(values: np.ndarray) -> np.ndarray:
-    """A power of two near each value; dividing by it is exact."""
-    return np.ldexp(0.5, np.frexp(values)[1])

@@ -85,11 +85,9 @@ class ForwardMode:
 def check_jit(rounding: Rounding) -> Failure | None:
     subject = rounding.subject
     runs = {
-        "without jit": subject.as_pullback(subject.value_and_vjp, wide=False),
-        "under jit": subject.as_pullback(jax.jit(subject.value_and_vjp), wide=False),
-        "for a jitted function": subject.as_pullback(
-            subject.with_vjp(jax.jit(lambda *x: subject.function(*x))), wide=False
-        ),
+        "without jit": subject.as_pullback(subject.value_and_vjp, None),
+        "under jit": subject.as_pullback(jax.jit(subject.value_and_vjp), None),
+        "for a jitted function": subject.as_pullback(subject.with_vjp(jax.jit(lambda *x: subject.function(*x))), None),
     }
     for how, run in runs.items():
         try:

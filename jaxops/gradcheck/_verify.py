@@ -44,11 +44,9 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
         return findings
 
     around = Neighbourhood(site)
-    jumps = around.jumps()
-    _sweep(judge, findings, elementwise=elementwise, jumps=jumps)
+    _sweep(judge, findings, elementwise=elementwise, around=around)
     if findings.failures:
         return findings
-    findings.kinked = bool(jumps.any()) or any(sweep.kinked for sweep in findings.sweeps.values())
     singular = bool(findings.unresolved) and not interior_only
     if findings.kinked or singular or (elementwise and not findings.unresolved and _disagrees_jointly(judge)):
         _verify_nearby(site, findings, elementwise)
@@ -60,19 +58,22 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
 def verify_precision(rounding: Rounding, findings: Findings) -> None:
     """Holds the rule in the given dtypes against its verified float64 self."""
     site, subject = rounding.site, rounding.subject
-    if subject.route == "given":
+    if subject.wide is None:
         return
     value, gradient = subject.given_pullback(site.point, site.cotangents[0])
     if (lost := np.flatnonzero(site.finite & ~np.isfinite(value))).size:
         name = subject.outputs.name(lost[0])
-        findings.unresolved.append(f"{name} is {value[lost[0]]} in {subject.dtype}, though finite in float64")
+        findings.unresolved.append(f"{name} is {value[lost[0]]} in {subject.dtype}, though finite in {subject.wide}")
     elif (position := rounding.worst_gradient(gradient)) is not None:
         dtype = subject.inputs.leaf_at(position).dtype
         if np.isfinite(gradient[position]):
-            pattern, message = "precision", f"the rule is right in float64 but wrong in {dtype}, by more than rounding"
+            pattern, message = (
+                "precision",
+                f"the rule is right in {subject.wide} but wrong in {dtype}, by more than rounding",
+            )
         else:
             what = "NaN" if np.isnan(gradient[position]) else "infinite"
-            pattern, message = "nan", f"the rule is right in float64 but {what} in {dtype}"
+            pattern, message = "nan", f"the rule is right in {subject.wide} but {what} in {dtype}"
         values = weighted(site, actual=gradient[position], expected=rounding.gradient[position])
         findings.failures.append(failure_at(site, position, "precision", pattern, message, **values))
     elif (lost := np.flatnonzero(~np.isfinite(gradient))).size:
@@ -124,10 +125,11 @@ def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool
     findings.failures.append(failure_at(site, position, "gradient", "nan", message, **values))
 
 
-def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, jumps: np.ndarray | None) -> None:
-    """`jumps` marks the elements that are left to the subgradient check; None means that none will follow."""
+def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neighbourhood | None) -> None:
+    """Covers every leaf. Given a neighbourhood, elements at a kink are left for the subgradient check."""
     site = judge.site
     usable = np.isfinite(site.gradients).all(axis=0)
+    jumps = around.jumps() if around else np.zeros(site.point.size, bool)
     for leaf in judge.subject.inputs.leaves:
         positions = leaf.span.start + np.flatnonzero(usable[leaf.span])
         if not positions.size:
@@ -135,10 +137,12 @@ def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, jumps: np.nda
         if elementwise or positions.size <= 4:
             sweep = sweep_elements(judge, positions)
         else:
-            expected = jumps is not None and bool(jumps[leaf.span].any())
-            sweep = sweep_blocks(judge, positions, kinks_expected=expected, split_kinks=jumps is None)
+            sweep = sweep_blocks(judge, positions, kinks_expected=bool(jumps[leaf.span].any()), split_kinks=not around)
+        if around and sweep.wrong:
+            jumps |= around.jumps(extra_samples=32)
         findings.sweeps[leaf] = sweep
-        if wrong := [reading for reading in sweep.wrong if jumps is None or not jumps[reading.position]]:
+        findings.kinked |= sweep.kinked or bool(jumps.any())
+        if wrong := [reading for reading in sweep.wrong if not jumps[reading.position]]:
             findings.failures.append(diagnose(judge, leaf, wrong))
         elif sweep.unresolved:
             others = len(sweep.unresolved) - 1
@@ -172,7 +176,7 @@ def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
         nearby, judge = Findings(), Judge(Site(site.subject, point, where))
         _check_finite_gradient(judge, nearby, interior_only=True)
         if not nearby.failures:
-            _sweep(judge, nearby, elementwise=elementwise and not site.where, jumps=None)
+            _sweep(judge, nearby, elementwise=elementwise and not site.where, around=None)
         findings.failures += nearby.failures
         if findings.failures or findings.unresolved:
             return

@@ -1,4 +1,4 @@
-"""Replays a traced computation in float64.
+"""Replays a traced computation in float64, or in float32 where there is no float64.
 
 Calling a function with float64 arguments is not enough. A scan with a float32 carry refuses them, a cast inside
 discards them, and random draws and `finfo` constants change with the dtype, so that another function is measured.
@@ -36,21 +36,30 @@ _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp", "sele
 
 
 class Replay:
-    """Evaluates jaxprs with every float widened to 64 bits. Use it with x64 enabled."""
+    """Evaluates jaxprs with every float widened to `dtype`. For float64, use it with x64 enabled."""
 
-    def compile(self, traced: ClosedJaxpr) -> Callable[..., list[jax.Array]]:
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype = dtype
+
+    def compile(self, traced: ClosedJaxpr, adapt: Callable[..., Any] = lambda function: function) -> Callable[..., Any]:
+        """The jitted replay, after `adapt` has wrapped it. Closed-over arrays are passed in, not compiled in."""
         consts = [jax.device_put(self.constant(const)) for const in traced.consts]
-        run = jax.jit(lambda consts, *args: self._run(traced.jaxpr, consts, args))
+        run = jax.jit(lambda consts, *args: adapt(lambda *arrays: self._run(traced.jaxpr, consts, arrays))(*args))
         return lambda *args: run(consts, *args)
 
     def constant(self, value: Any) -> Any:
         """The value to use for a literal or a closed-over array."""
         dtype = _dtype(value)
-        return np.asarray(value, dtype).astype(_wide(dtype)) if _is_float(dtype) else value
+        return np.asarray(value, dtype).astype(self._wide(dtype)) if _is_float(dtype) else value
 
     def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
         """The value to keep for a floating-point result that was traced as `dtype`."""
         return value
+
+    def _wide(self, dtype: Any) -> Any:
+        if not _is_float(dtype):
+            return dtype
+        return np.result_type(self._dtype, np.complex64) if jnp.issubdtype(dtype, jnp.complexfloating) else self._dtype
 
     def _run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[jax.Array]:
         values = dict(zip(jaxpr.constvars, consts, strict=True))
@@ -65,7 +74,7 @@ class Replay:
             for variable, result in zip(variables, results, strict=True):
                 dtype = _dtype(variable.aval)
                 values[variable] = (
-                    self.store(_cast(result, _wide(dtype)), dtype, primitive) if _is_float(dtype) else result
+                    self.store(_cast(result, self._wide(dtype)), dtype, primitive) if _is_float(dtype) else result
                 )
 
         write(jaxpr.invars, args)
@@ -93,10 +102,10 @@ class Replay:
 
     def _parameter(self, value: Any) -> Any:
         if isinstance(value, np.dtype):
-            return _wide(value)
+            return self._wide(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
             avals = [variable.aval for variable in getattr(value, "jaxpr", value).invars]
-            shapes = [jax.ShapeDtypeStruct(aval.shape, _wide(aval.dtype)) for aval in avals]
+            shapes = [jax.ShapeDtypeStruct(aval.shape, self._wide(aval.dtype)) for aval in avals]
             traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*shapes)
             return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
         if isinstance(value, tuple) and any(_jaxprs_in(value)):
@@ -111,7 +120,8 @@ class RoundedReplay(Replay):
     No dtype counts as narrower than `bits`, so a rule gets no allowance for precision that it throws away itself.
     """
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, dtype: np.dtype, bits: int) -> None:
+        super().__init__(dtype)
         self._bits = bits
 
     def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
@@ -126,7 +136,8 @@ class RoundedReplay(Replay):
 class ShakenReplay(Replay):
     """Moves each constant by about as much as it was rounded when it was traced; 1/3 is not 1/3 in float32."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
+    def __init__(self, dtype: np.dtype, rng: np.random.Generator) -> None:
+        super().__init__(dtype)
         self._rng = rng
 
     def constant(self, value: Any) -> Any:
@@ -135,7 +146,7 @@ class ShakenReplay(Replay):
             return wide
         shift = self._rng.choice([-1, 1], wide.shape) * self._rng.uniform(0.5, 1, wide.shape)
         was_exact = np.frexp(np.abs(wide))[0] * 8 % 1 == 0  # such as 1, 0.5 or 6
-        return np.where(was_exact, wide, wide * (1 + shift * float(jnp.finfo(_dtype(value)).eps)))
+        return np.where(was_exact, wide, wide * (1 + shift * float(jnp.finfo(_dtype(value)).eps))).astype(wide.dtype)
 
 
 def narrowest_float(traced: ClosedJaxpr) -> np.dtype:
@@ -183,12 +194,6 @@ def _dtype(value: Any) -> Any:
 
 def _is_float(dtype: Any) -> bool:
     return dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
-
-
-def _wide(dtype: Any) -> Any:
-    if not _is_float(dtype):
-        return dtype
-    return np.dtype(np.complex128 if jnp.issubdtype(dtype, jnp.complexfloating) else np.float64)
 
 
 def _cast(value: Any, dtype: Any) -> Any:
