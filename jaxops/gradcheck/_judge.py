@@ -36,7 +36,7 @@ class Judge:
         return self.readings[position]
 
     def tolerance(self, magnitude: np.ndarray, largest: np.ndarray) -> np.ndarray:
-        """Relative to the element, and somewhat more for one that is far below the leaf's largest, perhaps by chance."""
+        """Relative to the element, and looser for one that is far below the leaf's largest, perhaps by chance."""
         rtol, slack = self.subject.rtol, min(self.subject.rtol, 5e-5)
         return rtol * magnitude + slack * np.minimum(largest, 40 * magnitude) + self.rounding(largest)
 
@@ -101,7 +101,7 @@ class Judge:
             if np.all(self._excess(np.array(visible), slope, position) <= self.rule_noise[:, position]):
                 return True
 
-        # Noise was measured at the point. Where the step dwarfs the element, as at 0, it can be larger at the step's end.
+        # Where the step dwarfs the element, as at 0, the noise can be larger at the step's end than at the point.
         if slope.step > 0.01 * abs(site.point[position]):
             point = site.point.copy()
             point[position] += slope.step

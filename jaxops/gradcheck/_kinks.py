@@ -227,10 +227,10 @@ def _failure(hull: _Hull, output: int, direction: np.ndarray, gap: float) -> Fai
         claims = ", ".join(f"{hull.claim[p] + 0.0:.6g}" for p in shown) + more
         sign = np.sign(direction[involved[0]])
         steps = ", ".join(f"{sign * direction[p]:.3g}" for p in shown) + more
-        rate = hull.claim @ direction
+        rate, bound = hull.claim @ direction, "at most" if sign > 0 else "at least"
         message = (
             f"not a valid subgradient: {names} get [{claims}]. Along [{steps}] that makes a slope of "
-            f"{sign * rate + 0.0:.6g}, but the function's is at {'most' if sign > 0 else 'least'} {sign * (rate - gap):.6g}"
+            f"{sign * rate + 0.0:.6g}, but the function's is {bound} {sign * (rate - gap) + 0.0:.6g}"
         )
         values = {"expected": hull.claim[position] - gap * direction[position] / (direction @ direction)}
     name = hull.around.subject.outputs.name(output)

@@ -138,7 +138,7 @@ class FlatFunction:
         self.inputs = Layout(selected)
         self.point = join([_as_real(array) for _, array in selected])
 
-    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+    def __call__(self, *arrays: jax.Array | np.ndarray) -> list[jax.Array]:
         leaves = list(self._leaves)
         for slot, leaf, array in zip(self._slots, self.inputs.leaves, map(jnp.asarray, arrays), strict=True):
             leaves[slot] = jax.lax.complex(array[..., 0], array[..., 1]) if leaf.is_complex else array

@@ -53,15 +53,16 @@ class Run:
         if subject := self._prepare(self._function, "gradient", "jax.vjp"):
             self._check(subject)
         status: Status = "fail" if self._failures else "inconclusive" if self._unresolved else "pass"
-        texts = (tuple(dict.fromkeys(lines)) for lines in (self._unresolved, self._covered, self._notes))
         return GradientReport(
-            status,
-            tuple(self._failures),
-            *texts,
-            self._reference_dtype,
-            self._resolution,
-            self._kinks,
-            self._options.seed,
+            status=status,
+            failures=tuple(self._failures),
+            unresolved=tuple(self._unresolved),
+            covered=tuple(self._covered),
+            notes=tuple(self._notes),
+            reference_dtype=self._reference_dtype,
+            resolution=self._resolution,
+            kinks=self._kinks,
+            seed=self._options.seed,
         )
 
     def _prepare(self, function: FlatFunction, check: str, what: str) -> Subject | None:
@@ -167,8 +168,9 @@ class Run:
         function = FlatFunction(gradient, arrays, range(len(arrays)), names, result_name="gradient")
         self._covered.append("second order, reverse over reverse")
         subject = self._prepare(function, "second order", "differentiating the gradient")
-        for site in sites if subject else ():
-            assert subject is not None
+        if subject is None:
+            return
+        for site in sites:
             point = np.concatenate([site.point, site.cotangents[0]])
             findings = self._at(Site(subject, point, site.where), first_order=False)
             self._failures += [replace(failure, check="second order") for failure in findings.failures]
@@ -181,18 +183,20 @@ class Run:
         sweeps = findings.sweeps
         if not sweeps:
             return
-        for projected, how in ((False, "element by element"), (True, "by {} and bisection")):
-            leaves = [leaf for leaf, sweep in sweeps.items() if bool(sweep.projections) == projected]
-            if leaves:
+        projections = count(sum(sweep.projections for sweep in sweeps.values()), "random projection")
+        for elementwise, how in ((True, "element by element"), (False, f"by {projections} and bisection")):
+            if leaves := [leaf for leaf, sweep in sweeps.items() if sweep.elementwise == elementwise]:
                 size = count(sum(leaf.span.stop - leaf.span.start for leaf in leaves), "element")
-                how = how.format(count(sum(sweep.projections for sweep in sweeps.values()), "random projection"))
-                self._covered.append(f"{_some([leaf.path for leaf in leaves])}: {size}, {how}, for 2 random cotangents")
+                until = "" if findings.clean else ", until the verdict was clear"
+                self._covered.append(
+                    f"{_some([leaf.path for leaf in leaves])}: {size}, {how}, for 2 random cotangents{until}"
+                )
 
         self._reference_dtype = subject.reference_dtype.name
         error, scale = (max(getattr(sweep, name) for sweep in sweeps.values()) for name in ("error", "scale"))
         reference = f"finite differences in {self._reference_dtype}"
         if scale > error > 0:
-            self._resolution = error / scale
+            self._resolution = float(error / scale)
             reference += f", good to {self._resolution:.1e} of the largest gradient"
         elif findings.clean and not findings.kinked:
             reference += f", which find the function flat to within {error:.1e}"

@@ -214,13 +214,15 @@ class Ladder:
         rung = found.rung[best, 0]
         secant = np.nan_to_num(np.fmax(np.abs(left[-1]), np.abs(right[-1])), posinf=0)
         magnitude = np.nan_to_num(size[rung], posinf=0)
-        return Slope(value, error, *found.value[:2], magnitude, secant, steps[rung, 0], kinked, noise_limited)
+        return Slope(
+            value, error, found.value[0], found.value[1], magnitude, secant, steps[rung, 0], kinked, noise_limited
+        )
 
 
-def _extrapolate(quotients: np.ndarray, noise: np.ndarray, decay: np.ndarray, margin: float) -> _Estimates:
+def _extrapolate(quotients: np.ndarray, noise: np.ndarray, growth: np.ndarray, margin: float) -> _Estimates:
     """The best estimate of the limit of each column, whose rows are quotients at growing steps.
 
-    The leading error term of a column grows by `decay` from one row to the next, the next term by its square, and so on.
+    A column's leading error term grows by `growth` from row to row, the next term by its square, and so on.
     """
     rungs = len(quotients) - 1
     orders = min(_ORDERS, rungs)
@@ -229,7 +231,7 @@ def _extrapolate(quotients: np.ndarray, noise: np.ndarray, decay: np.ndarray, ma
         rows = slice(rungs - order)
         values[order, rows], noises[order, rows] = quotients[:-1], noise[:-1]
         errors[order, rows] = noise[:-1] + margin * np.abs(np.diff(quotients, axis=0))
-        factor = decay ** (order + 1)
+        factor = growth ** (order + 1)
         quotients = (factor * quotients[:-1] - quotients[1:]) / (factor - 1)
         noise = (factor * noise[:-1] + noise[1:]) / (factor - 1)
     errors[~np.isfinite(errors)] = np.inf

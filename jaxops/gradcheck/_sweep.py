@@ -22,6 +22,7 @@ class Sweep:
     unresolved: list[Reading] = field(default_factory=list)
     abandoned: int = 0  # elements in projections that stayed unresolved
     faint: int = 0  # elements that were resolved only beside the largest ones
+    elementwise: bool = False
     projections: int = 0
     error: float = 0.0  # the reference's largest, for the first cotangent
     scale: float = 0.0
@@ -37,7 +38,7 @@ def sweep_elements(judge: Judge, positions: np.ndarray) -> Sweep:
             break
     # The scale comes from the reference, so that a wild rule cannot lower the bar.
     scale = np.fmax.reduce([np.abs(r.slope.value) - r.slope.error for r in readings], initial=0)
-    result = Sweep(scale=float(scale[0]))
+    result = Sweep(elementwise=True, scale=float(scale[0]))
     for reading in readings:
         _record(judge, result, reading, scale)
     return result
@@ -75,17 +76,15 @@ def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, s
                 slope = ladder.climb_further()
         gap = np.abs(claimed - slope.value)
         resolved = judge.resolved(slope, scale, strict=True)
-        if slope.kinked and not split_kinks:
-            result.kinked, cleared = (
-                True,
-                resolved or np.all(slope.error <= judge.required * np.abs(slope.right - slope.left)),
-            )
-        elif slope.kinked:
-            cleared = False
+        if slope.kinked:
+            # A clean kink is left for the caller. A blurred one may hide a jump.
+            clean = resolved or bool(np.all(slope.error <= judge.required * np.abs(slope.right - slope.left)))
+            cleared = clean and not split_kinks
+            result.kinked |= cleared
         elif np.any(gap > slope.error + tolerance) and not kinks_expected:
             _record(judge, result, judge.read(_culprit(ladder, slope, claimed)), scale)
             # With no culprit, this is the sum of many differences that are each within tolerance.
-            cleared = resolved and np.all(gap <= np.minimum(judge.subject.rtol * length, 0.05 * scale))
+            cleared = resolved and bool(np.all(gap <= np.minimum(judge.subject.rtol * length, 0.05 * scale)))
             result.error = max(result.error, gap[0] * cleared)
         else:
             cleared = resolved

@@ -99,7 +99,7 @@ def _check_finite_value(site: Site, findings: Findings) -> None:
 
 
 def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool) -> None:
-    """A NaN or an infinity is the rule's fault, unless the function has no finite slope there or at a fellow element."""
+    """A NaN or an infinity is the rule's fault, unless the function lacks a finite slope at one such element."""
     site = judge.site
     bad = np.flatnonzero(~np.isfinite(site.gradients).all(axis=0))
     if not bad.size:

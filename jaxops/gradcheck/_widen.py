@@ -67,7 +67,7 @@ class Replay:
         def read(atom: Any, primitive: str = "") -> Any:
             if not isinstance(atom, Literal):
                 return values[atom]
-            literal = np.asarray(atom.val, atom.aval.dtype)
+            literal = np.asarray(atom.val, _dtype(atom.aval))
             return Replay.constant(self, literal) if primitive in _COMPARISONS else self.constant(literal)
 
         def write(variables: Sequence[Any], results: Sequence[Any], primitive: str = "") -> None:
@@ -104,7 +104,7 @@ class Replay:
         if isinstance(value, np.dtype):
             return self._wide(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            avals = [variable.aval for variable in getattr(value, "jaxpr", value).invars]
+            avals: list[Any] = [variable.aval for variable in getattr(value, "jaxpr", value).invars]
             shapes = [jax.ShapeDtypeStruct(aval.shape, self._wide(aval.dtype)) for aval in avals]
             traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*shapes)
             return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
