@@ -1,0 +1,56 @@
+"""Runs a subcommand, and turns whatever stops it into one line and an exit status."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+
+from jaxops.cli import _messages, _parser
+from jaxops.cli._messages import log
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `jaxops` command with `argv`, by default the process's arguments, and return its exit status."""
+    try:
+        args = _parser.parse(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    with _messages.on_stderr(args.quiet), _terminable():
+        try:
+            # Imported only now, so that help and usage errors wait for neither NumPy nor JAX.
+            importlib.import_module(f"jaxops.cli._{args.command}").run(args)
+            sys.stdout.flush()
+        except KeyboardInterrupt as interrupt:
+            log.error("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
+            return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+        except BrokenPipeError:
+            # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except MemoryError as error:
+            log.error(f"out of memory ({error})" if str(error) else "out of memory")
+            return 1
+        except (ValueError, OSError, ImportError, FloatingPointError, RuntimeError) as error:
+            log.error(str(error))
+            return 1
+    return 0
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+@contextlib.contextmanager
+def _terminable() -> Iterator[None]:
+    """Treat SIGTERM, with which schedulers end a job, as Ctrl-C: the run is saved and no partial file is left."""
+
+    def stop(*_: object) -> None:
+        raise _Terminated
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield

@@ -1,0 +1,44 @@
+"""What the command says on stderr: one line for each note, warning and error."""
+
+import contextlib
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+log = logging.getLogger("jaxops.cli")
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # Messages quote the input, whose control characters must not reach the terminal.
+        text = "".join(char if char.isprintable() else " " for char in record.getMessage())
+        return text if record.levelno < logging.WARNING else f"jaxops: {record.levelname.lower()}: {text}"
+
+
+@contextlib.contextmanager
+def on_stderr(quiet: bool) -> Iterator[None]:
+    """Print the log, and Python's warnings, for the length of a block."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Lines())
+    log.addHandler(handler)
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: log.warning(str(message).removeprefix("embed: "))
+            yield
+    finally:
+        log.removeHandler(handler)
+
+
+def quote(text: str) -> str:
+    return repr(text if len(text) <= 40 else text[:39] + "…")
+
+
+def listed(items: Sequence[str], limit: int = 6) -> str:
+    """Join the items, leaving out the middle of a long list."""
+    return ", ".join(items if len(items) <= limit else [*items[: limit - 2], "...", items[-1]])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

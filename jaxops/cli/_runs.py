@@ -1,0 +1,81 @@
+"""Saved runs: what the command keeps with one, and saving it on the way and when interrupted."""
+
+import dataclasses
+import math
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxops.cli._messages import log
+from jaxops.cli._read import Text, arrays
+
+if TYPE_CHECKING:
+    from jaxops.tsne import Result
+
+# An interrupted run loses fewer iterations than this.
+_STRIDE = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a run needs besides its map, kept in its attachments. A run that was saved from Python may have none.
+
+    Attributes:
+        scale: What --standardize subtracted from each column, and divided it by.
+    """
+
+    features: list[str]
+    ids: Text | None
+    labels: Text | None
+    scale: np.ndarray | None
+
+    def attachments(self) -> dict[str, Any]:
+        arrays: dict[str, Any] = {"features": self.features or None, "scale": self.scale}
+        for key, text in (("ids", self.ids), ("labels", self.labels)):
+            if text is not None:
+                arrays |= {key: text.cells, f"{key}_name": text.name}
+        return {key: value for key, value in arrays.items() if value is not None}
+
+    @classmethod
+    def of(cls, result: "Result") -> "Context":
+        saved, rows = result.attachments, result.affinities.shape[0]
+
+        def text(key: str) -> Text | None:
+            if key not in saved:
+                return None
+            if saved[key].shape != (rows,):
+                raise ValueError(f"the run's {key} must be one for each of its {rows:,} rows, got {saved[key].shape}")
+            return Text(str(saved.get(f"{key}_name", key.removesuffix("s"))), arrays.as_text(saved[key]))
+
+        features = arrays.as_text(saved["features"].ravel()) if "features" in saved else []
+        return cls(features, text("ids"), text("labels"), saved.get("scale"))
+
+
+def descend(start: Callable[..., "Result"], path: str | None, every: int | None, context: Context) -> "Result":
+    """Call `embed` or `resume` as `start`. Save to `path` at the end, every so many iterations, and on Ctrl-C."""
+    if path is None:
+        return start()
+    attachments = context.attachments()
+    latest: Result | None = None
+
+    def watch(result: "Result") -> None:
+        nonlocal latest
+        latest = result
+        if every and result.iteration % every == 0 and result.iteration < result.schedule.total:
+            result.save(path, attachments=attachments)
+
+    try:
+        result = start(callback=watch, callback_every=math.gcd(every or _STRIDE, _STRIDE))
+        result.save(path, attachments=attachments)
+    except KeyboardInterrupt as interrupt:
+        if latest is None:
+            interrupt.add_note("the descent had made no progress to save")
+        else:
+            latest.save(path, attachments=attachments)
+            interrupt.add_note(f"saved iteration {latest.iteration} of {latest.schedule.total}")
+            interrupt.add_note(f"go on with --resume {shlex.quote(path)}")
+        raise
+    log.info(f"saved {path}")
+    return result

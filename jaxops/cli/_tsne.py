@@ -1,0 +1,198 @@
+"""`jaxops tsne`: fit a map, resume a saved run, or place new rows in one.
+
+JAX is imported as late as can be, so that a bad path or a bad file is refused at once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxops.cli import _outputs, _parser, _read, _runs
+from jaxops.cli._messages import count, log, quote
+from jaxops.cli._outputs import Map
+from jaxops.cli._read import Table, Text
+from jaxops.cli._runs import Context
+
+if TYPE_CHECKING:
+    from jaxops.tsne import Result
+
+_STARTS = (None, "auto", "pca", "random")
+# The share of the variance above which a map shows little but one column.
+_DOMINANT = 0.95
+
+
+def run(args: Namespace) -> None:
+    inputs = [args.file, args.label_file, args.into, None if args.init in _STARTS else args.init]
+    _outputs.check(args.output, [path for path in inputs if path is not None], args.save)
+    if args.resume is not None:
+        # Only --save may replace the run that is resumed.
+        for path in args.output:
+            _outputs.check_apart(path, [args.resume])
+    result = _resume(args) if args.resume is not None else _place(args) if args.into is not None else _fit(args)
+    _outputs.write(args.output, result, title=args.title, continuous=args.continuous, size=args.point_size)
+
+
+def shows_progress(args: Namespace) -> bool:
+    if args.quiet or not sys.stderr.isatty():
+        return False
+    if importlib.util.find_spec("tqdm") is None:
+        log.info("progress bars need tqdm, which comes with the 'cli' extra")
+        return False
+    return True
+
+
+def _fit(args: Namespace) -> Map:
+    options = dict(args.embed)
+    _check_drawable(args, options.get("n_components", 2))
+    table = _table(args)
+    _check_colours(args, table.labels)
+    rows, width = table.x.shape
+    if rows < 2:
+        raise ValueError(f"a map needs at least 2 rows, got {rows}")
+    scale = _scale(table, args.metric) if options.pop("standardize", False) else None
+    if scale is None and args.metric != "precomputed":
+        _warn_of_dominance(table)
+    if args.init not in _STARTS:
+        log.info(f"start: {args.init}")
+        options["init"] = _read.read_table(args.init, _read.Options(max_bytes=_max_bytes(args))).x
+    # Principal components keep Euclidean distances and angles, but not these.
+    reduce_to = options.pop("reduce_to", 0 if args.metric in ("manhattan", "precomputed") else _parser.REDUCE_TO)
+    if 0 < reduce_to < width:
+        log.info(f"reducing {width:,} columns to {count(reduce_to, 'principal component')}; --reduce-to 0 keeps them")
+        options["reduce_to"] = reduce_to
+
+    from jaxops import tsne
+
+    options |= {"schedule": tsne.Schedule(**args.schedule), "mesh": _mesh(args), "progress": shows_progress(args)}
+    with _in_users_terms(table):
+        start = functools.partial(tsne.embed, _scaled(table.x, scale), **options)
+        return _descend(start, args, Context(table.features, table.ids, table.labels, scale))
+
+
+def _resume(args: Namespace) -> Map:
+    saved, context = _load(args.resume, args)
+    _check_colours(args, context.labels)
+    schedule = dataclasses.replace(saved.schedule, **args.schedule)
+    if args.schedule and schedule.total <= saved.iteration:
+        raise ValueError(
+            f"{args.resume} has run {saved.iteration} iterations and the new schedule has {schedule.total}, so it would "
+            "change nothing; raise --iterations or --late-iterations"
+        )
+    log.info(f"resuming {args.resume} at iteration {saved.iteration} of {schedule.total}")
+    with _in_users_terms(None):
+        return _descend(functools.partial(saved.resume, schedule, progress=shows_progress(args)), args, context)
+
+
+def _place(args: Namespace) -> Map:
+    saved, context = _load(args.into, args)
+    if saved.iteration < saved.schedule.total:
+        log.warning(f"{args.into} stopped at iteration {saved.iteration} of {saved.schedule.total}; see --resume")
+    table = _table(args, context)
+    _check_colours(args, table.labels, context.labels)
+    if context.features and not table.features:
+        log.warning("the new rows have no header, so their columns must be in the order of the saved run's")
+    if context.scale is not None and table.x.shape[1] != context.scale.shape[1]:
+        raise ValueError(f"the saved run has {context.scale.shape[1]} features, but the new rows {table.x.shape[1]}")
+    with _in_users_terms(table):
+        points = np.asarray(saved.transform(_scaled(table.x, context.scale)))
+    log.info(f"placed {count(len(points), 'row')} in the map of {args.into}")
+    return Map(points, table.ids, table.labels, Map(np.asarray(saved.embedding), labels=context.labels))
+
+
+def _descend(start: Any, args: Namespace, context: Context) -> Map:
+    result = _runs.descend(start, args.save, args.save_every, context)
+    log.info(f"KL divergence {result.kl_divergence:.3f} after {count(result.iteration, 'iteration')}")
+    return Map(np.asarray(result.embedding), context.ids, context.labels)
+
+
+def _max_bytes(args: Namespace) -> int:
+    return round((args.max_size or _parser.MAX_SIZE_MIB) * 2**20)
+
+
+def _table(args: Namespace, fitted: Context | None = None) -> Table:
+    flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(_read.Options)}
+    flags |= {"max_bytes": _max_bytes(args), "features": fitted and fitted.features}
+    options = _read.Options(**{name: value for name, value in flags.items() if value is not None})
+    table = _read.read_table(args.file, options)
+    if args.label_file is not None:
+        table = dataclasses.replace(table, labels=_read.read_labels(args.label_file, table.x.shape[0], options))
+        log.info(f"label: taken from {args.label_file} instead")
+    return table
+
+
+def _load(path: str, args: Namespace) -> tuple["Result", Context]:
+    from jaxops import tsne
+
+    try:
+        with _in_users_terms(None):
+            saved = tsne.load(path, mesh=_mesh(args))
+    except OSError as error:
+        raise OSError(f"cannot read {path}: {error.strerror or error}") from error
+    _check_drawable(args, saved.embedding.shape[1])
+    return saved, Context.of(saved)
+
+
+def _mesh(args: Namespace) -> Any:
+    import jax
+
+    if args.devices is None:
+        return None
+    if args.devices > jax.device_count():
+        raise ValueError(f"--devices is {args.devices}, but JAX finds {count(jax.device_count(), 'device')}")
+    return jax.sharding.Mesh(np.array(jax.devices()[: args.devices]), ("rows",))
+
+
+def _check_drawable(args: Namespace, components: int) -> None:
+    if components != 2 and any(map(_outputs.is_picture, args.output)):
+        raise ValueError(f"a picture needs a map of 2 components, not {components}; write .csv or .npy instead")
+
+
+def _check_colours(args: Namespace, *labels: Text | None) -> None:
+    if args.continuous and not any(labels):
+        raise ValueError("--continuous needs labels; see --label")
+    for text in filter(None, labels if args.continuous else ()):
+        _outputs.as_plotted(text.cells, continuous=True)
+
+
+def _scale(table: Table, metric: str | None) -> np.ndarray:
+    if metric == "precomputed" or not isinstance(table.x, np.ndarray):
+        raise ValueError("--standardize needs a dense table of features, not distances or a sparse matrix")
+    # The deviation of a constant column is rounding error, which must not be blown up.
+    varies = (table.x != table.x[0]).any(0)
+    return np.stack([table.x.mean(0, np.float64), np.where(varies, table.x.std(0, np.float64), 1)])
+
+
+def _scaled(x: Any, scale: np.ndarray | None) -> Any:
+    return x if scale is None else (x - scale[0]) / scale[1]
+
+
+def _warn_of_dominance(table: Table) -> None:
+    if isinstance(table.x, np.ndarray) and table.x.shape[1] > 2:
+        with np.errstate(all="ignore"):
+            variances = table.x[:: len(table.x) // 2000 + 1].var(0, np.float64)
+            shares = variances / variances.sum()
+        if shares[at := int(shares.argmax())] > _DOMINANT:
+            name = f"column {quote(table.features[at])}" if table.features else f"feature {at + 1}"
+            log.warning(
+                f"{name} has {shares[at]:.1%} of the variance and will rule the map; see --standardize and --drop"
+            )
+
+
+@contextlib.contextmanager
+def _in_users_terms(table: Table | None) -> Iterator[None]:
+    """The library's errors name its functions and count rows from 0; the user has a file with lines."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(r"^(embed|resume|transform|load): ", "", str(error))
+        if table is not None:
+            message = re.sub(r"row (\d+) of x", lambda match: table.place(int(match[1])), message)
+        raise ValueError(re.sub(r"^x ", "the table ", message)) from error

@@ -1,0 +1,68 @@
+"""The entry point, `jaxops ops` and `jaxops demo`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxops
+from jaxops.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said", "slow"),
+    [
+        ("tsne --help", 0, "--perplexity", {"jax", "numpy"}),
+        ("tsne absent.csv -o -", 1, "cannot read absent.csv", {"jax", "matplotlib"}),
+    ],
+)
+def test_help_and_early_errors_wait_for_no_slow_import(line, status, said, slow):
+    command = [sys.executable, "-X", "importtime", "-m", "jaxops", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+    assert done.returncode == status
+    assert said in done.stdout + done.stderr
+    assert "argparse" in imported
+    assert not slow & imported
+
+
+def test_the_manual_has_every_flag_and_no_other(capsys):
+    for command in ([], ["tsne"], ["demo"], ["ops"]):
+        assert main([*command, "--help"]) == 0
+    flags = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
+    assert set(flags.findall(capsys.readouterr().out)) == set(flags.findall((ROOT / "docs/cli.md").read_text("utf-8")))
+
+
+def test_ops_lists_every_name(capsys):
+    assert main(["ops"]) == 0
+    out = capsys.readouterr().out
+    rules = {f"{name}_bp" for name in re.findall(r"^(\w+) +yes ", out, re.MULTILINE)}
+    assert rules == {name for name in jaxops.list_ops() if name.endswith("_bp")}
+    assert set(jaxops.list_ops()) - rules <= set(re.findall(r"\w+", out))
+
+
+def test_ops_describes_one_by_its_synonym(capsys):
+    assert main(["ops", "ScatterAdd"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("scatter_add\n")
+    assert "scatter_add_bp" in out
+    assert "jaxops.scatter_add(x, indices, updates" in out
+
+
+def test_ops_suggests_the_nearest_name(capsys):
+    assert main(["ops", "scater_add"]) == 1
+    assert "did you mean 'scatter_add'" in capsys.readouterr().err
+
+
+def test_the_demo_learns_and_separates_the_digits(tmp_path, capsys):
+    assert main(["demo", "-o", str(tmp_path / "digits.png"), "-o", str(tmp_path / "digits.csv")]) == 0
+    assert float(re.search(r"accuracy .*: ([\d.]+)%", capsys.readouterr().err)[1]) > 90
+    assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
+    digit, x, y = np.loadtxt(tmp_path / "digits.csv", delimiter=",", skiprows=1).T
+    nearest = np.hypot(x - x[:, None], y - y[:, None]).argpartition(1)[:, 1]
+    assert (digit[nearest] == digit).mean() > 0.97
