@@ -37,7 +37,7 @@ def check_gradients(
     Args:
         f: a pure function from pytrees to pytrees. Bind keyword arguments with `functools.partial`.
         *args: its arguments. Floating-point and complex leaves are checked; all others are held fixed.
-        argnums: the positions of the arguments to check. The default is all.
+        argnums: the positions of the arguments to check. The default is all but a custom rule's `nondiff_argnums`.
         seed: seeds the cotangents, projections and probes.
         probe: also try variants of the input with ties and zeros, where they are inside the function's domain.
         order: 2 also checks the derivative of the gradient.
@@ -77,11 +77,19 @@ def check_gradients(
     if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < rtol < 1):
         raise ValueError(f"check_gradients: rtol must lie between 0 and 1, got {rtol!r}")
 
+    if argnums is None:
+        argnums = [i for i in range(len(args)) if i not in getattr(f, "nondiff_argnums", ())]
     function = FlatFunction(f, args, _positions(argnums, len(args)), argument_names(f, len(args)))
     float64 = float64 and jax.default_backend() != "tpu"
     options = Options(int(seed), probe, order, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
     # Accelerators round float32 products to fewer bits by default, which is no fault of the rule.
-    with np.errstate(all="ignore"), jax.default_matmul_precision("highest"):
+    # Steps that leave the domain make NaN on purpose.
+    with (
+        jax.default_matmul_precision("highest"),
+        np.errstate(all="ignore"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
         return Run(function, options).report()
 
 
@@ -103,9 +111,7 @@ def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> Gr
     return report
 
 
-def _positions(argnums: int | Sequence[int] | None, count: int) -> list[int]:
-    if argnums is None:
-        return list(range(count))
+def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
     chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(map(_is_integer, chosen)):
         raise TypeError(f"check_gradients: argnums must be an integer or a sequence of integers, got {argnums!r}")

@@ -30,7 +30,10 @@ class Neighbourhood:
         """The rule's gradient at an offset in radii; NaN outside the domain."""
         point = self.site.point
         for move in (offset, np.where(point == 0, np.abs(offset), offset)):
-            value, gradient = self.subject.pullback(point + self.radius * move, cotangent)
+            try:
+                value, gradient = self.subject.pullback(point + self.radius * move, cotangent)
+            except Exception:  # The function may guard its domain by raising.
+                continue
             if np.isfinite(value[self.site.finite]).all():
                 return gradient
         return np.full(self.size, np.nan)

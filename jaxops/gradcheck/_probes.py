@@ -80,8 +80,5 @@ def _inside_domain(site: Site, variant: _Variant) -> np.ndarray | None:
 
 
 def _is_inside(site: Site, point: np.ndarray) -> bool:
-    try:
-        value = site.subject.value(point)
-    except Exception:  # A function may guard its domain by raising.
-        return False
+    value = site.subject.value(point)
     return bool(np.all(np.abs(value[site.finite]) <= site.subject.outputs.limit("max")[site.finite]))

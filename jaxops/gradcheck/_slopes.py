@@ -201,7 +201,7 @@ class Ladder:
         sides = [side for side in (0, 1) if np.isfinite(found.error[side]).all()]
         best = sides[0] if len(sides) == 1 else 2
         value, error = found.value[best], found.error[best]
-        kinked, noise_limited = False, bool(np.all(error <= (2 + margin) * found.noise[best]))
+        kinked, noise_limited = False, bool(np.all(error <= 3 * margin * found.noise[best]))
         if len(sides) == 1:  # Fractional powers are common there, and converge slowly.
             error = 4 * error
         elif len(sides) == 2:
@@ -209,7 +209,7 @@ class Ladder:
             gap = np.abs(found.value[:2] - value).max(axis=0)
             one_sided = found.error[:2].sum(axis=0)
             kinked = bool(np.any(np.abs(found.value[0] - found.value[1]) > one_sided + 1e-7 * np.abs(value)))
-            noise_limited &= bool(np.all(gap <= 3 * found.noise[:2].sum(axis=0)))
+            noise_limited &= bool(np.all(gap <= 3 * margin * found.noise[:2].sum(axis=0)))
             error = one_sided if kinked else error + gap
         rung = found.rung[best, 0]
         secant = np.nan_to_num(np.fmax(np.abs(left[-1]), np.abs(right[-1])), posinf=0)

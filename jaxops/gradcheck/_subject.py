@@ -80,7 +80,15 @@ class Subject:
         return self.dtype if self.wide is None else self.wide
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        """The function of each row."""
+        """The function of each row; NaN where it raises, as it may to guard its domain."""
+        try:
+            return self._values(points)
+        except Exception:
+            if len(points) == 1:
+                return np.full((1, self.outputs.size), np.nan)
+            return np.stack([self.value(point) for point in points])
+
+    def _values(self, points: np.ndarray) -> np.ndarray:
         if self.batch == 1:
             return join([array for point in points for array in self._run(point)]).reshape(len(points), -1)
         padded = points[np.minimum(np.arange(len(points) + -len(points) % self.batch), len(points) - 1)]
@@ -186,7 +194,7 @@ class Subject:
 
     def _runs(self) -> bool:
         try:
-            self.value(self.function.point)
+            self._values(self.function.point[None])
             self.pullback(self.function.point, np.ones(self.outputs.size))
         except Exception:  # Whatever a primitive or the user's code objects to, the next route avoids it.
             return False

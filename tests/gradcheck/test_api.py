@@ -51,6 +51,24 @@ def test_argnums_selects_and_each_wrong_argument_is_reported():
     assert check_gradients(f, X, X, X, argnums=1)
 
 
+def test_nondiff_argnums_are_left_out():
+    scale = jax.custom_vjp(lambda factor, x: factor * x, nondiff_argnums=(0,))
+    scale.defvjp(lambda factor, x: (factor * x, None), lambda factor, _, g: (factor * g,))
+    assert_gradients(scale, 2.5, X)
+
+
+def test_steps_may_leave_a_guarded_domain():
+    def guarded_log(x):
+        if x.min() <= 0:
+            raise ValueError("not positive")
+        return jnp.log(x)
+
+    x = np.float32([1e-6, 2])
+    assert_gradients(guarded_log, x, probe=True)
+    with jax.debug_nans(True):
+        assert check_gradients(with_rule(jnp.log, lambda x, g: 2 * g / x), x).failures[0].pattern == "factor"
+
+
 def test_seed_reproduces_a_run():
     f = with_rule(jnp.sin, lambda x, g: g**3)
     first, again, other = (check_gradients(f, X, seed=seed) for seed in (5, 5, 6))
