@@ -65,7 +65,7 @@ def network_loss(params, activation=jax.nn.relu, batch=32):
 
 
 MATRIX = np.random.default_rng(0).normal(size=(6, 6)).astype(np.float32)
-IDS = np.array([0, 0, 1, 1, 2, 2, 2, 3])
+IDS = np.array([0, 0, 1, 1, 2, 2, 2, 3], np.int32)
 
 
 def _sin(backward):
