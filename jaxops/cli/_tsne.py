@@ -66,7 +66,7 @@ def _fit(args: Namespace) -> Map:
     # Principal components keep Euclidean distances and angles, but not these.
     reduce_to = options.pop("reduce_to", 0 if args.metric in ("manhattan", "precomputed") else _parser.REDUCE_TO)
     if 0 < reduce_to < width:
-        log.info(f"reducing {width:,} columns to {count(reduce_to, 'principal component')}; --reduce-to 0 keeps them")
+        log.info(f"reducing {width:,} columns to {count(reduce_to, 'principal component')}; see --reduce-to")
         options["reduce_to"] = reduce_to
 
     from jaxops import tsne

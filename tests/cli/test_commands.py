@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 import jaxops
+from jaxops import tsne
 from jaxops.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -59,10 +62,14 @@ def test_ops_suggests_the_nearest_name(capsys):
     assert "did you mean 'scatter_add'" in capsys.readouterr().err
 
 
-def test_the_demo_learns_and_separates_the_digits(tmp_path, capsys):
+def test_the_demo_learns_and_draws_the_digits(tmp_path, capsys, monkeypatch):
+    """Two pixels stand in for the map, to spare compiling t-SNE for this shape. .ci/package runs the demo whole."""
+    images, digits = load_digits(return_X_y=True)
+    monkeypatch.setattr(
+        tsne, "embed", lambda x, **_: SimpleNamespace(embedding=x[:, 20:22], kl_divergence=1, iteration=1)
+    )
     assert main(["demo", "-o", str(tmp_path / "digits.png"), "-o", str(tmp_path / "digits.csv")]) == 0
     assert float(re.search(r"accuracy .*: ([\d.]+)%", capsys.readouterr().err)[1]) > 90
     assert (tmp_path / "digits.png").read_bytes().startswith(b"\x89PNG")
-    digit, x, y = np.loadtxt(tmp_path / "digits.csv", delimiter=",", skiprows=1).T
-    nearest = np.hypot(x - x[:, None], y - y[:, None]).argpartition(1)[:, 1]
-    assert (digit[nearest] == digit).mean() > 0.97
+    written = np.loadtxt(tmp_path / "digits.csv", delimiter=",", skiprows=1)
+    np.testing.assert_array_equal(written, np.column_stack([digits, images[:, 20:22]]))

@@ -93,16 +93,26 @@ def test_progress_shows_on_a_terminal(jaxops, monkeypatch):
 def test_flags_reach_the_library(jaxops, calls):
     np.save("start.npy", X[:, :2])
     jaxops(
-        "tsne data.csv -o map.npy --perplexity 5,20 --components 3 --seed 0 --metric cosine --reduce-to 4 --neighbors 9 "
-        "--search exact --init start.npy --method fft --dof 0.5 --angle 0 --devices 1 --iterations 7 --learning-rate 9"
+        "tsne data.csv -o map.npy --perplexity 5,20 --components 3 --seed 0 --metric cosine --reduce-to 4 "
+        "--neighbors 9 --search exact --init start.npy --method fft --dof 0.5 --angle 0 --devices 1 "
+        "--iterations 7 --learning-rate 9"
     )
     (call,) = calls
     np.testing.assert_array_equal(call.pop("x"), X)
     np.testing.assert_array_equal(call.pop("init"), X[:, :2])
     assert call.pop("mesh").size == 1
     assert call == {
-        **{"perplexity": [5, 20], "n_components": 3, "seed": 0, "metric": "cosine", "reduce_to": 4, "n_neighbors": 9},
-        **{"search": "exact", "method": "fft", "dof": 0.5, "angle": 0, "progress": False},
+        "perplexity": [5, 20],
+        "n_components": 3,
+        "seed": 0,
+        "metric": "cosine",
+        "reduce_to": 4,
+        "n_neighbors": 9,
+        "search": "exact",
+        "method": "fft",
+        "dof": 0.5,
+        "angle": 0,
+        "progress": False,
         "schedule": tsne.Schedule(iterations=7, learning_rate=9),
     }
 

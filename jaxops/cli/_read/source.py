@@ -70,7 +70,9 @@ def read(path: str, limit: int) -> bytes:
 
 def check_size(size: int, limit: int, subject: str = "it is") -> None:
     if size > limit:
-        raise ValueError(f"{subject} over the limit of {limit / 2**20:,g} MiB; raise --max-size if there is the memory")
+        raise ValueError(
+            f"{subject} over the limit of {round(limit / 2**20, 4):,g} MiB; raise --max-size if there is the memory"
+        )
 
 
 def _bounded(file: IO[bytes] | gzip.GzipFile, limit: int, subject: str = "it is") -> bytes:
