@@ -83,8 +83,8 @@ def _resume(args: Namespace) -> Map:
     schedule = dataclasses.replace(saved.schedule, **args.schedule)
     if args.schedule and schedule.total <= saved.iteration:
         raise ValueError(
-            f"{args.resume} has run {saved.iteration} iterations and the new schedule has {schedule.total}, so it would "
-            "change nothing; raise --iterations or --late-iterations"
+            f"{args.resume} has run {saved.iteration} iterations and the new schedule has {schedule.total}, "
+            "so it would change nothing; raise --iterations or --late-iterations"
         )
     log.info(f"resuming {args.resume} at iteration {saved.iteration} of {schedule.total}")
     with _in_users_terms(None):
