@@ -62,6 +62,7 @@ def differentiable(
         types = [jax.typeof(x) for x in arrays]
         floats = [i for i, x in enumerate(arrays) if is_float(x)]
 
+        @partial(jax.jit, inline=True)  # differentiating calls it three times, and this traces it once
         def evaluate(*arrays: Array) -> Array:
             return vary_like(kernel(*arrays, **options), *arrays)
 

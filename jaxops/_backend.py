@@ -23,20 +23,25 @@ class Tuning:
         branch_reductions: Try the plain form of a reduction and repeat it carefully only if it left the float range.
             On an accelerator a branch waits for the host, while the careful form costs little more than its loads.
         branch_scatters: The same for products by index, whose careful form is several scatters.
+        scales_side_by_side: Sum squares at every scale in one pass, rather than again at the one that is needed.
         max_drops_nan: XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for.
         fuse_counts: Count along the last axis with a variadic reduce, the only long reduction that XLA's CPU compiler
             fuses with the comparison before it.
         two_pass_argmax: Find the extreme and then its position; the one-pass form does not vectorise on a CPU.
+        unrolled_copies: Up to how many tiles are added one by one; XLA's CPU library sums a few large ones slowly.
         product_block: How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
+        scan_block: How many steps of a scan are unrolled into one elementwise pass.
         blocked_cumsum: Add up blocks as `cumprod` multiplies them, rather than by XLA's own scan.
         sequential_carries: Pass a running product from block to block in a loop, rather than through a tree.
     """
 
     branch_reductions: bool
     branch_scatters: bool
+    scales_side_by_side: bool
     max_drops_nan: bool
     fuse_counts: bool
     two_pass_argmax: bool
+    unrolled_copies: int
     product_block: int
     scan_block: int
     blocked_cumsum: bool
@@ -46,20 +51,24 @@ class Tuning:
 CPU = Tuning(
     branch_reductions=True,
     branch_scatters=True,
+    scales_side_by_side=False,
     max_drops_nan=True,
     fuse_counts=True,
     two_pass_argmax=True,
+    unrolled_copies=32,
     product_block=32,
-    scan_block=16,
+    scan_block=8,
     blocked_cumsum=True,
     sequential_carries=True,
 )
 ACCELERATOR = Tuning(
     branch_reductions=False,
     branch_scatters=True,
+    scales_side_by_side=True,
     max_drops_nan=False,
     fuse_counts=False,
     two_pass_argmax=False,
+    unrolled_copies=0,
     product_block=128,
     scan_block=8,
     blocked_cumsum=False,
@@ -79,25 +88,17 @@ def tuned(function: Callable[[Tuning], T]) -> T:
     if _forced.value is not None:
         return function(_forced.value)
 
-    def on(tuning: Tuning) -> Callable[[], T]:
-        def branch() -> T:
-            with forced(tuning):  # so that nested choices are not traced for both backends again
-                return function(tuning)
-
-        return branch
-
-    return lax.platform_dependent(cpu=on(CPU), default=on(ACCELERATOR))
+    return lax.platform_dependent(cpu=lambda: function(CPU), default=lambda: function(ACCELERATOR))
 
 
 def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, scatters: bool = False) -> T:
     """Return `careful()`; or, where a branch pays and `safe` holds everywhere, the equal but cheaper `plain()`."""
 
-    def run(tuning: Tuning) -> T:
-        if tuning.branch_scatters if scatters else tuning.branch_reductions:
-            return lax.cond(_everywhere(safe), plain, careful)
-        return careful()
+    def allowed(tuning: Tuning) -> Array:
+        return jnp.asarray(tuning.branch_scatters if scatters else tuning.branch_reductions)
 
-    return tuned(run)
+    # Where branching is not allowed the predicate is a constant, and XLA keeps only the careful form.
+    return lax.cond(tuned(allowed) & _everywhere(safe), plain, careful)
 
 
 @jax.custom_batching.custom_vmap

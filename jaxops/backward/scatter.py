@@ -43,8 +43,6 @@ def scatter_extreme_bp(
 
 
 def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, *, divide: bool) -> tuple[Array, Array]:
-    inside = indexing.in_range(coordinates, x.shape)
-
     def slopes(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
         """The derivatives of each slice of the result by x, and by each of its updates (negated, for a quotient)."""
         total = product.plain_by_index(x.shape, coordinates, updates)
@@ -66,8 +64,10 @@ def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, 
     def slopes_by_scan(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
         total, others = totals_and_others(x.shape, coordinates, updates)
         if divide:
+            inside = indexing.in_range(coordinates, x.shape)
             return 1 / total, indexing.take(x / total, coordinates) / jnp.where(inside, updates, 1)
         return total, indexing.take(x, coordinates) * others
 
+    inside = indexing.in_range(coordinates, x.shape)
     by_x, by_updates = with_derivatives_of(slopes_by_scan, slopes)(x, coordinates, updates)
     return grad * by_x, indexing.take(grad, coordinates) * jnp.where(inside, -by_updates if divide else by_updates, 0)

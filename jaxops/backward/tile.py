@@ -1,14 +1,32 @@
 """Rules of the ops that copy an array: each element receives the sum over its copies."""
 
-from jax import Array
+import math
+from functools import reduce
 
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops import _backend
 from jaxops.forward import indexing
 from jaxops.forward import tile as forward
+
+_LARGE = 2**16  # elements; below this, how the copies are added makes no difference
 
 
 def tile_to_shape_bp(x: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
     pairs = forward.copies_and_sizes(x.shape, shape)
-    return grad.reshape(pairs).sum(tuple(range(0, len(pairs), 2))).reshape(x.shape)
+    copies = range(0, len(pairs), 2)
+
+    def total(tuning: _backend.Tuning) -> Array:
+        # The leading axis of a broadcast is left to the sum, which costs one all-reduce when that axis is sharded.
+        few = [i for i in copies if pairs[i] > 1 and (i > 0 or pairs[1] > 1)]
+        parts = grad.reshape(pairs)
+        if grad.size >= _LARGE and math.prod(pairs[i] for i in few) <= tuning.unrolled_copies:
+            for axis in few:
+                parts = reduce(jnp.add, (lax.index_in_dim(parts, i, axis) for i in range(pairs[axis])))
+        return parts.sum(tuple(copies)).reshape(x.shape)
+
+    return _backend.tuned(total)
 
 
 def repeat_bp(x: Array, grad: Array, *, repeats: int | tuple[int, ...], axis: int | None) -> Array:

@@ -34,6 +34,11 @@ def split(x: Array) -> tuple[Array, Array]:
     return x * power_of_two(-exponent), exponent
 
 
+def sum_of_few(whole: Array, axis: int) -> Array:
+    """Add up one block of exponents or counts, keeping the axis. XLA's CPU compiler fuses only an integer sum."""
+    return whole.astype(jnp.int32).sum(axis, dtype=jnp.int32, keepdims=True).astype(whole.dtype)
+
+
 def join(mantissa: Array, exponent: Array) -> Array:
     """`mantissa * 2 ** exponent` for any whole exponent. Three factors span the range from end to end."""
     limit = -jnp.finfo(mantissa.dtype).minexp

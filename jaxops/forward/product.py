@@ -29,7 +29,7 @@ class Product(NamedTuple):
         zero, infinite = ~(abs(x) > 0), ~jnp.isfinite(x)
         mantissa, exponent = floats.split(x)
         mantissa = jnp.where(zero | infinite, jnp.copysign(1, x), mantissa)
-        return cls(mantissa, exponent, zero.astype(jnp.int32), infinite.astype(jnp.int32))
+        return cls(mantissa, exponent, zero.astype(x.dtype), infinite.astype(x.dtype))
 
     def normalised(self) -> Self:
         mantissa, exponent = floats.split(self.mantissa)
@@ -62,15 +62,16 @@ def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
         total, size = Product.of(x), tuning.product_block
         for axis in reversed(axes):
             while total.mantissa.shape[axis] > 1:
-                mantissa = blocks.cut(total.mantissa, axis, size, 1).prod(axis + 1)
-                sums = (blocks.cut(part, axis, size, 0).sum(axis + 1, dtype=part.dtype) for part in total[1:])
-                total = Product(mantissa, *sums).normalised()
+                if total.mantissa.shape == x.shape:  # cut before splitting, so that no part is stored at full size
+                    mantissas, *parts = Product.of(blocks.cut(x, axis, size, 1))
+                    sums = [floats.sum_of_few(part, axis + 1).squeeze(axis + 1) for part in parts]
+                else:
+                    mantissas = blocks.cut(total.mantissa, axis, size, 1)
+                    sums = [blocks.cut(part, axis, size, 0).sum(axis + 1) for part in total[1:]]
+                total = Product(mantissas.prod(axis + 1), *sums).normalised()
         return total
 
-    plain = x.prod(axes, keepdims=True)
-    if not x.size:
-        return Product.of(plain)
-    return _backend.shortcut(floats.is_normal(plain), lambda: Product.of(plain), lambda: _backend.tuned(by_blocks))
+    return _backend.tuned(by_blocks)
 
 
 def plain_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Array:

@@ -5,6 +5,7 @@ A rule that needs a statistic of its input calls the same helper as the kernel, 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array, lax
 
 from jaxops import _backend
 from jaxops._autodiff import is_float, with_derivatives_of
-from jaxops.forward import product
+from jaxops.forward import floats, product
 
 Axes = tuple[int, ...]
 
@@ -93,18 +94,27 @@ def arg_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array
     x = lax.stop_gradient(magnitude(x) if absolute else x)
     n, shape = slice_size(x, axes), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
 
+    index = np.int32 if n < 2**31 else np.int64
+
     def search(tuning: _backend.Tuning) -> Array:
         if len(axes) == 1 and not tuning.two_pass_argmax:
             return (jnp.argmax if largest else jnp.argmin)(x, axes[0], keepdims=True)
-        positions = jnp.arange(n, dtype=jnp.int32 if n < 2**31 else int).reshape(shape)
-        ranks = jnp.where(jnp.isnan(x), positions - n, jnp.where(x == _extreme(x, axes, largest), positions, n))
-        return (ranks.min(axes, keepdims=True) % n).astype(int)
+        positions, none = jnp.arange(n, dtype=index).reshape(shape), index(n)
+        firsts = [jnp.where(found, positions, none) for found in (jnp.isnan(x), x == _extreme(x, axes, largest))]
+        if x.ndim - 1 in axes:  # a variadic reduce, for the reason given at `Tuning.fuse_counts`
+            rows = lax.reduce(firsts, [none, none], partial(jax.tree.map, lax.min), (x.ndim - 1,))
+            firsts = [row[..., None] for row in rows]
+        nan, extreme = firsts
+        return (jnp.where(nan < n, nan - n, extreme).min(axes, keepdims=True) % n).astype(int)
 
     return _backend.tuned(search)
 
 
 def reduce_prod(x: Array, *, axes: Axes) -> Array:
-    return product.over_axes(x, axes).value() if is_float(x) else x.prod(axes, dtype=x.dtype, keepdims=True)
+    plain = x.prod(axes, dtype=x.dtype, keepdims=True)
+    if not (is_float(x) and x.size):
+        return plain
+    return _backend.shortcut(floats.is_normal(plain), lambda: plain, lambda: product.over_axes(x, axes).value())
 
 
 class Moments(NamedTuple):
@@ -136,28 +146,33 @@ def _about_mean(x: Array, axes: Axes) -> tuple[Array, Array, Array]:
 def moments(x: Array, axes: Axes, *, centred: bool) -> Moments:
     """Moments of each slice about its mean or about 0, at a power-of-two scale that keeps the squares in range.
 
-    Trying three fixed scales side by side, as Blue's norm does, needs no earlier pass to find the largest element.
+    As in Blue's norm, three fixed scales cover the range, so no earlier pass has to find the largest element.
     """
     about: Callable[..., tuple[Array, Array, Array]] = _about_mean if centred else _about_zero
     info = jnp.finfo(x.dtype)
     # Below this, the squares that underflowed could have added up to more than a rounding error.
     floor = float(info.tiny / info.eps) * 2.0**31
+    up = 2.0 ** (info.maxexp * 5 // 8)
 
     def measure(x: Array) -> Moments:
         mean, remainder, squares = about(x, axes)
         plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
 
-        def rescaled(exponent: int) -> Moments:
+        small, large = squares < floor, ~jnp.isfinite(squares)
+
+        def rescaled(scale: Array, where: Array, otherwise: Moments) -> Moments:
+            again = Moments(scale, *about(x * scale, axes))
+            # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
+            return jax.tree.map(partial(jnp.where, where & jnp.isfinite(again.squares)), again, otherwise)
+
+        def careful(tuning: _backend.Tuning) -> Moments:
+            if not tuning.scales_side_by_side:
+                return rescaled(jnp.where(small, up, jnp.asarray(1 / up, x.dtype)), small | large, plain)
             # The barrier stops XLA from gathering constant factors into one that is out of range.
-            scale = lax.optimization_barrier(jnp.asarray(2.0**exponent, x.dtype))
-            return Moments(jnp.full_like(squares, scale), *about(x * scale, axes))
+            scales = lax.optimization_barrier(jnp.asarray([up, 1 / up], x.dtype))
+            return rescaled(scales[0], small, rescaled(scales[1], large, plain))
 
-        def careful() -> Moments:
-            up, down = rescaled(info.maxexp * 5 // 8), rescaled(-info.maxexp * 5 // 8)
-            choices = [(squares < floor) & jnp.isfinite(up.squares), ~jnp.isfinite(squares)]
-            return jax.tree.map(lambda a, b, c: jnp.where(choices[0], a, jnp.where(choices[1], b, c)), up, down, plain)
-
-        return _backend.shortcut((squares >= floor) & jnp.isfinite(squares), lambda: plain, careful)
+        return _backend.shortcut(~(small | large), lambda: plain, lambda: _backend.tuned(careful))
 
     def at_chosen_scale(x: Array) -> Moments:
         scale = measure(lax.stop_gradient(x)).scale

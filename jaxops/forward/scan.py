@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _backend
-from jaxops._autodiff import is_float, vary_like
+from jaxops._autodiff import is_float, vary_like, with_derivatives_of
 from jaxops.forward import blocks, floats
 
 
@@ -40,11 +40,14 @@ def _through_blocks(
     `keep` is "last" for the final state, or "inclusive" or "exclusive" for the state after or before each place.
     """
     size = operands[0].shape[axis]
-    places = lax.broadcasted_iota(jnp.int32, [size if i == axis else 1 for i in range(state.ndim)], axis)
-    steps_before = size - 1 - places if reverse else places
-    for done, place in enumerate(reversed(range(size)) if reverse else range(size)):
+    shape = [size if i == axis else 1 for i in range(state.ndim)]
+    for place in reversed(range(size)) if reverse else range(size):
         stepped = step(state, *(lax.slice_in_dim(x, place, place + 1, axis=axis) for x in operands))
-        state = stepped if keep == "last" else jnp.where(steps_before >= done + (keep == "exclusive"), stepped, state)
+        if keep == "last":
+            state = stepped
+        else:
+            places, skipped = lax.broadcasted_iota(jnp.int32, shape, axis), keep == "exclusive"
+            state = jnp.where(places <= place - skipped if reverse else places >= place + skipped, stepped, state)
     return state
 
 
@@ -67,20 +70,30 @@ def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -
     return along(axes, partial(_cumsum, exclusive=exclusive, reverse=reverse), x) if x.size else x
 
 
-def times(factor: Array, state: Array) -> Array:
-    """`factor * state`, where a factor of 0 also cancels a state that has overflowed."""
-    return factor * jnp.where((factor == 0) & jnp.isinf(state), 0, state)
+# `factor * state`, where a factor of 0 also cancels a state that has overflowed.
+times = with_derivatives_of(jnp.multiply, lambda factor, state: jnp.where(factor == 0, 0, factor * state))
 
 
-def recurrence(factors: Array, terms: Array | None, axis: int, *, exclusive: bool, reverse: bool) -> Array:
-    """The states of `s = factor * s + term` from `s = 0`; or, without terms, of `s = factor * s` from `s = 1`.
+def _block_products(factors: Array, axis: int) -> tuple[Array, Array]:
+    plain = factors.prod(axis, keepdims=True)
 
-    The product of a run of factors is kept as a mantissa and an exponent, for it can be out of range where no state is.
+    def careful() -> tuple[Array, Array]:
+        mantissas, exponents = floats.split(factors)
+        mantissa, exponent = floats.split(mantissas.prod(axis, keepdims=True))
+        return mantissa, exponent + floats.sum_of_few(exponents, axis)
+
+    return _backend.shortcut(floats.is_normal(plain), lambda: floats.split(plain), careful)
+
+
+def recurrence(
+    step: Callable[..., Array], factors: Array, terms: Array | None, axis: int, *, exclusive: bool, reverse: bool
+) -> Array:
+    """The states of `s = step(s, factor, term)` from 0 or, without terms, of `s = step(s, factor)` from 1.
+
+    A step must multiply the state by its factor and may add something that does not depend on the state. The product of
+    a run of factors is kept as a mantissa and an exponent, for it can be out of range where no state is.
     """
     multiply = jnp.multiply if terms is None else times
-
-    def step(state: Array, factor: Array, term: Array | None = None) -> Array:
-        return multiply(factor, state) if term is None else multiply(factor, state) + term
 
     def cross(state: Array, run: Sequence[Array]) -> Array:
         mantissa, exponent, *term = run
@@ -92,12 +105,10 @@ def recurrence(factors: Array, terms: Array | None, axis: int, *, exclusive: boo
 
     def run(tuning: _backend.Tuning) -> Array:
         cut = [blocks.cut(x, axis, tuning.scan_block, fill) for x, fill in ((factors, 1), (terms, 0)) if x is not None]
-        mantissas, exponents = floats.split(cut[0])
-        mantissa, exponent = floats.split(mantissas.prod(axis + 1, keepdims=True))
         initial = 1 if terms is None else 0
-        entering = vary_like(jnp.full(mantissa.shape, initial, mantissa.dtype), *cut)
-        if mantissa.shape[axis] > 1:
-            runs = [mantissa, exponent + exponents.sum(axis + 1, keepdims=True)]
+        entering = vary_like(jnp.full_like(lax.slice_in_dim(cut[0], 0, 1, axis=axis + 1), initial), *cut)
+        if entering.shape[axis] > 1:
+            runs = list(_block_products(cut[0], axis + 1))
             if terms is not None:
                 runs.append(_through_blocks(step, entering, cut, axis + 1, reverse, "last"))
             if tuning.sequential_carries:
@@ -116,7 +127,7 @@ def recurrence(factors: Array, terms: Array | None, axis: int, *, exclusive: boo
 def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
     def run(x: Array, axis: int) -> Array:
         if is_float(x):
-            return recurrence(x, None, axis, exclusive=exclusive, reverse=reverse)
+            return recurrence(jnp.multiply, x, None, axis, exclusive=exclusive, reverse=reverse)
         factors = shift(x, axis, 1, reverse=reverse) if exclusive else x
         return lax.cumprod(factors.astype(jnp.uint8 if x.dtype == bool else x.dtype), axis, reverse).astype(x.dtype)
 

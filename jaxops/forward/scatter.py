@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxops import _backend
 from jaxops._autodiff import is_float
-from jaxops.forward import floats, indexing, product, reduce
+from jaxops.forward import floats, indexing, product, reduce, segment
 from jaxops.forward.product import Product
 
 
@@ -24,6 +24,10 @@ def scatter_nd(coordinates: Array, updates: Array, *, shape: tuple[int, ...]) ->
 
 
 def scatter_extreme(x: Array, coordinates: Array, updates: Array, *, largest: bool) -> Array:
+    if is_float(x) and updates.size >= x.size:  # many updates: the segment kernel's faster scatter repays a pass over x
+        nothing = reduce.identity(x.dtype, largest=largest)
+        best = segment.segment_extreme(updates, coordinates[..., 0], shape=x.shape, fill=nothing, largest=largest)
+        return jnp.maximum(x, best) if largest else jnp.minimum(x, best)
     return indexing.put(lax.scatter_max if largest else lax.scatter_min, x, coordinates, updates)
 
 

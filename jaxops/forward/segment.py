@@ -30,15 +30,8 @@ def divisor(ids: Array, shape: Shape, dtype: Any, *, root: bool) -> Array:
 
 
 def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
-    at = ids[..., None]
-    total, n = indexing.accumulate(shape, at, data), divisor(ids, shape, data.dtype, root=root)
-
-    def careful() -> Array:
-        # Shrink each segment by a power of two above its size. That is exact, and its sum then cannot overflow.
-        shrink = floats.power_of_two(-1 - floats.split(divisor(ids, shape, data.dtype, root=False))[1])
-        return indexing.accumulate(shape, at, data * indexing.take(shrink, at)) / (n * shrink)
-
-    return _filled(_backend.shortcut(jnp.isfinite(total), lambda: total / n, careful), ids, fill)
+    total = indexing.accumulate(shape, ids[..., None], data)
+    return _filled(total / divisor(ids, shape, data.dtype, root=root), ids, fill)
 
 
 def _flip_negatives(bits: Array) -> Array:

@@ -207,6 +207,9 @@ def _partitioned(function: Callable[..., Any], arrays: Sequence[Array], sharding
     if mesh is None:
         return function(*arrays)
     with jax.sharding.use_abstract_mesh(mesh):
+        # Tie floats from the host to the mesh. Their gradients would be resharded to no mesh, which vmap cannot batch.
+        on_mesh = partial(jnp.ones, (), out_sharding=PartitionSpec())
+        arrays = [x * on_mesh(x.dtype) if is_float(x) and jax.typeof(x).sharding.mesh.empty else x for x in arrays]
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings(mesh))(*arrays)
 
 

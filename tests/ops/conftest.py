@@ -1,0 +1,17 @@
+import jax
+import pytest
+
+from jaxops import _backend
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=["CPU", "ACCELERATOR"])
+def tuning(request):
+    """Runs a test once with each backend's formulations, on whichever backend is at hand."""
+    with _backend.forced(getattr(_backend, request.param)):
+        yield
