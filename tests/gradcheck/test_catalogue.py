@@ -10,8 +10,12 @@ SEED = 1000
 COVERED = ("one of 1,000", "sum of 500", "zero for", "wrong segment", "sin in bfloat16", "the same, on random")
 
 
+# These take longest to compile, and are left to the benchmark.
+SLOW = ("1% inside a network", "relu network", "ill-conditioned", "one of 5,000")
+
+
 def cases(catalogue):
-    return [pytest.param(case, id=case.name) for case in catalogue if not case.name.startswith(COVERED)]
+    return [pytest.param(case, id=case.name) for case in catalogue if not case.name.startswith(COVERED + SLOW)]
 
 
 @pytest.mark.parametrize("case", cases(BUGS))
