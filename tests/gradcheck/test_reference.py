@@ -24,7 +24,7 @@ def test_the_quoted_slope_is_within_its_quoted_error_at_any_scale(height, freque
     assert abs(failure.expected - truth) <= failure.error <= 1e-8 * truth
 
 
-@pytest.mark.parametrize(("seed", "factor"), enumerate([0.0, -1.0, 0.99]))
+@pytest.mark.parametrize(("seed", "factor"), [(0, 0.0), (1, -1.0), (2, 0.99)])
 def test_bisection_locates_one_wrong_element(seed, factor):
     rng = np.random.default_rng(seed)
     x, position = rng.normal(size=(200, 200)).astype(np.float32), rng.integers(40_000)
