@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops.tsne import _tuning
+
 # The default is TF32 on GPUs and bfloat16 on TPUs, which cannot tell near neighbours apart.
 PRECISE = lax.Precision.HIGHEST
 MAX_INT32 = 2**31 - 1
@@ -37,14 +39,26 @@ def add_at(size: int, indices: Array, values: Array) -> Array:
     return zeros.at[indices].add(values, mode="drop", wrap_negative_indices=False)
 
 
+def cumsum(counts: Array) -> Array:
+    """The running totals of a vector, in int32."""
+    size, counts = len(counts), counts.astype(jnp.int32)
+    if not 0 < size <= _tuning.current().doubling_scan_size:
+        return jnp.cumsum(counts, dtype=jnp.int32)
+
+    def double(step: Array, totals: Array) -> Array:
+        return totals + lax.dynamic_slice_in_dim(jnp.pad(totals, (size, 0)), size - (1 << step), size)
+
+    return lax.fori_loop(0, (size - 1).bit_length(), double, counts)
+
+
 def starts(counts: Array) -> Array:
     """The `len(counts) + 1` offsets of consecutive runs with these lengths."""
-    return jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
+    return jnp.pad(cumsum(counts), (1, 0))
 
 
 def run_ids(offsets: Array, size: int) -> Array:
     """For each of `size` positions, the run that holds it: -1 before the first, `len(offsets) - 1` after the last."""
-    return jnp.cumsum(add_at(size, offsets, jnp.ones_like(offsets)), dtype=jnp.int32) - 1
+    return cumsum(add_at(size, offsets, jnp.ones_like(offsets))) - 1
 
 
 def pad_rows(x: Array, size: int, mode: str = "edge") -> Array:

@@ -86,14 +86,14 @@ def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int, check: b
     pattern, sound = _pattern("barnes_symmetrized", row_p, col_p, size, check)
     rule = _recorded("barnes_symmetrized_bp", _csr.symmetric_values_bp)
     op = differentiable(_csr.symmetric_values, rule, uses_inputs=False)
-    values = op(_unless_malformed(widen(_not_empty(val_p)), sound), pattern.slots, size=size)
+    values = op(_unless_malformed(widen(_not_empty(val_p)), sound), pattern.own, pattern.mirrored, size=size)
     return pattern.row_p, pattern.col_p, values.astype(val_p.dtype)
 
 
 @_replicated
 def symmetrized_bp(row_p: Array, col_p: Array, val_p: Array, grad: Array, *, check: bool) -> tuple[Array, Array]:
     pattern, sound = _pattern("barnes_symmetrized_bp", row_p, col_p, len(grad), check)
-    gradient = _csr.symmetric_values_bp(val_p, pattern.slots, widen(grad), size=len(grad))[: len(val_p)]
+    gradient = _csr.symmetric_values_bp(val_p, pattern.own, pattern.mirrored, widen(grad), size=len(grad))[: len(val_p)]
     return _unless_malformed(gradient, sound).astype(val_p.dtype), pattern.row_p[-1]
 
 

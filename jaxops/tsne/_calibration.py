@@ -16,16 +16,16 @@ _MAX_STEPS = 100
 
 
 def conditional(spreads: Array, power: int, perplexities: tuple[float, ...]) -> Array:
-    """Rows proportional to exp(-β spread ** power), averaged over the perplexities. An inf spread gets 0."""
+    """Rows proportional to exp(-β spread ** power), for a power of 1 or 2, averaged over the perplexities."""
 
     def block(spreads: Array) -> Array:
         present = spreads != jnp.inf
         # β absorbs any shift and scale of a row, so these need no gradient.
-        spreads = jnp.where(present, spreads, 0)
-        top = lax.stop_gradient(spreads.max(1, keepdims=True))
-        costs = (spreads / jnp.where(top > 0, top, 1)) ** power
-        least = lax.stop_gradient(jnp.where(present, costs, 1).min(1, keepdims=True))
-        gaps = jnp.where(present, costs - least, 0)
+        top = lax.stop_gradient(jnp.where(present, spreads, 0).max(1, keepdims=True))
+        least = jnp.minimum(lax.stop_gradient(spreads.min(1, keepdims=True)), top)
+        spreads, top = jnp.where(present, spreads, least), jnp.where(top > 0, top, 1)
+        # Subtracting first makes the nearest neighbours' gaps exactly 0, however the rest is rounded.
+        gaps = (spreads - least) / top * (1 if power == 1 else (spreads / top + least / top) / 2)
         return sum((_gaussian(gaps, present, p) for p in perplexities), jnp.zeros_like(gaps)) / len(perplexities)
 
     return map_blocks(block, _tuning.current().tile // spreads.shape[1], spreads)

@@ -11,17 +11,18 @@ from jax import Array, lax
 from jaxops.forward import indexing
 from jaxops.forward.segment import segment_sum
 from jaxops.tsne import _tuning
-from jaxops.tsne._arrays import add_at, iota, map_blocks, run_ids, starts, take
+from jaxops.tsne._arrays import add_at, cumsum, iota, map_blocks, run_ids, starts, take
 
 _COUNTING_BLOCK = 32
 
 
 class Pattern(NamedTuple):
-    """The pattern of P + Pᵀ. Input entry (r, c) adds to the output positions `slots[0]`, in row r, and `slots[1]`."""
+    """The pattern of P + Pᵀ. Input entry i adds to the output positions `own[i]` and `mirrored[i]`."""
 
     row_p: Array
     col_p: Array
-    slots: Array
+    own: Array
+    mirrored: Array
 
 
 def coordinates(row_p: Array, col_p: Array) -> tuple[Array, Array]:
@@ -68,61 +69,72 @@ def _first_at_least(ordered: Array, low: Array, high: Array, target: Array) -> A
     return jnp.where(found < high, take(ordered, found), len(ordered))
 
 
-def _leaders(row_p: Array, rows: Array, cols: Array) -> Array:
-    """For each entry (r, c), the first position that holds (r, c) or (c, r)."""
-    n, size = len(row_p) - 1, len(cols)
-    column_p = starts(segment_sum(jnp.ones_like(cols), cols, shape=(n,)))
-    places = _stable_places(cols, column_p)
-    # Each column's positions, ascending. Positions ascend with rows, so a binary search finds a row in a column.
-    by_column = add_at(size, places, iota(size))
+class _Pairs(NamedTuple):
+    """Entries (r, c) and (c, r) merge. Their *leader* is the first position that holds either.
 
-    def lead(r: Array, c: Array, place: Array) -> Array:
-        mirror = _first_at_least(by_column, take(column_p, r), take(column_p, r + 1), take(row_p, c))
-        repeats = (r >= 0) & (take(by_column, place - 1) >= take(row_p, r))
-        low = jnp.where(repeats, take(column_p, c), place)
-        own = _first_at_least(by_column, low, jnp.minimum(place + 1, size), take(row_p, r))
-        return jnp.where(r < 0, size, jnp.where(mirror < take(row_p, c + 1), jnp.minimum(own, mirror), own))
+    A leader opens one output entry in its row and, off the diagonal, one in its column's row: its mirror.
+    """
 
-    return map_blocks(lead, _tuning.current().tile // 16, rows, cols, places)
+    rows: Array
+    cols: Array
+    leaders: Array
+    column_p: Array
+    # Each entry's position in the transposed matrix.
+    places: Array
 
+    @classmethod
+    def of(cls, row_p: Array, col_p: Array) -> "_Pairs":
+        (rows, cols), size = coordinates(row_p, col_p), len(col_p)
+        column_p = starts(segment_sum(jnp.ones_like(cols), cols, shape=(len(row_p) - 1,)))
+        places = _stable_places(cols, column_p)
+        # Each column's positions, ascending. Positions ascend with rows, so a binary search finds a row in a column.
+        by_column = add_at(size, places, iota(size))
 
-def _emitted_rows(rows: Array, cols: Array, leaders: Array) -> Array:
-    """Shape (entries, 2): each leader opens one output entry in its row and one in its column; the rest open none."""
-    leads = leaders == iota(len(cols))
-    return jnp.stack([jnp.where(leads, rows, -1), jnp.where(leads & (rows != cols), cols, -1)], 1)
+        def lead(r: Array, c: Array, place: Array) -> Array:
+            # Only an entry below the diagonal can have its mirror before it.
+            mirror = _first_at_least(by_column, take(column_p, r), take(column_p, r + (c < r)), take(row_p, c))
+            repeats = (r >= 0) & (take(by_column, place - 1) >= take(row_p, r))
+            low = jnp.where(repeats, take(column_p, c), place)
+            own = _first_at_least(by_column, low, jnp.minimum(place + 1, size), take(row_p, r))
+            return jnp.where(r < 0, size, jnp.where(mirror < take(row_p, c + 1), jnp.minimum(own, mirror), own))
 
+        return cls(rows, cols, map_blocks(lead, _tuning.current().tile // 16, rows, cols, places), column_p, places)
 
-def _count(emitted: Array, n: int) -> Array:
-    return segment_sum(jnp.ones_like(emitted), emitted, shape=(n,))
+    def counts(self) -> tuple[Array, Array, Array]:
+        """For each output row: the mirrors from earlier rows, its own leaders, and the mirrors from later rows."""
+        leads, shape = self.leaders == iota(len(self.cols)), (len(self.column_p) - 1,)
+        mirrors = (leads & (self.rows != self.cols)).astype(jnp.int32)
+        by_side = segment_sum(mirrors, 2 * self.cols + (self.rows > self.cols), shape=(2 * shape[0],))
+        return by_side[::2], segment_sum(leads.astype(jnp.int32), self.rows, shape=shape), by_side[1::2]
 
 
 def row_count(row_p: Array, col_p: Array) -> Array:
     """The number of entries in each row of P + Pᵀ."""
-    rows, cols = coordinates(row_p, col_p)
-    return _count(_emitted_rows(rows, cols, _leaders(row_p, rows, cols)).ravel(), len(row_p) - 1)
+    earlier, own, later = _Pairs.of(row_p, col_p).counts()
+    return earlier + own + later
 
 
 def symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     """Lay out P + Pᵀ in `size` positions. Each row is ordered by its entries' leaders, which is libnd4j's order."""
-    rows, cols = coordinates(row_p, col_p)
-    leaders = _leaders(row_p, rows, cols)
-    emitted = _emitted_rows(rows, cols, leaders).ravel()
-    out_row_p = starts(_count(emitted, len(row_p) - 1))
-    places = _stable_places(emitted, out_row_p)
-    same_way = take(rows, leaders) == rows
-    own = jnp.where(rows < 0, -1, take(places, 2 * leaders + ~same_way))
-    mirrored = jnp.where((rows < 0) | (rows == cols), own, take(places, 2 * leaders + same_way))
+    rows, cols, leaders, _, places = pairs = _Pairs.of(row_p, col_p)
+    earlier, own, later = pairs.counts()
+    out_row_p, own_p, leads = starts(earlier + own + later), starts(own), leaders == iota(len(cols))
+    # Before a leader's own entry come all earlier leaders and the mirrors in the rows so far; likewise for a mirror.
+    own_slots = cumsum(leads) - 1 + take(out_row_p[:-1] - own_p[:-1] + earlier, rows)
+    mirrors = add_at(len(cols), places, (leads & (rows != cols)).astype(jnp.int32))
+    mirror_slots = take(cumsum(mirrors), places) - 1 + take(own_p, cols + (rows > cols))
+    slots = lax.optimization_barrier((own_slots, jnp.where(rows == cols, own_slots, mirror_slots)))
     out_col_p = jnp.zeros(size, jnp.int32)
-    for slot, column in ((own, cols), (mirrored, rows)):
-        out_col_p = out_col_p.at[slot].set(column, mode="drop", wrap_negative_indices=False)
-    return Pattern(out_row_p, out_col_p, jnp.stack([own, mirrored]))
+    for slot, column in zip(slots, (cols, rows), strict=True):
+        out_col_p = out_col_p.at[jnp.where(leads, slot, -1)].set(column, mode="drop", wrap_negative_indices=False)
+    return Pattern(out_row_p, out_col_p, *(jnp.where(rows < 0, -1, take(slot, leaders)) for slot in slots))
 
 
-def symmetric_values(values: Array, slots: Array, *, size: int) -> Array:
+def symmetric_values(values: Array, own: Array, mirrored: Array, *, size: int) -> Array:
     """Add half of each value to both its slots. Halving first keeps a sum that fits from overflowing."""
 
     def total(parts: Array) -> Array:
-        return segment_sum(jnp.broadcast_to(parts, slots.shape), slots, shape=(size,))
+        return indexing.put(lax.scatter_add, segment_sum(parts, own, shape=(size,)), mirrored[:, None], parts)
 
     if jnp.issubdtype(values.dtype, jnp.floating):
         return total(values / 2)
@@ -131,9 +143,8 @@ def symmetric_values(values: Array, slots: Array, *, size: int) -> Array:
     return floor + ((floor < 0) & (odd & 1 == 1)).astype(values.dtype)
 
 
-def symmetric_values_bp(values: Array, slots: Array, grad: Array, *, size: int) -> Array:
-    halves = indexing.take(grad, slots[..., None]) / 2
-    return halves[0] + halves[1]
+def symmetric_values_bp(values: Array, own: Array, mirrored: Array, grad: Array, *, size: int) -> Array:
+    return indexing.take(grad, own[:, None]) / 2 + indexing.take(grad, mirrored[:, None]) / 2
 
 
 def _edge_terms(rows: Array, cols: Array, values: Array, y: Array) -> tuple[Array, Array, Array]:

@@ -16,12 +16,15 @@ from jaxops.tsne._chunks import Chunks
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards
 
-# Releasing the exaggeration at once shatters clusters, so it fades over the last part of the early phase.
-_FADE = 0.25
+# Releasing the exaggeration at once shatters clusters, so it fades over most of the early phase.
+_FADE = 0.7
 # High momentum leaves the map trembling, so the last iterations of a run damp it.
-_SETTLING_ITERATIONS = 30
+_SETTLING_ITERATIONS = 25
 _SETTLING_MOMENTUM = 0.7
 _EARLY_MOMENTUM = 0.85
+# Data without clear clusters collapse under exaggeration. Full steps would scramble such a map as it opens up again,
+# so a step is also limited to this share of the map's deviation, or of a tenth of the kernel's width.
+_MAX_RELATIVE_STEP = 0.2
 
 
 @jax.tree_util.register_dataclass
@@ -31,25 +34,25 @@ class Schedule:
 
     Attributes:
         early_iterations: The length of the early phase, which gathers clusters.
-        early_exaggeration: What it multiplies the attraction by. Over its last quarter this fades to `exaggeration`.
+        early_exaggeration: What it multiplies the attraction by. Over its last 70% this fades to `exaggeration`.
         iterations: The length of the main phase.
         exaggeration: Its factor. Values from 2 to 4 give compact, UMAP-like clusters.
         late_iterations: The length of the late phase, which tightens clusters.
         late_exaggeration: Its factor.
         learning_rate: As in scikit-learn, for gradients that carry their factor of 4. "auto" is
             n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
-        momentum: The momentum after the early phase, from 0 to below 1. The last 30 iterations use at most 0.7.
+        momentum: The momentum once the exaggeration starts to fade, from 0 to below 1. The last 25 iterations use at most 0.7.
         max_step: The farthest that a point moves in one iteration.
     """
 
-    early_iterations: int = 80
+    early_iterations: int = 100
     early_exaggeration: float = 12.0
-    iterations: int = 170
+    iterations: int = 200
     exaggeration: float = 1.0
     late_iterations: int = 0
     late_exaggeration: float = 4.0
     learning_rate: float | str = "auto"
-    momentum: float = 0.95
+    momentum: float = 0.96
     max_step: float = 2.0
 
     @property
@@ -129,6 +132,10 @@ def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
     return shards.map(run, SPLIT, WHOLE)(graph)
 
 
+def clipped(velocity: Array, limit: Any) -> Array:
+    return velocity * lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / limit**2, 1))
+
+
 def step(
     graph: Chunks, mobility: Array, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
 ) -> State:
@@ -138,7 +145,7 @@ def step(
     gradient = 4 * (factor * _objective.attraction(graph, y, repulsion.dof, shards) - push / z)
     gains = _barnes_compiled.gains(state.gains, gradient, state.velocity)
     velocity = momentum * state.velocity - rate * mobility * gains * gradient
-    velocity *= lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / schedule.max_step**2, 1))
+    velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (jnp.sqrt((y * y).mean()) + 0.1)))
     y += velocity
     return State(y - y.mean(0), velocity, gains, state.iteration + 1, z, jnp.sqrt((gradient**2).sum()))
 

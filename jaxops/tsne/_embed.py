@@ -19,6 +19,7 @@ from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._result import Callback, Result, check_callback
 from jaxops.tsne._run import Run
 from jaxops.tsne._shards import Shards, local
+from jaxops.tsne._space import Space
 
 _START_DEVIATION = 1e-4
 # Relative to that. It parts duplicates, and fills the axes that the data lack.
@@ -104,14 +105,21 @@ def _start(op: str, init: Any, source: Source, n_components: int, seed: int) -> 
             raise ValueError(f"{op}: init must not put every point in one place, where all forces vanish")
         return given.astype(np.float32)
     checks.choice(op, "init, if not an array,", init, ("auto", "pca", "random"))
-    # NumPy's stream is the same on every backend and JAX version, and needs no compiling.
-    noise = _START_DEVIATION * np.random.default_rng(seed).standard_normal(shape, np.float32)
     if source.space is None and init == "pca":
         raise ValueError(f"{op}: init='pca' needs a table of features; use 'random' or an array with precomputed input")
     if source.space is None or init == "random":
-        return noise
-    axes = _pca.axes(source.points, n_components, source.space.centers_rows and source.space.axes is None)
-    return _scaled(_pca.project(source.points, axes, clip=True), noise)
+        return _noise(shape, seed)
+    return pca_start(source.space, source.points, n_components, seed)
+
+
+def pca_start(space: Space, points: Any, n_components: int, seed: int) -> Array:
+    axes = _pca.axes(points, n_components, space.centers_rows and space.axes is None)
+    return _scaled(_pca.project(points, axes, clip=True), _noise((points.shape[0], n_components), seed))
+
+
+def _noise(shape: tuple[int, int], seed: int) -> np.ndarray:
+    """From NumPy, whose stream is the same on every backend and JAX version, and needs no compiling."""
+    return _START_DEVIATION * np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 @jax.jit

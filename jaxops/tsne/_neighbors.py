@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops import _validate as validate
 from jaxops.tsne import _checks as checks
@@ -63,7 +63,8 @@ def nearest_neighbors(
 def _in_input_order(found: _search.Found) -> tuple[Array, Array]:
     n, order = len(found.order), jnp.asarray(found.order)
     rows = add_at(n, order, iota(n))
-    return take(order, take(found.indices, rows)), take(found.spreads, rows)
+    spreads, indices = lax.sort((take(found.spreads, rows), take(found.indices, rows)), num_keys=1)
+    return take(order, indices), spreads
 
 
 def is_graph(x: Any) -> bool:

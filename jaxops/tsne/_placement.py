@@ -5,6 +5,7 @@ from jax import Array, lax
 
 from jaxops.tsne import _barnes_compiled, _calibration
 from jaxops.tsne._arrays import iota, take
+from jaxops.tsne._descent import clipped
 from jaxops.tsne._repulsion import exact, kernel, tree
 
 # A new point only needs to find its place among its closest neighbours (Poličar, Stražar and Zupan, 2021).
@@ -48,8 +49,7 @@ def place(
             z, push = tree.field(fitted, position, dof, angle)
         gradient = exaggeration * pull - push / z[:, None]
         gains = _barnes_compiled.gains(gains, gradient, velocity)
-        velocity = _MOMENTUM * velocity - _LEARNING_RATE * gains * gradient
-        velocity *= lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / _MAX_STEP**2, 1))
+        velocity = clipped(_MOMENTUM * velocity - _LEARNING_RATE * gains * gradient, _MAX_STEP)
         return position + velocity, velocity, gains
 
     # Start on the neighbour that suits the point best. A mean or a median could fall in the gap between two clusters.

@@ -17,6 +17,7 @@ class Tuning(NamedTuple):
         exact_repulsion_rows: Up to here, summing over all pairs beats approximating.
         tree_lanes: Groups of points that walk the Barnes-Hut tree in lockstep.
         top_k_group: Distances are first cut down by the minimum of this many, where `top_k` amounts to a full sort.
+        doubling_scan_size: Up to here, a running sum is a loop of shifted sums, which compiles far faster than XLA's.
         sorts_fast: Whether to rank by sorting. XLA's CPU sort is slower than a sequential counting pass.
         host_threads: Whether to issue independent calls from several threads. XLA's CPU `top_k` uses one core.
     """
@@ -28,6 +29,7 @@ class Tuning(NamedTuple):
     exact_repulsion_rows: int
     tree_lanes: int
     top_k_group: int
+    doubling_scan_size: int
     sorts_fast: bool
     host_threads: bool
 
@@ -37,9 +39,10 @@ CPU = Tuning(
     distance_tile=2**21,
     step_work=2**26,
     exact_search_rows=20_000,
-    exact_repulsion_rows=1_500,
-    tree_lanes=2**8,
+    exact_repulsion_rows=2_000,
+    tree_lanes=2**9,
     top_k_group=1,
+    doubling_scan_size=2**20,
     sorts_fast=False,
     host_threads=True,
 )
@@ -51,6 +54,7 @@ ACCELERATOR = Tuning(
     exact_repulsion_rows=10_000,
     tree_lanes=2**20,
     top_k_group=8,
+    doubling_scan_size=0,
     sorts_fast=True,
     host_threads=False,
 )

@@ -89,23 +89,18 @@ def _convolve(grid: Grid, dof: float, shards: Shards, density: Array) -> Array:
     return lax.dynamic_update_slice(density, potential[used], (0,) * dimensions)
 
 
-def _spline(t: Array) -> Array:
-    """The weights of the four cells around a point at fraction `t` of the second, along a new last axis."""
-    d = jnp.abs(t[..., None] - jnp.arange(-1, 3, dtype=t.dtype))
-    return jnp.where(d < 1, 2 / 3 + d * d * (d / 2 - 1), (2 - d) ** 3 / 6)
+def _spline(t: Array) -> tuple[list[Array], list[Array]]:
+    """The weights of the four cells around a point at fraction `t` of the second, and their derivatives."""
+    s = 1 - t
+    weights = [s * s * s / 6, 2 / 3 + t * t * (t / 2 - 1), 2 / 3 + s * s * (s / 2 - 1), t * t * t / 6]
+    return weights, [-s * s / 2, t * (1.5 * t - 2), s * (2 - 1.5 * s), t * t / 2]
 
 
-def _spline_slope(t: Array) -> Array:
-    signed = t[..., None] - jnp.arange(-1, 3, dtype=t.dtype)
-    d = jnp.abs(signed)
-    return jnp.where(d < 1, signed * (1.5 * d - 2), -jnp.sign(signed) * (2 - d) ** 2 / 2)
-
-
-def _outer(factors: Sequence[Array]) -> Array:
-    """Shape (n, 4, ..., 4) from factors of shape (n, 4)."""
-    axes = range(1, len(factors) + 1)
-    spread = (lax.expand_dims(x, [a for a in axes if a != axis]) for axis, x in zip(axes, factors, strict=True))
-    return functools.reduce(operator.mul, spread)
+def _interpolate(near: Array, factors: Sequence[Sequence[Array]]) -> Array:
+    """Contract (n, 4, ..., 4) with four vectors for each axis. Unrolled, since XLA is slow at such short sums."""
+    if not factors:
+        return near
+    return functools.reduce(operator.add, (f * _interpolate(near[:, i], factors[1:]) for i, f in enumerate(factors[0])))
 
 
 def repulsion(y: Array, dof: float, shards: Shards, grids: Sequence[Grid]) -> tuple[Array, Array]:
@@ -116,18 +111,20 @@ def repulsion(y: Array, dof: float, shards: Shards, grids: Sequence[Grid]) -> tu
     position = points.T / spacing
     cell = jnp.floor(position)
     corner = (cell - jnp.floor(y.T.min(1, keepdims=True) / spacing)).astype(jnp.int32).T
-    weights, slopes = list(_spline(position - cell)), list(_spline_slope(position - cell))
+    weights, slopes = zip(*map(_spline, position - cell), strict=True)
 
     axes, window = tuple(range(dimensions)), tuple(range(1, dimensions + 1))
-    mass = _outer([jnp.where(real[:, None], weights[0], 0), *weights[1:]])
+    mass = real.astype(y.dtype)
+    for axis in axes:
+        mass = mass[..., None] * jnp.stack(weights[axis], 1).reshape(-1, *(1,) * axis, 4)
     empty = jnp.zeros((grids[-1].size,) * dimensions, y.dtype)
     density = lax.scatter_add(empty, corner, mass, lax.ScatterDimensionNumbers(window, (), axes), mode="clip")
     potential = lax.switch(chosen, [jax.tree_util.Partial(_convolve, g, dof, shards) for g in grids], density)
 
     near = lax.gather(potential, corner, lax.GatherDimensionNumbers(window, (), axes), (4,) * dimensions, mode="clip")
     # Each point feels itself with w = 1.
-    z = shards.sum(((near * mass).sum(window) - real).sum())
-    gradient = [(near * _outer([*weights[:a], slopes[a], *weights[a + 1 :]])).sum(window) for a in axes]
+    z = shards.sum(jnp.where(real, _interpolate(near, weights) - 1, 0).sum())
+    gradient = [_interpolate(near, [*weights[:a], slopes[a], *weights[a + 1 :]]) for a in axes]
     force = shards.join(jnp.stack(gradient, 1), n) / (-2 * spacing)
     # The true forces sum to zero, so what remains is the grid's error.
     return z, force - force.mean(0)

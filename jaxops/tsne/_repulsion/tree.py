@@ -17,7 +17,7 @@ from jaxops.tsne._repulsion import kernel
 from jaxops.tsne._shards import Shards
 
 # Neighbours on the curve open nearly the same nodes, so they walk together and share each look-up.
-_GROUP = 16
+_GROUP = 8
 
 
 class Tree(NamedTuple):

@@ -59,7 +59,7 @@ def by_differences(queries: Array, candidates: Array, manhattan: bool) -> Array:
 def nearest(
     queries: Array, candidates: Array, excluded: Array, k: int, manhattan: bool, origin: Array | None = None
 ) -> tuple[Array, Array]:
-    """The spreads, ascending, and the positions of each query's `k` nearest candidates.
+    """The spreads and the positions of each query's `k` nearest candidates, in no certain order.
 
     Shapes are (groups, q, d), (groups, c, d) and (groups, q, c). Dot products about `origin` pick the neighbours and
     differences measure them. A query too far from `origin` for that is searched again by differences alone.
@@ -72,9 +72,8 @@ def nearest(
         return carefully()
     moved = (queries, candidates) if origin is None else (queries - origin, candidates - origin)
     picked = smallest(jnp.where(excluded, jnp.inf, by_products(*moved)), k)[1]
-    spreads, ranks = smallest(spread(queries[:, :, None] - _take_each(candidates, picked), False).sum(-1), k)
-    quick = spreads, jnp.take_along_axis(picked, ranks, -1, mode="clip")
-    farthest = spreads[..., -1:]
+    quick = spread(queries[:, :, None] - _take_each(candidates, picked), False).sum(-1), picked
+    farthest = quick[0].max(-1, keepdims=True)
     unsure = (farthest > 0) & ((moved[0] ** 2).sum(-1, keepdims=True) > _MAX_NORM_RATIO * farthest)
     return lax.cond(unsure.any(), lambda: jax.tree.map(partial(jnp.where, unsure), carefully(), quick), lambda: quick)
 

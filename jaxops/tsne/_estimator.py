@@ -1,0 +1,177 @@
+"""t-SNE as a scikit-learn estimator."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+try:
+    from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+    from sklearn.neighbors import NearestNeighbors
+    from sklearn.utils import check_random_state
+    from sklearn.utils.validation import check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError("tsne.TSNE needs scikit-learn; install jaxops with its 'sklearn' extra") from error
+
+from jaxops.tsne import _checks as checks
+from jaxops.tsne import _descent, _placement
+from jaxops.tsne._descent import Schedule
+from jaxops.tsne._embed import embed, pca_start
+from jaxops.tsne._neighbors import Neighbors
+from jaxops.tsne._result import Result
+from jaxops.tsne._space import METRICS, Space
+
+_SYNONYMS = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
+_CHECK_EVERY = 50
+
+
+class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """`sklearn.manifold.TSNE`, computed by `embed`, with a `transform` for new rows.
+
+    The arguments mean what they do there, with these differences:
+
+    - `max_iter` counts the early phase too. None takes the length of the default `Schedule`, which converges further
+      than scikit-learn's 1,000 iterations.
+    - `method` also takes "fft" and "auto". As there, "exact" uses all pairs for the affinities too.
+    - A perplexity that is too high for the number of rows is lowered with a warning, not refused.
+    - A metric that `nearest_neighbors` lacks, or a callable, goes to scikit-learn's search, with `metric_params` and
+      `n_jobs`. Otherwise `n_jobs` has no effect.
+
+    Attributes:
+        embedding_: The map, as a float32 NumPy array.
+        kl_divergence_: Its KL divergence.
+        n_iter_: The number of iterations that ran.
+        learning_rate_: The learning rate of the early phase.
+        result_: The `Result`. In 3 or more dimensions its map differs from `embedding_` by a constant factor.
+
+    Examples:
+        >>> blobs = np.random.default_rng(0).normal(size=(100, 5)) + 10 * (np.arange(100) % 2)[:, None]
+        >>> TSNE(perplexity=10).fit_transform(blobs).shape
+        (100, 2)
+    """
+
+    def __init__(
+        self,
+        n_components: int = 2,
+        *,
+        perplexity: float = 30.0,
+        early_exaggeration: float = 12.0,
+        learning_rate: float | str = "auto",
+        max_iter: int | None = None,
+        n_iter_without_progress: int = 300,
+        min_grad_norm: float = 1e-7,
+        metric: Any = "euclidean",
+        metric_params: dict[str, Any] | None = None,
+        init: Any = "pca",
+        verbose: int = 0,
+        random_state: Any = None,
+        method: str = "auto",
+        angle: float = 0.5,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.n_components = n_components
+        self.perplexity = perplexity
+        self.early_exaggeration = early_exaggeration
+        self.learning_rate = learning_rate
+        self.max_iter = max_iter
+        self.n_iter_without_progress = n_iter_without_progress
+        self.min_grad_norm = min_grad_norm
+        self.metric = metric
+        self.metric_params = metric_params
+        self.init = init
+        self.verbose = verbose
+        self.random_state = random_state
+        self.method = method
+        self.angle = angle
+        self.n_jobs = n_jobs
+
+    def fit(self, X: Any, y: Any = None) -> "TSNE":
+        """Embed `X`; `y` is ignored."""
+        x = validate_data(self, X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_min_samples=2)
+        n, n_components = x.shape[0], checks.count("TSNE", "n_components", self.n_components, 1)
+        # scikit-learn's kernel is (1 + d² / v) ** -((v + 1) / 2), which is ours on a map of another scale.
+        freedom = max(n_components - 1, 1)
+        self._scale = math.sqrt(2 * freedom / (freedom + 1))
+        metric = _SYNONYMS.get(self.metric, self.metric) if isinstance(self.metric, str) else self.metric
+        init = self.init if isinstance(self.init, str) else np.asarray(self.init) / self._scale
+        options: dict[str, Any] = {"n_neighbors": n - 1} if self.method == "exact" else {}
+        checks.number("TSNE", "perplexity", self.perplexity, above=0)
+        seed, self._search = int(check_random_state(self.random_state).randint(2**31 - 1)), None
+        if metric != "precomputed" and (metric not in METRICS or self.metric_params):
+            self._search = NearestNeighbors(metric=metric, metric_params=self.metric_params, n_jobs=self.n_jobs).fit(x)
+            k = options.pop("n_neighbors", min(math.ceil(3 * self.perplexity), n - 1))
+            if isinstance(init, str) and init == "pca":
+                init = pca_start(*Space.fit("TSNE", x, "euclidean"), n_components, seed)
+            x, metric = Neighbors(*self._search.kneighbors(n_neighbors=k)[::-1]), "precomputed"
+        self.result_ = embed(
+            x,
+            n_components,
+            self.perplexity,
+            seed,
+            metric=metric,
+            init=init,
+            schedule=self._schedule(),
+            method=self.method,
+            dof=(freedom + 1) / 2,
+            angle=self.angle,
+            callback=self._convergence_check(),
+            callback_every=_CHECK_EVERY,
+            **options,
+        )
+        self.embedding_ = self._rescaled(self.result_.embedding)
+        self.kl_divergence_, self.n_iter_ = self.result_.kl_divergence, self.result_.iteration
+        auto = _descent.auto_learning_rate(n, self.early_exaggeration)
+        self.learning_rate_ = auto if self.learning_rate == "auto" else self.learning_rate
+        self._n_features_out = n_components
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Embed `X` and return `embedding_`; `y` is ignored."""
+        return self.fit(X).embedding_
+
+    def transform(self, X: Any) -> np.ndarray:
+        """Place new rows in the fitted map, which does not move."""
+        check_is_fitted(self)
+        x = validate_data(self, X, accept_sparse="csr", dtype=[np.float64, np.float32], reset=False)
+        if self._search is not None:
+            x = Neighbors(*self._search.kneighbors(x, min(3 * int(_placement.PERPLEXITY), len(self.embedding_)))[::-1])
+        return self._rescaled(self.result_.transform(x))
+
+    def _rescaled(self, y: Any) -> np.ndarray:
+        return np.asarray(y) * np.float32(self._scale)
+
+    def _schedule(self) -> Schedule:
+        rate = self.learning_rate
+        if not isinstance(rate, str):
+            rate = checks.number("TSNE", "learning_rate", rate, above=0) / self._scale**2
+        schedule = Schedule(early_exaggeration=self.early_exaggeration, learning_rate=rate)
+        if self.max_iter is None:
+            return schedule
+        total = checks.count("TSNE", "max_iter", self.max_iter, 1)
+        early = min(schedule.early_iterations, total // 2)
+        return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
+
+    def _convergence_check(self) -> Any:
+        """A callback that stops the main phase once the gradient is small or the divergence has long stopped falling."""
+        patience = checks.count("TSNE", "n_iter_without_progress", self.n_iter_without_progress, -1)
+        min_norm = checks.number("TSNE", "min_grad_norm", self.min_grad_norm)
+        best = math.inf, 0
+
+        def has_converged(result: Result) -> bool:
+            nonlocal best
+            if self.verbose:
+                print(f"[t-SNE] Iteration {result.iteration}: KL divergence {result.kl_divergence:.4f}")
+            if result.iteration <= result.schedule.early_iterations:
+                return False
+            best = min(best, (result.kl_divergence, result.iteration))
+            return result.iteration - best[1] > patience or float(result._run.state.gradient_norm) <= min_norm
+
+        return has_converged
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags

@@ -1,0 +1,197 @@
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.datasets import load_digits
+from sklearn.manifold import trustworthiness
+
+from jaxops import tsne
+from jaxops.tsne import _tuning
+from tests.tsne import support
+from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence
+
+NO_STEPS = tsne.Schedule(early_iterations=0, iterations=0)
+
+
+def embed(x=BLOBS, **options):
+    return tsne.embed(x, **{"perplexity": 10} | options)
+
+
+def test_reports_its_true_divergence(fitted):
+    assert_intact(fitted.embedding)
+    assert fitted.iteration == fitted.schedule.total
+    want = divergence(support.joint(distances(BLOBS), 10, 30), fitted.embedding)
+    np.testing.assert_allclose(fitted.kl_divergence, want, rtol=1e-4)
+
+
+def test_digits_come_out_as_well_as_in_scikit_learn():
+    # scikit-learn 1.9 reaches a divergence of 0.75 and a trustworthiness of 0.993.
+    x = load_digits().data
+    result = tsne.embed(x, method="fft")
+    assert divergence(result.affinities.to_scipy().toarray(), result.embedding) < 0.77
+    assert trustworthiness(x, np.asarray(result.embedding), n_neighbors=10) > 0.99
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        pytest.param(BLOBS * np.float32(1e-30), id="tiny"),
+        pytest.param(BLOBS * np.float32(1e20), id="huge"),
+        pytest.param(blobs() + 1e9, id="float64 offset"),
+        pytest.param(blobs() * 1e-200, id="beyond float32"),
+        pytest.param(BLOBS.tolist(), id="list"),
+        pytest.param(scipy.sparse.csc_matrix(BLOBS), id="sparse"),
+    ],
+)
+def test_blobs_stay_intact(x):
+    assert_intact(embed(x).embedding)
+
+
+def test_a_jax_array_in_half_precision():
+    assert_intact(embed(jnp.asarray(BLOBS * 1e20, jnp.bfloat16)).embedding)
+
+
+def test_a_far_outlier_leaves_the_rest_intact():
+    x = BLOBS.copy()
+    x[0] = 1e10
+    assert_intact(embed(x).embedding[1:], LABELS[1:])
+
+
+def test_equal_rows():
+    assert np.isfinite(embed(np.ones_like(BLOBS)).embedding).all()
+    assert_intact(embed(np.repeat(BLOBS[:3], 40, 0)).embedding)
+
+
+@pytest.mark.parametrize("n", [2, 5])
+def test_a_few_rows_of_one_column(n):
+    with pytest.warns(UserWarning, match="perplexity 30 is too high"):
+        result = tsne.embed([[float(i * i)] for i in range(n)])
+    assert result.embedding.shape == (n, 2)
+    assert 0 < distances(result.embedding).min() < np.inf
+    p = result.affinities.to_scipy().toarray()
+    np.testing.assert_allclose(result.kl_divergence, divergence(p, result.embedding), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_components": 1},
+        {"n_components": 3, "method": "barnes_hut"},
+        {"n_components": 5, "dof": 0.6},
+        {"init": "random"},
+        {"reduce_to": 4},
+    ],
+    ids=str,
+)
+def test_options(options):
+    y = embed(**options).embedding
+    assert y.shape == (120, options.get("n_components", 2))
+    assert_intact(y)
+
+
+def test_precomputed_input(fitted):
+    assert_intact(embed(fitted.affinities).embedding)
+    assert_intact(embed(tsne.nearest_neighbors(BLOBS, 30)).embedding)
+
+
+def test_the_other_backends_formulations():
+    with _tuning.using(_tuning.ACCELERATOR if _tuning.current() == _tuning.CPU else _tuning.CPU):
+        assert_intact(embed().embedding)
+
+
+def test_with_x64():
+    with jax.enable_x64():
+        result = embed(jnp.asarray(blobs()), method="fft", search="approximate")
+        assert result.embedding.dtype == np.float32
+        assert_intact(result.embedding)
+
+
+def test_a_map_that_outgrows_the_usual_grids(fitted):
+    start = np.array(fitted.embedding)
+    start[0] = 1e4
+    result = embed(init=start, method="fft", schedule=tsne.Schedule(early_iterations=0, iterations=30))
+    assert_intact(result.embedding[1:], LABELS[1:])
+    want = divergence(result.affinities.to_scipy().toarray(), result.embedding)
+    np.testing.assert_allclose(result.kl_divergence, want, atol=0.02)
+
+
+def test_late_exaggeration_tightens_clusters(fitted):
+    def looseness(y):
+        y = np.asarray(y).reshape(3, 40, 2)
+        return y.std(1).mean() / y.mean(1).std(0).mean()
+
+    tight = embed(schedule=tsne.Schedule(late_iterations=100)).embedding
+    assert looseness(tight) < 0.7 * looseness(fitted.embedding)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_starts_from_the_principal_components(sparse):
+    scores = np.linalg.svd(blobs() - blobs().mean(0), full_matrices=False)[0][:, :2]
+    start = np.asarray(embed(scipy.sparse.csr_array(BLOBS) if sparse else BLOBS, schedule=NO_STEPS).embedding)
+    np.testing.assert_allclose(start[:, 0].std(), 1e-4, rtol=0.01)
+    assert (abs(np.corrcoef(start.T, scores.T)[[0, 1], [2, 3]]) > 0.999).all()
+
+
+@pytest.mark.usefixtures("repeatable")
+def test_the_same_seed_gives_the_same_bits_at_any_binary_scale():
+    first = embed().embedding
+    np.testing.assert_array_equal(embed(BLOBS * np.float32(2**-40)).embedding, first)
+    assert not np.array_equal(embed(seed=1).embedding, first)
+
+
+def test_a_callback_sees_the_run_and_can_stop_it():
+    seen = []
+    result = embed(callback=lambda r: seen.append(r) or r.iteration >= 140, callback_every=70)
+    assert [r.iteration for r in seen] == [70, 140]
+    assert seen[0].kl_divergence > seen[1].kl_divergence
+    np.testing.assert_array_equal(result.embedding, seen[1].embedding)
+
+
+def test_progress(capsys, monkeypatch):
+    embed(progress=True)
+    assert "descent: 100%" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+    with pytest.raises(ImportError, match="'cli' extra"):
+        embed(progress=True)
+
+
+def many_rows(n):
+    return np.broadcast_to(np.float32(1), (n, 3))
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "error", "message"),
+    [
+        (BLOBS[0], {}, ValueError, r"x must have shape \(rows, columns\)"),
+        (BLOBS[:1], {}, ValueError, "at least 2 row"),
+        ([[1, 2], [3]], {}, ValueError, "rectangular"),
+        ([["a"], ["b"]], {}, TypeError, "x must have a bool, integer or float dtype"),
+        (BLOBS * 1j, {}, TypeError, "complex"),
+        (np.ma.masked_less(BLOBS, 0), {}, ValueError, "masked"),
+        (BLOBS, {"perplexity": 0}, ValueError, "perplexity must be finite and 1 or more"),
+        (BLOBS, {"n_components": 0}, ValueError, "n_components must be 1 or more"),
+        (BLOBS, {"metric": "cos"}, ValueError, "metric must be one of"),
+        (BLOBS, {"method": "fft", "n_components": 4}, ValueError, "1, 2 or 3 dimensions"),
+        (BLOBS, {"dof": 0}, ValueError, "dof must be"),
+        (BLOBS, {"init": np.zeros((120, 2))}, ValueError, "every point in one place"),
+        (BLOBS, {"init": BLOBS}, ValueError, r"init must have shape \(120, 2\)"),
+        (abs(BLOBS @ BLOBS.T), {"init": "pca", "metric": "precomputed"}, ValueError, "needs a table of features"),
+        (BLOBS, {"schedule": tsne.Schedule(iterations=-1)}, ValueError, "iterations must be 0 or more"),
+        (BLOBS, {"schedule": tsne.Schedule(learning_rate=np.nan)}, ValueError, "learning_rate must be finite"),
+        (BLOBS, {"callback": 3}, TypeError, "callback must be callable"),
+        (many_rows(10**8), {}, ValueError, "3,000,000,000 edges, and int32"),
+        (many_rows(200_000), {"method": "exact"}, ValueError, "limited to 100,000 points"),
+        (many_rows(200_000), {"n_components": 4}, ValueError, "use 3 dimensions or fewer"),
+    ],
+)
+def test_bad_input_is_refused(x, options, error, message):
+    with pytest.raises(error, match=f"embed: .*{message}"):
+        embed(x, **options)
+
+
+def test_overflow_is_an_error_not_a_map_of_nan():
+    with pytest.raises(FloatingPointError, match="not finite"):
+        embed(init=BLOBS[:, :2] * 1e3, schedule=tsne.Schedule(early_exaggeration=1e300))

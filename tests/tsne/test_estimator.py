@@ -1,0 +1,44 @@
+import inspect
+
+import numpy as np
+import pytest
+import sklearn.manifold
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import MaxAbsScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from jaxops.tsne import TSNE
+from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, joint
+
+
+@pytest.mark.usefixtures("repeatable")
+@pytest.mark.filterwarnings("ignore:embed. perplexity")
+@parametrize_with_checks([TSNE(perplexity=2, max_iter=20)])
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+def test_takes_every_argument_of_scikit_learns():
+    assert list(inspect.signature(TSNE).parameters) == list(inspect.signature(sklearn.manifold.TSNE).parameters)
+
+
+@pytest.mark.parametrize("metric", ["l2", "chebyshev"])
+def test_in_a_pipeline(metric):
+    model = make_pipeline(MaxAbsScaler(), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier())
+    assert model.fit(BLOBS, LABELS).score(blobs(1), LABELS) > 0.9
+    assert model[1].get_feature_names_out().tolist() == ["tsne0", "tsne1"]
+
+
+def test_three_dimensions_use_scikit_learns_kernel():
+    model = TSNE(3, perplexity=10, max_iter=400, learning_rate=20, random_state=0).fit(BLOBS)
+    p, w = joint(distances(BLOBS), 10, 30), (1 + distances(model.embedding_) ** 2 / 2) ** -1.5
+    np.testing.assert_allclose(model.kl_divergence_, p[p > 0] @ np.log(p[p > 0] / w[p > 0] * w.sum()), rtol=1e-3)
+    assert (model.n_iter_, model.learning_rate_, model.n_features_in_) == (400, 20, 20)
+    assert_intact(model.embedding_)
+
+
+def test_stops_once_the_gradient_is_small(capsys):
+    model = TSNE(perplexity=10, min_grad_norm=1.0, verbose=1).fit(BLOBS)
+    assert model.n_iter_ == 150
+    assert "Iteration 150" in capsys.readouterr().out

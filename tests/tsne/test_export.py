@@ -1,0 +1,100 @@
+"""Every compiled stage lowers for accelerators, with no host callback, no 64-bit floats and precise products."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops import tsne
+from jaxops.tsne import _chunks, _descent, _embed, _graph, _neighbors, _pca, _placement, _shards, _tuning
+from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._search import cells, nearest, sparse
+from jaxops.tsne._shards import Shards
+
+N, K, ONE = 50_000, 30, Shards()
+
+
+def floats(*shape):
+    return jnp.zeros(shape, jnp.float32)
+
+
+def ints(*shape):
+    return jnp.zeros(shape, jnp.int32)
+
+
+def chunks():
+    return _chunks.Chunks(ints(4, 64), ints(4, 16, 64), floats(4, 16, 64))
+
+
+def slab(kernel, operands, **options):
+    static = {"shards": ONE, "kernel": kernel, "blocks": 2, "block": 128, "options": tuple(options.items())}
+    return _shards._slab(0, 0, operands, **static)
+
+
+def approximate_search():
+    index = cells.build(floats(N, 20))
+    found = slab(cells.search, index, budget=2048, k=K, manhattan=False)
+    return found, cells.recall(cells.sample(index, k=K, manhattan=False), found[0])
+
+
+def sparse_search():
+    operands = sparse.Operands(chunks(), floats(N), ints(N + 1), ints(99), floats(99))
+    options = {"window": 8, "columns": 64, "skips_self": True, "centered_over": 64}
+    return slab(sparse.among_all, operands, k=K, manhattan=False, **options)
+
+
+def descent(method, dimensions):
+    y, schedule = floats(N, dimensions), _descent.as_operand(tsne.Schedule())
+    operands = chunks(), _descent.mobility(chunks(), y, shards=ONE), _descent.State.at(y), 5, schedule
+    state = _descent.advance(*operands, repulsion=Repulsion(method, 1.0, 0.5), shards=ONE)
+    return _descent.divergence(chunks(), state.y, state.z, dof=1.0, shards=ONE)
+
+
+def placement():
+    operands = floats(N, 2), _placement.field_for(floats(N, 2)), floats(256, 15), ints(256, 15)
+    return slab(_placement.place, operands, power=1, perplexity=5.0, dof=1.0, angle=0.5, exaggeration=1.5)
+
+
+def loss_gradient():
+    def loss(x, y):
+        return tsne.kl_divergence(tsne.affinities(x, 10, neighbors=ints(N, K)), y, method="exact")
+
+    return jax.grad(loss, (0, 1))(floats(N, 20), floats(N, 2))
+
+
+def barnes_ops():
+    def forces(values, y):
+        return jaxops.barnes_edge_forces(*jaxops.barnes_symmetrized(ints(9), ints(20), values), y).sum()
+
+    y = floats(8, 2)
+    rest = jaxops.barnes_row_count(ints(9), ints(20)), jaxops.barnes_gains(y, y, y), jaxops.cell_contains(y, y, y)
+    return jax.value_and_grad(forces, (0, 1))(floats(20), y), rest
+
+
+STAGES = {
+    "barnes ops": barnes_ops,
+    "pca": lambda: _embed._scaled(_pca.project(floats(N, 20), _pca.axes(floats(N, 20), 2)), floats(N, 2)),
+    "sparse pca": lambda: _pca._axes(chunks(), floats(64, 12), N, 2, True),
+    "exact search": lambda: slab(nearest.among_all, (floats(N, 20), None), k=K, manhattan=False),
+    "approximate search": approximate_search,
+    "sparse search": sparse_search,
+    "precomputed": lambda: _neighbors._smallest_in_rows(floats(999, 999), K, False),
+    "graph": lambda: _graph.build(floats(N, K), ints(N, K), N, 1, (10.0,), ONE),
+    "grid and tree descent": partial(descent, "fft", 2),
+    "exact descent": partial(descent, "exact", 4),
+    "placement": placement,
+    "loss gradient": loss_gradient,
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_lowers_for_accelerators(stage):
+    with _tuning.using(_tuning.ACCELERATOR):
+        module = jax.export.export(jax.jit(STAGES[stage]), platforms=("cuda", "rocm", "tpu"))().mlir_module()
+    assert "stablehlo.while" in module or "top_k" in module
+    assert not re.search(r"custom_call @\w*callback|[x<]f64>", module)
+    products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
+    assert all("HIGHEST" in line for line in products)

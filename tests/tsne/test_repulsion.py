@@ -1,0 +1,57 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxops.tsne import _tuning
+from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._shards import Shards
+from tests.tsne import support
+from tests.tsne.support import clumps, relative_error
+
+N = 1500
+evaluate = jax.jit(lambda repulsion, y: repulsion(y, Shards()), static_argnums=0)
+
+
+def assert_close(repulsion, y, tolerance):
+    (z, force), (true_z, true_force) = evaluate(repulsion, y), support.repulsion(y, repulsion.dof)
+    assert abs(z / true_z - 1) < tolerance / 2
+    assert relative_error(force, true_force) < tolerance
+
+
+@pytest.mark.parametrize(("dimensions", "dof"), [(1, 0.3), (2, 1.0), (2, 100.0), (3, 1.5)])
+@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
+def test_force_error_against_the_exact_sum(method, tolerance, dimensions, dof):
+    repulsion = Repulsion(method, dof, 0.5, reach=20 if dimensions == 3 else 80)
+    for seed, scale in enumerate([1e-4, 0.5, 7] if dimensions == 3 else [1e-4, 0.5, 7, 28]):
+        assert_close(repulsion, clumps(N, dimensions, scale, seed), tolerance)
+
+
+def test_an_angle_of_zero_is_exact():
+    assert_close(Repulsion("barnes_hut", 1.0, 0.0), clumps(300, 2, 10), 1e-4)
+
+
+def test_a_stray_point_bounds_the_grid_and_keeps_the_forces():
+    y, repulsion = clumps(N, 2, 20), Repulsion("fft", 1.0, 0.5)
+    y[5] = 1e4
+    assert_close(repulsion, y, 0.025)
+    assert evaluate.lower(repulsion, y).compile().memory_analysis().temp_size_in_bytes < 2**30
+
+
+def test_duplicates_in_the_tree():
+    y = clumps(N, 2, 10)
+    y[:1000] = y[0]
+    assert_close(Repulsion("barnes_hut", 1.0, 0.5, reach=80), y, 0.025)
+
+
+@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("barnes_hut", 0.03)])
+def test_the_other_backends_blocks(method, tolerance):
+    other = _tuning.ACCELERATOR if _tuning.current() == _tuning.CPU else _tuning.CPU
+    with _tuning.using(other):
+        assert_close(Repulsion(method, 1.0, 0.5), clumps(N, 2, 20), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("shape", "method"), [((500, 2), "exact"), ((10**5, 1), "fft"), ((10**5, 3), "barnes_hut"), ((50_000, 4), "exact")]
+)
+def test_automatic_choice(shape, method):
+    assert Repulsion.choose("embed", "auto", shape, 1.0, 0.5).method == method
