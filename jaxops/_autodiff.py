@@ -111,7 +111,7 @@ def _jvp_from_vjp(function: Callable[..., Array], primals: Sequence[Array], tang
     return out, _pushforward_p.bind(
         *residuals,
         *(tangents[i] for i in moving),
-        pullback=lambda residuals, grad: tree.unflatten(residuals)(grad),
+        pullback=lambda residuals, grad: jax.tree.unflatten(tree, residuals)(grad),
         num_residuals=len(residuals),
         out_type=jax.typeof(out),
     )

@@ -9,7 +9,7 @@ import operator
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -156,7 +156,7 @@ def as_static(op: str, name: str, value: Any) -> Any:
 
 def as_int(op: str, name: str, value: Any) -> int:
     if jax.export.is_symbolic_dim(value):
-        return value
+        return cast(int, value)
     value = as_static(op, name, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}")

@@ -51,7 +51,7 @@ class Product(NamedTuple):
 
     def value(self) -> Array:
         zero, infinite = self.zeros > 0, self.infinities > 0
-        special = jnp.where(zero, jnp.where(infinite, jnp.nan, 0), jnp.inf)
+        special = jnp.where(zero, jnp.where(infinite, jnp.nan, jnp.zeros_like(self.mantissa)), jnp.inf)
         return jnp.where(zero | infinite, self.mantissa * special, floats.join(self.mantissa, self.exponent))
 
 

@@ -88,11 +88,12 @@ def _unsorted_segments(call: Call) -> list[Array]:
 
 
 def _scatters() -> Iterator[Entry]:
-    synonyms = {f"scatter_{kind}": (f"Scatter{kind.title()}",) for kind in ("add", "sub", "mul", "div", "max", "min")}
-    synonyms |= {"scatter_upd": ("ScatterUpdate",), "scatter_nd_add": (), "scatter_nd_sub": (), "scatter_nd_update": ()}
-    for name, also in synonyms.items():
-        inputs = "x, indices, updates"
-        yield from Entry(name, getattr(scatter, name), _scatter, inputs, _SCATTER_ARGUMENTS, also, NUMERIC).with_bp()
+    for kind in ("add", "sub", "mul", "div", "max", "min", "upd", "nd_add", "nd_sub", "nd_update"):
+        name, inputs = f"scatter_{kind}", "x, indices, updates"
+        synonyms = () if "nd_" in kind else ("ScatterUpdate" if kind == "upd" else f"Scatter{kind.title()}",)
+        yield from Entry(
+            name, getattr(scatter, name), _scatter, inputs, _SCATTER_ARGUMENTS, synonyms, NUMERIC
+        ).with_bp()
 
 
 def _segments() -> Iterator[Entry]:

@@ -49,12 +49,13 @@ def _plan_into_zeros(op: str, indices: Array, updates: Array, *, shape: Any) -> 
 
 
 def _scale(name: str, *, divide: bool) -> Op:
-    kernel, rule = (partial(f, divide=divide) for f in (forward.scatter_scale, backward.scatter_scale_bp))
+    kernel, rule = partial(forward.scatter_scale, divide=divide), partial(backward.scatter_scale_bp, divide=divide)
     return Op(name, _plan, kernel, rule, NUMERIC)
 
 
 def _extreme(name: str, *, largest: bool) -> Op:
-    kernel, rule = (partial(f, largest=largest) for f in (forward.scatter_extreme, backward.scatter_extreme_bp))
+    kernel = partial(forward.scatter_extreme, largest=largest)
+    rule = partial(backward.scatter_extreme_bp, largest=largest)
     return Op(name, _plan, kernel, rule, uses_output=True)
 
 

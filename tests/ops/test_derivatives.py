@@ -70,11 +70,8 @@ def test_grad_runs_the_rule(record):
 
 @for_each(DIFFERENTIABLE)
 def test_the_gradient_checker_passes_it_at_ties_and_zeros(record):
-    def finite(x):
-        out = record.op(*record.at(x))
-        return jnp.where(jnp.isneginf(out), 0, out)
-
-    jaxops.assert_gradients(finite, jnp.asarray(record.point), probe=True)
+    finite = {"fill_value": 0} if record.name == "segment_logsumexp" else {}
+    jaxops.assert_gradients(lambda x: record.op(*record.at(x), **finite), jnp.asarray(record.point), probe=True)
 
 
 @pytest.mark.parametrize("name", ["reduce_prod", "cumprod", "segment_prod"])
