@@ -34,7 +34,7 @@ class _Batch(NamedTuple):
     @classmethod
     def of(cls, images: np.ndarray, digits: np.ndarray) -> "_Batch":
         image, pixel = np.nonzero(images)
-        return cls(image, pixel, np.float32(images[image, pixel, None] / images.max()), digits)
+        return cls(image, pixel, (images[image, pixel, None] / images.max()).astype(np.float32), digits)
 
 
 def run(args: Namespace) -> None:

@@ -1,6 +1,7 @@
 """`jaxops ops`: lists the op table, or describes one op."""
 
 import inspect
+import re
 import shutil
 import sys
 from argparse import Namespace
@@ -37,13 +38,14 @@ def _description(name: str) -> str:
         raise ValueError(str(error).replace("list_ops()", "'jaxops ops'")) from error
     signature = inspect.signature(entry.function)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
+    parameters = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(inspect.Signature(bare)))
     rule = f"{entry.name}_bp"
     facts = {
         "synonyms": ", ".join(entry.synonyms),
         "inputs": entry.inputs,
         "arguments": entry.arguments,
         "gradient": rule if rule in table.list_ops() else "",
-        "function": f"jaxops.{entry.function.__name__}{inspect.Signature(bare)}",
+        "function": f"jaxops.{entry.function.__name__}{parameters}",
     }
     rows = [f"  {key:<10} {value}" for key, value in facts.items() if value]
     return "\n".join([entry.name, *rows, "", inspect.getdoc(entry.function) or ""])

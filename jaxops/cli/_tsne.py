@@ -124,7 +124,7 @@ def _table(args: Namespace, fitted: Context | None = None) -> Table:
     table = _read.read_table(args.file, options)
     if args.label_file is not None:
         table = dataclasses.replace(table, labels=_read.read_labels(args.label_file, table.x.shape[0], options))
-        log.info(f"label: taken from {args.label_file} instead")
+        log.info(f"label: from {args.label_file}")
     return table
 
 

@@ -48,6 +48,8 @@ def test_an_archives_vectors_are_ids_and_labels(read):
     names = [f"é{i}" for i in range(12)]
     table = read(saved(np.savez, X=X, y=CLASSES[:, None], names=np.char.encode(names), note="unused"))
     assert (table.ids, table.labels) == (("names", names), ("y", list("012" * 4)))
+    with pytest.raises(ValueError, match="--keep cannot add column 'y'"):
+        read(saved(np.savez, X=X, y=CLASSES), keep=["y"])
 
 
 def test_one_of_several_tables_must_be_chosen(read):

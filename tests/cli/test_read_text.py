@@ -152,9 +152,14 @@ def test_a_header_of_numbers_is_not_data(read, header):
     np.testing.assert_array_equal(read(lines([header, *noise(12, 8)])).x, noise(12, 8))
 
 
-def test_a_first_row_that_may_be_a_header_is_asked_about(read):
+def test_a_header_of_numbers_over_whole_numbers_is_known_by_its_word(read):
+    assert read("0,1,colour\n" + "3,5,red\n4,2,green\n" * 5).labels.name == "colour"
+
+
+@pytest.mark.parametrize("first", [np.geomspace(400, 700, 8), [7157, 1956, 672, 4609, 5290, 12, 99, 3]], ids=str)
+def test_a_first_row_that_may_be_a_header_is_asked_about(read, first):
     with pytest.raises(ValueError, match=r"line 1 could be data or .* --header or --no-header"):
-        read(lines([np.geomspace(400, 700, 8), *noise(12, 8)]))
+        read(lines([first, *noise(12, 8)]))
 
 
 def test_the_decimal_mark_may_first_show_far_down(read):

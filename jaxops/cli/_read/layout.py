@@ -187,20 +187,35 @@ def _is_header_of_numbers(head: list[Row], numeric: list[int], options: Options)
     def is_ordered(row: Row) -> bool:
         return abs(np.sign(np.diff(values(row))).sum()) == len(values(row)) - 1
 
-    names, steps = values(first), np.diff(values(first))
-    if len(names) < 2 or not is_ordered(first):
+    names, steps, following = values(first), np.diff(values(first)), rest[:10]
+    if len(names) < 2 or not rest:
         return False
-    counts_up = (steps == 1).all() and all(cell.strip().isdigit() for cell in first.cells if numbers.is_number(cell))
-    if counts_up and any((values(row) % 1).any() for row in rest[:5]):
+    are_whole = all(cell.strip().isdigit() for cell in first.cells if numbers.is_number(cell))
+    counts_up = are_whole and (steps == 1).all()
+    with_fractions = sum(bool((values(row) % 1).any()) for row in following)
+    is_alone_ordered = is_ordered(first) and 2 * sum(map(is_ordered, following)) < len(following)
+    names_a_class = any(_is_odd_one_out(i, first, rest) for i in range(len(first.cells)) if i not in numeric)
+    lacks_corner = not first.cells[0].strip() and all(row.cells[0].strip() for row in rest)
+    if (
+        (counts_up and (with_fractions or names_a_class))
+        or (lacks_corner and is_ordered(first))
+        or (is_alone_ordered and len(names) >= 6 and np.allclose(steps, steps[0]))
+    ):
         return True
-    if not first.cells[0].strip() and all(row.cells[0].strip() for row in rest):
-        return True
-    is_unusual = 2 * sum(map(is_ordered, rest[:10])) < len(rest[:10])
-    if is_unusual and len(names) >= 6 and np.allclose(steps, steps[0]):
-        return True
-    if is_unusual and (len(names) >= 8 or (counts_up and len(names) >= 3)):
+    if (
+        (is_alone_ordered and len(names) >= (3 if counts_up else 8))
+        or (are_whole and with_fractions == 10 and len(set(names)) == len(names) >= 4)
+        or names_a_class
+    ):
         raise ValueError(f"line {first.line} could be data or columns that are named by numbers; {_HEADER_FLAGS}")
     return False
+
+
+def _is_odd_one_out(column: int, first: Row, rest: list[Row]) -> bool:
+    """Whether the first row has a word of its own in a column where every other word repeats."""
+    counts = collections.Counter(row.cells[column].strip() for row in rest if column < len(row.cells))
+    word = first.cells[column].strip()
+    return bool(word) and word not in counts and len(rest) >= 10 and min(counts.values(), default=0) > 1
 
 
 def _after_titles(above: list[Row], width: int) -> int:

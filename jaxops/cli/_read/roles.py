@@ -109,6 +109,8 @@ def assign(columns: Columns, options: Options) -> Table:
     given = chosen(names, columns.named, options)
     features = [i for i in range(len(names)) if i not in texts]
     is_fixed = columns.named and bool(options.features)
+    if apart := [i for i in given.keep if i in texts]:
+        raise ValueError(f"--keep cannot add {_columns(names, apart)} to the table, which is another array")
 
     def spelled(i: int) -> list[str]:
         return [f"{value:.15g}" for value in x[:, features.index(i)].tolist()]
@@ -133,7 +135,8 @@ def assign(columns: Columns, options: Options) -> Table:
 
     log.info(f"features: {count(x.shape[0], 'row')} of {_columns(names, used, counted=True)}")
     log.info(f"id: {'none' if id_ is None else _columns(names, [id_])}")
-    log.info(f"label: {'none' if label is None else _columns(names, [label])}")
+    unlabelled = "none" if columns.named else "none; --label 1 would take the first column, --label -1 the last"
+    log.info(f"label: {unlabelled if label is None else _columns(names, [label])}")
     if given.drop:
         log.info(f"dropped: {_columns(names, given.drop)}")
     _report_unused([i for i in sorted(texts) if i not in (label, id_, *given.drop)], names, texts)
@@ -169,7 +172,8 @@ def _judge_whole_numbers(x: Any, features: list[int], names: list[str], keep: li
     head = x[:1000]
     whole = np.flatnonzero((head == np.round(head)).all(0)) if x.dtype.kind == "f" else np.arange(x.shape[1])
     all_differ = (np.diff(np.sort(head[:, whole], axis=0), axis=0) != 0).all(0)
-    counters, suspects = [], []
+    counters: list[int] = []
+    suspects: list[int] = []
     for at in whole[all_differ]:
         values = np.unique(x[:, at]).astype(float)
         if features[at] not in keep and len(values) == len(x) and not (values % 1).any():
