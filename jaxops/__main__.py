@@ -1,8 +1,6 @@
 """`python -m jaxops` is the `jaxops` command."""
 
-import sys
-
-from jaxops.cli import main
+from jaxops.cli._main import launch
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch()

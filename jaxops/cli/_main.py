@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from jaxops.cli import _messages, _parser
 from jaxops.cli._messages import log
@@ -37,6 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             log.error(str(error))
             return 1
     return 0
+
+
+def launch() -> NoReturn:
+    """Run the command as the whole process."""
+    status = main()
+    if status - 128 in (signal.SIGINT, signal.SIGTERM):
+        # XLA may still be compiling in a thread, which would crash as Python shuts down. Dying of the signal skips
+        # that, and also tells a calling shell to stop its loop.
+        signal.signal(status - 128, signal.SIG_DFL)
+        signal.raise_signal(status - 128)
+    sys.exit(status)
 
 
 class _Terminated(KeyboardInterrupt):

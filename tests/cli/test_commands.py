@@ -1,6 +1,7 @@
 """The entry point, `jaxops ops` and `jaxops demo`."""
 
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,15 @@ def test_help_and_early_errors_wait_for_no_slow_import(line, status, said, slow)
     assert said in done.stdout + done.stderr
     assert "argparse" in imported
     assert not slow & imported
+
+
+def test_a_signal_ends_the_process_with_one_line_and_that_signal():
+    command = [sys.executable, "-m", "jaxops", "tsne", "-", "-o", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
+        process.stdin.write(b"1,2\n" * 2**19)  # more than a pipe holds, so it returns once the command is reading
+        process.terminate()
+        _, err = process.communicate()
+    assert (process.returncode, err) == (-signal.SIGTERM, b"jaxops: error: interrupted\n")
 
 
 def test_the_manual_has_every_flag_and_no_other(capsys):

@@ -32,13 +32,13 @@ def read(data: bytes, options: Options) -> Columns:
     blocks, lines = [], []
     for block in _blocks(layout.rows(data, found.separator, found.head[0].line - 1), width):
         for i, cells in texts.items():
+            _check_quotes(block, i, found.separator, len(converter.columns))
             cells += [_cleaned(row.cells[i]) for row in block]
         blocks.append(converter(block))
         lines += [row.line for row in block]
     x = np.concatenate(blocks)
 
     for i, cells in texts.items():
-        _check_quotes(cells, lines, found.separator, width, x.shape[1])
         if converter.mark == "," and roles.are_decimals(names[i], cells, options):
             cells[:] = [numbers.plain(cell, ",") or cell for cell in cells]
     if _ends_in_summary(x, texts):
@@ -124,12 +124,12 @@ class _Converter:
         return f"{self._place(block, at)}: {fault}; {remedy}"
 
 
-def _check_quotes(cells: list[str], lines: list[int], separator: str, width: int, features: int) -> None:
+def _check_quotes(block: list[Row], column: int, separator: str, features: int) -> None:
     """Two stray quotation marks make the rows between them one cell, in a row that has the right length."""
-    for cell, line in zip(cells, lines, strict=True):
-        if "\n" in cell:
-            pieces = re.split(f"[\n{re.escape(separator)}]", cell)
-            if len(pieces) > width and sum(map(numbers.is_number, pieces)) >= max(features, 1):
+    for line, cells in block:
+        if "\n" in cells[column]:
+            pieces = re.split(f"[\n{re.escape(separator)}]", cells[column])
+            if len(pieces) > len(cells) and sum(map(numbers.is_number, pieces)) >= max(features, 1):
                 raise ValueError(f'line {line} has a stray quotation mark that swallows the next row; write it as """"')
 
 
