@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from jaxops.cli import _messages, _parser
 from jaxops.cli._messages import log
@@ -19,14 +19,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser.parse(argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    with _messages.on_stderr(args.quiet), _terminable():
+    with _messages.on_stderr(args.quiet), _interruptible():
         try:
             # Imported only now, so that help and usage errors wait for neither NumPy nor JAX.
             importlib.import_module(f"jaxops.cli._{args.command}").run(args)
             sys.stdout.flush()
         except KeyboardInterrupt as interrupt:
             log.error("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
-            return 128 + (signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT)
+            return 128 + _signal_of(interrupt)
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -55,14 +55,28 @@ class _Terminated(KeyboardInterrupt):
     pass
 
 
+def _signal_of(interrupt: KeyboardInterrupt) -> int:
+    return signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
+
+
 @contextlib.contextmanager
-def _terminable() -> Iterator[None]:
-    """Treat SIGTERM, with which schedulers end a job, as Ctrl-C: the run is saved and no partial file is left."""
+def _interruptible() -> Iterator[None]:
+    """Treat SIGTERM, with which schedulers end a job, as Ctrl-C, and let neither get lost."""
+    usual_hook = sys.unraisablehook
 
     def stop(*_: object) -> None:
         raise _Terminated
 
+    def send_again(lost: Any) -> None:
+        # Python drops an exception that is raised inside a garbage collector's callback, and JAX has one.
+        if isinstance(lost.exc_value, KeyboardInterrupt):
+            threading.Timer(0.05, signal.raise_signal, [_signal_of(lost.exc_value)]).start()
+        else:
+            usual_hook(lost)
+
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+            stack.callback(setattr, sys, "unraisablehook", usual_hook)
+            sys.unraisablehook = send_again
         yield

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -42,6 +43,21 @@ def test_a_signal_ends_the_process_with_one_line_and_that_signal():
         process.terminate()
         _, err = process.communicate()
     assert (process.returncode, err) == (-signal.SIGTERM, b"jaxops: error: interrupted\n")
+
+
+def test_a_signal_that_lands_in_a_finaliser_is_not_lost(monkeypatch, capsys):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def work(args):
+        Garbage()
+        for _ in range(1000):
+            time.sleep(0.01)
+
+    monkeypatch.setattr("jaxops.cli._ops.run", work)
+    assert main(["ops"]) == 128 + signal.SIGTERM
+    assert capsys.readouterr().err == "jaxops: error: interrupted\n"
 
 
 def test_the_manual_has_every_flag_and_no_other(capsys):
