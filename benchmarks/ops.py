@@ -3,7 +3,7 @@
     python benchmarks/ops.py [--elements N [N ...]] [--only REGEX] [--seconds S]
 
 The contenders take turns and the median counts. Ratios are jaxops over the other, so below 1 is better. On a GPU each
-op also shows its share of the measured memory bandwidth: the bytes that it must read and write, over its time.
+op also shows its share of the measured memory bandwidth: the bytes of its arguments and results, over its time.
 """
 
 import argparse
@@ -31,7 +31,7 @@ QUEUE = 1 if ON_CPU else 10
 
 
 class Timing(NamedTuple):
-    """Seconds for jaxops, plain JAX and PyTorch, the bytes that any of them must move, and XLA's temporary bytes."""
+    """Seconds for jaxops, plain JAX and PyTorch, the bytes of arguments and results, and XLA's temporary bytes."""
 
     ours: float
     plain: float

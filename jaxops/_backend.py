@@ -22,8 +22,8 @@ class Tuning:
     Attributes:
         branch_reductions: Try the plain form of a reduction and repeat it carefully only if it left the float range.
             On an accelerator a branch waits for the host, while the careful form costs little more than its loads.
-        branch_scatters: The same for products by index, whose careful form is several scatters.
         scales_side_by_side: Sum squares at every scale in one pass, rather than again at the one that is needed.
+        subtract_by_adding: Scatter the negated updates; a GPU has an atomic addition but no atomic subtraction.
         max_drops_nan: XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for.
         fuse_counts: Count along the last axis with a variadic reduce, the only long reduction that XLA's CPU compiler
             fuses with the comparison before it.
@@ -31,47 +31,43 @@ class Tuning:
         unrolled_copies: Up to how many tiles are added one by one; XLA's CPU library sums a few large ones slowly.
         product_block: How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
         scan_block: How many steps of a scan are unrolled into one elementwise pass.
-        blocked_cumsum: Add up blocks as `cumprod` multiplies them, rather than by XLA's own scan.
         sequential_carries: Pass a running product from block to block in a loop, rather than through a tree.
     """
 
     branch_reductions: bool
-    branch_scatters: bool
     scales_side_by_side: bool
+    subtract_by_adding: bool
     max_drops_nan: bool
     fuse_counts: bool
     two_pass_argmax: bool
     unrolled_copies: int
     product_block: int
     scan_block: int
-    blocked_cumsum: bool
     sequential_carries: bool
 
 
 CPU = Tuning(
     branch_reductions=True,
-    branch_scatters=True,
     scales_side_by_side=False,
+    subtract_by_adding=False,
     max_drops_nan=True,
     fuse_counts=True,
     two_pass_argmax=True,
     unrolled_copies=32,
     product_block=32,
     scan_block=8,
-    blocked_cumsum=True,
     sequential_carries=True,
 )
 ACCELERATOR = Tuning(
     branch_reductions=False,
-    branch_scatters=True,
     scales_side_by_side=True,
+    subtract_by_adding=True,
     max_drops_nan=False,
     fuse_counts=False,
     two_pass_argmax=False,
     unrolled_copies=0,
     product_block=128,
     scan_block=8,
-    blocked_cumsum=False,
     sequential_carries=False,
 )
 
@@ -92,10 +88,13 @@ def tuned(function: Callable[[Tuning], T]) -> T:
 
 
 def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, scatters: bool = False) -> T:
-    """Return `careful()`; or, where a branch pays and `safe` holds everywhere, the equal but cheaper `plain()`."""
+    """Return `careful()`; or, where a branch pays and `safe` holds everywhere, the equal but cheaper `plain()`.
+
+    A branch pays on every backend if the careful form takes several `scatters`.
+    """
 
     def allowed(tuning: Tuning) -> Array:
-        return jnp.asarray(tuning.branch_scatters if scatters else tuning.branch_reductions)
+        return jnp.asarray(scatters or tuning.branch_reductions)
 
     # Where branching is not allowed the predicate is a constant, and XLA keeps only the careful form.
     return lax.cond(tuned(allowed) & _everywhere(safe), plain, careful)

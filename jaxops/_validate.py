@@ -134,9 +134,14 @@ def narrow_indices(indices: Any) -> Any:
     return indices
 
 
+PLAIN_OPTIONS = frozenset({type(None), bool, int, float, str})  # hashable as they are
+
+
 def as_static(op: str, name: str, value: Any) -> Any:
     """Return an option as a hashable Python value; lists and concrete arrays become tuples."""
-    if value is None or isinstance(value, int | str):
+    if type(value) in PLAIN_OPTIONS:
+        return value
+    if type(value) is tuple and PLAIN_OPTIONS.issuperset(map(type, value)):
         return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(

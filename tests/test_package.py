@@ -12,6 +12,7 @@ import jaxops
 
 ROOT = Path(jaxops.__file__).parent
 LAYERS = [
+    "_files",
     "_validate",
     "_backend",
     "_autodiff",
@@ -43,7 +44,9 @@ def _imports(path):
 def test_each_layer_imports_only_from_those_above_it():
     for path in ROOT.rglob("*.py"):
         layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        allowed = [*LAYERS[:4], layer] if layer == "gradcheck" else LAYERS[: LAYERS.index(layer) + 1]
+        allowed = (
+            [*LAYERS[: LAYERS.index("forward")], layer] if layer == "gradcheck" else LAYERS[: LAYERS.index(layer) + 1]
+        )
         for name in _imports(path):
             package, second, *_ = [*name.split("."), "__init__"]
             if package == "jaxops":

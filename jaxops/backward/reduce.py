@@ -5,13 +5,11 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _backend
 from jaxops._autodiff import with_derivatives_of
 from jaxops.backward.product import others_over_axes
 from jaxops.backward.ties import reaches, tie_weight
-from jaxops.forward import floats, product
+from jaxops.forward import product
 from jaxops.forward import reduce as forward
-from jaxops.forward.product import Product
 from jaxops.forward.reduce import Axes
 
 
@@ -37,12 +35,7 @@ def reduce_extreme_bp(x: Array, grad: Array, *, axes: Axes, largest: bool, absol
 
 def reduce_prod_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
     def others(x: Array) -> Array:
-        plain = x.prod(axes, keepdims=True)
-        return _backend.shortcut(
-            floats.is_normal(plain),
-            lambda: plain / x,
-            lambda: product.over_axes(x, axes).without(Product.of(x)).value(),
-        )
+        return product.over_axes(x, axes).without_each(x)
 
     return grad * with_derivatives_of(partial(others_over_axes, axes=axes), others)(x) if x.size else x
 

@@ -46,6 +46,19 @@ class Product(NamedTuple):
         """The quotient: a zero below counts as an infinity above, and the reverse."""
         return self.without(divisor._replace(zeros=-divisor.infinities, infinities=-divisor.zeros))
 
+    def without_each(self, x: Array) -> Array:
+        """`without(Product.of(x)).value()` where many `x` share one product, at about the cost of a division each."""
+        limit = -jnp.finfo(x.dtype).minexp - 1
+        # Dividing this much of the product by any float leaves the range only if the whole quotient does.
+        head = jnp.clip(self.exponent, -limit, limit)
+        tail = jnp.clip(jnp.where(self.zeros + self.infinities > 0, 0, self.exponent - head), -2 * limit, 2 * limit)
+        half = jnp.floor(tail / 2)
+        others = self._replace(exponent=head).value() / x * floats.power_of_two(half) * floats.power_of_two(tail - half)
+        for special, found in ((0, x == 0), (jnp.inf, jnp.isinf(x)), (jnp.nan, jnp.isnan(x))):
+            rest = self.without(Product.of(jnp.asarray(special, x.dtype))).value()
+            others = jnp.where(found, rest * jnp.copysign(1, x), others)
+        return others
+
     def at(self, coordinates: Array) -> "Product":
         return Product(*(indexing.take(part, coordinates) for part in self))
 
@@ -55,23 +68,39 @@ class Product(NamedTuple):
         return jnp.where(zero | infinite, self.mantissa * special, floats.join(self.mantissa, self.exponent))
 
 
+def _first_blocks(x: Array, axis: int, size: int) -> Product:
+    """The product of each block along `axis`. Few factors seldom leave the range, so usually only zeros need care."""
+    factors = blocks.cut(x, axis, size, 1)
+    plain = jnp.where(factors == 0, jnp.copysign(1, factors), factors).prod(axis + 1)
+
+    def count(whole: Array) -> Array:
+        return floats.sum_of_few(whole.astype(x.dtype), axis + 1).squeeze(axis + 1)
+
+    def careful() -> Product:
+        mantissas, *parts = Product.of(factors)
+        return Product(mantissas.prod(axis + 1), *map(count, parts)).normalised()
+
+    return _backend.shortcut(
+        floats.is_normal(plain), lambda: Product.of(plain)._replace(zeros=count(factors == 0)), careful
+    )
+
+
 def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
     """The product of each slice of floats, with the axes kept at size 1."""
+    plain, long = x.prod(axes, keepdims=True), [axis for axis in reversed(axes) if x.shape[axis] > 1]
+    if not (long and x.size):
+        return Product.of(plain)
 
     def by_blocks(tuning: _backend.Tuning) -> Product:
-        total, size = Product.of(x), tuning.product_block
-        for axis in reversed(axes):
+        size = tuning.product_block
+        total = _first_blocks(x, long[0], size)
+        for axis in long:
             while total.mantissa.shape[axis] > 1:
-                if total.mantissa.shape == x.shape:  # cut before splitting, so that no part is stored at full size
-                    mantissas, *parts = Product.of(blocks.cut(x, axis, size, 1))
-                    sums = [floats.sum_of_few(part, axis + 1).squeeze(axis + 1) for part in parts]
-                else:
-                    mantissas = blocks.cut(total.mantissa, axis, size, 1)
-                    sums = [blocks.cut(part, axis, size, 0).sum(axis + 1) for part in total[1:]]
-                total = Product(mantissas.prod(axis + 1), *sums).normalised()
+                sums = (blocks.cut(part, axis, size, 0).sum(axis + 1) for part in total[1:])
+                total = Product(blocks.cut(total.mantissa, axis, size, 1).prod(axis + 1), *sums).normalised()
         return total
 
-    return _backend.tuned(by_blocks)
+    return _backend.shortcut(floats.is_normal(plain), lambda: Product.of(plain), lambda: _backend.tuned(by_blocks))
 
 
 def plain_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxops import _backend
 from jaxops._autodiff import is_float, with_derivatives_of
-from jaxops.forward import floats, product
+from jaxops.forward import product
 
 Axes = tuple[int, ...]
 
@@ -111,10 +111,7 @@ def arg_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array
 
 
 def reduce_prod(x: Array, *, axes: Axes) -> Array:
-    plain = x.prod(axes, dtype=x.dtype, keepdims=True)
-    if not (is_float(x) and x.size):
-        return plain
-    return _backend.shortcut(floats.is_normal(plain), lambda: plain, lambda: product.over_axes(x, axes).value())
+    return product.over_axes(x, axes).value() if is_float(x) else x.prod(axes, dtype=x.dtype, keepdims=True)
 
 
 class Moments(NamedTuple):

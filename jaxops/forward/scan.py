@@ -56,7 +56,7 @@ def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
         return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
 
     def run(tuning: _backend.Tuning) -> Array:
-        if not tuning.blocked_cumsum or x.shape[axis] <= tuning.scan_block:
+        if x.shape[axis] <= tuning.scan_block:
             return plain(x, exclusive)
         cut = blocks.cut(x, axis, tuning.scan_block, 0)
         entering = plain(cut.sum(axis + 1, dtype=x.dtype, keepdims=True), exclusive=True)

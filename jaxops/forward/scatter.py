@@ -16,7 +16,12 @@ def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
 
 
 def scatter_sub(x: Array, coordinates: Array, updates: Array) -> Array:
-    return indexing.put(lax.scatter_sub, x, coordinates, updates)
+    def run(tuning: _backend.Tuning) -> Array:
+        if tuning.subtract_by_adding:
+            return scatter_add(x, coordinates, -updates)
+        return indexing.put(lax.scatter_sub, x, coordinates, updates)
+
+    return _backend.tuned(run)
 
 
 def scatter_nd(coordinates: Array, updates: Array, *, shape: tuple[int, ...]) -> Array:

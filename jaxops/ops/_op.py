@@ -101,11 +101,15 @@ class Op:
         self, name: str, compiled: Any, dtypes: validate.Dtypes, given: Sequence[Any], options: Any, check: bool
     ) -> Any:
         """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
-        arrays = [
-            validate.as_indices(name, argument, x) if i == self._index else validate.as_array(name, argument, x, dtypes)
-            for i, (argument, x) in enumerate(zip((*self.arguments, "grad"), given, strict=False))
-        ]
-        static = tuple([(key, validate.as_static(name, key, value)) for key, value in options.items()])
+        arrays = list(given)
+        for i, x in enumerate(given):
+            if i == self._index:
+                arrays[i] = validate.as_indices(name, self.arguments[i], x)
+            elif not (isinstance(x, Array) and x.dtype in dtypes.members):
+                arrays[i] = validate.as_array(name, (*self.arguments, "grad")[i], x, dtypes)
+        static = tuple(options.items())
+        if not validate.PLAIN_OPTIONS.issuperset(map(type, options.values())):
+            static = tuple((key, validate.as_static(name, key, value)) for key, value in static)
         if (i := self._index) is not None:
             if check or validate.is_checking():
                 bounds = self.plan(name, *arrays[: len(self.arguments)], **dict(static)).bounds

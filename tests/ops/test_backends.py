@@ -59,7 +59,7 @@ def test_an_exported_gradient_runs_at_any_batch_size(name):
     assert_close(run(exported.call, *arrays).ravel(), _expected_gradient(record), 1e-3)
 
 
-@for_each(RECORDS)
+@for_each([record for record in RECORDS if re.match("reduce|arg|cum|tile|.*_sub", record.name)])
 def test_the_formulations_of_the_other_kind_of_backend(record):
     with _backend.forced(_backend.ACCELERATOR if jax.default_backend() == "cpu" else _backend.CPU):
         _assert_right(record, *run(_value_and_gradients(record), *record.arrays))

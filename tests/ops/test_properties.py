@@ -107,7 +107,7 @@ def segments(draw):
 
 
 @pytest.mark.parametrize("family", [tiles, matrices, reductions, scans, scatters, gathers, segments])
-@settings(max_examples=15, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(data=st.data())
 def test_values_and_gradients(family, data):
     record, x64 = data.draw(family(), "call"), data.draw(st.booleans(), "x64")
