@@ -12,9 +12,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import numpy as np
-
 import data
+import numpy as np
 
 
 def with_jaxops(dimensions):

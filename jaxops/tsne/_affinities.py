@@ -185,6 +185,7 @@ def build(source: Source, search: str, shards: Shards, report: _search.Report = 
         found = _search.search(source.points, space, source.k, search, _RECALL, shards, report)
     elif shards.mesh is not None:
         spare = ((0, ceil_div(n, shards.count) * shards.count - n), (0, 0))
-        found = _search.Found(*(shards.put(np.pad(to_host(x), spare), SPLIT) for x in found[:2]), found.order)
+        spreads, indices = (shards.put(np.pad(to_host(x), spare), SPLIT) for x in found[:2])
+        found = _search.Found(spreads, indices, found.order)
     power = 2 if space is None else space.power
     return Affinities(_graph.build(*found[:2], n, power, source.perplexities, shards), shards.put(found.order))

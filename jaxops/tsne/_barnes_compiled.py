@@ -14,6 +14,8 @@ from jaxops._autodiff import differentiable, is_float, vary_like, widen
 from jaxops.tsne import _csr
 from jaxops.tsne._arrays import MAX_INT32
 
+_Edges = tuple[Array, Array, Array, Array]
+
 
 def _replicated(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function`. A CSR matrix has no axis to shard by, so under an explicit mesh the result is replicated."""
@@ -103,9 +105,9 @@ def row_count(row_p: Array, col_p: Array, *, check: bool) -> Array:
     return jnp.where(sound, _csr.row_count(row_p, col_p), -1)
 
 
-def _edges(op: str, row_p: Array, col_p: Array, val_p: Array, y: Array, check: bool) -> tuple[list[Array], Array]:
+def _edges(op: str, row_p: Array, col_p: Array, val_p: Array, y: Array, check: bool) -> tuple[_Edges, Array]:
     row_p, col_p, sound = _inspect(op, row_p, col_p, len(y), check)
-    return [*_csr.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)], sound
+    return (*_csr.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)), sound
 
 
 @_replicated

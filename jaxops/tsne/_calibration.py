@@ -61,7 +61,7 @@ def _log_beta(gaps: Array, present: Array, perplexity: float) -> Array:
     low, high = (jnp.full((len(gaps), 1), end, gaps.dtype) for end in _LOG_BETA_RANGE)
     guess = jnp.clip(1.5 - jnp.log(gaps.mean(1, keepdims=True)), low, high)
     start = jnp.where(too_few, low, jnp.where(too_many_ties, high, guess))
-    state = jnp.int32(0), too_few | too_many_ties, start, low, high
+    state: tuple[Array, ...] = jnp.int32(0), too_few | too_many_ties, start, low, high
     return lax.while_loop(lambda state: (state[0] < _MAX_STEPS) & ~state[1].all(), step, state)[2]
 
 

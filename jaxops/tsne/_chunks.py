@@ -5,6 +5,7 @@ the arithmetic vectorises, in blocks small enough for a CPU's cache.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +38,7 @@ def shape_for(chunks: int, max_length: int = _MAX_LENGTH) -> tuple[int, int]:
     return blocks, round_up(ceil_div(chunks, blocks))
 
 
+@partial(jax.jit, static_argnums=3)
 def from_csr(row_p: Array, col_p: Array, val_p: Array, shape: tuple[int, int]) -> Chunks:
     n, size = len(row_p) - 1, shape[0] * shape[1]
     chunk_p = starts(ceil_div(jnp.diff(row_p), WIDTH))
@@ -48,14 +50,11 @@ def from_csr(row_p: Array, col_p: Array, val_p: Array, shape: tuple[int, int]) -
     return Chunks(rows, jnp.where(stored, take(col_p, positions), 0), jnp.where(stored, take(val_p, positions), 0))
 
 
-_from_csr = jax.jit(from_csr, static_argnums=3)
-
-
 def from_scipy(matrix: Any, max_length: int = _MAX_LENGTH) -> Chunks:
     row_p = matrix.indptr.astype(np.int32)
     spare = (0, round_up(matrix.nnz) - matrix.nnz)
     col_p, val_p = np.pad(matrix.indices.astype(np.int32), spare), np.pad(matrix.data.astype(np.float32), spare)
-    return _from_csr(row_p, col_p, val_p, shape_for(int(count(row_p)), max_length))
+    return from_csr(row_p, col_p, val_p, shape_for(int(count(row_p)), max_length))
 
 
 def map_blocks(function: Callable[[Chunks], Any], chunks: Chunks) -> Any:

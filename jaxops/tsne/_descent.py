@@ -41,7 +41,7 @@ class Schedule:
         late_exaggeration: Its factor.
         learning_rate: As in scikit-learn, for gradients that carry their factor of 4. "auto" is
             n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
-        momentum: The momentum once the exaggeration starts to fade, from 0 to below 1. The last 25 iterations use at most 0.7.
+        momentum: From 0 to below 1. It is at most 0.85 before the fade, and 0.7 in the last 25 iterations.
         max_step: The farthest that a point moves in one iteration.
     """
 
@@ -110,9 +110,8 @@ def _settings(schedule: Schedule, iteration: Array, n: int) -> tuple[Array, Arra
     factor = schedule.exaggeration * (schedule.early_exaggeration / schedule.exaggeration) ** early
     is_late = iteration >= schedule.early_iterations + schedule.iterations
     factor = jnp.where(is_late, schedule.late_exaggeration, factor)
-    rate = jnp.where(
-        jnp.isnan(jnp.asarray(schedule.learning_rate)), auto_learning_rate(n, factor), schedule.learning_rate
-    )
+    rate = jnp.asarray(schedule.learning_rate)
+    rate = jnp.where(jnp.isnan(rate), auto_learning_rate(n, factor), rate)
     ceiling = jnp.where(early == 1, _EARLY_MOMENTUM, 1)
     ceiling = jnp.where(iteration >= schedule.total - _SETTLING_ITERATIONS, _SETTLING_MOMENTUM, ceiling)
     return factor, rate, jnp.minimum(schedule.momentum, ceiling)

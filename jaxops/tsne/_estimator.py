@@ -153,7 +153,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
 
     def _convergence_check(self) -> Any:
-        """A callback that stops the main phase once the gradient is small or the divergence has long stopped falling."""
+        """A callback that ends the main phase once the gradient is small or the divergence has stopped falling."""
         patience = checks.count("TSNE", "n_iter_without_progress", self.n_iter_without_progress, -1)
         min_norm = checks.number("TSNE", "min_grad_norm", self.min_grad_norm)
         best = math.inf, 0

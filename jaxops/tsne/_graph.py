@@ -43,7 +43,7 @@ def _conditional(
         p = _calibration.conditional(jnp.where(present, spreads, jnp.inf), power, perplexities)
         owners = indices // len(indices)
         outgoing = add_at(shards.count, owners, (owners != shards.index()).astype(jnp.int32)) if shards.mesh else 0
-        return indices, p, *shards.sum((present.any(1).sum(), outgoing))
+        return indices, p, shards.sum(present.any(1).sum()), shards.sum(outgoing)
 
     return shards.map(run, SPLIT, (SPLIT, SPLIT, WHOLE, WHOLE))(spreads, indices)
 

@@ -55,4 +55,7 @@ def place(
     # Start on the neighbour that suits the point best. A mean or a median could fall in the gap between two clusters.
     between = kernel.log_similarity(((anchors[:, :, None] - anchors[:, None]) ** 2).sum(-1), dof)
     position = jnp.take_along_axis(anchors, (p * between).sum(1).argmax(1)[:, None, None], 1)[:, 0]
-    return lax.fori_loop(0, _ITERATIONS, step, (position, jnp.zeros_like(position), jnp.ones_like(position)))[0]
+    position = lax.fori_loop(0, _ITERATIONS, step, (position, jnp.zeros_like(position), jnp.ones_like(position)))[0]
+    # A copy of a fitted row belongs where that row is.
+    twin = jnp.take_along_axis(anchors, spreads.argmin(1)[:, None, None], 1)[:, 0]
+    return jnp.where(spreads.min(1, keepdims=True) == 0, twin, position)

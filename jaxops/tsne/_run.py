@@ -28,6 +28,8 @@ class Run:
     space: Space | None
     points: Any
     shards: Shards
+    # Derived from the affinities at the first step, and kept because it costs a pass over the edges.
+    mobility: Array | None = None
 
     @property
     def iteration(self) -> int:
@@ -42,12 +44,12 @@ class Run:
     def advanced(self, stop: int) -> "Run":
         """The run at iteration `stop`. The bits do not depend on how the way there is cut up."""
         graph, state, usual = self.affinities._graph, self.state, self.repulsion.for_usual_maps(len(self.state.y))
-        mobility = _descent.mobility(graph, state.y, shards=self.shards)
+        mobility = _descent.mobility(graph, state.y, shards=self.shards) if self.mobility is None else self.mobility
         advance = functools.partial(_descent.advance, graph, mobility, shards=self.shards)
         goal = np.int32(stop), _descent.as_operand(self.schedule)
         while int(local((state := advance(state, *goal, repulsion=usual)).iteration)) < stop:
             state = advance(state, *goal, repulsion=self.repulsion, until=usual)
-        return dataclasses.replace(self, state=state)
+        return dataclasses.replace(self, state=state, mobility=mobility)
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(local(self.state.gradient_norm)))

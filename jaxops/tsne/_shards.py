@@ -127,19 +127,24 @@ def map_rows(
     rows: int,
     block: int,
     row_work: int,
+    unit: int | None = None,
     report: Callable[[float], None] = lambda done: None,
     **options: Any,
 ) -> Any:
     """Run `kernel(start, operands, block=block, **options)` over `rows` rows, `block` at a time, split between devices.
 
     The rows go in slabs of one compiled call each, so that the host can show progress and answer Ctrl-C. The results
-    run on past `rows`, to a whole number of slabs on every device.
+    run on past `rows`, to a whole number of slabs on every device. Given a `unit`, the block shrinks to a multiple of
+    it that leaves the least such padding, which would otherwise starve the last devices.
     """
     tuning = _tuning.current()
-    blocks = ceil_div(ceil_div(rows, shards.count), block)
+    share = ceil_div(rows, shards.count)
+    blocks = ceil_div(share, block)
     slabs = ceil_div(blocks, max(tuning.step_work // (block * row_work), 1))
     blocks = ceil_div(blocks, slabs)
-    static = dict(shards=shards, kernel=kernel, blocks=blocks, block=block, options=tuple(options.items()))
+    if unit is not None:
+        block = unit * ceil_div(share, slabs * blocks * unit)
+    static = {"shards": shards, "kernel": kernel, "blocks": blocks, "block": block, "options": tuple(options.items())}
     operands, stride = shards.put(operands), np.int32(slabs * blocks * block)
     compiled = _slab.lower(np.int32(0), stride, operands, **static).compile()
 

@@ -91,7 +91,7 @@ class Space:
             row = checks.first_row(xp.ldexp(sizes, -self.exponent) > _MAX_OUTLIER)
         if row is not None:
             raise ValueError(
-                f"{op}: row {row} of x lies over {_MAX_OUTLIER:g} times as far from the data's centre as a typical row, "
+                f"{op}: row {row} of x lies over {_MAX_OUTLIER:g} times as far from the centre as a typical row, "
                 "too far for float32 distances; remove it or clip its values"
             )
         if self.sparse:
@@ -132,7 +132,7 @@ def _row_sizes(x: Any) -> Any:
 
 
 def _unit_rows(op: str, x: Any, metric: str) -> Any:
-    """Between unit rows the cosine distance is half the squared Euclidean one; between centred ones, the correlation's."""
+    """Half the squared distance between unit rows is their cosine distance; if centred, their correlation distance."""
     if metric not in ("cosine", "correlation"):
         return x
     sizes, sparse = _row_sizes(x), checks.is_sparse(x)

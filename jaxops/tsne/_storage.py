@@ -104,7 +104,10 @@ _DAMAGE = (
 
 
 def _restored(header: dict[str, Any], arrays: dict[str, np.ndarray], shards: Shards) -> Run:
-    graph, state = (kind(*(arrays[name] for name in kind._fields)) for kind in (Chunks, State))
+    graph, state = (
+        Chunks._make(arrays[name] for name in Chunks._fields),
+        State._make(arrays[name] for name in State._fields),
+    )
     order, (n, _) = arrays["order"], arrays["y"].shape
     consistent = (
         np.array_equal(np.sort(order), np.arange(n))

@@ -64,7 +64,7 @@ _chosen = jax.make_user_context(None)
 
 
 def current() -> Tuning:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     platform = getattr(device, "platform", device) or jax.default_backend()
     return _chosen.value or (CPU if platform == "cpu" else ACCELERATOR)
 

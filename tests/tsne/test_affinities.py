@@ -11,7 +11,7 @@ from tests.tsne.support import BLOBS, distances, joint
 D = distances(BLOBS)
 NEAR = D.argsort(1)[:, :30]
 NEAR_D = np.take_along_axis(D, NEAR, 1)
-SQUARE = np.where(D < np.inf, D, 0)
+SQUARE = np.where(np.inf > D, D, 0)
 WANT = joint(D, 10, 30)
 
 conditional = jax.jit(_calibration.conditional, static_argnums=(1, 2))

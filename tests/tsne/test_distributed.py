@@ -4,11 +4,20 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from jaxops import tsne
 from tests.tsne.support import BLOBS, assert_intact, distances, divergence, joint
 
 
+def host_name_is_loopback():
+    try:
+        return socket.gethostbyname(socket.gethostname()).startswith("127.")
+    except OSError:
+        return True
+
+
+@pytest.mark.skipif(not host_name_is_loopback(), reason="Gloo would listen on the host name's address, not on loopback")
 def test_two_processes_share_a_run_and_survive_a_death(tmp_path):
     np.save(tmp_path / "x.npy", BLOBS)
     with socket.socket() as probe:

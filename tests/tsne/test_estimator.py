@@ -5,7 +5,7 @@ import pytest
 import sklearn.manifold
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import MaxAbsScaler
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxops.tsne import TSNE
@@ -25,7 +25,7 @@ def test_takes_every_argument_of_scikit_learns():
 
 @pytest.mark.parametrize("metric", ["l2", "chebyshev"])
 def test_in_a_pipeline(metric):
-    model = make_pipeline(MaxAbsScaler(), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier())
+    model = make_pipeline(StandardScaler(with_std=False), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier())
     assert model.fit(BLOBS, LABELS).score(blobs(1), LABELS) > 0.9
     assert model[1].get_feature_names_out().tolist() == ["tsne0", "tsne1"]
 

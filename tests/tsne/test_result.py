@@ -25,6 +25,7 @@ def test_transform_is_independent_of_the_batch(fitted, exact_rows, monkeypatch):
     placed = fitted.transform(NEW)
     assert_placed(fitted, placed)
     np.testing.assert_array_equal(fitted.transform(NEW[::-7]), placed[::-7])
+    np.testing.assert_array_equal(fitted.transform(BLOBS), before)
     np.testing.assert_array_equal(fitted.embedding, before)
 
 

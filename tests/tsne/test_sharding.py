@@ -12,7 +12,8 @@ from tests.tsne import support
 from tests.tsne.support import clumps, distances, divergence, joint, relative_error
 
 # Not a multiple of the number of devices.
-X = clumps(1301, 3, 1)
+X = clumps(1501, 3, 1)
+SHORT = tsne.Schedule(early_iterations=40, iterations=50)
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def mesh():
 @pytest.fixture(scope="module")
 def sharded(mesh):
     with jax.set_mesh(mesh):
-        return tsne.embed(X, perplexity=5, search="approximate", method="fft", mesh=mesh)
+        return tsne.embed(X, perplexity=5, search="approximate", method="fft", schedule=SHORT, mesh=mesh)
 
 
 def test_the_graph_is_right_and_split(sharded):
@@ -42,7 +43,9 @@ def test_quality_equals_one_devices_and_a_run_moves_between_them(sharded, tmp_pa
     sharded.save(tmp_path / "run")
     loaded = tsne.load(tmp_path / "run")
     np.testing.assert_array_equal(loaded.embedding, sharded.embedding)
-    alone = tsne.embed(loaded.affinities, init=X[:, :2] * 1e-4, method="fft")
+    left, sizes, _ = np.linalg.svd(X - X.mean(0), full_matrices=False)
+    start = left[:, :2] * sizes[:2] / sizes[0] * 1e-4 * np.sqrt(len(X))
+    alone = tsne.embed(loaded.affinities, init=start, method="fft", schedule=SHORT)
     assert sharded.kl_divergence < alone.kl_divergence + 0.05
 
 

@@ -25,7 +25,7 @@ class Repulsion:
     """A method and its settings, static under jit.
 
     Attributes:
-        reach: For "fft", the extent of the largest map to compile for. If it is finite, the caller must check `handles`.
+        reach: For "fft", the largest extent to compile for. If it is finite, the caller must check `handles`.
             Otherwise a map too large for every grid goes to the tree.
     """
 

@@ -28,7 +28,7 @@ class Tree(NamedTuple):
 
 
 def _hilbert_keys(y: Array) -> Array:
-    """Skilling's transform (2004), on coordinates compressed so that a stray point cannot crowd the rest into a cell."""
+    """Skilling's transform (2004), on coordinates compressed so that a stray point cannot crowd the rest together."""
     dimensions = y.shape[1]
     bits = min(31 // dimensions, 20)
     centered = (y - y.mean(0)).T

@@ -44,15 +44,19 @@ def search(
     return Found(*exact(points, None, space, k, shards, report), np.arange(n, dtype=np.int32))
 
 
-def exact(points: Any, queries: Any, space: Space, k: int, shards: Shards, report: Report = silent) -> Any:
+def exact(
+    points: Any, queries: Any, space: Space, k: int, shards: Shards, report: Report = silent
+) -> tuple[Array, Array]:
     """The spreads and indices of the `k` points nearest each query; without queries, nearest each point."""
     n, tile, rows = points.shape[0], _tuning.current().distance_tile, (points if queries is None else queries).shape[0]
-    # The block depends on the points alone, so that a query's rounding does not depend on its batch.
+    # For new queries the block depends on the points alone, so that their rounding does not depend on their batch.
     block = min(max(tile // n, 128), round_up(n, 1), 4096)
     options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "rows": rows, "report": report}
     if not checks.is_sparse(points):
         operands = points.astype(jnp.float32), None if queries is None else queries.astype(jnp.float32)
-        return map_rows(shards, nearest.among_all, operands, block=block, row_work=n, **options)
+        return map_rows(
+            shards, nearest.among_all, operands, block=block, row_work=n, unit=1 if queries is None else None, **options
+        )
     block = min(block, 64 if tile < 2**24 else 256)
     prepared, sizes = sparse.prepare(points, points if queries is None else queries, block)
     options |= sizes | {"skips_self": queries is None, "centered_over": points.shape[1] if space.centers_rows else None}
@@ -66,10 +70,12 @@ def _approximate(
     sample = cells.Sample(*shards.agree(tuple(cells.sample(index, k=k, manhattan=manhattan))))
     n, budget = len(index.points), round_up(max(int(np.quantile(sample.budgets, recall)), 8 * k, 512))
     while budget <= n // 2:
-        groups = min(_tuning.current().distance_tile // (cells.GROUP * budget), n // (cells.GROUP * shards.count))
+        groups = _tuning.current().distance_tile // (cells.GROUP * budget)
         options: dict[str, Any] = {"budget": budget, "k": k, "manhattan": manhattan, "report": report}
         block = cells.GROUP * max(groups, 1)
-        spreads, indices = map_rows(shards, cells.search, index, rows=n, block=block, row_work=budget, **options)
+        spreads, indices = map_rows(
+            shards, cells.search, index, rows=n, block=block, row_work=2 * budget, unit=cells.GROUP, **options
+        )
         # The budget was an estimate, from a costlier ranking of the cells; a small shortfall is not worth a second run.
         if 1 - float(local(cells.recall(shards.put(sample), spreads))) <= 1.5 * (1 - recall):
             return Found(spreads, indices, index.order)

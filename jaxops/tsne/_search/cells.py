@@ -35,7 +35,7 @@ class Index(NamedTuple):
 
 
 def _tree_order(points: Array) -> Array:
-    """Halve every node along its principal axis until the leaves hold `GROUP` points. Padding repeats the last point."""
+    """Halve every node along its principal axis until the leaves hold `GROUP` points. Padding repeats a point."""
     leaves = ceil_div(len(points), GROUP)
     leaf = iota(leaves)
 
@@ -128,7 +128,7 @@ def search(start: Array, index: Index, *, block: int, budget: int, k: int, manha
 
 
 class Sample(NamedTuple):
-    """Evenly spaced rows, the spread of each one's true k-th neighbour, and the budget that finds each true neighbour."""
+    """Evenly spaced rows, the spreads of their true k-th neighbours, and the budget that finds each true one."""
 
     rows: Array
     radius: Array

@@ -25,8 +25,9 @@ def smallest(values: Array, k: int) -> tuple[Array, Array]:
         positions = (group * groups[..., None] + iota(group)).reshape(*groups.shape[:-1], -1)
         found, among = smallest(jnp.take_along_axis(values, positions, -1, mode="clip"), k)
         return found, jnp.take_along_axis(positions, among, -1, mode="clip")
-    # XLA's fast CPU kernel needs rank 2, and the barrier stops later slices from turning it back into a sort.
-    negated, positions = lax.optimization_barrier(lax.top_k(-values.reshape(-1, size), k))
+    # XLA's fast CPU kernel needs rank 2, and the barriers stop later slices from turning it back into a sort. One
+    # barrier around both results aborts the compiler inside shard_map.
+    negated, positions = map(lax.optimization_barrier, lax.top_k(-values.reshape(-1, size), k))
     return -negated.reshape(*values.shape[:-1], k), positions.reshape(*values.shape[:-1], k)
 
 

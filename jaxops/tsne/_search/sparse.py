@@ -52,7 +52,7 @@ def among_all(
     skips_self: bool,
     centered_over: int | None,
 ) -> tuple[Array, Array]:
-    """The neighbours of a block of queries. `centered_over` is the rows' length, if their means are to be subtracted."""
+    """The neighbours of a block of queries. `centered_over` is the rows' length, if they are to be centred."""
     n, offsets = len(operands.sums), take(operands.row_p, start + iota(block + 1))
     positions = offsets[0] + iota(window)
     entries = take(operands.col_p, positions), run_ids(offsets - offsets[0], window)
