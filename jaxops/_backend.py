@@ -27,7 +27,7 @@ class Tuning:
         max_drops_nan: XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for.
         fuse_counts: Count along the last axis with a variadic reduce, the only long reduction that XLA's CPU compiler
             fuses with the comparison before it.
-        two_pass_argmax: Find the extreme and then its position; the one-pass form does not vectorise on a CPU.
+        two_pass_argmax: Along any axis but the last, find the extreme and then its position; one pass is slow on a CPU.
         unrolled_copies: Up to how many tiles are added one by one; XLA's CPU library sums a few large ones slowly.
         product_block: How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
         scan_block: How many steps of a scan are unrolled into one elementwise pass.

@@ -94,18 +94,12 @@ def arg_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array
     x = lax.stop_gradient(magnitude(x) if absolute else x)
     n, shape = slice_size(x, axes), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
 
-    index = np.int32 if n < 2**31 else np.int64
-
     def search(tuning: _backend.Tuning) -> Array:
-        if len(axes) == 1 and not tuning.two_pass_argmax:
+        if len(axes) == 1 and (axes[0] == x.ndim - 1 or not tuning.two_pass_argmax):
             return (jnp.argmax if largest else jnp.argmin)(x, axes[0], keepdims=True)
-        positions, none = jnp.arange(n, dtype=index).reshape(shape), index(n)
-        firsts = [jnp.where(found, positions, none) for found in (jnp.isnan(x), x == _extreme(x, axes, largest))]
-        if x.ndim - 1 in axes:  # a variadic reduce, for the reason given at `Tuning.fuse_counts`
-            rows = lax.reduce(firsts, [none, none], partial(jax.tree.map, lax.min), (x.ndim - 1,))
-            firsts = [row[..., None] for row in rows]
-        nan, extreme = firsts
-        return (jnp.where(nan < n, nan - n, extreme).min(axes, keepdims=True) % n).astype(int)
+        positions = jnp.arange(n, dtype=jnp.int32 if n < 2**31 else int).reshape(shape)
+        ranks = jnp.where(jnp.isnan(x), positions - n, jnp.where(x == _extreme(x, axes, largest), positions, n))
+        return (ranks.min(axes, keepdims=True) % n).astype(int)
 
     return _backend.tuned(search)
 
