@@ -110,11 +110,11 @@ class Op:
         static = tuple(options.items())
         if not validate.PLAIN_OPTIONS.issuperset(map(type, options.values())):
             static = tuple((key, validate.as_static(name, key, value)) for key, value in static)
-        if (i := self._index) is not None:
+        if (index := self._index) is not None:
             if check or validate.is_checking():
                 bounds = self.plan(name, *arrays[: len(self.arguments)], **dict(static)).bounds
-                validate.check_indices(name, self.arguments[i], arrays[i], bounds)
-            arrays[i] = validate.narrow_indices(arrays[i])
+                validate.check_indices(name, self.arguments[index], arrays[index], bounds)
+            arrays[index] = validate.narrow_indices(arrays[index])
         if not tracing.is_recording():
             return compiled(static, *arrays)
         with tracing.paused():
