@@ -46,8 +46,10 @@ class Rounding:
                 break
             moved = site.changes(np.array([position]), np.array([[-0.01 * site.scales[position]]]))[0] != 0
             outputs = moved if moved.any() else site.finite
-            # The function's own length scale is the element's size, or less if the gradient changes faster than that.
-            bend = np.fmax(conditioning[position] / (2 * self.subject.given_eps * largest[position]), 1)
+            # The function's own length scale is the element's size, or less if its gradient changes faster than that,
+            # as where tanh saturates.
+            size = max(abs(self.gradient[position]), 1e-3 * largest[position])
+            bend = np.fmax(conditioning[position] / (2 * self.subject.given_eps * size), 1)
             rounding = norm(site.cotangents[0, outputs] * value_error[outputs])
             if beyond[position] > 6 * rounding * bend / site.scales[position]:
                 return position

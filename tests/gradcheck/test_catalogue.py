@@ -1,5 +1,6 @@
 """The benchmark's planted bugs and awkward functions, at a seed that the benchmark does not use."""
 
+import jax.numpy as jnp
 import pytest
 
 from benchmarks.gradcheck.cases import BUGS, CORRECT
@@ -30,3 +31,8 @@ def test_awkward_function_passes(case):
     report = check_gradients(case.f, case.argument(SEED), seed=SEED, **case.options)
     assert report.status == "pass", report
     assert report.reference_dtype == "float64"
+
+
+def test_saturation_beside_a_steeper_element_is_rounding():
+    report = check_gradients(jnp.tanh, jnp.array([5.2, 6.92998648, 8.21425533]))
+    assert report.status == "pass", report
