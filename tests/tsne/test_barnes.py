@@ -197,7 +197,10 @@ def test_on_a_mesh(kind):
 
     gradients = jax.vmap(jax.grad(loss))
     want = [
-        [slope(lambda v: (edge_forces(*symmetrized(ROW_P, COL_P, v), Y) ** 2).sum(), row, e) for e in np.eye(8)]
+        [
+            slope(lambda v: (edge_forces(*symmetrized(ROW_P, COL_P, v), np.float64(Y)) ** 2).sum(), row, e)
+            for e in np.eye(8)
+        ]
         for row in values
     ]
     with jax.set_mesh(mesh):

@@ -17,6 +17,7 @@ def host_name_is_loopback():
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not host_name_is_loopback(), reason="Gloo would listen on the host name's address, not on loopback")
 def test_two_processes_share_a_run_and_survive_a_death(tmp_path):
     np.save(tmp_path / "x.npy", BLOBS)

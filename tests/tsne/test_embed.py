@@ -27,8 +27,8 @@ def test_reports_its_true_divergence(fitted):
     np.testing.assert_allclose(fitted.kl_divergence, want, rtol=1e-4)
 
 
-def test_digits_come_out_as_well_as_in_scikit_learn():
-    # scikit-learn 1.9 reaches a divergence of 0.75 and a trustworthiness of 0.993.
+@pytest.mark.slow
+def test_digits_keep_their_neighbourhoods():
     x = load_digits().data
     result = tsne.embed(x, method="fft")
     assert divergence(result.affinities.to_scipy().toarray(), result.embedding) < 0.77
@@ -97,11 +97,13 @@ def test_precomputed_input(fitted):
     assert_intact(embed(tsne.nearest_neighbors(BLOBS, 30)).embedding)
 
 
+@pytest.mark.slow
 def test_the_other_backends_formulations():
     with _tuning.using(_tuning.ACCELERATOR if _tuning.current() == _tuning.CPU else _tuning.CPU):
         assert_intact(embed().embedding)
 
 
+@pytest.mark.slow
 def test_with_x64():
     with jax.enable_x64():
         result = embed(jnp.asarray(blobs()), method="fft", search="approximate")
@@ -109,6 +111,7 @@ def test_with_x64():
         assert_intact(result.embedding)
 
 
+@pytest.mark.slow
 def test_a_map_that_outgrows_the_usual_grids(fitted):
     start = np.array(fitted.embedding)
     start[0] = 1e4

@@ -12,6 +12,7 @@ from jaxops.tsne import TSNE
 from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, joint
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("repeatable")
 @pytest.mark.filterwarnings("ignore:embed. perplexity")
 @parametrize_with_checks([TSNE(perplexity=2, max_iter=20)])
@@ -25,7 +26,9 @@ def test_takes_every_argument_of_scikit_learns():
 
 @pytest.mark.parametrize("metric", ["l2", "chebyshev"])
 def test_in_a_pipeline(metric):
-    model = make_pipeline(StandardScaler(with_std=False), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier())
+    model = make_pipeline(
+        StandardScaler(with_std=False), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier()
+    )
     assert model.fit(BLOBS, LABELS).score(blobs(1), LABELS) > 0.9
     assert model[1].get_feature_names_out().tolist() == ["tsne0", "tsne1"]
 
