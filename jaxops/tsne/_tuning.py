@@ -12,6 +12,8 @@ class Tuning(NamedTuple):
     Attributes:
         tile: Elements in the largest temporary of an element-wise loop body.
         distance_tile: Elements in one block of distances of the neighbour search.
+        fft_tile: Elements in one FFT call. From 2**15 on, XLA's CPU FFT uses a number of threads that varies between
+            runs, and its rounding varies with it.
         step_work: Roughly how many edges or pairs one compiled call handles before the host has its turn.
         exact_search_rows: Up to here, building an index costs more than it saves.
         exact_repulsion_rows: Up to here, summing over all pairs beats approximating.
@@ -24,6 +26,7 @@ class Tuning(NamedTuple):
 
     tile: int
     distance_tile: int
+    fft_tile: int
     step_work: int
     exact_search_rows: int
     exact_repulsion_rows: int
@@ -37,6 +40,7 @@ class Tuning(NamedTuple):
 CPU = Tuning(
     tile=2**17,
     distance_tile=2**21,
+    fft_tile=2**15 - 1,
     step_work=2**26,
     exact_search_rows=20_000,
     exact_repulsion_rows=2_000,
@@ -49,6 +53,7 @@ CPU = Tuning(
 ACCELERATOR = Tuning(
     tile=2**28,
     distance_tile=2**27,
+    fft_tile=2**28,
     step_work=2**32,
     exact_search_rows=30_000,
     exact_repulsion_rows=10_000,

@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 import pytest
 
 from jaxops.tsne import _tuning
@@ -25,6 +26,13 @@ def test_force_error_against_the_exact_sum(method, tolerance, dimensions, dof):
         assert_close(repulsion, clumps(N, dimensions, scale, seed), tolerance)
 
 
+@pytest.mark.usefixtures("repeatable")
+def test_the_grid_gives_the_same_bits_every_time():
+    y, repulsion = clumps(N, 2, 35), Repulsion("fft", 1.0, 0.5, reach=100)
+    forces = {np.asarray(evaluate(repulsion, y)[1]).tobytes() for _ in range(300)}
+    assert len(forces) == 1
+
+
 def test_an_angle_of_zero_is_exact():
     assert_close(Repulsion("barnes_hut", 1.0, 0.0), clumps(300, 2, 10), 1e-4)
 
@@ -42,11 +50,11 @@ def test_duplicates_in_the_tree():
     assert_close(Repulsion("barnes_hut", 1.0, 0.5, reach=80), y, 0.025)
 
 
-@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("barnes_hut", 0.03)])
+@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
 def test_the_other_backends_blocks(method, tolerance):
     other = _tuning.ACCELERATOR if _tuning.current() == _tuning.CPU else _tuning.CPU
     with _tuning.using(other):
-        assert_close(Repulsion(method, 1.0, 0.5), clumps(N, 2, 20), tolerance)
+        assert_close(Repulsion(method, 1.0, 0.5, reach=80), clumps(N, 2, 20), tolerance)
 
 
 @pytest.mark.parametrize(

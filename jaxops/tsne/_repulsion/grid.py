@@ -13,10 +13,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxops.tsne._arrays import PRECISE
+from jaxops.tsne._repulsion.convolution import convolve
 from jaxops.tsne._shards import Shards
 
 # Cells along each axis, by the number of dimensions. FFTs are fastest at sizes with few, small factors.
@@ -56,37 +55,10 @@ def level(y: Array, grids: Sequence[Grid]) -> Array:
     return (extent > jnp.array([grid.reach for grid in grids], y.dtype)).sum(dtype=jnp.int32)
 
 
-def _spectrum_factors(grid: Grid, dof: float) -> tuple[np.ndarray, np.ndarray]:
-    """Weights (m,) and one-dimensional spectra (m, 2 size) whose weighted outer products sum to the kernel's spectrum.
-
-    w is a mixture of Gaussians, the mean of exp(-t d² / dof) over t ~ Gamma(dof), and Gaussians are separable. A few
-    dozen nodes in log t thus replace a third FFT in every step, and no spectrum has to be kept.
-    """
-    log_t = math.log(dof) + np.arange(4 - math.log(min(dof, 1)), -60 / min(dof, 1), -0.6) / math.sqrt(max(dof, 1))
-    log_weights = dof * log_t - np.exp(log_t)
-    weights, rates = np.exp(log_weights - log_weights.max()), np.exp(log_t) / dof
-    weights /= weights.sum()
-    # Gaussians much wider than the grid are all the same constant.
-    narrow = rates * grid.reach**2 > 1e-3
-    kept = narrow & (weights > 1e-12)
-    weights, rates = np.append(weights[kept], weights[~narrow].sum()), np.append(rates[kept], 0)
-    frequency = np.fft.fftfreq(2 * grid.size)
-    spectra = np.fft.fft(np.exp(-rates[:, None] * (frequency * 2 * grid.size * grid.spacing) ** 2)).real
-    return weights, spectra / ((2 + np.cos(2 * np.pi * frequency)) / 3) ** 2
-
-
 def _convolve(grid: Grid, dof: float, shards: Shards, density: Array) -> Array:
-    dimensions, size = density.ndim, grid.size
-    weights, spectra = _spectrum_factors(grid, dof)
-    factors = [spectra] * (dimensions - 1) + [weights[:, None] * spectra[:, : size + 1]]
-    # The barrier keeps XLA from folding the product into a large constant, which would take seconds to compile.
-    on_device = lax.optimization_barrier([jnp.asarray(x, density.dtype) for x in factors])
-    subscripts = ",".join(f"m{axis}" for axis in "abc"[:dimensions]) + "->" + "abc"[:dimensions]
-    spectrum = jnp.einsum(subscripts, *on_device, precision=PRECISE)
-    used, padded = (slice(size),) * dimensions, (2 * size,) * dimensions
-    transform = jnp.fft.rfftn(shards.sum(density[used]), padded)
-    potential = jnp.fft.irfftn(lax.complex(transform.real * spectrum, transform.imag * spectrum), padded)
-    return lax.dynamic_update_slice(density, potential[used], (0,) * dimensions)
+    """Turn the corner of `density` that `grid` covers into the potential."""
+    potential = convolve(shards.sum(density[(slice(grid.size),) * density.ndim]), grid.spacing, dof)
+    return lax.dynamic_update_slice(density, potential, (0,) * density.ndim)
 
 
 def _spline(t: Array) -> tuple[list[Array], list[Array]]:
