@@ -1,6 +1,6 @@
-"""The one place where the ops choose between formulations and block sizes, by backend.
+"""The one place where formulations and block sizes are chosen by backend.
 
-The choice is made when a program is lowered, so an exported program is tuned for the platform it is exported for.
+A CPU wants loops over blocks that fit its cache; an accelerator wants few, large kernels.
 """
 
 import contextlib
@@ -32,6 +32,20 @@ class Tuning:
         product_block: How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
         scan_block: How many steps of a scan are unrolled into one elementwise pass.
         sequential_carries: Pass a running product from block to block in a loop, rather than through a tree.
+        scalar_loops: Count and rank in loops over single elements, which XLA compiles to native code on a CPU, rather
+            than by sorting, which it does slowly there.
+
+    Attributes for t-SNE:
+        tile: Elements in the largest temporary of an element-wise loop body.
+        distance_tile: Elements in one block of distances of the neighbour search.
+        fft_tile: Elements in one FFT call. From 2**15 on, XLA's CPU FFT uses a number of threads that varies between
+            runs, and its rounding varies with it.
+        step_work: Roughly how many edges or pairs one compiled call handles before the host has its turn.
+        exact_search_rows: Up to here, building an index costs more than it saves.
+        exact_repulsion_rows: Up to here, summing over all pairs beats approximating.
+        tree_lanes: Groups of points that walk the Barnes-Hut tree in lockstep.
+        top_k_group: Distances are first cut down by the minimum of this many, where `top_k` amounts to a full sort.
+        host_threads: Whether to issue independent calls from several threads. XLA's CPU `top_k` uses one core.
     """
 
     branch_reductions: bool
@@ -44,6 +58,16 @@ class Tuning:
     product_block: int
     scan_block: int
     sequential_carries: bool
+    scalar_loops: bool
+    tile: int
+    distance_tile: int
+    fft_tile: int
+    step_work: int
+    exact_search_rows: int
+    exact_repulsion_rows: int
+    tree_lanes: int
+    top_k_group: int
+    host_threads: bool
 
 
 CPU = Tuning(
@@ -57,6 +81,16 @@ CPU = Tuning(
     product_block=32,
     scan_block=8,
     sequential_carries=True,
+    scalar_loops=True,
+    tile=2**17,
+    distance_tile=2**21,
+    fft_tile=2**15 - 1,
+    step_work=2**26,
+    exact_search_rows=20_000,
+    exact_repulsion_rows=2_000,
+    tree_lanes=2**9,
+    top_k_group=1,
+    host_threads=True,
 )
 ACCELERATOR = Tuning(
     branch_reductions=False,
@@ -69,8 +103,19 @@ ACCELERATOR = Tuning(
     product_block=128,
     scan_block=8,
     sequential_carries=False,
+    scalar_loops=False,
+    tile=2**28,
+    distance_tile=2**27,
+    fft_tile=2**28,
+    step_work=2**32,
+    exact_search_rows=30_000,
+    exact_repulsion_rows=10_000,
+    tree_lanes=2**20,
+    top_k_group=8,
+    host_threads=False,
 )
 
+# A user context is part of jit's cache key, so programs compiled under one tuning are not reused under another.
 _forced = jax.make_user_context(None)
 
 
@@ -79,8 +124,15 @@ def forced(tuning: Tuning) -> contextlib.AbstractContextManager[None]:
     return _forced(tuning)
 
 
+def current() -> Tuning:
+    """The tuning of the default device, for choices that set shapes or steer the host and so cannot wait."""
+    device = jax.default_device.value
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return _forced.value or (CPU if platform == "cpu" else ACCELERATOR)
+
+
 def tuned(function: Callable[[Tuning], T]) -> T:
-    """Call `function` with the tuning of the backend that the program turns out to run on."""
+    """Call `function` with the tuning of the platform that the program is lowered or exported for."""
     if _forced.value is not None:
         return function(_forced.value)
 

@@ -128,7 +128,14 @@ def as_indices(op: str, name: str, value: Any) -> Any:
 
 
 def narrow_indices(indices: Any) -> Any:
-    """Turn host indices that JAX would wrap around into padding: without x64, 2**32 + 1 would become 1."""
+    """Cut 64-bit host indices to 32 bits, unless x64 is on and they need more. What does not fit becomes padding.
+
+    Left to JAX, 2**32 + 1 would become 1, and an array first used with x64 on would fail once it is off.
+    """
+    if not (isinstance(indices, np.ndarray) and indices.dtype.itemsize == 8):
+        return indices
+    if indices.min(initial=0) >= -(2**31) and indices.max(initial=0) < 2**31:
+        return indices.astype(np.int32)
     if _narrowed_limits(indices):
         return np.where((indices >= 0) & (indices < 2**31), indices.astype(np.int32), np.int32(-1))
     return indices

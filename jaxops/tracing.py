@@ -1,7 +1,7 @@
 """Records which ops run, and on what shapes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -56,6 +56,22 @@ def is_recording() -> bool:
 def paused() -> contextlib.AbstractContextManager[None]:
     """Leave the ops in a block out of the logs. They then reuse what was compiled before recording began."""
     return _recorder(None)
+
+
+def must_inline(arrays: Sequence[Any]) -> bool:
+    """Whether to call an op without its jit, whose cached transpose would hide the rule's later runs from the log."""
+    return is_recording() and any(isinstance(x, jax.core.Tracer) for x in arrays)
+
+
+def recorded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, logged under `name` with its positional arguments as the inputs."""
+
+    def run(*arrays: Any, **options: Any) -> Any:
+        result = function(*arrays, **options)
+        record(name, arrays, result)
+        return result
+
+    return run
 
 
 def record(name: str, inputs: Any, outputs: Any) -> None:

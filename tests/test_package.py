@@ -16,6 +16,7 @@ LAYERS = [
     "_validate",
     "_backend",
     "_autodiff",
+    "_sharding",
     "tracing",
     "forward",
     "backward",

@@ -1,7 +1,6 @@
 """The worker behind every public op: it converts arguments, checks indices, compiles, shards and records."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from jaxops import _validate as validate
 from jaxops import tracing
 from jaxops._autodiff import differentiable, is_float, vary_like, wide_dtype
+from jaxops._sharding import mesh_axes, partitioned, sharding_for
 
 _INDEX_ARGUMENTS = ("indices", "segment_ids")
 
@@ -38,12 +38,6 @@ class Plan(NamedTuple):
     bounds: int | tuple[int, ...] = 0
     index_shape: tuple[int, ...] | None = None
     kernel_shape: tuple[int, ...] | None = None
-
-
-def mesh_axes(x: Any) -> tuple[Any, ...]:
-    """For each axis of `x`, the explicit mesh axes that shard it, or None."""
-    spec = tuple(jax.typeof(x).sharding.spec)
-    return spec + (None,) * (x.ndim - len(spec))
 
 
 class Op:
@@ -117,12 +111,9 @@ class Op:
             arrays[index] = validate.narrow_indices(arrays[index])
         if not tracing.is_recording():
             return compiled(static, *arrays)
+        inline = tracing.must_inline(arrays)
         with tracing.paused():
-            if any(isinstance(x, jax.core.Tracer) for x in arrays):
-                # JAX caches the transpose of a jitted function, which would hide the rule's later runs from the log.
-                result = compiled.__wrapped__(static, *map(jnp.asarray, arrays))
-            else:
-                result = compiled(static, *arrays)
+            result = compiled.__wrapped__(static, *map(jnp.asarray, arrays)) if inline else compiled(static, *arrays)
         tracing.record(name, arrays, result)
         return result
 
@@ -140,7 +131,7 @@ class Op:
             )
             return self._differentiable(plan)(*arrays).astype(first.dtype)
 
-        return _partitioned(run, arrays, lambda mesh: _sharding(mesh, plan.mesh_axes, plan.shape))
+        return partitioned(run, arrays, lambda mesh: sharding_for(mesh, plan.mesh_axes, plan.shape))
 
     def _backward(self, options: Options, *arrays_and_grad: Array) -> Any:
         name, (*arrays, grad) = f"{self.name}_bp", arrays_and_grad
@@ -155,18 +146,14 @@ class Op:
             return tuple(g.astype(arrays[i].dtype) for g, i in zip(gradients, self._values, strict=True))
 
         def shardings(mesh: Any) -> tuple[NamedSharding, ...]:
-            return tuple(_sharding(mesh, mesh_axes(arrays[i]), arrays[i].shape) for i in self._values)
+            return tuple(sharding_for(mesh, mesh_axes(arrays[i]), arrays[i].shape) for i in self._values)
 
-        gradients = _partitioned(run, arrays_and_grad, shardings)
+        gradients = partitioned(run, arrays_and_grad, shardings)
         return gradients if len(gradients) > 1 else gradients[0]
 
     def _differentiable(self, plan: Plan) -> Callable[..., Array]:
-        def rule(*arrays: Any, **out: Array) -> tuple[Array, ...]:
-            gradients = self._run_rule(plan, *arrays, **out)
-            tracing.record(f"{self.name}_bp", arrays, gradients)
-            return gradients
-
         kernel = partial(self._run_kernel, plan)
+        rule = tracing.recorded(f"{self.name}_bp", partial(self._run_rule, plan))
         return differentiable(kernel, rule, uses_inputs=self.uses_inputs, uses_output=self.uses_output)
 
     def _run_kernel(self, plan: Plan, *arrays: Array) -> Array:
@@ -200,29 +187,3 @@ def _jit(name: str, method: Callable[..., Any]) -> Any:
 
     function.__name__ = function.__qualname__ = name
     return jax.jit(function, static_argnums=0)
-
-
-def _partitioned(function: Callable[..., Any], arrays: Sequence[Array], shardings: Callable[[Any], Any]) -> Any:
-    """Call `function`. Under an explicit mesh, let the compiler partition it and give its result `shardings(mesh)`.
-
-    JAX's own sharding rules refuse most scatters and gathers and many reshapes, so kernels never meet them.
-    """
-    mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
-    if mesh is None:
-        return function(*arrays)
-    with jax.sharding.use_abstract_mesh(mesh):
-        # Tie floats from the host to the mesh. Their gradients would be resharded to no mesh, which vmap cannot batch.
-        on_mesh = partial(jnp.ones, (), out_sharding=PartitionSpec())
-        arrays = [x * on_mesh(x.dtype) if is_float(x) and jax.typeof(x).sharding.mesh.empty else x for x in arrays]
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings(mesh))(*arrays)
-
-
-def _sharding(mesh: Any, wanted: Sequence[Any], shape: tuple[int, ...]) -> NamedSharding:
-    """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
-    spec, taken = [], set[Any]()
-    for entry, size in zip(wanted, shape, strict=True):
-        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        usable = taken.isdisjoint(names) and size % math.prod(mesh.shape[name] for name in names) == 0
-        spec.append(entry if usable else None)
-        taken.update(names if usable else ())
-    return NamedSharding(mesh, PartitionSpec(*spec))

@@ -9,10 +9,11 @@ from typing import Any
 from jax import Array
 
 from jaxops import _validate as validate
+from jaxops._sharding import mesh_axes
 from jaxops._validate import ArrayLike
 from jaxops.backward import gather as backward
 from jaxops.forward import gather as forward
-from jaxops.ops._op import Op, Plan, mesh_axes
+from jaxops.ops._op import Op, Plan
 
 
 def _plan(op: str, x: Array, indices: Array, *, axis: Any) -> Plan:

@@ -6,10 +6,11 @@ import numpy as np
 from jax import Array
 
 from jaxops import _validate as validate
+from jaxops._sharding import mesh_axes
 from jaxops._validate import ArrayLike, Shape
 from jaxops.backward import tile as backward
 from jaxops.forward import tile as forward
-from jaxops.ops._op import Op, Plan, mesh_axes
+from jaxops.ops._op import Op, Plan
 
 
 def _plan_copies(x: Array, shape: tuple[int, ...]) -> Plan:

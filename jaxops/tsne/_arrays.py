@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 
 # The default is TF32 on GPUs and bfloat16 on TPUs, which cannot tell near neighbours apart.
 PRECISE = lax.Precision.HIGHEST
@@ -41,14 +41,14 @@ def add_at(size: int, indices: Array, values: Array) -> Array:
 
 def cumsum(counts: Array) -> Array:
     """The running totals of a vector, in int32."""
-    size, counts = len(counts), counts.astype(jnp.int32)
-    if not 0 < size <= _tuning.current().doubling_scan_size:
+    counts = counts.astype(jnp.int32)
+
+    def run(tuning: _backend.Tuning) -> Array:
+        if tuning.scalar_loops:
+            return lax.scan(lambda total, count: (total + count,) * 2, jnp.zeros_like(counts, shape=()), counts)[1]
         return jnp.cumsum(counts, dtype=jnp.int32)
 
-    def double(step: Array, totals: Array) -> Array:
-        return totals + lax.dynamic_slice_in_dim(jnp.pad(totals, (size, 0)), size - (1 << step), size)
-
-    return lax.fori_loop(0, (size - 1).bit_length(), double, counts)
+    return _backend.tuned(run)
 
 
 def starts(counts: Array) -> Array:

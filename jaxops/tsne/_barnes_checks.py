@@ -26,13 +26,7 @@ def structure(op: str, row_p: Any, col_p: Any, n: int | None, columns: int | Non
         raise ValueError(f"{op}: col_p must have under 2**30 entries, since positions are int32, got {len(col_p)}")
     if is_concrete(row_p, col_p):
         _check_entries(op, np.asarray(row_p)[: n + 1], np.asarray(col_p), n if columns is None else columns)
-    return _narrowed(row_p if len(row_p) == n + 1 else row_p[: n + 1]), _narrowed(col_p)
-
-
-def _narrowed(indices: Any) -> Any:
-    if isinstance(indices, np.ndarray) and indices.dtype != np.int32:
-        return np.where((indices >= 0) & (indices <= MAX_INT32), indices.astype(np.int32), np.int32(-1))
-    return indices
+    return validate.narrow_indices(row_p if len(row_p) == n + 1 else row_p[: n + 1]), validate.narrow_indices(col_p)
 
 
 def _check_entries(op: str, row_p: np.ndarray, col_p: np.ndarray, columns: int) -> None:

@@ -11,43 +11,28 @@ from jax import Array
 from jaxops import _validate as validate
 from jaxops import tracing
 from jaxops._autodiff import differentiable, is_float, vary_like, widen
+from jaxops._sharding import replicated
 from jaxops.tsne import _csr
 from jaxops.tsne._arrays import MAX_INT32
 
 _Edges = tuple[Array, Array, Array, Array]
 
 
-def _replicated(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function`. A CSR matrix has no axis to shard by, so under an explicit mesh the result is replicated."""
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function`. A CSR matrix has no axis to shard by, so on a mesh every device does all the work."""
 
     def run(*arrays: Array, **options: Any) -> Any:
-        arrays = tuple(vary_like(x, *arrays) for x in arrays)
-        mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
-        if mesh is None:
-            return function(*arrays, **options)
-        with jax.sharding.use_abstract_mesh(mesh):
-            automatic = partial(jax.sharding.auto_axes, axes=mesh.explicit_axes, out_sharding=jax.P())
-            return automatic(partial(function, **options))(*arrays)
+        return replicated(partial(function, **options), [vary_like(x, *arrays) for x in arrays])
 
     run.__name__ = run.__qualname__ = f"barnes_{function.__name__}"
     compiled = jax.jit(run, static_argnames=("size", "check"))
 
     def call(*arrays: Any, **options: Any) -> Any:
-        # JAX caches the transpose of a jitted function, which would hide the rule's later runs from the log.
-        if tracing.is_recording() and any(isinstance(x, jax.core.Tracer) for x in arrays):
+        if tracing.must_inline(arrays):
             return run(*map(jnp.asarray, arrays), **options)
         return compiled(*arrays, **options)
 
     return call
-
-
-def _recorded(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*arrays: Array, **options: Any) -> Any:
-        gradients = rule(*arrays, **options)
-        tracing.record(name, arrays, gradients)
-        return gradients
-
-    return run
 
 
 def _inspect(op: str, row_p: Array, col_p: Array, columns: int, check: bool) -> tuple[Array, Array, Array]:
@@ -57,11 +42,9 @@ def _inspect(op: str, row_p: Array, col_p: Array, columns: int, check: bool) -> 
         for x in (row_p, col_p)
     )
     if check:
-        position = jnp.arange(len(col_p))
         validate.check_indices(op, "row_p", row_p, len(col_p) + 1)
         validate.check_indices(op, "the row lengths", jnp.diff(row_p), len(col_p) + 1)
-        stored = (position >= row_p[0]) & (position < row_p[-1])
-        validate.check_indices(op, "col_p", jnp.where(stored, col_p, 0), max(columns, 1))
+        validate.check_indices(op, "col_p", jnp.where(_csr.is_stored(row_p, col_p), col_p, 0), max(columns, 1))
     return row_p, _not_empty(col_p), _csr.is_well_formed(row_p, col_p, columns)
 
 
@@ -83,23 +66,23 @@ def _pattern(op: str, row_p: Array, col_p: Array, size: int, check: bool) -> tup
     return pattern, sound & (pattern.row_p[-1] <= size)
 
 
-@_replicated
+@_compiled
 def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int, check: bool) -> tuple[Array, Array, Array]:
     pattern, sound = _pattern("barnes_symmetrized", row_p, col_p, size, check)
-    rule = _recorded("barnes_symmetrized_bp", _csr.symmetric_values_bp)
+    rule = tracing.recorded("barnes_symmetrized_bp", _csr.symmetric_values_bp)
     op = differentiable(_csr.symmetric_values, rule, uses_inputs=False)
     values = op(_unless_malformed(widen(_not_empty(val_p)), sound), pattern.own, pattern.mirrored, size=size)
     return pattern.row_p, pattern.col_p, values.astype(val_p.dtype)
 
 
-@_replicated
+@_compiled
 def symmetrized_bp(row_p: Array, col_p: Array, val_p: Array, grad: Array, *, check: bool) -> tuple[Array, Array]:
     pattern, sound = _pattern("barnes_symmetrized_bp", row_p, col_p, len(grad), check)
     gradient = _csr.symmetric_values_bp(val_p, pattern.own, pattern.mirrored, widen(grad), size=len(grad))[: len(val_p)]
     return _unless_malformed(gradient, sound).astype(val_p.dtype), pattern.row_p[-1]
 
 
-@_replicated
+@_compiled
 def row_count(row_p: Array, col_p: Array, *, check: bool) -> Array:
     row_p, col_p, sound = _inspect("barnes_row_count", row_p, col_p, len(row_p) - 1, check)
     return jnp.where(sound, _csr.row_count(row_p, col_p), -1)
@@ -110,14 +93,15 @@ def _edges(op: str, row_p: Array, col_p: Array, val_p: Array, y: Array, check: b
     return (*_csr.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)), sound
 
 
-@_replicated
+@_compiled
 def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array, *, check: bool) -> Array:
     edges, sound = _edges("barnes_edge_forces", row_p, col_p, val_p, y, check)
-    forces = differentiable(_csr.edge_forces, _recorded("barnes_edge_forces_bp", _csr.edge_forces_bp))(*edges)
+    rule = tracing.recorded("barnes_edge_forces_bp", _csr.edge_forces_bp)
+    forces = differentiable(_csr.edge_forces, rule)(*edges)
     return _unless_malformed(forces, sound).astype(y.dtype)
 
 
-@_replicated
+@_compiled
 def edge_forces_bp(row_p: Array, col_p: Array, val_p: Array, y: Array, grad: Array, *, check: bool) -> Any:
     edges, sound = _edges("barnes_edge_forces_bp", row_p, col_p, val_p, y, check)
     d_values, d_y = _csr.edge_forces_bp(*edges, _unless_malformed(widen(grad), sound))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops import _backend
 from jaxops import _validate as validate
 from jaxops.tsne import _checks as checks
-from jaxops.tsne import _search, _tuning
+from jaxops.tsne import _search
 from jaxops.tsne._arrays import add_at, iota, map_blocks, take
 from jaxops.tsne._search.nearest import smallest, spread
 from jaxops.tsne._shards import Shards
@@ -136,7 +137,7 @@ def _smallest_in_rows(matrix: Array, k: int, loops: bool) -> tuple[Array, Array]
             jnp.where((rows[:, None] == iota(matrix.shape[1])) & (not loops), jnp.inf, take(matrix, rows)), k
         )
 
-    return map_blocks(block, _tuning.current().distance_tile // matrix.shape[1], iota(len(matrix)))
+    return map_blocks(block, _backend.current().distance_tile // matrix.shape[1], iota(len(matrix)))
 
 
 def to_fitted(op: str, x: Any, fitted: int, k: int) -> tuple[Any, Any]:
@@ -161,4 +162,4 @@ def _spreads_along(points: Array, indices: Array, manhattan: bool) -> Array:
         others = points.at[jnp.maximum(indices, 0)].get(mode="fill", fill_value=jnp.nan)
         return spread(own[:, None] - others, manhattan).sum(-1)
 
-    return map_blocks(block, _tuning.current().distance_tile // (indices.shape[1] * points.shape[1]), points, indices)
+    return map_blocks(block, _backend.current().distance_tile // (indices.shape[1] * points.shape[1]), points, indices)

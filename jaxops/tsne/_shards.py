@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from jaxops.tsne._arrays import ceil_div, iota, pad_rows
 
 AXIS = "rows"
@@ -137,7 +137,7 @@ def map_rows(
     run on past `rows`, to a whole number of slabs on every device. Given a `unit`, the block shrinks to a multiple of
     it that leaves the least such padding, which would otherwise starve the last devices.
     """
-    tuning = _tuning.current()
+    tuning = _backend.current()
     share = ceil_div(rows, shards.count)
     blocks = ceil_div(share, block)
     slabs = ceil_div(blocks, max(tuning.step_work // (block * row_work), 1))

@@ -303,3 +303,11 @@ def test_the_copies_of_a_large_tiling_are_summed(tuning):
     grad = np.random.default_rng(0).integers(-9, 9, (3, 200, 400)).astype(np.float32)
     expected = grad.reshape(3, 2, 100, 4, 100).sum((0, 1, 3))
     np.testing.assert_array_equal(jaxops.tile_to_shape_bp(np.zeros((100, 100)), grad), expected)
+
+
+def test_host_indices_serve_with_x64_on_and_then_off():
+    x, indices = np.float32([1, 2, 3]), np.array([0, 2, 2], np.int64)
+    with jax.enable_x64():
+        closed_over = jax.jit(lambda x: jaxops.gather(x, indices))
+        assert closed_over(x).tolist() == [1, 3, 3]
+    assert jaxops.gather(x, indices).tolist() == [1, 3, 3]

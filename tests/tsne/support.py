@@ -9,10 +9,10 @@ from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
 from scipy.special import entr, softmax
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 
 LABELS = np.repeat(np.arange(3), 40)
-TUNINGS = [pytest.param(_tuning.CPU, id="cpu"), pytest.param(_tuning.ACCELERATOR, id="accelerator")]
+TUNINGS = [pytest.param(_backend.CPU, id="cpu"), pytest.param(_backend.ACCELERATOR, id="accelerator")]
 
 
 def blobs(seed=0):

@@ -1,4 +1,5 @@
 import functools
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from tests.tsne.support import TUNINGS, slope
 
 ROW_P, COL_P = np.array([1, 3, 3, 6, 7]), np.array([99, 2, 1, 0, 2, 3, 1, -5])
@@ -46,7 +47,7 @@ def edge_forces(row_p, col_p, val_p, y):
 )
 def test_any_matrix_is_symmetrized_in_libnd4j_order(tuning, row_p, col_p):
     val_p = np.random.default_rng(0).integers(-3, 4, 70).astype(np.float32)
-    with _tuning.using(tuning):
+    with _backend.forced(tuning):
         rows, cols, values = map(np.asarray, jaxops.barnes_symmetrized(row_p, col_p, val_p, size=140))
         counts = jaxops.barnes_row_count(row_p, col_p)
     want = symmetrized(row_p, col_p, val_p)
@@ -207,6 +208,27 @@ def test_on_a_mesh(kind):
         if kind == "manual":
             gradients = jax.shard_map(gradients, out_specs=jax.P("d"))
         np.testing.assert_allclose(jax.jit(gradients)(jax.device_put(values, jax.P("d"))), want, atol=1e-4)
+
+
+@pytest.mark.usefixtures("repeatable")
+@pytest.mark.parametrize("sharded", [False, True])
+def test_no_step_of_a_loop_copies_or_gathers_an_array(sharded):
+    """Either would make the time quadratic."""
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("d",))
+    entries = np.random.default_rng(0).integers(200, size=2000, dtype=np.int32), np.ones(2000, np.float32)
+    arrays = np.arange(0, 2001, 10), *jax.device_put(entries, jax.NamedSharding(mesh, jax.P("d")) if sharded else None)
+    program = jax.jit(jaxops.barnes_symmetrized).lower(*arrays).compile().as_text()
+    loops = program.split("ENTRY")[0]
+    assert " while(" in program
+    assert not re.findall(r"\[\d{3,}\]\S* (?:copy|all-gather|all-reduce)\(", loops)
+
+
+def test_vmap_over_the_columns():
+    batch = np.stack([COL_P, (COL_P + 1) % 4])
+    got = jax.vmap(functools.partial(jaxops.barnes_symmetrized, size=16), (None, 0, None))(ROW_P, batch, VAL_P)
+    for i, col_p in enumerate(batch):
+        for part, want in zip(got, symmetrized(ROW_P, col_p, VAL_P), strict=True):
+            np.testing.assert_array_equal(part[i, : len(want)], want)
 
 
 def test_gains():

@@ -8,8 +8,7 @@ import scipy.sparse
 from sklearn.datasets import load_digits
 from sklearn.manifold import trustworthiness
 
-from jaxops import tsne
-from jaxops.tsne import _tuning
+from jaxops import _backend, tsne
 from tests.tsne import support
 from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence
 
@@ -99,7 +98,7 @@ def test_precomputed_input(fitted):
 
 @pytest.mark.slow
 def test_the_other_backends_formulations():
-    with _tuning.using(_tuning.ACCELERATOR if _tuning.current() == _tuning.CPU else _tuning.CPU):
+    with _backend.forced(_backend.ACCELERATOR if _backend.current() == _backend.CPU else _backend.CPU):
         assert_intact(embed().embedding)
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops import tsne
-from jaxops.tsne import _chunks, _descent, _embed, _graph, _neighbors, _pca, _placement, _shards, _tuning
+from jaxops import _backend, tsne
+from jaxops.tsne import _chunks, _descent, _embed, _graph, _neighbors, _pca, _placement, _shards
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._search import cells, nearest, sparse
 from jaxops.tsne._shards import Shards
@@ -92,7 +92,7 @@ STAGES = {
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_lowers_for_accelerators(stage):
-    with _tuning.using(_tuning.ACCELERATOR):
+    with _backend.forced(_backend.ACCELERATOR):
         module = jax.export.export(jax.jit(STAGES[stage]), platforms=("cuda", "rocm", "tpu"))().mlir_module()
     assert "stablehlo.while" in module or "top_k" in module
     assert not re.search(r"custom_call @\w*callback|[x<]f64>", module)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +7,8 @@ import optax
 import pytest
 
 import jaxops
-from jaxops import tsne
-from jaxops.tsne import _objective, _tuning
+from jaxops import _backend, tsne
+from jaxops.tsne import _objective
 from jaxops.tsne._shards import Shards
 from tests.tsne.support import (
     BLOBS,
@@ -37,7 +39,7 @@ def test_value_and_gradient_match_a_dense_reference(fitted, method, dimensions, 
 @pytest.mark.parametrize("tuning", TUNINGS)
 def test_attraction_is_barnes_edge_forces(fitted, tuning):
     y, p = clumps(120, 2, 3), fitted.affinities.to_scipy()
-    with _tuning.using(tuning._replace(tile=tuning.tile // 1000)):
+    with _backend.forced(dataclasses.replace(tuning, tile=tuning.tile // 1000)):
         pull = jax.jit(lambda graph, y: _objective.attraction(graph, y, 1.0, Shards()))(fitted.affinities._graph, y)
     np.testing.assert_allclose(pull, jaxops.barnes_edge_forces(p.indptr, p.indices, p.data, y), atol=1e-8)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from jaxops.tsne._arrays import PRECISE, ceil_div
 
 # The CPU transforms this many lines at once with SIMD, and any left over one by one.
@@ -71,7 +71,7 @@ def _map_lines(function: Callable[..., Array], *arrays: Array, axis: int, block:
 def convolve(density: Array, spacing: float, dof: float) -> Array:
     """The potential on a square grid. Going axis by axis skips the lines that are all padding or are cut off again."""
     size, padded = len(density), 2 * len(density)
-    block = max(_tuning.current().fft_tile // padded // _LANES * _LANES, 1)
+    block = max(_backend.current().fft_tile // padded // _LANES * _LANES, 1)
 
     def through(axis: int, x: Array) -> Array:
         """Convolve along the axes up to `axis`, given the transform along those after it."""

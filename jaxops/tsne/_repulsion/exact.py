@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from jaxops.tsne._arrays import iota, map_blocks
 from jaxops.tsne._repulsion import kernel
 from jaxops.tsne._shards import Shards
@@ -20,7 +20,7 @@ def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Arra
         push = w * (w if dof == 1 else kernel.slope(squared, dof))
         return w.sum(1), jnp.stack([(push * d).sum(1) for d in offsets], 1)
 
-    return map_blocks(block, max(_tuning.current().tile // len(sources), 4), targets, skip)
+    return map_blocks(block, max(_backend.current().tile // len(sources), 4), targets, skip)
 
 
 def repulsion(y: Array, dof: float, shards: Shards) -> tuple[Array, Array]:

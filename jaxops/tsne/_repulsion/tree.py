@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from jaxops.tsne._arrays import add_at, ceil_div, iota, map_blocks, pad_rows, take
 from jaxops.tsne._repulsion import kernel
 from jaxops.tsne._shards import Shards
@@ -97,7 +97,7 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
         return potential.T, jnp.stack(force).T
 
     groups = pad_rows(targets, ceil_div(count, group) * group).reshape(-1, group, dimensions)
-    potential, force = map_blocks(walk, _tuning.current().tree_lanes * _GROUP // group, groups)
+    potential, force = map_blocks(walk, _backend.current().tree_lanes * _GROUP // group, groups)
     return potential.ravel()[:count], force.reshape(-1, dimensions)[:count]
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne import _tuning
+from jaxops import _backend
 from jaxops.tsne._arrays import PRECISE, iota, take
 
 # Dot products err by about 1e-7 of the squared norms. Past this ratio to the k-th spread, they misrank neighbours.
@@ -17,7 +17,7 @@ _take_each = jax.vmap(take)
 
 def smallest(values: Array, k: int) -> tuple[Array, Array]:
     """The `k` smallest along the last axis, ascending, and their positions."""
-    size, group = values.shape[-1], _tuning.current().top_k_group
+    size, group = values.shape[-1], _backend.current().top_k_group
     if group > 1 and size >= 4 * group * k:
         # The k smallest values lie in the k groups with the smallest minima.
         values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -size % group)], constant_values=jnp.inf)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.tsne import _chunks, _tuning
+from jaxops import _backend
+from jaxops.tsne import _chunks
 from jaxops.tsne._arrays import add_at, iota, round_up, run_ids, take
 from jaxops.tsne._search.nearest import smallest, spread
 
@@ -29,7 +30,7 @@ def prepare(points: Any, queries: Any, block: int) -> tuple[Operands, dict[str, 
     narrow_points, narrow_queries = (x[:, used] if len(used) else x for x in (points, queries))
     row_p = narrow_queries.indptr.astype(np.int32)
     window = int(np.diff(np.append(row_p[::block], row_p[-1])).max())
-    length = max(8 * _tuning.current().tile // (_chunks.WIDTH * block), 1)
+    length = max(8 * _backend.current().tile // (_chunks.WIDTH * block), 1)
     operands = Operands(
         _chunks.from_scipy(narrow_points, min(length, 8192)),
         jnp.asarray(points.sum(1), jnp.float32),
