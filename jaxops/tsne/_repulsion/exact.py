@@ -1,7 +1,11 @@
 """Repulsion by the sum over all pairs."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxops import _backend
 from jaxops.tsne._arrays import iota, map_blocks
@@ -18,7 +22,10 @@ def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Arra
         squared = sum((d * d for d in offsets[1:]), offsets[0] ** 2)
         w = jnp.where(iota(len(sources)) == skip[:, None], 0, kernel.similarity(squared, dof))
         push = w * (w if dof == 1 else kernel.slope(squared, dof))
-        return w.sum(1), jnp.stack([(push * d).sum(1) for d in offsets], 1)
+        # One reduction of all the terms fuses with the arithmetic, where separate sums would read it from memory.
+        terms = [w, *(push * d for d in offsets)]
+        potential, *force = lax.reduce(terms, [np.zeros((), w.dtype)] * len(terms), partial(jax.tree.map, jnp.add), [1])
+        return potential, jnp.stack(force, 1)
 
     return map_blocks(block, max(_backend.current().tile // len(sources), 4), targets, skip)
 
