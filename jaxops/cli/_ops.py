@@ -46,6 +46,7 @@ def _description(name: str) -> str:
         "arguments": entry.arguments,
         "gradient": rule if rule in table.list_ops() else "",
         "function": f"jaxops.{entry.function.__name__}{parameters}",
+        "except": entry.differences,
     }
     rows = [f"  {key:<10} {value}" for key, value in facts.items() if value]
     return "\n".join([entry.name, *rows, "", inspect.getdoc(entry.function) or ""])

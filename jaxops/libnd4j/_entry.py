@@ -23,6 +23,7 @@ class Entry:
         inputs: The input arrays, separated by commas; optional ones are in brackets.
         arguments: What `iargs`, `targs`, `bargs` and `op_num` mean.
         dtypes: The dtypes that libnd4j allows for the first input, where they are fewer than `function` allows.
+        differences: How the entry departs from what the docstring of `function` says.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Entry:
     arguments: str = ""
     synonyms: tuple[str, ...] = ()
     dtypes: validate.Dtypes | None = None
+    differences: str = ""
 
     @property
     def summary(self) -> str:
@@ -41,7 +43,7 @@ class Entry:
         """This entry and that of its `_bp`, which shares its decoder. `grad` comes last unless `inputs` moves it."""
         rule = getattr(sys.modules[self.function.__module__], f"{self.function.__name__}_bp")
         inputs = inputs or f"{self.inputs}, grad"
-        return self, dataclasses.replace(self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=())
+        return self, dataclasses.replace(self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences="")
 
     def bind(self, arrays: list[Any]) -> dict[str, Any]:
         """Name the input arrays. Optional ones are filled from the left; a last "..." takes any number."""

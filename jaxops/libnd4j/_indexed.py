@@ -100,9 +100,18 @@ def _segments() -> Iterator[Entry]:
     for kind in ("sum", "mean", "max", "min", "prod", "sqrt_n", "logsumexp", "softmax"):
         name, dtypes = f"segment_{kind}", None if kind == "sum" else NUMERIC
         function = getattr(segment, name)
-        yield from Entry(name, function, _sorted_segments, "x, ids", dtypes=dtypes).with_bp()
-        unsorted = Entry(f"unsorted_{name}", function, _unsorted_segments, "x, ids, [n]", "iargs: [n]", dtypes=NUMERIC)
-        yield from unsorted.with_bp("x, ids, grad, [n]")
+        in_order = "ids must be 0 or more, and must not decrease"
+        yield from Entry(name, function, _sorted_segments, "x, ids", dtypes=dtypes, differences=in_order).with_bp()
+        fill = {"max": "minus the dtype's largest value (0 if unsigned)", "min": "the dtype's largest value"}.get(kind)
+        yield from Entry(
+            f"unsorted_{name}",
+            function,
+            _unsorted_segments,
+            "x, ids, [n]",
+            "iargs: [n]",
+            dtypes=NUMERIC,
+            differences="an id out of range is an error" + (f"; an empty segment holds {fill}" if fill else ""),
+        ).with_bp("x, ids, grad, [n]")
 
 
 ENTRIES = (

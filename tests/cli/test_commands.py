@@ -83,6 +83,11 @@ def test_ops_describes_one_by_its_synonym(capsys):
     assert "jaxops.scatter_add(x, indices, updates" in out
 
 
+def test_ops_says_where_libnd4j_differs(capsys):
+    assert main(["ops", "unsorted_segment_min"]) == 0
+    assert "an empty segment holds the dtype's largest value" in capsys.readouterr().out
+
+
 def test_ops_suggests_the_nearest_name(capsys):
     assert main(["ops", "scater_add"]) == 1
     assert "did you mean 'scatter_add'" in capsys.readouterr().err
