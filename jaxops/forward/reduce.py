@@ -46,20 +46,14 @@ def reduce_asum(x: Array, *, axes: Axes) -> Array:
     return reduce_sum(abs(x), axes=axes)
 
 
-def mended_mean(plain: Array, scaled_sum: Callable[[Array], Array], n: Array) -> Array:
-    """`plain`, or where its sum overflowed, the mean from `scaled_sum(factor)`, the sum of the terms times a factor."""
-    shrink = lax.optimization_barrier(jnp.asarray(2.0**-40, plain.dtype))
-    return jnp.where(jnp.isfinite(plain), plain, scaled_sum(shrink) / (n * shrink))
-
-
 def reduce_mean(x: Array, *, axes: Axes) -> Array:
-    n = jnp.asarray(slice_size(x, axes), x.dtype)
-    plain = reduce_sum(x, axes=axes) / n
+    plain, n = reduce_sum(x, axes=axes), jnp.asarray(slice_size(x, axes), x.dtype)
 
     def careful() -> Array:
-        return mended_mean(plain, lambda shrink: reduce_sum(x * shrink, axes=axes), n)
+        shrink = lax.optimization_barrier(jnp.asarray(2.0**-40, x.dtype))
+        return jnp.where(jnp.isfinite(plain), plain / n, reduce_sum(x * shrink, axes=axes) / (n * shrink))
 
-    return _backend.shortcut(jnp.isfinite(plain), lambda: plain, careful)
+    return _backend.shortcut(jnp.isfinite(plain), lambda: plain / n, careful)
 
 
 def _extreme(x: Array, axes: Axes, largest: bool) -> Array:

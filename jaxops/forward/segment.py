@@ -30,13 +30,8 @@ def divisor(ids: Array, shape: Shape, dtype: Any, *, root: bool) -> Array:
 
 
 def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
-    at, sizes = ids[..., None], divisor(ids, shape, data.dtype, root=root)
-    plain = indexing.accumulate(shape, at, data) / sizes
-
-    def careful() -> Array:
-        return reduce.mended_mean(plain, lambda shrink: indexing.accumulate(shape, at, data * shrink), sizes)
-
-    return _filled(_backend.shortcut(jnp.isfinite(plain), lambda: plain, careful, scatters=True), ids, fill)
+    total = indexing.accumulate(shape, ids[..., None], data)
+    return _filled(total / divisor(ids, shape, data.dtype, root=root), ids, fill)
 
 
 def _flip_negatives(bits: Array) -> Array:

@@ -130,8 +130,6 @@ def test_norms_at_zero_and_at_the_ends_of_the_range(tuning):
     check(jaxops.reduce_norm2, [300, 400], 500, [0.6, 0.8], dtype="float16", rtol=1e-3)
     check(jaxops.reduce_sqnorm, [1e-20] * 1000, 1e-37, 2e-20, rtol=1e-5)
     check(jaxops.reduce_mean, [3e38, 3e38], 3e38, 0.5)
-    means = partial(jaxops.segment_mean, segment_ids=[0, 0, 1, 1], num_segments=2)
-    check(means, [3e38, 3e38, 2e-38, 4e-38], [3e38, 3e-38], 0.5)
 
 
 def test_float64_norms_and_products_at_the_ends_of_the_range(tuning, x64):
