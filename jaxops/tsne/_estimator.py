@@ -24,6 +24,7 @@ from jaxops.tsne._space import METRICS, Space
 
 _SYNONYMS = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
 _CHECK_EVERY = 50
+_SKLEARN_ITERATIONS = 1000
 
 
 class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -32,7 +33,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     The arguments mean what they do there, with these differences:
 
     - `max_iter` counts the early phase too. None takes the length of the default `Schedule`, which converges further
-      than scikit-learn's 1,000 iterations.
+      than scikit-learn's 1,000 iterations. That length suits only the automatic rate, so with any other it is 1,000.
     - `method` also takes "fft" and "auto". As there, "exact" uses all pairs for the affinities too.
     - A perplexity that is too high for the number of rows is lowered with a warning, not refused.
     - A metric that `nearest_neighbors` lacks, or a callable, goes to scikit-learn's search, with `metric_params` and
@@ -146,9 +147,8 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if not isinstance(rate, str):
             rate = checks.number("TSNE", "learning_rate", rate, above=0) / self._scale**2
         schedule = Schedule(early_exaggeration=self.early_exaggeration, learning_rate=rate)
-        if self.max_iter is None:
-            return schedule
-        total = checks.count("TSNE", "max_iter", self.max_iter, 1)
+        usual = schedule.total if rate == "auto" else _SKLEARN_ITERATIONS
+        total = usual if self.max_iter is None else checks.count("TSNE", "max_iter", self.max_iter, 1)
         early = min(schedule.early_iterations, total // 2)
         return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
 

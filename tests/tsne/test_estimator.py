@@ -45,3 +45,7 @@ def test_stops_once_the_gradient_is_small(capsys):
     model = TSNE(perplexity=10, min_grad_norm=1.0, verbose=1).fit(BLOBS)
     assert model.n_iter_ == 150
     assert "Iteration 150" in capsys.readouterr().out
+
+
+def test_a_rate_of_ones_own_gets_scikit_learns_iterations():
+    assert TSNE(perplexity=10, learning_rate=200).fit(BLOBS).result_.schedule.total == 1000
