@@ -43,7 +43,9 @@ class Entry:
         """This entry and that of its `_bp`, which shares its decoder. `grad` comes last unless `inputs` moves it."""
         rule = getattr(sys.modules[self.function.__module__], f"{self.function.__name__}_bp")
         inputs = inputs or f"{self.inputs}, grad"
-        return self, dataclasses.replace(self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences="")
+        return self, dataclasses.replace(
+            self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences=""
+        )
 
     def bind(self, arrays: list[Any]) -> dict[str, Any]:
         """Name the input arrays. Optional ones are filled from the left; a last "..." takes any number."""

@@ -1,10 +1,12 @@
 """Array helpers that the t-SNE stages share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops import _backend
@@ -59,6 +61,12 @@ def starts(counts: Array) -> Array:
 def run_ids(offsets: Array, size: int) -> Array:
     """For each of `size` positions, the run that holds it: -1 before the first, `len(offsets) - 1` after the last."""
     return cumsum(add_at(size, offsets, jnp.ones_like(offsets))) - 1
+
+
+def fused_sums(terms: Sequence[Array], axis: int) -> list[Array]:
+    """Sum each array along `axis`. One reduction of them all fuses with the arithmetic; separate sums do not."""
+    zeros = [np.zeros((), x.dtype) for x in terms]
+    return lax.reduce(list(terms), zeros, partial(jax.tree.map, jnp.add), [axis])
 
 
 def pad_rows(x: Array, size: int, mode: str = "edge") -> Array:

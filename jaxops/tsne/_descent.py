@@ -132,7 +132,9 @@ def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
 
 
 def clipped(velocity: Array, limit: Any) -> Array:
-    return velocity * lax.rsqrt(jnp.maximum((velocity**2).sum(1, keepdims=True) / limit**2, 1))
+    # Column by column, since XLA's CPU library is slow at so short a sum.
+    squared = jnp.asarray(sum(column**2 for column in velocity.T))
+    return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))[:, None]
 
 
 def step(

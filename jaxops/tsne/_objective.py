@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops.tsne import _chunks
-from jaxops.tsne._arrays import add_at, take
+from jaxops.tsne._arrays import add_at, fused_sums, take
 from jaxops.tsne._chunks import Chunks
 from jaxops.tsne._repulsion import kernel
 from jaxops.tsne._shards import Shards
@@ -16,14 +16,12 @@ def _pack(y: Array) -> list[Array]:
     return lax.optimization_barrier([lax.complex(*pair) for pair in zip(columns[::2], columns[1::2], strict=True)])
 
 
-def _ends(packed: list[Array], block: Chunks) -> tuple[list[Array], list[Array]]:
-    tails = lax.optimization_barrier([take(z, block.columns.ravel()) for z in packed])
-    return [take(z, block.rows) for z in packed], [z.reshape(block.columns.shape) for z in tails]
-
-
-def _squared(offsets: list[Array]) -> Array:
-    first, *rest = (d.real**2 + d.imag**2 for d in offsets)
-    return sum(rest, first)
+def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[Array], Array]:
+    """y[i] - y[j] along each axis on the edges of a block, and its squared length."""
+    ends = lax.optimization_barrier([(take(z, block.rows), take(z, block.columns.ravel())) for z in packed])
+    pairs = [head - tail.reshape(block.columns.shape) for head, tail in ends]
+    first, *rest = offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
+    return offsets, sum((d * d for d in rest), first * first)
 
 
 def attraction(graph: Chunks, y: Array, dof: float, shards: Shards) -> Array:
@@ -31,17 +29,11 @@ def attraction(graph: Chunks, y: Array, dof: float, shards: Shards) -> Array:
     packed = _pack(y)
 
     def pull(block: Chunks) -> list[Array]:
-        heads, tails = _ends(packed, block)
-        totals = [jnp.zeros_like(z) for z in heads]
-        # Unrolled, so that the sum fuses with the arithmetic instead of reading it back from memory.
-        for slot, values in enumerate(block.values):
-            offsets = [head - tail[slot] for head, tail in zip(heads, tails, strict=True)]
-            weight = values.astype(y.dtype) / (1 + _squared(offsets) / dof)
-            totals = [t + lax.complex(weight * d.real, weight * d.imag) for t, d in zip(totals, offsets, strict=True)]
-        return totals
+        offsets, squared = _offsets(packed, block, y.shape[1])
+        weight = block.values.astype(y.dtype) / (1 + squared / dof)
+        return fused_sums([weight * d for d in offsets], 0)
 
-    parts = [part for z in _chunks.map_blocks(pull, graph) for part in (z.real, z.imag)][: y.shape[1]]
-    return shards.sum(jnp.stack([add_at(len(y), graph.rows, part) for part in parts], 1))
+    return shards.sum(jnp.stack([add_at(len(y), graph.rows, part) for part in _chunks.map_blocks(pull, graph)], 1))
 
 
 def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:
@@ -49,8 +41,7 @@ def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:
     packed = _pack(y)
 
     def block_ratios(block: Chunks) -> Array:
-        heads, tails = _ends(packed, block)
-        log_w = kernel.log_similarity(_squared([head - tail for head, tail in zip(heads, tails, strict=True)]), dof)
+        log_w = kernel.log_similarity(_offsets(packed, block, y.shape[1])[1], dof)
         return jnp.where(block.values > 0, jnp.log(jnp.where(block.values > 0, block.values, 1)) - log_w, 0)
 
     return _chunks.map_blocks(block_ratios, graph)

@@ -94,7 +94,13 @@ STAGES = {
 def test_lowers_for_accelerators(stage):
     with _backend.forced(_backend.ACCELERATOR):
         module = jax.export.export(jax.jit(STAGES[stage]), platforms=("cuda", "rocm", "tpu"))().mlir_module()
-    assert "stablehlo.while" in module or "top_k" in module
+    assert re.search("stablehlo.while|stablehlo.sort|top_k", module)
     assert not re.search(r"custom_call @\w*callback|[x<]f64>", module)
     products = [line for line in module.splitlines() if "stablehlo.dot_general" in line]
     assert all("HIGHEST" in line for line in products)
+
+
+def test_the_ops_follow_the_platform_that_they_are_exported_for():
+    on_cpu, on_gpu = (jax.export.export(jax.jit(barnes_ops), platforms=[p])().mlir_module() for p in ("cpu", "cuda"))
+    assert "stablehlo.while" in on_cpu
+    assert "stablehlo.while" not in on_gpu

@@ -1,14 +1,10 @@
 """Repulsion by the sum over all pairs."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops import _backend
-from jaxops.tsne._arrays import iota, map_blocks
+from jaxops.tsne._arrays import fused_sums, iota, map_blocks
 from jaxops.tsne._repulsion import kernel
 from jaxops.tsne._shards import Shards
 
@@ -22,9 +18,7 @@ def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Arra
         squared = sum((d * d for d in offsets[1:]), offsets[0] ** 2)
         w = jnp.where(iota(len(sources)) == skip[:, None], 0, kernel.similarity(squared, dof))
         push = w * (w if dof == 1 else kernel.slope(squared, dof))
-        # One reduction of all the terms fuses with the arithmetic, where separate sums would read it from memory.
-        terms = [w, *(push * d for d in offsets)]
-        potential, *force = lax.reduce(terms, [np.zeros((), w.dtype)] * len(terms), partial(jax.tree.map, jnp.add), [1])
+        potential, *force = fused_sums([w, *(push * d for d in offsets)], 1)
         return potential, jnp.stack(force, 1)
 
     return map_blocks(block, max(_backend.current().tile // len(sources), 4), targets, skip)

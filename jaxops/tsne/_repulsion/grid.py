@@ -21,7 +21,7 @@ from jaxops.tsne._shards import Shards
 # Cells along each axis, by the number of dimensions. FFTs are fastest at sizes with few, small factors.
 _SIZES = {
     1: (256, 1024, 4096, 16384, 65536),
-    2: (64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048),
+    2: (64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048),
     3: (32, 48, 64, 96, 128),
 }
 # The force error is about 1% at this spacing and falls with its cube or faster.
