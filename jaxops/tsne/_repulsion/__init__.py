@@ -59,7 +59,8 @@ class Repulsion:
 
     def for_usual_maps(self, n: int) -> "Repulsion":
         """A version that compiles faster, by leaving out the tree and the grids that a map of n points seldom needs."""
-        return dataclasses.replace(self, reach=100 + 0.6 * math.sqrt(n)) if self.method == "fft" else self
+        reach = max(100 + 0.6 * math.sqrt(n), 200)
+        return dataclasses.replace(self, reach=reach) if self.method == "fft" else self
 
     def _grids(self, y: Array) -> tuple[grid.Grid, ...]:
         return grid.ladder(y.shape[1], self.dof, self.reach)
