@@ -37,6 +37,10 @@ NUMERIC = Dtypes("an integer or float dtype of 8 to 64 bits", FLOAT.members | IN
 ANY = Dtypes("a bool, integer or float dtype (no complex, float8 or int4)", NUMERIC.members | {np.dtype(bool)})
 
 
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
+
+
 def check_dtype(op: str, name: str, dtype: Any, allowed: Dtypes) -> None:
     if dtype not in allowed.members:
         raise TypeError(f"{op}: {name} must have {allowed.description}, got {dtype}")

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxops._validate import is_traced
+
 
 class OpRecord(NamedTuple):
     """One call of an op: its name and the shapes of its array inputs and outputs."""
@@ -60,7 +62,7 @@ def paused() -> contextlib.AbstractContextManager[None]:
 
 def must_inline(arrays: Sequence[Any]) -> bool:
     """Whether to call an op without its jit, whose cached transpose would hide the rule's later runs from the log."""
-    return is_recording() and any(isinstance(x, jax.core.Tracer) for x in arrays)
+    return is_recording() and is_traced(*arrays)
 
 
 def recorded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -155,7 +155,7 @@ def read(
 
 def _known(op: str, graph: tuple[Any, Any], perplexities: tuple[float, ...]) -> Source:
     (n, k), counts = graph[0].shape, (graph[0] != np.inf).sum(1)
-    if not checks.is_traced(counts):
+    if not validate.is_traced(counts):
         if not counts.any():
             raise ValueError(f"{op}: the graph must have an edge between two different rows, got none")
         k = int(np.median(counts[counts > 0]))

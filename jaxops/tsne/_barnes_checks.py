@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxops import _validate as validate
@@ -24,7 +23,7 @@ def structure(op: str, row_p: Any, col_p: Any, n: int | None, columns: int | Non
         raise ValueError(f"{op}: row_p must have at least n + 1 = {n + 1} offsets, got {len(row_p)}")
     if 2 * len(col_p) > MAX_INT32:
         raise ValueError(f"{op}: col_p must have under 2**30 entries, since positions are int32, got {len(col_p)}")
-    if is_concrete(row_p, col_p):
+    if not validate.is_traced(row_p, col_p):
         _check_entries(op, np.asarray(row_p)[: n + 1], np.asarray(col_p), n if columns is None else columns)
     return validate.narrow_indices(row_p if len(row_p) == n + 1 else row_p[: n + 1]), validate.narrow_indices(col_p)
 
@@ -42,10 +41,6 @@ def _check_entries(op: str, row_p: np.ndarray, col_p: np.ndarray, columns: int) 
     if used.size and (used.min() < 0 or used.max() >= columns):
         at = first + np.argmax((used < 0) | (used >= columns))
         raise ValueError(f"{op}: col_p must lie in [0, {columns}), got {col_p[at]} at position {at}")
-
-
-def is_concrete(*arrays: Any) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in arrays)
 
 
 def values(op: str, val_p: Any, col_p: Any, dtypes: validate.Dtypes) -> Any:

@@ -20,10 +20,6 @@ def is_sparse(x: Any) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
-def is_traced(*values: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
-
-
 def warn(message: str) -> None:
     """Warn, pointing at the caller's line outside this package."""
     package, frame, level = str(Path(__file__).parent), sys._getframe(), 1
@@ -105,7 +101,7 @@ def floats(op: str, name: str, x: Any) -> Any:
 def require(op: str, name: str, x: Any, test: Any, quality: str) -> None:
     """Raise, naming the first element of the matrix that fails the test. Traced values cannot be read, and pass."""
     good = test(x.data if is_sparse(x) else x)
-    if is_traced(good) or good.all():
+    if validate.is_traced(good) or good.all():
         return
     first = int(good.argmin())
     if is_sparse(x):
@@ -116,7 +112,7 @@ def require(op: str, name: str, x: Any, test: Any, quality: str) -> None:
 
 
 def first_row(bad: Any) -> int | None:
-    return None if is_traced(bad) or not bad.any() else int(bad.argmax())
+    return None if validate.is_traced(bad) or not bad.any() else int(bad.argmax())
 
 
 def namespace(x: Any) -> Any:
@@ -124,7 +120,7 @@ def namespace(x: Any) -> Any:
 
 
 def eager(op: str, *values: Any) -> None:
-    if is_traced(values):
+    if validate.is_traced(values):
         raise TypeError(
             f"{op} reads sizes from the data, so it cannot run under jit, vmap or grad; "
             "affinities(x, neighbors=...), kl_divergence and optimize can"

@@ -13,7 +13,7 @@ from jaxops.tsne import _barnes_compiled, _objective
 from jaxops.tsne import _checks as checks
 from jaxops.tsne._arrays import add_at
 from jaxops.tsne._chunks import Chunks
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._repulsion import Repulsion, kernel
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards
 
 # Releasing the exaggeration at once shatters clusters, so it fades over most of the early phase.
@@ -132,9 +132,7 @@ def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
 
 
 def clipped(velocity: Array, limit: Any) -> Array:
-    # Column by column, since XLA's CPU library is slow at so short a sum.
-    squared = jnp.asarray(sum(column**2 for column in velocity.T))
-    return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))[:, None]
+    return velocity * lax.rsqrt(jnp.maximum(kernel.squared_length(velocity.T) / limit**2, 1))[:, None]
 
 
 def step(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops import _validate as validate
 from jaxops.tsne import _calibration, _chunks
-from jaxops.tsne import _checks as checks
 from jaxops.tsne._arrays import MAX_INT32, add_at, iota, round_up, starts
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
 from jaxops.tsne.barnes import barnes_symmetrized
@@ -25,7 +25,7 @@ def build(
     if 2 * (p.size // shards.count + capacity) > MAX_INT32:
         raise ValueError("tsne: one device's share of the edges outgrew int32 positions; use more devices")
     csr, chunks = _symmetrized(indices, p, rows, capacity, shards)
-    needed = 2 * p.size // _chunks.WIDTH + len(p) if checks.is_traced(chunks) else int(chunks)
+    needed = 2 * p.size // _chunks.WIDTH + len(p) if validate.is_traced(chunks) else int(chunks)
     return _laid_out(csr, n, _chunks.shape_for(needed), shards)
 
 

@@ -20,8 +20,8 @@ def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[
     """y[i] - y[j] along each axis on the edges of a block, and its squared length."""
     ends = lax.optimization_barrier([(take(z, block.rows), take(z, block.columns.ravel())) for z in packed])
     pairs = [head - tail.reshape(block.columns.shape) for head, tail in ends]
-    first, *rest = offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
-    return offsets, sum((d * d for d in rest), first * first)
+    offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
+    return offsets, kernel.squared_length(offsets)
 
 
 def attraction(graph: Chunks, y: Array, dof: float, shards: Shards) -> Array:

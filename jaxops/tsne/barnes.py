@@ -62,11 +62,9 @@ def barnes_symmetrized(
     rows, cols = checks.structure(op, row_p, col_p, n)
     values = checks.values(op, val_p, cols, validate.NUMERIC)
     padded = 2 * len(cols) if size is None else validate.as_size(op, "size", size)
-    check = (check_indices or validate.is_checking() or not is_float(values)) and not checks.is_concrete(
-        rows, cols, values
-    )
+    check = _must_raise(rows, cols, values, asked=check_indices or not is_float(values))
     result = compiled.symmetrized(rows, cols, values, size=padded, check=check)
-    if checks.is_concrete(result[0]):
+    if not validate.is_traced(result[0]):
         needed = int(result[0][-1])
         if needed > padded:
             raise ValueError(f"{op}: size must be at least {needed}, the number of entries of the result, got {size}")
@@ -98,7 +96,7 @@ def barnes_symmetrized_bp(
     result, needed = compiled.symmetrized_bp(
         rows, cols, values, upstream, check=_must_raise(rows, cols, asked=check_indices)
     )
-    if checks.is_concrete(needed) and needed > len(upstream):
+    if not validate.is_traced(needed) and needed > len(upstream):
         raise ValueError(f"{op}: grad must have a value for each of the {needed} entries, got {len(upstream)}")
     tracing.record(op, (rows, cols, values, upstream), result)
     return result
@@ -198,6 +196,6 @@ def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) ->
     return result
 
 
-def _must_raise(row_p: Any, col_p: Any, *, asked: bool) -> bool:
+def _must_raise(*arrays: Any, asked: bool) -> bool:
     """Whether the compiled program must check the matrix; a concrete one has been checked already."""
-    return (asked or validate.is_checking()) and not checks.is_concrete(row_p, col_p)
+    return (asked or validate.is_checking()) and validate.is_traced(*arrays)

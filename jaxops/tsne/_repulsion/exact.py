@@ -15,7 +15,7 @@ def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Arra
 
     def block(targets: Array, skip: Array) -> tuple[Array, Array]:
         offsets = [t[:, None] - column for t, column in zip(targets.T, columns, strict=True)]
-        squared = sum((d * d for d in offsets[1:]), offsets[0] ** 2)
+        squared = kernel.squared_length(offsets)
         w = jnp.where(iota(len(sources)) == skip[:, None], 0, kernel.similarity(squared, dof))
         push = w * (w if dof == 1 else kernel.slope(squared, dof))
         potential, *force = fused_sums([w, *(push * d for d in offsets)], 1)
