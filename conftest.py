@@ -8,3 +8,10 @@ import jax
 jax.config.update("jax_num_cpu_devices", 4)
 # Parallel test workers share one accelerator, so none of them may claim its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    """Compiling is most of what the tests cost, so workers and later runs share it. `--cache-clear` starts afresh."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

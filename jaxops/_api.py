@@ -1,7 +1,9 @@
 """Every public name, once. `jaxops/__init__.py` loads this module on first use."""
 
 from jaxops import tsne as tsne
-from jaxops._validate import checking as checking
+from jaxops._core.tracing import OpRecord as OpRecord
+from jaxops._core.tracing import record_ops as record_ops
+from jaxops._core.validate import checking as checking
 from jaxops.gradcheck import GradientReport as GradientReport
 from jaxops.gradcheck import assert_gradients as assert_gradients
 from jaxops.gradcheck import check_gradients as check_gradients
@@ -105,6 +107,13 @@ from jaxops.ops.segment import segment_sqrt_n as segment_sqrt_n
 from jaxops.ops.segment import segment_sqrt_n_bp as segment_sqrt_n_bp
 from jaxops.ops.segment import segment_sum as segment_sum
 from jaxops.ops.segment import segment_sum_bp as segment_sum_bp
+from jaxops.ops.sparse import barnes_edge_forces as barnes_edge_forces
+from jaxops.ops.sparse import barnes_edge_forces_bp as barnes_edge_forces_bp
+from jaxops.ops.sparse import barnes_gains as barnes_gains
+from jaxops.ops.sparse import barnes_row_count as barnes_row_count
+from jaxops.ops.sparse import barnes_symmetrized as barnes_symmetrized
+from jaxops.ops.sparse import barnes_symmetrized_bp as barnes_symmetrized_bp
+from jaxops.ops.sparse import cell_contains as cell_contains
 from jaxops.ops.tile import broadcast_to as broadcast_to
 from jaxops.ops.tile import broadcast_to_bp as broadcast_to_bp
 from jaxops.ops.tile import repeat as repeat
@@ -113,12 +122,3 @@ from jaxops.ops.tile import tile as tile
 from jaxops.ops.tile import tile_bp as tile_bp
 from jaxops.ops.tile import tile_to_shape as tile_to_shape
 from jaxops.ops.tile import tile_to_shape_bp as tile_to_shape_bp
-from jaxops.tracing import OpRecord as OpRecord
-from jaxops.tracing import record_ops as record_ops
-from jaxops.tsne.barnes import barnes_edge_forces as barnes_edge_forces
-from jaxops.tsne.barnes import barnes_edge_forces_bp as barnes_edge_forces_bp
-from jaxops.tsne.barnes import barnes_gains as barnes_gains
-from jaxops.tsne.barnes import barnes_row_count as barnes_row_count
-from jaxops.tsne.barnes import barnes_symmetrized as barnes_symmetrized
-from jaxops.tsne.barnes import barnes_symmetrized_bp as barnes_symmetrized_bp
-from jaxops.tsne.barnes import cell_contains as cell_contains

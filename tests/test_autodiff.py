@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._autodiff import differentiable, with_derivatives_of
+from jaxops._core.autodiff import differentiable, with_derivatives_of
 from jaxops.ops import reduce
 
 cube = jax.jit(differentiable(lambda x: x**3, lambda x, grad: grad * jnp.sin(x)))

@@ -13,11 +13,8 @@ import jaxops
 ROOT = Path(jaxops.__file__).parent
 LAYERS = [
     "_files",
-    "_validate",
-    "_backend",
-    "_autodiff",
-    "_sharding",
-    "tracing",
+    "_core",
+    "_numerics",
     "forward",
     "backward",
     "ops",
@@ -58,7 +55,7 @@ def test_few_modules_touch_the_extension_api():
     """The gradient checker needs it too, to replay a function in float64."""
     extension = ("jax.extend", "jax.interpreters", "jax._src")
     users = {path.name for path in ROOT.rglob("*.py") if any(name.startswith(extension) for name in _imports(path))}
-    assert users == {"_autodiff.py", "_widen.py"}
+    assert users == {"autodiff.py", "_widen.py"}
 
 
 def test_importing_has_no_side_effects():

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxops.forward import indexing
+from jaxops._numerics import indexing
 
 
 def gather_bp(x: Array, coordinates: Array, grad: Array, *, axis: int) -> Array:

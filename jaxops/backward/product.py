@@ -6,7 +6,8 @@ These forms are slow. The rules take only their derivatives, which are exact to 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.forward import indexing, scan
+from jaxops._numerics import indexing
+from jaxops.forward import scan
 
 
 def others_over_axes(x: Array, axes: tuple[int, ...]) -> Array:

@@ -5,10 +5,10 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._autodiff import with_derivatives_of
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._numerics import product
 from jaxops.backward.product import others_over_axes
 from jaxops.backward.ties import reaches, tie_weight
-from jaxops.forward import product
 from jaxops.forward import reduce as forward
 from jaxops.forward.reduce import Axes
 

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _backend
-from jaxops._autodiff import with_derivatives_of
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import shortcut
+from jaxops._numerics import floats, indexing, product
+from jaxops._numerics.product import Product
 from jaxops.backward.product import totals_and_others
 from jaxops.backward.ties import reaches, tie_weight, winners
-from jaxops.forward import floats, indexing, product
 from jaxops.forward import scatter as forward
-from jaxops.forward.product import Product
 
 
 def scatter_add_bp(x: Array, coordinates: Array, updates: Array, grad: Array) -> tuple[Array, Array]:
@@ -54,7 +54,7 @@ def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, 
             by_x = forward.scaled(jnp.ones_like(x), total, divide=divide)
             return by_x.value(), (out.over(factors) if divide else out.without(factors)).value()
 
-        return _backend.shortcut(
+        return shortcut(
             floats.is_normal(total) & (floats.is_normal(out) | (x == 0)),
             lambda: (1 / total if divide else total, indexing.take(out, coordinates) / updates),
             careful,

@@ -5,13 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _backend
-from jaxops._autodiff import with_derivatives_of
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import shortcut
+from jaxops._numerics import floats, indexing, product
+from jaxops._numerics.product import Product
 from jaxops.backward.product import totals_and_others
 from jaxops.backward.ties import tie_weight, winners
-from jaxops.forward import floats, indexing, product
 from jaxops.forward import segment as forward
-from jaxops.forward.product import Product
 from jaxops.forward.segment import Shape
 
 
@@ -38,7 +38,7 @@ def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill:
 
     def others(data: Array, at: Array) -> Array:
         plain = product.plain_by_index(shape, at, data)
-        return _backend.shortcut(
+        return shortcut(
             floats.is_normal(plain),  # then no factor is 0 or infinite
             lambda: indexing.take(plain, at) / data,
             lambda: product.by_index(shape, at, data).at(at).without(Product.of(data)).value(),

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops.forward import indexing
+from jaxops._numerics import indexing
 from jaxops.forward.reduce import identity
 
 

@@ -6,10 +6,12 @@ from functools import reduce
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.forward import indexing
+from jaxops._core.backend import ByBackend
+from jaxops._numerics import indexing
 from jaxops.forward import tile as forward
 
+# Up to this many tiles are added one by one; XLA's CPU library sums a few large ones slowly.
+_UNROLLED_COPIES = ByBackend(cpu=32, accelerator=0)
 _LARGE = 2**16  # elements; below this, how the copies are added makes no difference
 
 
@@ -17,16 +19,16 @@ def tile_to_shape_bp(x: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
     pairs = forward.copies_and_sizes(x.shape, shape)
     copies = range(0, len(pairs), 2)
 
-    def total(tuning: _backend.Tuning) -> Array:
+    def total(unrolled: int) -> Array:
         # The leading axis of a broadcast is left to the sum, which costs one all-reduce when that axis is sharded.
         few = [i for i in copies if pairs[i] > 1 and (i > 0 or pairs[1] > 1)]
         parts = grad.reshape(pairs)
-        if grad.size >= _LARGE and math.prod(pairs[i] for i in few) <= tuning.unrolled_copies:
+        if grad.size >= _LARGE and math.prod(pairs[i] for i in few) <= unrolled:
             for axis in few:
                 parts = reduce(jnp.add, (lax.index_in_dim(parts, i, axis) for i in range(pairs[axis])))
         return parts.sum(tuple(copies)).reshape(x.shape)
 
-    return _backend.tuned(total)
+    return _UNROLLED_COPIES.apply(total)
 
 
 def repeat_bp(x: Array, grad: Array, *, repeats: int | tuple[int, ...], axis: int | None) -> Array:

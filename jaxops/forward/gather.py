@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from jaxops.forward import indexing
+from jaxops._numerics import indexing
 
 
 def gather(x: Array, coordinates: Array, *, axis: int) -> Array:

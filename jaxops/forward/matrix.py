@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.forward import blocks
+from jaxops._numerics import blocks
 
 
 def _offsets(rows: int, cols: int) -> Array:

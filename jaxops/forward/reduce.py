@@ -13,10 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops._autodiff import is_float, with_derivatives_of
-from jaxops.forward import product
+from jaxops._core.autodiff import is_float, with_derivatives_of
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._numerics import product
 
+# XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for. And the only long reduction
+# that it fuses with the comparison before it is a variadic one along the last axis.
+_CPU_EXTREMES = ByBackend(cpu=True, accelerator=False)
+# Along any axis but the last, find the extreme and then its position; one pass is slow on a CPU.
+_TWO_PASS_ARGMAX = ByBackend(cpu=True, accelerator=False)
+# Sum squares at every scale in one pass, rather than again at the one that is needed.
+_SCALES_SIDE_BY_SIDE = ByBackend(cpu=False, accelerator=True)
 Axes = tuple[int, ...]
 
 
@@ -53,7 +60,7 @@ def reduce_mean(x: Array, *, axes: Axes) -> Array:
         shrink = lax.optimization_barrier(jnp.asarray(2.0**-40, x.dtype))
         return jnp.where(jnp.isfinite(plain), plain / n, reduce_sum(x * shrink, axes=axes) / (n * shrink))
 
-    return _backend.shortcut(jnp.isfinite(plain), lambda: plain / n, careful)
+    return shortcut(jnp.isfinite(plain), lambda: plain / n, careful)
 
 
 def _extreme(x: Array, axes: Axes, largest: bool) -> Array:
@@ -66,18 +73,18 @@ def extreme_and_ties(x: Array, axes: Axes, *, largest: bool, absolute: bool) -> 
     extreme = _extreme(abs(x) if absolute else x, axes, largest)
     tied = (x == extreme) | (x == -extreme) if absolute else x == extreme
 
-    def count(tuning: _backend.Tuning) -> tuple[Array, Array]:
+    def count(on_cpu: bool) -> tuple[Array, Array]:
         # A variadic reduce gathers when its axis is sharded, so it is kept from the leading axis.
-        if tuning.fuse_counts and x.ndim > 1 and x.ndim - 1 in axes:
+        if on_cpu and x.ndim > 1 and x.ndim - 1 in axes:
             terms = (tied.astype(jnp.int32), jnp.isnan(x))
             rows = lax.reduce(terms, (np.int32(0), False), lambda a, b: (a[0] + b[0], a[1] | b[1]), (x.ndim - 1,))
             ties, nan = (row[..., None] for row in rows)
         else:
             ties, nan = tied, jnp.isnan(x)
         total = reduce_sum(jnp.where(nan, jnp.nan, ties.astype(x.dtype)), axes=axes)
-        return jnp.where(jnp.isnan(total), jnp.nan, extreme) if tuning.max_drops_nan else extreme, total
+        return jnp.where(jnp.isnan(total), jnp.nan, extreme) if on_cpu else extreme, total
 
-    return _backend.tuned(count)
+    return _CPU_EXTREMES.apply(count)
 
 
 def reduce_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array:
@@ -94,14 +101,14 @@ def arg_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array
     x = lax.stop_gradient(magnitude(x) if absolute else x)
     n, shape = slice_size(x, axes), [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
 
-    def search(tuning: _backend.Tuning) -> Array:
-        if len(axes) == 1 and (axes[0] == x.ndim - 1 or not tuning.two_pass_argmax):
+    def search(two_passes: bool) -> Array:
+        if len(axes) == 1 and (axes[0] == x.ndim - 1 or not two_passes):
             return (jnp.argmax if largest else jnp.argmin)(x, axes[0], keepdims=True)
         positions = jnp.arange(n, dtype=jnp.int32 if n < 2**31 else int).reshape(shape)
         ranks = jnp.where(jnp.isnan(x), positions - n, jnp.where(x == _extreme(x, axes, largest), positions, n))
         return (ranks.min(axes, keepdims=True) % n).astype(int)
 
-    return _backend.tuned(search)
+    return _TWO_PASS_ARGMAX.apply(search)
 
 
 def reduce_prod(x: Array, *, axes: Axes) -> Array:
@@ -156,14 +163,14 @@ def moments(x: Array, axes: Axes, *, centred: bool) -> Moments:
             # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
             return jax.tree.map(partial(jnp.where, where & jnp.isfinite(again.squares)), again, otherwise)
 
-        def careful(tuning: _backend.Tuning) -> Moments:
-            if not tuning.scales_side_by_side:
+        def careful(side_by_side: bool) -> Moments:
+            if not side_by_side:
                 return rescaled(jnp.where(small, up, jnp.asarray(1 / up, x.dtype)), small | large, plain)
             # The barrier stops XLA from gathering constant factors into one that is out of range.
             scales = lax.optimization_barrier(jnp.asarray([up, 1 / up], x.dtype))
             return rescaled(scales[0], small, rescaled(scales[1], large, plain))
 
-        return _backend.shortcut(~(small | large), lambda: plain, lambda: _backend.tuned(careful))
+        return shortcut(~(small | large), lambda: plain, lambda: _SCALES_SIDE_BY_SIDE.apply(careful))
 
     def at_chosen_scale(x: Array) -> Moments:
         scale = measure(lax.stop_gradient(x)).scale

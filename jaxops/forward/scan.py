@@ -11,9 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops._autodiff import is_float, vary_like, with_derivatives_of
-from jaxops.forward import blocks, floats
+from jaxops._core.autodiff import is_float, vary_like, with_derivatives_of
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._numerics import blocks, floats
+
+_BLOCK = 8
+_SEQUENTIAL = ByBackend(cpu=True, accelerator=False)
 
 
 def along(axes: tuple[int, ...], function: Callable[..., Array], *arrays: Array) -> Array:
@@ -55,15 +58,15 @@ def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
     def plain(x: Array, exclusive: bool) -> Array:
         return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
 
-    def run(tuning: _backend.Tuning) -> Array:
-        if x.shape[axis] <= tuning.scan_block:
+    def run(sequential: bool) -> Array:
+        if x.shape[axis] <= _BLOCK:
             return plain(x, exclusive)
-        cut = blocks.cut(x, axis, tuning.scan_block, 0)
+        cut = blocks.cut(x, axis, _BLOCK, 0)
         entering = plain(cut.sum(axis + 1, dtype=x.dtype, keepdims=True), exclusive=True)
         sums = _through_blocks(jnp.add, entering, [cut], axis + 1, reverse, "exclusive" if exclusive else "inclusive")
         return blocks.paste(sums, axis, x.shape[axis])
 
-    return _backend.tuned(run)
+    return _SEQUENTIAL.apply(run)
 
 
 def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
@@ -82,7 +85,7 @@ def _block_products(factors: Array, axis: int) -> tuple[Array, Array]:
         mantissa, exponent = floats.split(mantissas.prod(axis, keepdims=True))
         return mantissa, exponent + floats.sum_of_few(exponents, axis)
 
-    return _backend.shortcut(floats.is_normal(plain), lambda: floats.split(plain), careful)
+    return shortcut(floats.is_normal(plain), lambda: floats.split(plain), careful)
 
 
 def recurrence(
@@ -103,15 +106,15 @@ def recurrence(
         mantissa, exponent = floats.split(multiply(second[0], first[0]))
         return [mantissa, exponent + first[1] + second[1], *(cross(term, second) for term in first[2:])]
 
-    def run(tuning: _backend.Tuning) -> Array:
-        cut = [blocks.cut(x, axis, tuning.scan_block, fill) for x, fill in ((factors, 1), (terms, 0)) if x is not None]
+    def run(sequential: bool) -> Array:
+        cut = [blocks.cut(x, axis, _BLOCK, fill) for x, fill in ((factors, 1), (terms, 0)) if x is not None]
         initial = 1 if terms is None else 0
         entering = vary_like(jnp.full_like(lax.slice_in_dim(cut[0], 0, 1, axis=axis + 1), initial), *cut)
         if entering.shape[axis] > 1:
             runs = list(_block_products(cut[0], axis + 1))
             if terms is not None:
                 runs.append(_through_blocks(step, entering, cut, axis + 1, reverse, "last"))
-            if tuning.sequential_carries:
+            if sequential:
                 start, *runs = (jnp.moveaxis(x, axis, 0) for x in (entering, *runs))
                 _, states = lax.scan(lambda state, run: (cross(state, run), state), start[0], runs, reverse=reverse)
                 entering = jnp.moveaxis(states, 0, axis)
@@ -121,7 +124,7 @@ def recurrence(
         states = _through_blocks(step, entering, cut, axis + 1, reverse, "exclusive" if exclusive else "inclusive")
         return blocks.paste(states, axis, factors.shape[axis])
 
-    return _backend.tuned(run)
+    return _SEQUENTIAL.apply(run)
 
 
 def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:

@@ -5,10 +5,14 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops._autodiff import is_float
-from jaxops.forward import floats, indexing, product, reduce, segment
-from jaxops.forward.product import Product
+from jaxops._core.autodiff import is_float
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._numerics import floats, indexing, product
+from jaxops._numerics.product import Product
+from jaxops.forward import reduce, segment
+
+# A GPU has an atomic addition but no atomic subtraction.
+_SUBTRACT_BY_ADDING = ByBackend(cpu=False, accelerator=True)
 
 
 def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
@@ -16,12 +20,12 @@ def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
 
 
 def scatter_sub(x: Array, coordinates: Array, updates: Array) -> Array:
-    def run(tuning: _backend.Tuning) -> Array:
-        if tuning.subtract_by_adding:
+    def run(by_adding: bool) -> Array:
+        if by_adding:
             return scatter_add(x, coordinates, -updates)
         return indexing.put(lax.scatter_sub, x, coordinates, updates)
 
-    return _backend.tuned(run)
+    return _SUBTRACT_BY_ADDING.apply(run)
 
 
 def scatter_nd(coordinates: Array, updates: Array, *, shape: tuple[int, ...]) -> Array:
@@ -62,7 +66,7 @@ def scatter_scale(x: Array, coordinates: Array, updates: Array, *, divide: bool)
             else indexing.put(lax.scatter_mul, x, coordinates, updates)
         )
     plain = product.plain_by_index(x.shape, coordinates, updates)
-    return _backend.shortcut(
+    return shortcut(
         floats.is_normal(plain),
         lambda: x / plain if divide else x * plain,
         lambda: scaled(x, product.by_index(x.shape, coordinates, updates), divide=divide).value(),

@@ -5,9 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops._autodiff import is_float
-from jaxops.forward import floats, indexing, product, reduce
+from jaxops._core.autodiff import is_float
+from jaxops._core.backend import shortcut
+from jaxops._numerics import floats, indexing, product
+from jaxops.forward import reduce
 
 Shape = tuple[int, ...]
 
@@ -60,7 +61,7 @@ def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Any) -> Array:
     if not is_float(data):
         return _filled(plain, ids, fill)
     safe = floats.is_normal(plain)
-    result = _backend.shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), scatters=True)
+    result = shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), scatters=True)
     return _filled(result, ids, fill)
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops.forward import indexing
+from jaxops._numerics import indexing
 
 
 def copies_and_sizes(source: tuple[int, ...], shape: tuple[int, ...]) -> list[int]:

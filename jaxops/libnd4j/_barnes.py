@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops import tracing
+from jaxops._core import tracing
 from jaxops.libnd4j._entry import Call, Entry
-from jaxops.tsne import barnes
+from jaxops.ops import sparse as barnes
 
 
 def _matrix(call: Call) -> tuple[Any, Any, Any]:

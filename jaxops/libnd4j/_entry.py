@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops import _validate as validate
+from jaxops._core import validate
 
 
 @dataclasses.dataclass(frozen=True)

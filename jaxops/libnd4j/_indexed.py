@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _validate as validate
-from jaxops._autodiff import is_float
-from jaxops._validate import NUMERIC
+from jaxops._core import validate
+from jaxops._core.autodiff import is_float
+from jaxops._core.validate import NUMERIC
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import gather, scatter, segment
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _validate as validate
+from jaxops._core import validate
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import norm, position, reduce, scan
 from jaxops.ops.reduce import ALL_AXES

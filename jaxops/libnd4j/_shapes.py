@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _validate as validate
+from jaxops._core import validate
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import matrix, tile
 

@@ -8,8 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops import tracing
+from jaxops._core import tracing, validate
 from jaxops.libnd4j import _barnes, _indexed, _reductions, _shapes
 from jaxops.libnd4j._entry import Call, Entry
 

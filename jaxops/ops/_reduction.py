@@ -5,11 +5,11 @@ from typing import Any
 
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
-from jaxops.ops._op import Op, Plan
 
 
 def plan(op: str, x: Array, *, axis: Any, keepdims: Any, old_format: Any = False) -> Plan:

@@ -8,12 +8,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import ArrayLike
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike
 from jaxops.backward import gather as backward
 from jaxops.forward import gather as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan(op: str, x: Array, indices: Array, *, axis: Any) -> Plan:

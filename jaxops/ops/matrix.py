@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import ArrayLike, Shape
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import matrix as backward
 from jaxops.forward import matrix as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan_eye(op: str, *, rows: Any, cols: Any, batch_shape: Any, dtype: Any) -> Plan:

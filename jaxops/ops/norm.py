@@ -7,11 +7,11 @@ from typing import Any
 
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._validate import ArrayLike, Axes
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
-from jaxops.ops._op import Op, Plan
 from jaxops.ops._reduction import extreme, plan
 
 

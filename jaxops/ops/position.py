@@ -9,9 +9,9 @@ from typing import Any
 
 from jax import Array
 
-from jaxops._validate import ArrayLike, Axes
+from jaxops._core.op import Op, Plan
+from jaxops._core.validate import ArrayLike, Axes
 from jaxops.forward import reduce as forward
-from jaxops.ops._op import Op, Plan
 from jaxops.ops._reduction import plan
 
 

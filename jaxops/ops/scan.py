@@ -4,12 +4,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import ArrayLike, Axes
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import scan as backward
 from jaxops.forward import scan as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan(op: str, x: Array, *, axis: Any, exclusive: Any, reverse: Any) -> Plan:

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import NUMERIC, ArrayLike, Shape
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import NUMERIC, ArrayLike, Shape
 from jaxops.backward import scatter as backward
 from jaxops.forward import scatter as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan(op: str, x: Array, indices: Array, updates: Array) -> Plan:

@@ -16,12 +16,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import FLOAT, ArrayLike
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import FLOAT, ArrayLike
 from jaxops.backward import segment as backward
 from jaxops.forward import segment as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan(op: str, data: Array, segment_ids: Array, *, num_segments: Any, fill_value: Any = None) -> Plan:

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops._sharding import mesh_axes
-from jaxops._validate import ArrayLike, Shape
+from jaxops._core import validate
+from jaxops._core.op import Op, Plan
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import tile as backward
 from jaxops.forward import tile as forward
-from jaxops.ops._op import Op, Plan
 
 
 def _plan_copies(x: Array, shape: tuple[int, ...]) -> Plan:

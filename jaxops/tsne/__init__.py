@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from jaxops.tsne import barnes as barnes
 from jaxops.tsne._affinities import Affinities, affinities
 from jaxops.tsne._descent import Schedule
 from jaxops.tsne._embed import embed

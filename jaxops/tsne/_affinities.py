@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxops import _validate as validate
+from jaxops._core import validate
+from jaxops._numerics import chunking
+from jaxops._numerics.rows import ceil_div
+from jaxops.ops.sparse import barnes_symmetrized
 from jaxops.tsne import _checks as checks
-from jaxops.tsne import _chunks, _graph, _neighbors, _search
-from jaxops.tsne._arrays import ceil_div
+from jaxops.tsne import _graph, _neighbors, _search
 from jaxops.tsne._shards import SPLIT, Shards, to_host
 from jaxops.tsne._space import METRICS, Space
-from jaxops.tsne.barnes import barnes_symmetrized
 
 # The neighbours that a search misses first are the farthest, which carry the least weight.
 _RECALL = 0.99
@@ -28,7 +29,7 @@ _RECALL = 0.99
 class Affinities:
     """A symmetric sparse matrix that sums to 1, as a pytree. Get one from `affinities` or `from_matrix`."""
 
-    _graph: _chunks.Chunks
+    _graph: chunking.Chunks
     # Row i of the graph is point `_order[i]`. Neighbours then lie close in memory, and mostly on one device.
     _order: Array
 
@@ -53,7 +54,7 @@ class Affinities:
             raise ValueError(f"{op}: matrix must have a positive entry off its diagonal, got none")
         values = matrix.data / matrix.data.max()
         row_p, col_p, val_p = barnes_symmetrized(matrix.indptr, matrix.indices, np.float32(values / values.sum()))
-        graph = _chunks.from_csr(row_p, col_p, val_p, _chunks.shape_for(int(_chunks.count(row_p))))
+        graph = chunking.from_csr(row_p, col_p, val_p, chunking.shape_for(int(chunking.count(row_p))))
         return cls(graph, jnp.arange(matrix.shape[0], dtype=jnp.int32))
 
     def to_scipy(self) -> Any:

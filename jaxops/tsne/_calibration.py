@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import map_blocks
+from jaxops._numerics.rows import TILE, map_blocks
 
 # Gaps lie in [0, 1], so this range of log β spans everything from uniform to the nearest neighbour alone.
 _LOG_BETA_RANGE = (-20.0, 85.0)
@@ -28,7 +27,7 @@ def conditional(spreads: Array, power: int, perplexities: tuple[float, ...]) -> 
         gaps = (spreads - least) / top * (1 if power == 1 else (spreads / top + least / top) / 2)
         return sum((_gaussian(gaps, present, p) for p in perplexities), jnp.zeros_like(gaps)) / len(perplexities)
 
-    return map_blocks(block, _backend.current().tile // spreads.shape[1], spreads)
+    return map_blocks(block, TILE.now() // spreads.shape[1], spreads)
 
 
 def _distribution(gaps: Array, present: Array, log_beta: Array) -> tuple[Array, Array, Array, Array]:

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops import _validate as validate
-from jaxops.tsne._arrays import MAX_INT32
+from jaxops._core import validate
+from jaxops._numerics.rows import MAX_INT32
 
 
 def is_sparse(x: Any) -> bool:

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne import _barnes_compiled, _objective
+from jaxops._numerics import similarity
+from jaxops._numerics.chunking import Chunks
+from jaxops._numerics.rows import add_at
+from jaxops.forward import kl, sparse
 from jaxops.tsne import _checks as checks
-from jaxops.tsne._arrays import add_at
-from jaxops.tsne._chunks import Chunks
-from jaxops.tsne._repulsion import Repulsion, kernel
+from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards
 
 # Releasing the exaggeration at once shatters clusters, so it fades over most of the early phase.
@@ -132,7 +133,7 @@ def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
 
 
 def clipped(velocity: Array, limit: Any) -> Array:
-    return velocity * lax.rsqrt(jnp.maximum(kernel.squared_length(velocity.T) / limit**2, 1))[:, None]
+    return velocity * lax.rsqrt(jnp.maximum(similarity.squared_length(velocity.T) / limit**2, 1))[:, None]
 
 
 def step(
@@ -141,8 +142,8 @@ def step(
     y = state.y
     factor, rate, momentum = (x.astype(y.dtype) for x in _settings(schedule, state.iteration, len(y)))
     z, push = repulsion(y, shards)
-    gradient = 4 * (factor * _objective.attraction(graph, y, repulsion.dof, shards) - push / z)
-    gains = _barnes_compiled.gains(state.gains, gradient, state.velocity)
+    gradient = 4 * (factor * shards.sum(kl.attraction(graph, y, repulsion.dof)) - push / z)
+    gains = sparse.gains(state.gains, gradient, state.velocity)
     velocity = momentum * state.velocity - rate * mobility * gains * gradient
     velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (jnp.sqrt((y * y).mean()) + 0.1)))
     y += velocity
@@ -177,6 +178,6 @@ def advance(
 @partial(jax.jit, static_argnames=("dof", "shards"))
 def divergence(graph: Chunks, y: Array, z: Array, *, dof: float, shards: Shards) -> Array:
     def run(graph: Chunks, y: Array, z: Array) -> Array:
-        return _objective.divergence(graph, _objective.log_ratios(graph, y, dof), z, shards)
+        return shards.sum(kl.divergence(graph, kl.log_ratios(graph, y, dof), z))
 
     return shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, y, z)

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxops import _validate as validate
+from jaxops._core import validate
+from jaxops._numerics.rows import take
 from jaxops.tsne import _affinities, _descent, _graph, _pca, _progress, _search
 from jaxops.tsne import _checks as checks
 from jaxops.tsne._affinities import Affinities, Source
-from jaxops.tsne._arrays import take
 from jaxops.tsne._descent import Schedule, State
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._result import Callback, Result, check_callback

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _validate as validate
-from jaxops._autodiff import widen
-from jaxops._validate import ArrayLike
+from jaxops._core import validate
+from jaxops._core.autodiff import widen
+from jaxops._core.validate import ArrayLike
+from jaxops._numerics.chunking import Chunks
+from jaxops._numerics.rows import add_at, take
+from jaxops.forward import kl
 from jaxops.tsne import _checks as checks
-from jaxops.tsne import _descent, _objective
+from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._arrays import add_at, take
-from jaxops.tsne._chunks import Chunks
 from jaxops.tsne._descent import Schedule, State
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._shards import Shards
@@ -79,14 +80,14 @@ def _divergence(graph: Chunks, y: Array, repulsion: Repulsion) -> Array:
 
 
 def _divergence_forward(graph: Chunks, y: Array, repulsion: Repulsion) -> tuple[Array, Any]:
-    (z, push), ratios = repulsion(y, Shards()), _objective.log_ratios(graph, y, repulsion.dof)
-    return _objective.divergence(graph, ratios, z, Shards()), (graph, y, z, push, ratios)
+    (z, push), ratios = repulsion(y, Shards()), kl.log_ratios(graph, y, repulsion.dof)
+    return kl.divergence(graph, ratios, z), (graph, y, z, push, ratios)
 
 
 def _divergence_bp(repulsion: Repulsion, saved: Any, grad: Array) -> tuple[Any, Array]:
     """P is symmetric, so each edge pulls its row twice. An affinity of 0 is padding, and has gradient 0."""
     graph, y, z, push, ratios = saved
-    pull = _objective.attraction(graph, y, repulsion.dof, Shards())
+    pull = kl.attraction(graph, y, repulsion.dof)
     d_y = 4 * grad * (pull - graph.values.sum() * push / z)
     d_values = jnp.where(graph.values > 0, grad * (ratios + jnp.log(z) + 1), 0)
     return graph._replace(rows=None, columns=None, values=d_values.astype(graph.values.dtype)), d_y.astype(y.dtype)

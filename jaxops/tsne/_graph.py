@@ -7,26 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _validate as validate
-from jaxops.tsne import _calibration, _chunks
-from jaxops.tsne._arrays import MAX_INT32, add_at, iota, round_up, starts
+from jaxops._core import validate
+from jaxops._numerics import chunking
+from jaxops._numerics.rows import MAX_INT32, add_at, iota, round_up, starts
+from jaxops.ops.sparse import barnes_symmetrized
+from jaxops.tsne import _calibration
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
-from jaxops.tsne.barnes import barnes_symmetrized
 
 Csr = tuple[Array, Array, Array]
 
 
 def build(
     spreads: Array, indices: Array, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
-) -> _chunks.Chunks:
+) -> chunking.Chunks:
     """The joint probabilities of the first `n` rows. Traced, the layout has room for the most that there can be."""
     indices, p, rows, incoming = _conditional(spreads, indices, n, power, perplexities, shards)
     capacity = 0 if shards.mesh is None else round_up(int(to_host(incoming).max()))
     if 2 * (p.size // shards.count + capacity) > MAX_INT32:
         raise ValueError("tsne: one device's share of the edges outgrew int32 positions; use more devices")
     csr, chunks = _symmetrized(indices, p, rows, capacity, shards)
-    needed = 2 * p.size // _chunks.WIDTH + len(p) if validate.is_traced(chunks) else int(chunks)
-    return _laid_out(csr, n, _chunks.shape_for(needed), shards)
+    needed = 2 * p.size // chunking.WIDTH + len(p) if validate.is_traced(chunks) else int(chunks)
+    return _laid_out(csr, n, chunking.shape_for(needed), shards)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -79,26 +80,26 @@ def _symmetrized(indices: Array, p: Array, rows: Array, capacity: int, shards: S
     def run(indices: Array, p: Array, rows: Array) -> tuple[Csr, Array]:
         row_p, col_p, val_p = barnes_symmetrized(*_with_incoming(indices, p / jnp.maximum(rows, 1), capacity, shards))
         row_p = row_p[: len(p) + 1]
-        chunks = add_at(shards.count, jnp.asarray(shards.index()), _chunks.count(row_p))
+        chunks = add_at(shards.count, jnp.asarray(shards.index()), chunking.count(row_p))
         return (row_p, col_p, val_p), shards.sum(chunks).max()
 
     return shards.map(run, (SPLIT, SPLIT, WHOLE), (SPLIT, WHOLE))(indices, p, rows)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def _laid_out(csr: Csr, n: int, shape: tuple[int, int], shards: Shards) -> _chunks.Chunks:
-    def run(csr: Csr) -> _chunks.Chunks:
-        rows, chunks = len(csr[0]) - 1, _chunks.from_csr(*csr, shape)
+def _laid_out(csr: Csr, n: int, shape: tuple[int, int], shards: Shards) -> chunking.Chunks:
+    def run(csr: Csr) -> chunking.Chunks:
+        rows, chunks = len(csr[0]) - 1, chunking.from_csr(*csr, shape)
 
         def renumber(numbers: Array) -> Array:
             return jnp.minimum((numbers + shards.index() * rows) % (rows * shards.count), n - 1)
 
-        return _chunks.Chunks(renumber(chunks.rows), renumber(chunks.columns), chunks.values)
+        return chunking.Chunks(renumber(chunks.rows), renumber(chunks.columns), chunks.values)
 
     return shards.map(run, SPLIT, SPLIT)(csr)
 
 
-def split(chunks: _chunks.Chunks, shards: Shards) -> _chunks.Chunks:
+def split(chunks: chunking.Chunks, shards: Shards) -> chunking.Chunks:
     """Deal out the blocks of a finished graph. Any device may hold any block."""
     if spare := -len(chunks.rows) % shards.count:
         chunks = jax.tree.map(lambda x: np.pad(to_host(x), [(0, spare)] + [(0, 0)] * (x.ndim - 1)), chunks)

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops import _validate as validate
+from jaxops._core import validate
+from jaxops._numerics.rows import add_at, iota, map_blocks, take
 from jaxops.tsne import _checks as checks
 from jaxops.tsne import _search
-from jaxops.tsne._arrays import add_at, iota, map_blocks, take
-from jaxops.tsne._search.nearest import smallest, spread
+from jaxops.tsne._search.nearest import DISTANCE_TILE, smallest, spread
 from jaxops.tsne._shards import Shards
 from jaxops.tsne._space import METRICS, Space
 
@@ -137,7 +136,7 @@ def _smallest_in_rows(matrix: Array, k: int, loops: bool) -> tuple[Array, Array]
             jnp.where((rows[:, None] == iota(matrix.shape[1])) & (not loops), jnp.inf, take(matrix, rows)), k
         )
 
-    return map_blocks(block, _backend.current().distance_tile // matrix.shape[1], iota(len(matrix)))
+    return map_blocks(block, DISTANCE_TILE.now() // matrix.shape[1], iota(len(matrix)))
 
 
 def to_fitted(op: str, x: Any, fitted: int, k: int) -> tuple[Any, Any]:
@@ -162,4 +161,4 @@ def _spreads_along(points: Array, indices: Array, manhattan: bool) -> Array:
         others = points.at[jnp.maximum(indices, 0)].get(mode="fill", fill_value=jnp.nan)
         return spread(own[:, None] - others, manhattan).sum(-1)
 
-    return map_blocks(block, _backend.current().distance_tile // (indices.shape[1] * points.shape[1]), points, indices)
+    return map_blocks(block, DISTANCE_TILE.now() // (indices.shape[1] * points.shape[1]), points, indices)

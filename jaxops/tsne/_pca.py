@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._numerics import chunking
+from jaxops._numerics.rows import PRECISE, add_at, ceil_div, take
 from jaxops.tsne import _checks as checks
-from jaxops.tsne import _chunks
-from jaxops.tsne._arrays import PRECISE, add_at, ceil_div, take
 
 _SAMPLE = 20_000
 _EXTRA_AXES = 10
@@ -33,18 +33,18 @@ def project(points: Any, axes: Array, *, clip: bool = False) -> Array:
 
 
 def _operand(points: Any) -> Any:
-    return _chunks.from_scipy(points, 1024) if checks.is_sparse(points) else points
+    return chunking.from_scipy(points, 1024) if checks.is_sparse(points) else points
 
 
 def _times(points: Any, rows: int, matrix: Array) -> Array:
-    if not isinstance(points, _chunks.Chunks):
+    if not isinstance(points, chunking.Chunks):
         return _matmul(points.astype(jnp.float32), matrix)
     sums = lax.map(lambda block: (block.values[..., None] * take(matrix, block.columns)).sum(0), points)
     return add_at(rows, points.rows, sums)
 
 
 def _shrinkage(points: Any, rows: int) -> Array:
-    if isinstance(points, _chunks.Chunks):
+    if isinstance(points, chunking.Chunks):
         sizes = jnp.zeros(rows, jnp.float32).at[points.rows].max(jnp.abs(points.values).max(1))
     else:
         sizes = jnp.abs(points).max(1).astype(jnp.float32)

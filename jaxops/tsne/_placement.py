@@ -3,10 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne import _barnes_compiled, _calibration
-from jaxops.tsne._arrays import iota, take
+from jaxops._numerics import similarity
+from jaxops._numerics.rows import iota, take
+from jaxops.forward import sparse
+from jaxops.tsne import _calibration
 from jaxops.tsne._descent import clipped
-from jaxops.tsne._repulsion import exact, kernel, tree
+from jaxops.tsne._repulsion import exact, tree
 
 # A new point only needs to find its place among its closest neighbours (Poličar, Stražar and Zupan, 2021).
 PERPLEXITY = 5.0
@@ -42,18 +44,18 @@ def place(
     def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         position, velocity, gains = state
         offsets = position[:, None] - anchors
-        pull = (p * kernel.slope((offsets**2).sum(-1, keepdims=True), dof) * offsets).sum(1)
+        pull = (p * similarity.slope((offsets**2).sum(-1, keepdims=True), dof) * offsets).sum(1)
         if fitted is None:
             z, push = exact.field(y, position, jnp.full(block, -1), dof)
         else:
             z, push = tree.field(fitted, position, dof, angle)
         gradient = exaggeration * pull - push / z[:, None]
-        gains = _barnes_compiled.gains(gains, gradient, velocity)
+        gains = sparse.gains(gains, gradient, velocity)
         velocity = clipped(_MOMENTUM * velocity - _LEARNING_RATE * gains * gradient, _MAX_STEP)
         return position + velocity, velocity, gains
 
     # Start on the neighbour that suits the point best. A mean or a median could fall in the gap between two clusters.
-    between = kernel.log_similarity(((anchors[:, :, None] - anchors[:, None]) ** 2).sum(-1), dof)
+    between = similarity.log_similarity(((anchors[:, :, None] - anchors[:, None]) ** 2).sum(-1), dof)
     position = jnp.take_along_axis(anchors, (p * between).sum(1).argmax(1)[:, None, None], 1)[:, 0]
     position = lax.fori_loop(0, _ITERATIONS, step, (position, jnp.zeros_like(position), jnp.ones_like(position)))[0]
     # A copy of a fitted row belongs where that row is.

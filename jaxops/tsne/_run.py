@@ -8,13 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops import _backend
+from jaxops._numerics.rows import add_at
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._arrays import add_at
 from jaxops.tsne._descent import Schedule, State
 from jaxops.tsne._repulsion import Repulsion
-from jaxops.tsne._shards import Shards, local
+from jaxops.tsne._shards import STEP_WORK, Shards, local
 from jaxops.tsne._space import Space
 
 
@@ -40,7 +39,7 @@ class Run:
     def burst(self) -> int:
         """How many iterations to run before the host has its turn. All processes must arrive at the same number."""
         work = self.affinities._graph.values.size + self.repulsion.work(len(self.state.y))
-        return int(np.clip(_backend.current().step_work * self.shards.count // work, 1, 100))
+        return int(np.clip(STEP_WORK.now() * self.shards.count // work, 1, 100))
 
     def advanced(self, stop: int) -> "Run":
         """The run at iteration `stop`. The bits do not depend on how the way there is cut up."""

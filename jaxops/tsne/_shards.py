@@ -15,9 +15,13 @@ from jax import Array, lax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxops import _backend
-from jaxops.tsne._arrays import ceil_div, iota, pad_rows
+from jaxops._core.backend import ByBackend
+from jaxops._numerics.rows import ceil_div, iota, pad_rows
 
+# Roughly how many edges or pairs one compiled call handles before the host has its turn.
+STEP_WORK = ByBackend(cpu=2**26, accelerator=2**32)
+# Whether to issue independent calls from several threads. XLA's CPU `top_k` uses one core.
+_HOST_THREADS = ByBackend(cpu=True, accelerator=False)
 AXIS = "rows"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
 
@@ -137,10 +141,9 @@ def map_rows(
     run on past `rows`, to a whole number of slabs on every device. Given a `unit`, the block shrinks to a multiple of
     it that leaves the least such padding, which would otherwise starve the last devices.
     """
-    tuning = _backend.current()
     share = ceil_div(rows, shards.count)
     blocks = ceil_div(share, block)
-    slabs = ceil_div(blocks, max(tuning.step_work // (block * row_work), 1))
+    slabs = ceil_div(blocks, max(STEP_WORK.now() // (block * row_work), 1))
     blocks = ceil_div(blocks, slabs)
     if unit is not None:
         block = unit * ceil_div(share, slabs * blocks * unit)
@@ -151,7 +154,7 @@ def map_rows(
     def run(slab: int) -> Any:
         return jax.block_until_ready(compiled(np.int32(slab * blocks * block), stride, operands))
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if tuning.host_threads and shards.mesh is None else 1)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if _HOST_THREADS.now() and shards.mesh is None else 1)
     try:
         parts = []
         for part in pool.map(run, range(slabs)):

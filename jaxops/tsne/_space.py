@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._numerics.rows import ceil_div
 from jaxops.tsne import _checks as checks
 from jaxops.tsne import _pca
-from jaxops.tsne._arrays import ceil_div
 
 METRICS = ("euclidean", "cosine", "correlation", "manhattan")
 # Squared distances must stay finite in float32, with room for many columns.

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._files import write_atomically
+from jaxops._numerics.chunking import Chunks
 from jaxops.tsne import _checks as checks
 from jaxops.tsne import _descent, _graph
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._chunks import Chunks
 from jaxops.tsne._descent import Schedule, State
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._run import Run

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jaxops import _backend
+from jaxops._core import backend
 
 
 @pytest.fixture
@@ -13,5 +13,5 @@ def x64():
 @pytest.fixture(params=["CPU", "ACCELERATOR"])
 def tuning(request):
     """Runs a test once with each backend's formulations, on whichever backend is at hand."""
-    with _backend.forced(getattr(_backend, request.param)):
+    with backend.forced(request.param.lower()):
         yield

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxops
-from jaxops import _backend
+from jaxops._core import backend
 from tests.ops import references
 from tests.ops.records import BY_NAME, DIFFERENTIABLE, DISTINCT, RECORDS, assert_close, for_each, run
 
@@ -61,7 +61,7 @@ def test_an_exported_gradient_runs_at_any_batch_size(name):
 
 @for_each([record for record in RECORDS if re.match("reduce|arg|cum|tile|.*_sub", record.name)])
 def test_the_formulations_of_the_other_kind_of_backend(record):
-    with _backend.forced(_backend.ACCELERATOR if jax.default_backend() == "cpu" else _backend.CPU):
+    with backend.forced("accelerator" if jax.default_backend() == "cpu" else "cpu"):
         _assert_right(record, *run(_value_and_gradients(record), *record.arrays))
 
 

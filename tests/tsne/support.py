@@ -4,15 +4,12 @@ Every new shape costs seconds of compilation, so most tests use `BLOBS` at perpl
 """
 
 import numpy as np
-import pytest
 from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
 from scipy.special import entr, softmax
 
-from jaxops import _backend
-
 LABELS = np.repeat(np.arange(3), 40)
-TUNINGS = [pytest.param(_backend.CPU, id="cpu"), pytest.param(_backend.ACCELERATOR, id="accelerator")]
+TUNINGS = ["cpu", "accelerator"]
 
 
 def blobs(seed=0):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops import _backend
+from jaxops._core import backend
 from tests.tsne.support import TUNINGS, slope
 
 ROW_P, COL_P = np.array([1, 3, 3, 6, 7]), np.array([99, 2, 1, 0, 2, 3, 1, -5])
@@ -47,7 +47,7 @@ def edge_forces(row_p, col_p, val_p, y):
 )
 def test_any_matrix_is_symmetrized_in_libnd4j_order(tuning, row_p, col_p):
     val_p = np.random.default_rng(0).integers(-3, 4, 70).astype(np.float32)
-    with _backend.forced(tuning):
+    with backend.forced(tuning):
         rows, cols, values = map(np.asarray, jaxops.barnes_symmetrized(row_p, col_p, val_p, size=140))
         counts = jaxops.barnes_row_count(row_p, col_p)
     want = symmetrized(row_p, col_p, val_p)

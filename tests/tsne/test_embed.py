@@ -8,7 +8,8 @@ import scipy.sparse
 from sklearn.datasets import load_digits
 from sklearn.manifold import trustworthiness
 
-from jaxops import _backend, tsne
+from jaxops import tsne
+from jaxops._core import backend
 from tests.tsne import support
 from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence
 
@@ -98,7 +99,7 @@ def test_precomputed_input(fitted):
 
 @pytest.mark.slow
 def test_the_other_backends_formulations():
-    with _backend.forced(_backend.ACCELERATOR if _backend.current() == _backend.CPU else _backend.CPU):
+    with backend.forced("accelerator" if jax.default_backend() == "cpu" else "cpu"):
         assert_intact(embed().embedding)
 
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops import _backend, tsne
-from jaxops.tsne import _chunks, _descent, _embed, _graph, _neighbors, _pca, _placement, _shards
+from jaxops import tsne
+from jaxops._core import backend
+from jaxops._numerics import chunking
+from jaxops.tsne import _descent, _embed, _graph, _neighbors, _pca, _placement, _shards
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._search import cells, nearest, sparse
 from jaxops.tsne._shards import Shards
@@ -26,7 +28,7 @@ def ints(*shape):
 
 
 def chunks():
-    return _chunks.Chunks(ints(4, 64), ints(4, 16, 64), floats(4, 16, 64))
+    return chunking.Chunks(ints(4, 64), ints(4, 16, 64), floats(4, 16, 64))
 
 
 def slab(kernel, operands, **options):
@@ -92,7 +94,7 @@ STAGES = {
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_lowers_for_accelerators(stage):
-    with _backend.forced(_backend.ACCELERATOR):
+    with backend.forced("accelerator"):
         module = jax.export.export(jax.jit(STAGES[stage]), platforms=("cuda", "rocm", "tpu"))().mlir_module()
     assert re.search("stablehlo.while|stablehlo.sort|top_k", module)
     assert not re.search(r"custom_call @\w*callback|[x<]f64>", module)

@@ -1,5 +1,3 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +5,10 @@ import optax
 import pytest
 
 import jaxops
-from jaxops import _backend, tsne
-from jaxops.tsne import _objective
-from jaxops.tsne._shards import Shards
+from jaxops import tsne
+from jaxops._core import backend
+from jaxops._numerics import chunking
+from jaxops.forward import kl
 from tests.tsne.support import (
     BLOBS,
     TUNINGS,
@@ -37,10 +36,11 @@ def test_value_and_gradient_match_a_dense_reference(fitted, method, dimensions, 
 
 
 @pytest.mark.parametrize("tuning", TUNINGS)
-def test_attraction_is_barnes_edge_forces(fitted, tuning):
+def test_attraction_is_barnes_edge_forces(fitted, tuning, monkeypatch):
     y, p = clumps(120, 2, 3), fitted.affinities.to_scipy()
-    with _backend.forced(dataclasses.replace(tuning, tile=tuning.tile // 1000)):
-        pull = jax.jit(lambda graph, y: _objective.attraction(graph, y, 1.0, Shards()))(fitted.affinities._graph, y)
+    monkeypatch.setattr(chunking, "TILE", backend.ByBackend(cpu=100, accelerator=2**28))
+    with backend.forced(tuning):
+        pull = jax.jit(lambda graph, y: kl.attraction(graph, y, 1.0))(fitted.affinities._graph, y)
     np.testing.assert_allclose(pull, jaxops.barnes_edge_forces(p.indptr, p.indices, p.data, y), atol=1e-8)
 
 

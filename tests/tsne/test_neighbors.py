@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from jaxops import _backend, tsne
+from jaxops import tsne
+from jaxops._core import backend
 from jaxops.tsne import _search
 from tests.tsne.support import BLOBS, TUNINGS, clumps, distances
 
@@ -70,7 +71,7 @@ def test_approximate_search_reaches_its_recall(kind, monkeypatch):
 @pytest.mark.parametrize("tuning", TUNINGS[1:])
 def test_accelerator_formulation_of_the_approximate_search(tuning, monkeypatch):
     monkeypatch.delattr(_search, "exact")
-    with _backend.forced(tuning):
+    with backend.forced(tuning):
         assert recall(LARGE["clustered"], tsne.nearest_neighbors(LARGE["clustered"], 10, search="approximate")) > 0.99
 
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops import _backend
+from jaxops._core import backend
 from jaxops.tsne._repulsion import Repulsion
 from jaxops.tsne._shards import Shards
 from tests.tsne import support
@@ -52,8 +52,8 @@ def test_duplicates_in_the_tree():
 
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
 def test_the_other_backends_blocks(method, tolerance):
-    other = _backend.ACCELERATOR if _backend.current() == _backend.CPU else _backend.CPU
-    with _backend.forced(other):
+    other = "accelerator" if jax.default_backend() == "cpu" else "cpu"
+    with backend.forced(other):
         assert_close(Repulsion(method, 1.0, 0.5, reach=80), clumps(N, 2, 20), tolerance)
 
 

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxops import _backend
+from jaxops._core.backend import ByBackend
 from jaxops.tsne import _checks as checks
 from jaxops.tsne._repulsion import exact, grid, tree
 from jaxops.tsne._shards import Shards
 
+# Up to here, summing over all pairs beats approximating.
+_EXACT_ROWS = ByBackend(cpu=2_000, accelerator=10_000)
 METHODS = ("auto", "exact", "fft", "barnes_hut")
 # An iteration sums 10**10 pairs here: most of a minute on a small CPU.
 MAX_EXACT_ROWS = 100_000
@@ -39,7 +41,7 @@ class Repulsion:
         n, dimensions = shape
         if checks.choice(op, "method", method, METHODS) == "auto":
             # The tree costs more than the grid, so it takes over later.
-            few = n <= _backend.current().exact_repulsion_rows * (1 if dimensions < 3 else 3)
+            few = n <= _EXACT_ROWS.now() * (1 if dimensions < 3 else 3)
             method = "exact" if few or dimensions > 3 else "fft" if dimensions < 3 else "barnes_hut"
         if method != "exact" and dimensions > 3:
             raise ValueError(f"{op}: method {method!r} works in 1, 2 or 3 dimensions, got {dimensions}; use 'exact'")

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import PRECISE, ceil_div
+from jaxops._core.backend import ByBackend
+from jaxops._numerics.rows import PRECISE, ceil_div
 
+# Elements in one FFT call. From 2**15 on, XLA's CPU FFT uses a number of threads that varies between runs, and its
+# rounding varies with it.
+_FFT_TILE = ByBackend(cpu=2**15 - 1, accelerator=2**28)
 # The CPU transforms this many lines at once with SIMD, and any left over one by one.
 _LANES = 8
 
@@ -71,7 +74,7 @@ def _map_lines(function: Callable[..., Array], *arrays: Array, axis: int, block:
 def convolve(density: Array, spacing: float, dof: float) -> Array:
     """The potential on a square grid. Going axis by axis skips the lines that are all padding or are cut off again."""
     size, padded = len(density), 2 * len(density)
-    block = max(_backend.current().fft_tile // padded // _LANES * _LANES, 1)
+    block = max(_FFT_TILE.now() // padded // _LANES * _LANES, 1)
 
     def through(axis: int, x: Array) -> Array:
         """Convolve along the axes up to `axis`, given the transform along those after it."""

@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _backend
-from jaxops.tsne._arrays import fused_sums, iota, map_blocks
-from jaxops.tsne._repulsion import kernel
+from jaxops._numerics import similarity
+from jaxops._numerics.rows import TILE, fused_sums, iota, map_blocks
 from jaxops.tsne._shards import Shards
 
 
@@ -15,13 +14,13 @@ def field(sources: Array, targets: Array, skip: Array, dof: float) -> tuple[Arra
 
     def block(targets: Array, skip: Array) -> tuple[Array, Array]:
         offsets = [t[:, None] - column for t, column in zip(targets.T, columns, strict=True)]
-        squared = kernel.squared_length(offsets)
-        w = jnp.where(iota(len(sources)) == skip[:, None], 0, kernel.similarity(squared, dof))
-        push = w * (w if dof == 1 else kernel.slope(squared, dof))
+        squared = similarity.squared_length(offsets)
+        w = jnp.where(iota(len(sources)) == skip[:, None], 0, similarity.similarity(squared, dof))
+        push = w * (w if dof == 1 else similarity.slope(squared, dof))
         potential, *force = fused_sums([w, *(push * d for d in offsets)], 1)
         return potential, jnp.stack(force, 1)
 
-    return map_blocks(block, max(_backend.current().tile // len(sources), 4), targets, skip)
+    return map_blocks(block, max(TILE.now() // len(sources), 4), targets, skip)
 
 
 def repulsion(y: Array, dof: float, shards: Shards) -> tuple[Array, Array]:

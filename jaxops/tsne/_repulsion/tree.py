@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import add_at, ceil_div, iota, map_blocks, pad_rows, take
-from jaxops.tsne._repulsion import kernel
+from jaxops._core.backend import ByBackend
+from jaxops._numerics import similarity
+from jaxops._numerics.rows import add_at, ceil_div, iota, map_blocks, pad_rows, take
 from jaxops.tsne._shards import Shards
 
+# Groups of points that walk the tree in lockstep.
+_TREE_LANES = ByBackend(cpu=2**9, accelerator=2**20)
 # Neighbours on the curve open nearly the same nodes, so they walk together and share each look-up.
 _GROUP = 8
 
@@ -81,11 +83,11 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
             start, level, sums = state
             *center, mass, side = take(tree.nodes, take(offsets, level) + (start >> 2 * level)).T
             offset = [p - c for p, c in zip(points, center, strict=True)]
-            squared = kernel.squared_length(offset)
+            squared = similarity.squared_length(offset)
             # w is smooth on the scale of its peak, so a node much smaller than that is far even from its own points.
             opens = (side > angle**2 * (squared.min(0) + min(dof, 1) / 16)) & (start < n)
-            w = jnp.where(opens | (start >= n), 0, mass) * kernel.similarity(squared, dof)
-            push = w * kernel.slope(squared, dof)
+            w = jnp.where(opens | (start >= n), 0, mass) * similarity.similarity(squared, dof)
+            push = w * similarity.slope(squared, dof)
             sums = [total + term for total, term in zip(sums, [w, *(push * d for d in offset)], strict=True)]
             end = jnp.minimum(start + (1 << 2 * level), n)
             aligned = (31 - lax.clz(end & -end)) >> 1
@@ -97,7 +99,7 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
         return potential.T, jnp.stack(force).T
 
     groups = pad_rows(targets, ceil_div(count, group) * group).reshape(-1, group, dimensions)
-    potential, force = map_blocks(walk, _backend.current().tree_lanes * _GROUP // group, groups)
+    potential, force = map_blocks(walk, _TREE_LANES.now() * _GROUP // group, groups)
     return potential.ravel()[:count], force.reshape(-1, dimensions)[:count]
 
 

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops import _backend
+from jaxops._core.backend import ByBackend
+from jaxops._numerics.rows import round_up
 from jaxops.tsne import _checks as checks
-from jaxops.tsne._arrays import round_up
 from jaxops.tsne._search import cells, nearest, sparse
+from jaxops.tsne._search.nearest import DISTANCE_TILE
 from jaxops.tsne._shards import Shards, local, map_rows
 from jaxops.tsne._space import Space
 
+# Up to here, building an index costs more than it saves.
+_EXACT_ROWS = ByBackend(cpu=20_000, accelerator=30_000)
 METHODS = ("auto", "exact", "approximate")
 
 Report = Callable[[float], None]
@@ -36,7 +39,7 @@ def search(
 ) -> Found:
     """Each point's `k` nearest other points."""
     n = points.shape[0]
-    wanted = method == "approximate" or (method == "auto" and n > _backend.current().exact_search_rows)
+    wanted = method == "approximate" or (method == "auto" and n > _EXACT_ROWS.now())
     if wanted and not checks.is_sparse(points):
         index = cells.Index(*shards.agree(tuple(cells.build(points.astype(jnp.float32)))))
         if found := _approximate(index, space.metric == "manhattan", k, recall, shards, report):
@@ -48,7 +51,7 @@ def exact(
     points: Any, queries: Any, space: Space, k: int, shards: Shards, report: Report = silent
 ) -> tuple[Array, Array]:
     """The spreads and indices of the `k` points nearest each query; without queries, nearest each point."""
-    n, tile, rows = points.shape[0], _backend.current().distance_tile, (points if queries is None else queries).shape[0]
+    n, tile, rows = points.shape[0], DISTANCE_TILE.now(), (points if queries is None else queries).shape[0]
     # For new queries the block depends on the points alone, so that their rounding does not depend on their batch.
     block = min(max(tile // n, 128), round_up(n, 1), 4096)
     options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "rows": rows, "report": report}
@@ -70,7 +73,7 @@ def _approximate(
     sample = cells.Sample(*shards.agree(tuple(cells.sample(index, k=k, manhattan=manhattan))))
     n, budget = len(index.points), round_up(max(int(np.quantile(sample.budgets, recall)), 8 * k, 512))
     while budget <= n // 2:
-        groups = _backend.current().distance_tile // (cells.GROUP * budget)
+        groups = DISTANCE_TILE.now() // (cells.GROUP * budget)
         options: dict[str, Any] = {"budget": budget, "k": k, "manhattan": manhattan, "report": report}
         block = cells.GROUP * max(groups, 1)
         spreads, indices = map_rows(

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take
-from jaxops.tsne._search.nearest import by_differences, by_products, nearest, smallest
+from jaxops._numerics.rows import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take
+from jaxops.tsne._search.nearest import DISTANCE_TILE, by_differences, by_products, nearest, smallest
 
 GROUP = 64
 _POWER_ITERATIONS = 3
@@ -65,7 +64,7 @@ def _tree_order(points: Array) -> Array:
 
 @jax.jit
 def build(points: Array) -> Index:
-    n, order, tile = len(points), _tree_order(points), _backend.current().distance_tile
+    n, order, tile = len(points), _tree_order(points), DISTANCE_TILE.now()
     x = take(points, order).reshape(-1, GROUP, points.shape[1])
     leaves, real, means = len(x), (order < n).reshape(x.shape[:2]), x.mean(1)
     rivals = min(_KMEANS_CELLS, leaves)
@@ -152,7 +151,7 @@ def sample(index: Index, *, k: int, manhattan: bool) -> Sample:
         return radius, smallest(jnp.where(spreads <= radius[:, None], jax.vmap(reach)(rows), jnp.inf), k)[0]
 
     rows = ((iota(_SAMPLE) + 0.5) * (n / _SAMPLE)).astype(jnp.int32)
-    return Sample(rows, *map_blocks(examine, max(_backend.current().distance_tile // n, 16), rows))
+    return Sample(rows, *map_blocks(examine, max(DISTANCE_TILE.now() // n, 16), rows))
 
 
 @jax.jit

@@ -6,9 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import PRECISE, iota, take
+from jaxops._core.backend import ByBackend
+from jaxops._numerics.rows import PRECISE, iota, take
 
+# Elements in one block of distances.
+DISTANCE_TILE = ByBackend(cpu=2**21, accelerator=2**27)
+# Distances are first cut down by the minimum of this many, where `top_k` amounts to a full sort.
+_TOP_K_GROUP = ByBackend(cpu=1, accelerator=8)
 # Dot products err by about 1e-7 of the squared norms. Past this ratio to the k-th spread, they misrank neighbours.
 _MAX_NORM_RATIO = 1e4
 
@@ -17,7 +21,7 @@ _take_each = jax.vmap(take)
 
 def smallest(values: Array, k: int) -> tuple[Array, Array]:
     """The `k` smallest along the last axis, ascending, and their positions."""
-    size, group = values.shape[-1], _backend.current().top_k_group
+    size, group = values.shape[-1], _TOP_K_GROUP.now()
     if group > 1 and size >= 4 * group * k:
         # The k smallest values lie in the k groups with the smallest minima.
         values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -size % group)], constant_values=jnp.inf)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne import _chunks
-from jaxops.tsne._arrays import add_at, iota, round_up, run_ids, take
+from jaxops._numerics import chunking
+from jaxops._numerics.rows import TILE, add_at, iota, round_up, run_ids, take
 from jaxops.tsne._search.nearest import smallest, spread
 
 
 class Operands(NamedTuple):
-    points: _chunks.Chunks
+    points: chunking.Chunks
     sums: Array
     row_p: Array
     col_p: Array
@@ -30,9 +29,9 @@ def prepare(points: Any, queries: Any, block: int) -> tuple[Operands, dict[str, 
     narrow_points, narrow_queries = (x[:, used] if len(used) else x for x in (points, queries))
     row_p = narrow_queries.indptr.astype(np.int32)
     window = int(np.diff(np.append(row_p[::block], row_p[-1])).max())
-    length = max(8 * _backend.current().tile // (_chunks.WIDTH * block), 1)
+    length = max(8 * TILE.now() // (chunking.WIDTH * block), 1)
     operands = Operands(
-        _chunks.from_scipy(narrow_points, min(length, 8192)),
+        chunking.from_scipy(narrow_points, min(length, 8192)),
         jnp.asarray(points.sum(1), jnp.float32),
         jnp.asarray(row_p),
         jnp.asarray(np.pad(narrow_queries.indices, (0, 1)), jnp.int32),
@@ -59,7 +58,7 @@ def among_all(
     entries = take(operands.col_p, positions), run_ids(offsets - offsets[0], window)
     queries = jnp.zeros((columns, block), jnp.float32).at[entries].set(take(operands.val_p, positions), mode="drop")
 
-    def corrections(chunks: _chunks.Chunks) -> Array:
+    def corrections(chunks: chunking.Chunks) -> Array:
         facing = take(queries, chunks.columns)
         return (spread(facing - chunks.values[..., None], manhattan) - spread(facing, manhattan)).sum(0)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops._validate import is_traced
+from jaxops._core.validate import is_traced
 
 
 class OpRecord(NamedTuple):

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxops import _validate as validate
-from jaxops import tracing
-from jaxops._autodiff import differentiable, is_float, vary_like, wide_dtype
-from jaxops._sharding import mesh_axes, partitioned, sharding_for
+from jaxops._core import tracing, validate
+from jaxops._core.autodiff import differentiable, is_float, vary_like, wide_dtype
+from jaxops._core.sharding import mesh_axes, partitioned, sharding_for
 
 _INDEX_ARGUMENTS = ("indices", "segment_ids")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._autodiff import is_float
+from jaxops._core.autodiff import is_float
 
 
 def mesh_axes(x: Any) -> tuple[Any, ...]:

@@ -9,8 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
+from jaxops._core.backend import ByBackend
 
+# Elements in the largest temporary of an element-wise loop body.
+TILE = ByBackend(cpu=2**17, accelerator=2**28)
+# Count and rank in loops over single elements, which XLA compiles to native code on a CPU, where it sorts slowly.
+SCALAR_LOOPS = ByBackend(cpu=True, accelerator=False)
 # The default is TF32 on GPUs and bfloat16 on TPUs, which cannot tell near neighbours apart.
 PRECISE = lax.Precision.HIGHEST
 MAX_INT32 = 2**31 - 1
@@ -45,12 +49,12 @@ def cumsum(counts: Array) -> Array:
     """The running totals of a vector, in int32."""
     counts = counts.astype(jnp.int32)
 
-    def run(tuning: _backend.Tuning) -> Array:
-        if tuning.scalar_loops:
+    def run(by_loop: bool) -> Array:
+        if by_loop:
             return lax.scan(lambda total, count: (total + count,) * 2, jnp.zeros_like(counts, shape=()), counts)[1]
         return jnp.cumsum(counts, dtype=jnp.int32)
 
-    return _backend.tuned(run)
+    return SCALAR_LOOPS.apply(run)
 
 
 def starts(counts: Array) -> Array:

@@ -9,8 +9,11 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.forward import blocks, floats, indexing
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._numerics import blocks, floats, indexing
+
+# How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
+_BLOCK = ByBackend(cpu=32, accelerator=128)
 
 
 class Product(NamedTuple):
@@ -80,9 +83,7 @@ def _first_blocks(x: Array, axis: int, size: int) -> Product:
         mantissas, *parts = Product.of(factors)
         return Product(mantissas.prod(axis + 1), *map(count, parts)).normalised()
 
-    return _backend.shortcut(
-        floats.is_normal(plain), lambda: Product.of(plain)._replace(zeros=count(factors == 0)), careful
-    )
+    return shortcut(floats.is_normal(plain), lambda: Product.of(plain)._replace(zeros=count(factors == 0)), careful)
 
 
 def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
@@ -91,8 +92,7 @@ def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
     if not (long and x.size):
         return Product.of(plain)
 
-    def by_blocks(tuning: _backend.Tuning) -> Product:
-        size = tuning.product_block
+    def by_blocks(size: int) -> Product:
         total = _first_blocks(x, long[0], size)
         for axis in long:
             while total.mantissa.shape[axis] > 1:
@@ -100,7 +100,7 @@ def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
                 total = Product(blocks.cut(total.mantissa, axis, size, 1).prod(axis + 1), *sums).normalised()
         return total
 
-    return _backend.shortcut(floats.is_normal(plain), lambda: Product.of(plain), lambda: _backend.tuned(by_blocks))
+    return shortcut(floats.is_normal(plain), lambda: Product.of(plain), lambda: _BLOCK.apply(by_blocks))
 
 
 def plain_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Array:
@@ -124,4 +124,4 @@ def by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Prod
         mantissa = jnp.where(kept, total.mantissa, jnp.copysign(jnp.exp2((high - whole) + low), total.mantissa))
         return total._replace(mantissa=mantissa, exponent=total.exponent + whole)
 
-    return _backend.shortcut(kept, lambda: total, by_logarithms, scatters=True).normalised()
+    return shortcut(kept, lambda: total, by_logarithms, scatters=True).normalised()

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxops import _backend
-from jaxops.tsne._arrays import add_at, cumsum, iota, take
+from jaxops._numerics.rows import SCALAR_LOOPS, add_at, cumsum, iota, take
 
 
 def _read(x: Array, i: Array) -> Array:
@@ -26,7 +25,7 @@ def _write(x: Array, i: Array, value: Array) -> Array:
 
 def _either(by_loop: Callable[..., Array], by_sort: Callable[..., Array], *arrays: Array) -> Array:
     # Plain vmap would turn each write into a scatter, which XLA does not compile into the loop.
-    return _backend.tuned(lambda tuning: (sequential_vmap(by_loop) if tuning.scalar_loops else by_sort)(*arrays))
+    return SCALAR_LOOPS.apply(lambda loops: (sequential_vmap(by_loop) if loops else by_sort)(*arrays))
 
 
 def _stable_order(keys: Array) -> Array:

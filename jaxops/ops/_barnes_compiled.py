@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops import _validate as validate
-from jaxops import tracing
-from jaxops._autodiff import differentiable, is_float, vary_like, widen
-from jaxops._sharding import replicated
-from jaxops.tsne import _csr
-from jaxops.tsne._arrays import MAX_INT32
+from jaxops._core import tracing, validate
+from jaxops._core.autodiff import differentiable, is_float, vary_like, widen
+from jaxops._core.sharding import replicated
+from jaxops._numerics.rows import MAX_INT32
+from jaxops.forward import sparse
 
 _Edges = tuple[Array, Array, Array, Array]
 
@@ -44,8 +43,8 @@ def _inspect(op: str, row_p: Array, col_p: Array, columns: int, check: bool) -> 
     if check:
         validate.check_indices(op, "row_p", row_p, len(col_p) + 1)
         validate.check_indices(op, "the row lengths", jnp.diff(row_p), len(col_p) + 1)
-        validate.check_indices(op, "col_p", jnp.where(_csr.is_stored(row_p, col_p), col_p, 0), max(columns, 1))
-    return row_p, _not_empty(col_p), _csr.is_well_formed(row_p, col_p, columns)
+        validate.check_indices(op, "col_p", jnp.where(sparse.is_stored(row_p, col_p), col_p, 0), max(columns, 1))
+    return row_p, _not_empty(col_p), sparse.is_well_formed(row_p, col_p, columns)
 
 
 def _not_empty(x: Array) -> Array:
@@ -58,9 +57,9 @@ def _unless_malformed(x: Array, sound: Array) -> Array:
     return x * jnp.where(sound, 1, jnp.nan).astype(x.dtype) if is_float(x) else x
 
 
-def _pattern(op: str, row_p: Array, col_p: Array, size: int, check: bool) -> tuple[_csr.Pattern, Array]:
+def _pattern(op: str, row_p: Array, col_p: Array, size: int, check: bool) -> tuple[sparse.Pattern, Array]:
     row_p, col_p, sound = _inspect(op, row_p, col_p, len(row_p) - 1, check)
-    pattern = _csr.symmetric_pattern(row_p, col_p, size)
+    pattern = sparse.symmetric_pattern(row_p, col_p, size)
     if check:
         validate.check_indices(op, "the result's row_p (is size too small?)", pattern.row_p, size + 1)
     return pattern, sound & (pattern.row_p[-1] <= size)
@@ -69,8 +68,8 @@ def _pattern(op: str, row_p: Array, col_p: Array, size: int, check: bool) -> tup
 @_compiled
 def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int, check: bool) -> tuple[Array, Array, Array]:
     pattern, sound = _pattern("barnes_symmetrized", row_p, col_p, size, check)
-    rule = tracing.recorded("barnes_symmetrized_bp", _csr.symmetric_values_bp)
-    op = differentiable(_csr.symmetric_values, rule, uses_inputs=False)
+    rule = tracing.recorded("barnes_symmetrized_bp", sparse.symmetric_values_bp)
+    op = differentiable(sparse.symmetric_values, rule, uses_inputs=False)
     values = op(_unless_malformed(widen(_not_empty(val_p)), sound), pattern.own, pattern.mirrored, size=size)
     return pattern.row_p, pattern.col_p, values.astype(val_p.dtype)
 
@@ -78,41 +77,39 @@ def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int, check: b
 @_compiled
 def symmetrized_bp(row_p: Array, col_p: Array, val_p: Array, grad: Array, *, check: bool) -> tuple[Array, Array]:
     pattern, sound = _pattern("barnes_symmetrized_bp", row_p, col_p, len(grad), check)
-    gradient = _csr.symmetric_values_bp(val_p, pattern.own, pattern.mirrored, widen(grad), size=len(grad))[: len(val_p)]
+    gradient = sparse.symmetric_values_bp(val_p, pattern.own, pattern.mirrored, widen(grad), size=len(grad))[
+        : len(val_p)
+    ]
     return _unless_malformed(gradient, sound).astype(val_p.dtype), pattern.row_p[-1]
 
 
 @_compiled
 def row_count(row_p: Array, col_p: Array, *, check: bool) -> Array:
     row_p, col_p, sound = _inspect("barnes_row_count", row_p, col_p, len(row_p) - 1, check)
-    return jnp.where(sound, _csr.row_count(row_p, col_p), -1)
+    return jnp.where(sound, sparse.row_count(row_p, col_p), -1)
 
 
 def _edges(op: str, row_p: Array, col_p: Array, val_p: Array, y: Array, check: bool) -> tuple[_Edges, Array]:
     row_p, col_p, sound = _inspect(op, row_p, col_p, len(y), check)
-    return (*_csr.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)), sound
+    return (*sparse.coordinates(row_p, col_p), _not_empty(val_p).astype(widen(y).dtype), widen(y)), sound
 
 
 @_compiled
 def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array, *, check: bool) -> Array:
     edges, sound = _edges("barnes_edge_forces", row_p, col_p, val_p, y, check)
-    rule = tracing.recorded("barnes_edge_forces_bp", _csr.edge_forces_bp)
-    forces = differentiable(_csr.edge_forces, rule)(*edges)
+    rule = tracing.recorded("barnes_edge_forces_bp", sparse.edge_forces_bp)
+    forces = differentiable(sparse.edge_forces, rule)(*edges)
     return _unless_malformed(forces, sound).astype(y.dtype)
 
 
 @_compiled
 def edge_forces_bp(row_p: Array, col_p: Array, val_p: Array, y: Array, grad: Array, *, check: bool) -> Any:
     edges, sound = _edges("barnes_edge_forces_bp", row_p, col_p, val_p, y, check)
-    d_values, d_y = _csr.edge_forces_bp(*edges, _unless_malformed(widen(grad), sound))
+    d_values, d_y = sparse.edge_forces_bp(*edges, _unless_malformed(widen(grad), sound))
     return d_values[: len(val_p)].astype(val_p.dtype), d_y.astype(y.dtype)
 
 
-@jax.jit
-def gains(gains: Array, grad: Array, step: Array) -> Array:
-    disagreement = jnp.abs(jnp.sign(grad) - jnp.sign(step))
-    updated = jnp.maximum(jnp.where(disagreement > 0, widen(gains) + 0.2, widen(gains) * 0.8), 0.01)
-    return jnp.where(jnp.isnan(disagreement), jnp.nan, updated).astype(gains.dtype)
+gains = jax.jit(sparse.gains)
 
 
 @jax.jit

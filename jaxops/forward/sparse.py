@@ -8,10 +8,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.forward import indexing
+from jaxops._core.autodiff import widen
+from jaxops._numerics import indexing, ranking
+from jaxops._numerics.rows import add_at, iota, run_ids, starts, take
 from jaxops.forward.segment import segment_sum
-from jaxops.tsne import _ranking
-from jaxops.tsne._arrays import add_at, iota, run_ids, starts, take
 
 
 class Pattern(NamedTuple):
@@ -51,9 +51,9 @@ def symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     # Unused positions gather in a row n, after all others.
     rows, cols = (jnp.where(x < 0, n, x).ravel() for x in (ends, ends[:, ::-1]))
     list_p = starts(segment_sum(jnp.ones_like(rows), rows, shape=(n,)))
-    places = _ranking.stable_places(rows, list_p)
+    places = ranking.stable_places(rows, list_p)
     cols = add_at(len(cols), places, cols)
-    slots = _ranking.number_distinct(cols, list_p)
+    slots = ranking.number_distinct(cols, list_p)
     out_row_p = jnp.where(list_p < len(slots), take(slots, list_p), slots.max() + 1)
     out_col_p = jnp.zeros(size, jnp.int32).at[slots].set(cols * (cols < n), mode="drop", wrap_negative_indices=False)
     own, mirrored = (jnp.where(is_stored(row_p, col_p), take(slots, places[side::2]), -1) for side in (0, 1))
@@ -100,3 +100,9 @@ def edge_forces_bp(rows: Array, cols: Array, values: Array, y: Array, grad: Arra
     along = (upstream * force).sum(1, keepdims=True)
     pull = value * (weight * upstream - 2 * along * force)
     return along[:, 0], segment_sum(pull, rows, shape=y.shape) - segment_sum(pull, cols, shape=y.shape)
+
+
+def gains(gains: Array, grad: Array, step: Array) -> Array:
+    disagreement = jnp.abs(jnp.sign(grad) - jnp.sign(step))
+    updated = jnp.maximum(jnp.where(disagreement > 0, widen(gains) + 0.2, widen(gains) * 0.8), 0.01)
+    return jnp.where(jnp.isnan(disagreement), jnp.nan, updated).astype(gains.dtype)

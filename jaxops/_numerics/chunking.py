@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops import _backend
-from jaxops.tsne._arrays import ceil_div, iota, round_up, run_ids, starts, take
+from jaxops._numerics.rows import TILE, ceil_div, iota, round_up, run_ids, starts, take
 
 WIDTH = 16
 _MAX_LENGTH = 8192
@@ -59,6 +58,6 @@ def from_scipy(matrix: Any, max_length: int = _MAX_LENGTH) -> Chunks:
 
 def map_blocks(function: Callable[[Chunks], Any], chunks: Chunks) -> Any:
     """Apply a function of one block to all of them: one by one on a CPU, and all at once on an accelerator."""
-    if _backend.current().tile >= chunks.values.size:
+    if TILE.now() >= chunks.values.size:
         return jax.vmap(function)(chunks)
     return lax.map(function, chunks)

@@ -3,11 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne import _chunks
-from jaxops.tsne._arrays import add_at, fused_sums, take
-from jaxops.tsne._chunks import Chunks
-from jaxops.tsne._repulsion import kernel
-from jaxops.tsne._shards import Shards
+from jaxops._numerics import chunking, similarity
+from jaxops._numerics.chunking import Chunks
+from jaxops._numerics.rows import add_at, fused_sums, take
 
 
 def _pack(y: Array) -> list[Array]:
@@ -21,10 +19,10 @@ def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[
     ends = lax.optimization_barrier([(take(z, block.rows), take(z, block.columns.ravel())) for z in packed])
     pairs = [head - tail.reshape(block.columns.shape) for head, tail in ends]
     offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
-    return offsets, kernel.squared_length(offsets)
+    return offsets, similarity.squared_length(offsets)
 
 
-def attraction(graph: Chunks, y: Array, dof: float, shards: Shards) -> Array:
+def attraction(graph: Chunks, y: Array, dof: float) -> Array:
     """For each row, the sum over its edges of p (y[i] - y[j]) / (1 + d² / dof)."""
     packed = _pack(y)
 
@@ -33,7 +31,7 @@ def attraction(graph: Chunks, y: Array, dof: float, shards: Shards) -> Array:
         weight = block.values.astype(y.dtype) / (1 + squared / dof)
         return fused_sums([weight * d for d in offsets], 0)
 
-    return shards.sum(jnp.stack([add_at(len(y), graph.rows, part) for part in _chunks.map_blocks(pull, graph)], 1))
+    return jnp.stack([add_at(len(y), graph.rows, part) for part in chunking.map_blocks(pull, graph)], 1)
 
 
 def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:
@@ -41,12 +39,12 @@ def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:
     packed = _pack(y)
 
     def block_ratios(block: Chunks) -> Array:
-        log_w = kernel.log_similarity(_offsets(packed, block, y.shape[1])[1], dof)
+        log_w = similarity.log_similarity(_offsets(packed, block, y.shape[1])[1], dof)
         return jnp.where(block.values > 0, jnp.log(jnp.where(block.values > 0, block.values, 1)) - log_w, 0)
 
-    return _chunks.map_blocks(block_ratios, graph)
+    return chunking.map_blocks(block_ratios, graph)
 
 
-def divergence(graph: Chunks, ratios: Array, z: Array, shards: Shards) -> Array:
+def divergence(graph: Chunks, ratios: Array, z: Array) -> Array:
     """The sum of p log(p / q), with q = w / Z."""
-    return shards.sum((graph.values * (ratios + jnp.log(z))).sum())
+    return (graph.values * (ratios + jnp.log(z))).sum()

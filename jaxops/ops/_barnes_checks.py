@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxops import _validate as validate
-from jaxops.tsne._arrays import MAX_INT32
+from jaxops._core import validate
+from jaxops._numerics.rows import MAX_INT32
 
 
 def vector(op: str, name: str, x: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The spine: how an op is declared, checked, differentiated, sharded and recorded."""

@@ -1,0 +1,1 @@
+"""Arithmetic that kernels and rules share."""
