@@ -3,6 +3,9 @@
 import os
 
 import jax
+import pytest
+
+import jaxops
 
 # The sharding tests need several devices; an accelerator, if there is one, stays the default backend.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -15,3 +18,9 @@ def pytest_configure(config):
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _public_names(doctest_namespace):
+    """An op's examples also call its `_bp`, which is derived and so has no name in the op's module."""
+    doctest_namespace.update({name: getattr(jaxops, name) for name in jaxops.__all__ if name.endswith("_bp")})

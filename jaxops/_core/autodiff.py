@@ -2,177 +2,197 @@
 
 `jax.custom_vjp` alone refuses forward mode. So the op is a `jax.custom_jvp` whose tangent is one linear primitive: the
 transpose of the `custom_vjp`'s pullback. Reverse mode transposes it back and so runs the rule as written; forward mode
-evaluates it, so both modes agree at every kink. This is the only module that touches JAX's extension API.
+evaluates it, so both modes agree at every kink. The kernel is never differentiated; higher derivatives differentiate
+the rule.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.core import ShapedArray
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_primal
+from jax.extend.core import primitives
+from jax.interpreters import ad
+
+from jaxops._core import tracing
+from jaxops._core.dtypes import is_float, standard_promotion
+from jaxops._core.sealed import Flat, Sealed, of_only, seal
+from jaxops._core.sharding import vary_like
+
+R = TypeVar("R")
+Optionals = Sequence[Array | None]
 
 
-def is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating)
+@dataclasses.dataclass
+class Joined:
+    """A kernel and its rule on flat lists of arrays, for one call.
 
-
-def wide_dtype(dtype: Any) -> Any:
-    """The dtype to compute in: float32 for float16 and bfloat16, and any other as it is."""
-    return jnp.dtype(jnp.float32) if dtype in (jnp.float16, jnp.bfloat16) else dtype
-
-
-def widen(x: Array) -> Array:
-    return x.astype(wide_dtype(x.dtype))
-
-
-def vary_like(x: Array, *others: Any) -> Array:
-    """Inside `shard_map`, mark `x` as varying over every mesh axis that one of `others` varies over."""
-    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
-    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
-
-
-def _varying_axes(x: Any) -> frozenset[Any]:
-    return (jax.typeof(x) if isinstance(x, Array) else x).manual_axis_type.varying
-
-
-def differentiable(
-    kernel: Callable[..., Array], rule: Callable[..., Any], *, uses_inputs: bool = True, uses_output: bool = False
-) -> Callable[..., Array]:
-    """Return `op(*arrays, **options)`, which computes `kernel` and is differentiated, in both modes, by `rule`.
-
-    Call it under jit. The kernel is never differentiated; higher derivatives differentiate the rule.
-
-    Args:
-        kernel: `kernel(*arrays, **options)` returns one array. The options are static.
-        rule: `rule(*arrays, grad, **options)` returns the gradient of the one float array, or a tuple with one for
-            each. It must be linear in `grad`. Its results are cast to the dtypes of the arrays.
-        uses_inputs: False if the rule needs only the shapes of the float arrays. They are then not kept for the
-            backward pass, and the rule receives their types in their place.
-        uses_output: True if the rule takes the kernel's result as the keyword `out`.
+    Attributes:
+        kernel: Takes the inputs, and gives the outputs followed by the residuals.
+        rule: Takes the inputs, the kernel's results and a cotangent for each output; gives a gradient for each input.
+            It is linear in the cotangents. None stands for a zero, and for a result that was not kept.
+            Without a rule, JAX differentiates the kernel.
+        residuals: Takes the inputs and gives the residuals, in a form that JAX can differentiate.
+        outputs: How many outputs there are.
+        kept: For each input, whether the rule reads its values. If not, it receives the type in their place.
+        linear: For each input, whether the outputs are linear in it.
     """
 
-    def op(*arrays: Array, **options: Any) -> Array:
-        arrays = tuple(vary_like(x, *arrays) for x in map(jnp.asarray, arrays))
-        types = [jax.typeof(x) for x in arrays]
-        floats = [i for i, x in enumerate(arrays) if is_float(x)]
+    name: str
+    inputs: Sequence[Array]
+    kernel: Flat
+    rule: Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals] | None
+    residuals: Flat | None
+    outputs: int
+    kept: Sequence[bool]
+    linear: Sequence[bool]
+    uses_outputs: bool
 
-        @partial(jax.jit, inline=True)  # differentiating calls it three times, and this traces it once
-        def evaluate(*arrays: Array) -> Array:
-            return vary_like(kernel(*arrays, **options), *arrays)
+    def __post_init__(self) -> None:
+        self._types = [jax.typeof(x) for x in self.inputs]
 
-        def forward(*arrays: Array) -> tuple[Array, Any]:
-            out = both_modes(*arrays)
-            inputs = [x if uses_inputs or not is_float(x) else None for x in arrays]
-            return out, (inputs, {"out": out} if uses_output else {})
+    def forward(self) -> list[Array]:
+        """The outputs, which the rule differentiates in both modes."""
+        return _shown((self._differentiable(with_residuals=False) if self.rule else self._kernel)(*self.inputs))
 
-        def backward(saved: Any, grad: Array) -> tuple[Array | None, ...]:
-            inputs = [aval if x is None else x for x, aval in zip(saved[0], types, strict=True)]
-            results = rule(*inputs, grad, **saved[1], **options)
-            gradients = dict(zip(floats, results if isinstance(results, tuple) else (results,), strict=True))
-            return tuple(_cast_like(gradients[i], aval) if i in floats else None for i, aval in enumerate(types))
+    def backward(self, grads: Optionals) -> Optionals:
+        """The gradients of the float inputs, given those of the outputs."""
+        needs_kernel = self.uses_outputs or self.residuals is not None
+        results = self._differentiable(with_residuals=True)(*self.inputs) if needs_kernel else []
+        return self._pull(self._saved(self.inputs, results), grads)
 
-        reverse_mode = jax.custom_vjp(evaluate)
-        reverse_mode.defvjp(forward, backward)
-        both_modes = jax.custom_jvp(evaluate)
-        both_modes.defjvp(partial(_jvp_from_vjp, reverse_mode), symbolic_zeros=True)
-        return both_modes(*arrays) if floats else evaluate(*arrays)
+    @functools.cached_property
+    def _kernel(self) -> Sealed:
+        def kernel(*inputs: Array) -> list[Array]:
+            return [vary_like(x, *inputs) for x in self.kernel(*inputs)]
 
-    return op
+        twin = self._differentiable(with_residuals=True) if self.rule else None
+        return seal(self.name, kernel, self.inputs, self.linear, twin)
+
+    def _differentiable(self, *, with_residuals: bool) -> Flat:
+        """Residuals are left out where no one reads them, so that a first derivative does not differentiate them."""
+        end = None if with_residuals else self.outputs
+
+        def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+            moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_float(t)]
+            points, directions = ([side[i] for i in moving] for side in (primals, tangents))
+            results, linearized = jax.linearize(of_only(moving, self._reverse_mode(), primals), *points)
+            slopes = [zero_from_primal(x, symbolic_zeros=True) for x in results]
+            floats = [i for i in range(self.outputs) if is_float(results[i])]
+            types = tuple(jax.typeof(results[i]) for i in floats)
+            for i, slope in zip(floats, _push(self.name, linearized, directions, floats, types), strict=True):
+                slopes[i] = slope
+            if with_residuals and self.residuals is not None:
+                _, moved = jax.jvp(of_only(moving, self.residuals, primals), points, directions)
+                slopes[self.outputs :] = (vary_like(t, *primals) if is_float(t) else t for t in moved)
+            return results[:end], slopes[:end]
+
+        function = jax.custom_jvp(lambda *inputs: self._kernel(*inputs)[:end])
+        function.defjvp(standard_promotion()(jvp), symbolic_zeros=True)
+        return function
+
+    def _reverse_mode(self) -> Flat:
+        def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], tuple[Optionals, Optionals]]:
+            inputs = [primal.value for primal in primals]
+            results = self._differentiable(with_residuals=True)(*inputs)
+            return results, self._saved(inputs, results)
+
+        def backward(saved: tuple[Optionals, Optionals], grads: Sequence[Array]) -> tuple[Array | None, ...]:
+            upstream = grads[: self.outputs]
+            gradients = self._pull(saved, [None if isinstance(g, SymbolicZero) else g for g in upstream])
+            tracing.record(f"{self.name}_bp", [*self._types, *filter(is_float, upstream)], gradients)
+            return tuple(gradients)
+
+        function = jax.custom_vjp[Sequence[Array]](lambda *inputs: self._kernel(*inputs))
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return function
+
+    def _saved(self, inputs: Sequence[Array], results: Sequence[Array]) -> tuple[Optionals, Optionals]:
+        return (
+            [x if kept else None for x, kept in zip(inputs, self.kept, strict=True)],
+            [x if self.uses_outputs or i >= self.outputs else None for i, x in enumerate(results)],
+        )
+
+    def _pull(self, saved: tuple[Optionals, Optionals], grads: Optionals) -> Optionals:
+        operands, tree = jax.tree.flatten((saved, grads))
+        floats = [i for i, aval in enumerate(self._types) if is_float(aval)]
+
+        def rule(*operands: Array) -> list[Array]:
+            (inputs, results), grads = jax.tree.unflatten(tree, operands)
+            inputs = [aval if x is None else x for x, aval in zip(inputs, self._types, strict=True)]
+            assert self.rule is not None
+            gradients = self.rule(inputs, results, grads)
+            return [_cast_like(gradients[i], self._types[i]) for i in floats]
+
+        fixed = len(jax.tree.leaves(saved))
+        run = seal(f"{self.name}_bp", rule, operands, linear=[i >= fixed for i in range(len(operands))])
+        gradients = dict(zip(floats, _shown(run(*operands)), strict=True))
+        return [gradients.get(i) for i in range(len(self._types))]
 
 
-def with_derivatives_of(reference: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function` with the derivatives of `reference`, a slower way to write the same function.
+def _push(
+    name: str, linearized: Flat, tangents: Sequence[Array], outputs: Sequence[int], types: tuple[ShapedArray, ...]
+) -> list[Array]:
+    """Apply the linearisation of a `custom_vjp`, which JAX can transpose but not evaluate, for some of its outputs."""
+    residuals, tree = jax.tree.flatten(linearized)
+    fixed, tangent_types = len(residuals), [jax.typeof(t) for t in tangents]
 
-    A rule can then use bit tricks and branches, and still be differentiated exactly to any order.
-    """
-    joined = jax.custom_jvp(function)
-    joined.defjvp(lambda primals, tangents: (joined(*primals), jax.jvp(reference, primals, tangents)[1]))
-    return joined
+    def pull(residuals: Sequence[Array], grads: Optionals) -> list[Array]:
+        # An output that is left out of the transpose reaches the rule as a symbolic zero.
+        live = {i: grad for i, grad in zip(outputs, grads, strict=True) if grad is not None}
+
+        def function(*tangents: Array) -> dict[int, Array]:
+            return {i: t for i, t in enumerate(jax.tree.unflatten(tree, residuals)(*tangents)) if i in live}
+
+        return list(jax.linear_transpose(function, *map(ad.zeros_like_aval, tangent_types))(live))
+
+    def push(*operands: Array) -> list[Array]:
+        # The pullback is linear, so its own pullback, at any point, is its transpose.
+        _, transpose = jax.vjp(functools.partial(pull, operands[:fixed]), [ad.zeros_like_aval(t) for t in types])
+        return transpose(list(operands[fixed:]))[0]
+
+    linear = (False,) * fixed + (True,) * len(tangents)
+    return _shown(Sealed(f"{name}_jvp", push, types, linear, push, pull)(*residuals, *tangents))
 
 
-def _cast_like(gradient: Array, aval: Any) -> Array:
+def _shown(results: Sequence[Array]) -> list[Array]:
+    """Pass sealed results through a primitive that JAX's NaN checks watch, and that XLA removes."""
+    return [lax.mul(x, x.dtype.type(1)) if is_float(x) else x for x in results]
+
+
+def _cast_like(gradient: Array | None, aval: ShapedArray) -> Array:
     """Give a gradient the dtype, the varying axes and, under an explicit mesh, the sharding of its primal."""
+    if gradient is None:
+        return ad.zeros_like_aval(aval)
     gradient = vary_like(gradient.astype(aval.dtype), aval)
     if aval.sharding.mesh.explicit_axes and jax.typeof(gradient).sharding != aval.sharding:
         return jax.sharding.reshard(gradient, aval.sharding)
     return gradient
 
 
-def _jvp_from_vjp(function: Callable[..., Array], primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_float(t)]
-    out, vjp = jax.vjp(_of_only(moving, function, primals), *(primals[i] for i in moving))
-    residuals, tree = jax.tree.flatten(vjp)
-    return out, _pushforward_p.bind(
-        *residuals,
-        *(tangents[i] for i in moving),
-        pullback=lambda residuals, grad: jax.tree.unflatten(tree, residuals)(grad),
-        num_residuals=len(residuals),
-        out_type=jax.typeof(out),
-    )
+def weakened(x: Array) -> Array:
+    """`x` with the weak type of a Python number, which takes the dtype of the array that it meets."""
+    return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
-def _of_only(positions: Sequence[int], function: Callable[..., Array], args: Sequence[Array]) -> Callable[..., Array]:
-    """`function` of the arguments at `positions`, with the others fixed."""
+def with_derivatives_of(reference: Callable[..., R], function: Callable[..., R]) -> Callable[..., R]:
+    """Return `function` with the derivatives of `reference`, a slower way to write the same function of arrays.
 
-    def restricted(*values: Array) -> Array:
-        given = dict(zip(positions, values, strict=True))
-        return function(*(given.get(i, arg) for i, arg in enumerate(args)))
+    A rule can then use bit tricks and branches, and still be differentiated exactly to any order.
+    """
 
-    return restricted
+    @standard_promotion()
+    def jvp(primals: tuple[object, ...], tangents: tuple[object, ...]) -> tuple[R, R]:
+        (points, tree), directions = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+        moving = [i for i, t in enumerate(directions) if not isinstance(t, SymbolicZero)]
+        restricted = of_only(moving, lambda *leaves: reference(*jax.tree.unflatten(tree, leaves)), points)
+        _, slopes = jax.jvp(restricted, [points[i] for i in moving], [directions[i] for i in moving])
+        return joined(*primals), slopes
 
-
-def _pushforward(*args: Array, pullback: Callable[..., Any], num_residuals: int, out_type: Any) -> Array:
-    # The pullback is linear, so its own pullback, at any point, is its transpose. Unlike `jax.linear_transpose`, this
-    # accepts a rule that does non-linear work on the residuals inside a branch or a loop.
-    _, transpose = jax.vjp(partial(pullback, args[:num_residuals]), ad.zeros_like_aval(out_type))
-    return transpose(args[num_residuals:])[0]
-
-
-def _transpose(grad: Any, *args: Any, pullback: Callable[..., Any], num_residuals: int, out_type: Any) -> list[Any]:
-    if isinstance(grad, ad.Zero):
-        return [None] * len(args)
-    gradients = [None] * num_residuals + list(pullback(args[:num_residuals], grad))
-    return [g if ad.is_undefined_primal(arg) else None for g, arg in zip(gradients, args, strict=True)]
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Array, Array]:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
-    function = _of_only(moving, partial(_pushforward, **params), primals)
-    return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
-
-
-def _batch(
-    axis: Any, args: Sequence[Array], dims: Sequence[Any], *, pullback: Any, num_residuals: int, out_type: Any
-) -> tuple[Array, int | None]:
-    if all(dim is None for dim in dims):
-        return _pushforward_p.bind(*args, pullback=pullback, num_residuals=num_residuals, out_type=out_type), None
-    # The batched pullback returns a gradient for every member of the batch, so every tangent needs the batch axis.
-    tangents = [
-        batching.bdim_at_front(t, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-        for t, dim in zip(args[num_residuals:], dims[num_residuals:], strict=True)
-    ]
-    spec = PartitionSpec(jax.typeof(tangents[0]).sharding.spec[0], *out_type.sharding.spec)
-    mesh = jax.typeof(tangents[0]).sharding.mesh
-    out = _pushforward_p.bind(
-        *args[:num_residuals],
-        *tangents,
-        pullback=jax.vmap(pullback, in_axes=(tuple(dims[:num_residuals]), 0)),
-        num_residuals=num_residuals,
-        out_type=out_type.update(shape=(axis.size, *out_type.shape), sharding=NamedSharding(mesh, spec)),
-    )
-    return out, 0
-
-
-_pushforward_p = core.Primitive("jaxops_pushforward")
-_pushforward_p.def_impl(_pushforward)
-_pushforward_p.def_abstract_eval(lambda *args, out_type, **params: out_type)
-mlir.register_lowering(_pushforward_p, mlir.lower_fun(_pushforward, multiple_results=False))
-ad.primitive_transposes[_pushforward_p] = _transpose
-ad.primitive_jvps[_pushforward_p] = _jvp
-batching.fancy_primitive_batchers[_pushforward_p] = _batch
+    joined = jax.custom_jvp(function)
+    joined.defjvp(jvp, symbolic_zeros=True)
+    return joined

@@ -1,188 +1,135 @@
-"""The worker behind every public op: it converts arguments, checks indices, compiles, shards and records."""
+"""The door of every op: it converts the arguments, checks indices, and compiles and records the call."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.sharding import NamedSharding
+import numpy as np
 
-from jaxops._core import tracing, validate
-from jaxops._core.autodiff import differentiable, is_float, vary_like, wide_dtype
-from jaxops._core.sharding import mesh_axes, partitioned, sharding_for
+from jaxops._core import checking, tracing, validate
+from jaxops._core.dtypes import FLOAT, standard_promotion
+from jaxops._core.plan import Method, Plan, Tree
+from jaxops._core.program import Program
+from jaxops._core.roles import Index, Role, Values
 
-_INDEX_ARGUMENTS = ("indices", "segment_ids")
+# The options by name, and their text. Python counts 1, 1.0 and True, or 0.0 and -0.0, as one key; their texts differ.
+_Static = tuple[tuple[tuple[str, Hashable], ...], str]
 
-Options = tuple[tuple[str, Any], ...]
 
-
-class Plan(NamedTuple):
-    """What a family makes of one call, from shapes and dtypes alone.
+@dataclasses.dataclass(slots=True)
+class Call:
+    """One call on its way in. Its arrays are converted, and may still be on the host.
 
     Attributes:
-        options: The normalised options, for the kernel and the rule.
-        shape: The shape of the result.
-        mesh_axes: For each axis of the result, the mesh axes that shard it under an explicit mesh.
-        bounds: The limit of the indices, or one limit for each entry along their last axis.
-        index_shape: The shape in which the kernel takes the indices, if not their own.
-        kernel_shape: The shape in which the kernel gives its result and the rule takes `grad`, if not `shape`.
+        name: That of the function that was called, for errors.
+        grad: The upstream gradient in a call of the `_bp`, and None otherwise.
+        check: Whether indices are to be checked.
     """
 
+    name: str
+    arrays: list[Tree]
     options: dict[str, Any]
-    shape: tuple[int, ...]
-    mesh_axes: tuple[Any, ...]
-    bounds: int | tuple[int, ...] = 0
-    index_shape: tuple[int, ...] | None = None
-    kernel_shape: tuple[int, ...] | None = None
+    grad: Tree
+    check: bool
+
+    def shape_of_grad(self) -> tuple[int, ...]:
+        return np.shape(self.grad)
+
+
+class Extras(TypedDict, total=False):
+    """What few ops declare.
+
+    Attributes:
+        grad: The role of the upstream gradient. An op with several float outputs takes a tree.
+        implied: For an option that the `_bp` may leave out, how to read it from the call, as from the shape of `grad`.
+        before: Amends every call. It is for what has to read concrete arrays, which a plan never sees.
+        after: The same for the op's result: `after(call, result)` is what the caller receives.
+    """
+
+    grad: Values
+    implied: Mapping[str, Callable[[Call], object]]
+    before: Callable[[Call], None]
+    after: Callable[[Call, Tree], Tree]
 
 
 class Op:
-    """A kernel and its rule, made into a compiled op and its `_bp`.
-
-    The kernel and the rule receive float16 and bfloat16 as float32, and their results are cast back. The first array
-    that is not an index gives the result its dtype; the others are converted to match.
+    """An op and its `_bp`. Both take their arrays and options by name, in a dict that they use up.
 
     Args:
         name: The public name, for errors and traces.
-        plan: `plan(name, *arrays, **options)` checks a call and returns its `Plan`. Its positional parameters name the
-            arrays; one called `indices` or `segment_ids` holds indices.
-        kernel: The function from `jaxops.forward`.
-        rule: The function from `jaxops.backward`, or None if the op has no gradient.
-        dtypes: The dtypes of the arrays that are not indices.
-        uses_inputs, uses_output: What the rule reads, as for `differentiable`.
-        only_moves: True if the kernel does no arithmetic, so that half precision need not be widened for it.
+        plan: `plan(name, *arrays, **options)` checks a call and returns its `Plan`. It runs once for each signature.
+        method: The kernel and the rule.
+        inputs: The role of each array, in the order in which the plan, the kernel and the rule take them.
     """
 
     def __init__(
-        self,
-        name: str,
-        plan: Callable[..., Plan],
-        kernel: Callable[..., Array],
-        rule: Callable[..., Any] | None,
-        dtypes: validate.Dtypes = validate.ANY,
-        *,
-        uses_inputs: bool = True,
-        uses_output: bool = False,
-        only_moves: bool = False,
+        self, name: str, plan: Callable[..., Plan], method: Method, inputs: Mapping[str, Role], extras: Extras
     ) -> None:
-        self.name, self.plan, self.kernel, self.rule, self.dtypes = name, plan, kernel, rule, dtypes
-        self.uses_inputs, self.uses_output, self.only_moves = uses_inputs, uses_output, only_moves
-        parameters = list(inspect.signature(plan).parameters.values())[1:]
-        self.arguments = tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
-        self._index = next((i for i, argument in enumerate(self.arguments) if argument in _INDEX_ARGUMENTS), None)
-        self._values = [i for i in range(len(self.arguments)) if i != self._index]
-        self._compiled_forward = _jit(name, self._forward)
-        self._compiled_backward = _jit(f"{name}_bp", self._backward)
+        self.name, self.plan, self.method, self.inputs, self.extras = name, plan, method, inputs, extras
+        self._grad = extras.get("grad", Values(FLOAT))
+        self._indices = [(i, key) for i, (key, role) in enumerate(inputs.items()) if isinstance(role, Index)]
+        floats = {k: dataclasses.replace(role, dtypes=FLOAT) for k, role in inputs.items() if isinstance(role, Values)}
+        self._inputs_of_bp = {**inputs, **floats}
+        self._forward, self._backward = self._jit(name), self._jit(f"{name}_bp")
 
-    def renamed(self, name: str, plan: Callable[..., Plan] | None = None) -> "Op":
-        """The same op under another name, and perhaps with other options."""
-        flags = {"uses_inputs": self.uses_inputs, "uses_output": self.uses_output, "only_moves": self.only_moves}
-        return Op(name, plan or self.plan, self.kernel, self.rule, self.dtypes, **flags)
-
-    def __call__(self, *arrays: Any, check_indices: bool = False, **options: Any) -> Array:
-        return self._dispatch(self.name, self._compiled_forward, self.dtypes, arrays, options, check_indices)
-
-    def bp(self, *arrays: Any, check_indices: bool = False, **options: Any) -> Any:
-        """Run the rule on the op's arrays and, last, the upstream gradient."""
-        name = f"{self.name}_bp"
-        return self._dispatch(name, self._compiled_backward, validate.FLOAT, arrays, options, check_indices)
-
-    def _dispatch(
-        self, name: str, compiled: Any, dtypes: validate.Dtypes, given: Sequence[Any], options: Any, check: bool
-    ) -> Any:
-        """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
-        arrays = list(given)
-        for i, x in enumerate(given):
-            if i == self._index:
-                arrays[i] = validate.as_indices(name, self.arguments[i], x)
-            elif not (isinstance(x, Array) and x.dtype in dtypes.members):
-                arrays[i] = validate.as_array(name, (*self.arguments, "grad")[i], x, dtypes)
-        static = tuple(options.items())
-        if not validate.PLAIN_OPTIONS.issuperset(map(type, options.values())):
-            static = tuple((key, validate.as_static(name, key, value)) for key, value in static)
-        if (index := self._index) is not None:
-            if check or validate.is_checking():
-                bounds = self.plan(name, *arrays[: len(self.arguments)], **dict(static)).bounds
-                validate.check_indices(name, self.arguments[index], arrays[index], bounds)
-            arrays[index] = validate.narrow_indices(arrays[index])
-        if not tracing.is_recording():
-            return compiled(static, *arrays)
-        inline = tracing.must_inline(arrays)
-        with tracing.paused():
-            result = compiled.__wrapped__(static, *map(jnp.asarray, arrays)) if inline else compiled(static, *arrays)
-        tracing.record(name, arrays, result)
+    def __call__(self, arguments: dict[str, Any]) -> Tree:
+        call = self._accept(self.name, self.inputs, arguments)
+        result = self._run(self._forward, call)
+        if after := self.extras.get("after"):
+            result = after(call, result)
+        tracing.record(call.name, call.arrays, result)
         return result
 
-    def _forward(self, options: Options, *arrays: Array) -> Array:
-        plan = self.plan(self.name, *arrays, **dict(options))
+    def bp(self, arguments: dict[str, Any], grad: object) -> Tree:
+        call = self._accept(f"{self.name}_bp", self._inputs_of_bp, arguments)
+        call.grad = self._grad.accept(call.name, "grad", grad)
+        for option, infer in self.extras.get("implied", {}).items():
+            if call.options[option] is None:
+                call.options[option] = infer(call)
+        result = self._run(self._backward, call)
+        tracing.record(call.name, (call.arrays, call.grad), result)
+        return result
 
-        def run(*arrays: Array) -> Array:
-            if self.rule is None:
-                return self._run_kernel(plan, *arrays)
-            first = arrays[self._values[0]]
-            # Integer updates of a float array have no gradient of their own, but the rule returns one.
-            arrays = tuple(
-                x.astype(wide_dtype(first.dtype)) if i in self._values and not is_float(x) else x
-                for i, x in enumerate(arrays)
-            )
-            return self._differentiable(plan)(*arrays).astype(first.dtype)
+    def _accept(self, name: str, inputs: Mapping[str, Role], arguments: dict[str, Any]) -> Call:
+        arrays = [
+            None if (x := arguments.pop(key)) is None and role.optional else role.accept(name, key, x)
+            for key, role in inputs.items()
+        ]
+        return Call(name, arrays, arguments, None, arguments.pop("check_indices", False) or checking.is_checking())
 
-        return partitioned(run, arrays, lambda mesh: sharding_for(mesh, plan.mesh_axes, plan.shape))
+    def _run(self, compiled: Any, call: Call) -> Tree:
+        """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
+        if before := self.extras.get("before"):
+            before(call)
+        name, arrays, options = call.name, call.arrays, call.options
+        if not validate.PLAIN_OPTIONS.issuperset(map(type, options.values())):
+            options = {key: validate.as_static(name, key, value) for key, value in options.items()}
+        if call.check and self._indices:
+            bounds = self.plan(name, *map(validate.with_shape, arrays), **options).bounds
+            for i, key in self._indices:
+                if key in bounds and arrays[i] is not None:
+                    checking.check_indices(name, key, arrays[i], bounds[key])
+        for i, _ in self._indices:
+            arrays[i] = validate.narrow_indices(arrays[i])
+        static = tuple(options.items()), repr(tuple(options.values()))
+        if not tracing.is_recording():
+            return compiled(static, call.grad, *arrays)
+        with tracing.paused():
+            if not validate.is_traced(call.grad, arrays):
+                return compiled(static, call.grad, *arrays)
+            # Without the jit, whose cached transpose would hide the later runs of the rule from the log.
+            return compiled.__wrapped__(static, *jax.tree.map(jnp.asarray, (call.grad, *arrays)))
 
-    def _backward(self, options: Options, *arrays_and_grad: Array) -> Any:
-        name, (*arrays, grad) = f"{self.name}_bp", arrays_and_grad
-        plan = self.plan(name, *arrays, **dict(options))
-        if grad.shape != plan.kernel_shape:
-            validate.check_shape(name, "grad", grad, plan.shape, f"that of the result of {self.name}")
+    def _jit(self, name: str) -> Callable[..., Tree]:
+        """Compile under the op's name, which is what jaxprs and profiles then show."""
 
-        def run(*operands: Array) -> tuple[Array, ...]:
-            operands = tuple(vary_like(x, *operands) for x in operands)
-            out = {"out": self._differentiable(plan)(*operands[:-1])} if self.uses_output else {}
-            gradients = self._run_rule(plan, *operands, **out)
-            return tuple(g.astype(arrays[i].dtype) for g, i in zip(gradients, self._values, strict=True))
+        def function(static: _Static, grad: Tree, *arrays: Tree) -> Tree:
+            with standard_promotion():
+                plan = self.plan(name, *arrays, **dict(static[0]))
+                program = Program(self.name, self.inputs, self.method, plan, arrays)
+                return program.forward() if name == self.name else program.backward(grad)
 
-        def shardings(mesh: Any) -> tuple[NamedSharding, ...]:
-            return tuple(sharding_for(mesh, mesh_axes(arrays[i]), arrays[i].shape) for i in self._values)
-
-        gradients = partitioned(run, arrays_and_grad, shardings)
-        return gradients if len(gradients) > 1 else gradients[0]
-
-    def _differentiable(self, plan: Plan) -> Callable[..., Array]:
-        kernel = partial(self._run_kernel, plan)
-        rule = tracing.recorded(f"{self.name}_bp", partial(self._run_rule, plan))
-        return differentiable(kernel, rule, uses_inputs=self.uses_inputs, uses_output=self.uses_output)
-
-    def _run_kernel(self, plan: Plan, *arrays: Array) -> Array:
-        operands = self._operands(plan, arrays, wide=not self.only_moves)
-        return self.kernel(*operands, **plan.options).reshape(plan.shape)
-
-    def _run_rule(self, plan: Plan, *arrays: Any, **out: Array) -> tuple[Array, ...]:
-        assert self.rule is not None
-        *operands, grad = self._operands(plan, arrays, wide=True)
-        grad = grad if plan.kernel_shape is None else grad.reshape(plan.kernel_shape)
-        gradients = self.rule(*operands, grad, **out, **plan.options)
-        return gradients if isinstance(gradients, tuple) else (gradients,)
-
-    def _operands(self, plan: Plan, arrays: Sequence[Any], *, wide: bool) -> list[Any]:
-        """The arrays as kernels and rules take them: values in one dtype, and indices in the plan's shape."""
-        operands = list(arrays)
-        for i, x in enumerate(arrays):
-            if i == self._index:
-                operands[i] = x if plan.index_shape is None else x.reshape(plan.index_shape)
-            elif isinstance(x, Array):
-                dtype = arrays[self._values[0]].dtype
-                operands[i] = x.astype(wide_dtype(dtype) if wide else dtype)
-        return operands
-
-
-def _jit(name: str, method: Callable[..., Any]) -> Any:
-    """Compile `method` under the op's name, which is what jaxprs and profiles then show."""
-
-    def function(options: Options, *arrays: Array) -> Any:
-        return method(options, *arrays)
-
-    function.__name__ = function.__qualname__ = name
-    return jax.jit(function, static_argnums=0)
+        function.__name__ = function.__qualname__ = name
+        return jax.jit(function, static_argnums=0)

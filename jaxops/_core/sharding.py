@@ -1,26 +1,42 @@
-"""Runs kernels, which know nothing of meshes, on sharded arrays."""
+"""Runs kernels, which know nothing of meshes, on sharded arrays and inside `shard_map`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxops._core.autodiff import is_float
+from jaxops._core.dtypes import is_float
+from jaxops._core.sealed import Flat
+
+# For each axis of an array, the explicit mesh axes that shard it, or None.
+MeshAxes = tuple[str | tuple[str, ...] | None, ...]
 
 
-def mesh_axes(x: Any) -> tuple[Any, ...]:
-    """For each axis of `x`, the explicit mesh axes that shard it, or None."""
+def mesh_axes(x: Array) -> MeshAxes:
     spec = tuple(jax.typeof(x).sharding.spec)
     return spec + (None,) * (x.ndim - len(spec))
 
 
-def partitioned(function: Callable[..., Any], arrays: Sequence[Array], shardings: Callable[[Any], Any]) -> Any:
-    """Call `function`. Under an explicit mesh, let the compiler partition it and give its result `shardings(mesh)`.
+def sharding_for(mesh: AbstractMesh, wanted: MeshAxes, shape: tuple[int, ...]) -> NamedSharding:
+    """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
+    spec, taken = [], set[str]()
+    for entry, size in zip(wanted or (None,) * len(shape), shape, strict=True):
+        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        usable = taken.isdisjoint(names) and size % math.prod(mesh.shape[name] for name in names) == 0
+        spec.append(entry if usable else None)
+        taken.update(names if usable else ())
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def partitioned(
+    function: Flat, arrays: Sequence[Array], shardings: Callable[[AbstractMesh], list[NamedSharding]]
+) -> Sequence[Array]:
+    """Call `function`. Under an explicit mesh, let the compiler partition it and give its results `shardings(mesh)`.
 
     JAX's own sharding rules refuse most scatters and gathers and many reshapes, so kernels never meet them.
     """
@@ -34,21 +50,10 @@ def partitioned(function: Callable[..., Any], arrays: Sequence[Array], shardings
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings(mesh))(*arrays)
 
 
-def sharding_for(mesh: Any, wanted: Sequence[Any], shape: tuple[int, ...]) -> NamedSharding:
-    """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
-    spec, taken = [], set[Any]()
-    for entry, size in zip(wanted, shape, strict=True):
-        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        usable = taken.isdisjoint(names) and size % math.prod(mesh.shape[name] for name in names) == 0
-        spec.append(entry if usable else None)
-        taken.update(names if usable else ())
-    return NamedSharding(mesh, PartitionSpec(*spec))
+def replicated(function: Flat) -> Flat:
+    """`function`, run on whole copies of its arrays on every device of an automatic mesh."""
 
-
-def replicated(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
-    """Call `function` on whole copies of the arrays on every device, whatever kind of mesh they are on."""
-
-    def whole(*arrays: Array) -> Any:
+    def whole(*arrays: Array) -> Sequence[Array]:
         mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).auto_axes), None)
         if mesh is None:
             return function(*arrays)
@@ -56,4 +61,24 @@ def replicated(function: Callable[..., Any], arrays: Sequence[Array]) -> Any:
         pin = partial(lax.with_sharding_constraint, shardings=NamedSharding(mesh, PartitionSpec()))
         return pin(function(*pin(arrays)))
 
-    return partitioned(whole, arrays, lambda mesh: NamedSharding(mesh, PartitionSpec()))
+    return whole
+
+
+def vary_like(x: Array, *others: Array | ShapedArray) -> Array:
+    """Inside `shard_map`, mark `x` as varying over every mesh axis that one of `others` varies over."""
+    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+
+def _varying_axes(x: Array | ShapedArray) -> frozenset[Hashable]:
+    return (x if isinstance(x, ShapedArray) else jax.typeof(x)).manual_axis_type.varying
+
+
+def member_of(axis_name: Hashable, x: Array) -> Array:
+    """`x` as one member's own copy along a named axis, so that a vmap or a `shard_map` sees it vary."""
+    return jnp.where(lax.axis_index(axis_name) == 0, x, x)
+
+
+def shared_by(axis_name: Hashable, x: Array) -> Array:
+    """A value that all the members of a named axis agree on, in the form in which JAX knows that they do."""
+    return lax.psum(jnp.where(lax.axis_index(axis_name) == 0, x, 0), axis_name)

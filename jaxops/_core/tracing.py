@@ -1,12 +1,15 @@
 """Records which ops run, and on what shapes."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxops._core.context import Setting
 from jaxops._core.validate import is_traced
 
 
@@ -18,22 +21,29 @@ class OpRecord(NamedTuple):
     output_shapes: tuple[tuple[int, ...], ...]
 
 
-class _Recorder:
-    """Hashes by identity, so that each `record_ops` block is a new entry in jit's cache."""
+class _Recorder(threading.local):
+    """The open logs of one thread, and the value that its blocks add to jit's cache key.
 
-    def __init__(self, logs: tuple[list[OpRecord], ...]) -> None:
-        self.logs = logs
+    A function that was traced under the key would not run its ops again, so the next block needs a new one. JAX keeps
+    what it compiles under each key, so the key stays the same for as long as no op has been traced.
+    """
+
+    def __init__(self) -> None:
+        self.logs: list[list[OpRecord]] = []
+        self.next_key = object()
 
 
-_recorder = jax.make_user_context(None)
+_recorder = _Recorder()
+_key = Setting[object](None)
 
 
 @contextlib.contextmanager
 def record_ops() -> Iterator[list[OpRecord]]:
     """Yield a list that gains an `OpRecord` for each op, and each `_bp` rule, that this thread runs in the block.
 
-    Under jit, scan or vmap an op is recorded when it is traced, with the shapes that the traced function sees.
-    Functions that are already compiled are traced again, once for each block. Blocks may be nested.
+    Under jit, scan or vmap an op is recorded when it is traced, with the shapes that the traced function sees. So a
+    jitted function that calls ops is compiled again for each block, and JAX keeps each version until its
+    `clear_cache()`; code outside jit leaves nothing behind. Blocks may be nested.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxops
@@ -43,46 +53,29 @@ def record_ops() -> Iterator[list[OpRecord]]:
         [OpRecord(name='reduce_prod', input_shapes=((2, 3),), output_shapes=((),)),
          OpRecord(name='reduce_prod_bp', input_shapes=((2, 3), ()), output_shapes=((2, 3),))]
     """
-    log: list[OpRecord] = []
-    outer = _recorder.value.logs if is_recording() else ()
-    with _recorder(_Recorder((*outer, log))):
-        yield log
-        # JAX's caches keep the recorder alive, and need not keep the logs.
-        _recorder.value.logs = ()
+    _recorder.logs.append([])
+    try:
+        with _key(_recorder.next_key):
+            yield _recorder.logs[-1]
+    finally:
+        _recorder.logs.pop()
 
 
 def is_recording() -> bool:
-    return _recorder.value is not None
+    return _key.value is not None
 
 
 def paused() -> contextlib.AbstractContextManager[None]:
     """Leave the ops in a block out of the logs. They then reuse what was compiled before recording began."""
-    return _recorder(None)
+    return _key(None)
 
 
-def must_inline(arrays: Sequence[Any]) -> bool:
-    """Whether to call an op without its jit, whose cached transpose would hide the rule's later runs from the log."""
-    return is_recording() and is_traced(*arrays)
-
-
-def recorded(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, logged under `name` with its positional arguments as the inputs."""
-
-    def run(*arrays: Any, **options: Any) -> Any:
-        result = function(*arrays, **options)
-        record(name, arrays, result)
-        return result
-
-    return run
-
-
-def record(name: str, inputs: Any, outputs: Any) -> None:
-    """Log one call, if a `record_ops` block is open. `inputs` and `outputs` are arrays or tuples of arrays."""
-    if is_recording():
-        entry = OpRecord(name, _shapes(inputs), _shapes(outputs))
-        for log in _recorder.value.logs:
-            log.append(entry)
-
-
-def _shapes(arrays: Any) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(np.shape(x)) for x in (arrays if isinstance(arrays, tuple | list) else (arrays,)))
+def record(name: str, inputs: object, outputs: object) -> None:
+    """Log one call, if a `record_ops` block is open. `inputs` and `outputs` are pytrees of arrays."""
+    if not is_recording():
+        return
+    entry = OpRecord(name, *(tuple(map(np.shape, jax.tree.leaves(side))) for side in (inputs, outputs)))
+    for log in _recorder.logs:
+        log.append(entry)
+    if is_traced(jnp.zeros(())):  # even a constant is traced under jit, but not under grad or vmap alone
+        _recorder.next_key = object()

@@ -27,11 +27,14 @@ def split(x: Array) -> tuple[Array, Array]:
     The exponent is a float, so that a sum of many cannot wrap around. The mantissa is differentiable.
     """
     info = jnp.finfo(x.dtype)
+    # A GPU keeps subnormal floats, whose exponent field says nothing of their size.
+    lift = jnp.where((abs(x) < info.tiny) & (x != 0), info.nmant, 0).astype(x.dtype)
+    x = x * power_of_two(lift)
     # Carrying into the exponent field from sqrt(2) up centres the mantissas on 1, so that their products drift least.
     field = (bits(abs(x)) + round((2 - 2**0.5) * 2**info.nmant)) >> info.nmant
     exponent = jnp.clip(field - (info.maxexp - 1), info.minexp, -info.minexp)
     exponent = jnp.where(jnp.isfinite(x) & (x != 0), exponent, 0).astype(x.dtype)
-    return x * power_of_two(-exponent), exponent
+    return x * power_of_two(-exponent), exponent - lift
 
 
 def sum_of_few(whole: Array, axis: int) -> Array:

@@ -3,11 +3,20 @@
 `coordinates` has shape `batch + (k,)`: each of its k-tuples addresses k consecutive axes of the operand.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxops._core.dtypes import is_float
+from jaxops._numerics.blocks import is_known
+
+# A scatter adds one update after another, so its rounding grows with their number. Runs of this length lose a few ulps.
+_RUN = 128
+# 2**32 over the golden ratio. Its multiples spread the positions of any regular pattern of indices evenly.
+_GOLDEN = np.uint32(2654435769)
 
 
 def signed(coordinates: Array) -> Array:
@@ -33,7 +42,7 @@ def in_range(coordinates: Array, shape: tuple[int, ...]) -> Array:
     return trailing(_in_range(signed(coordinates), shape[:k]), coordinates.ndim - 1 + len(shape) - k)
 
 
-def take(x: Array, coordinates: Array, *, axis: int = 0, fill: Any = 0) -> Array:
+def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0) -> Array:
     """The slices of `x` at `coordinates`, which address the axes from `axis` on. Padding gives `fill`."""
     batch, k = coordinates.shape[:-1], coordinates.shape[-1]
     shape = x.shape[:axis] + batch + x.shape[axis + k :]
@@ -64,9 +73,25 @@ def put(scatter: Callable[..., Array], x: Array, coordinates: Array, updates: Ar
     return scatter(x, signed(coordinates), updates, numbers, mode="drop")
 
 
+def lanes(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> int:
+    """How many partial sums `accumulate` keeps for each slice of `shape`: a power of two."""
+    count, slots = math.prod(coordinates.shape[:-1]), math.prod(shape[axis : axis + coordinates.shape[-1]])
+    if not (is_float(updates) and is_known(count, slots) and slots):
+        return 1
+    return 2 ** max((count // (slots * _RUN)).bit_length() - 1, 0)
+
+
 def accumulate(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> Array:
-    """Add `updates` into zeros of `shape`: the transpose of `take`."""
-    return put(lax.scatter_add, jnp.zeros(shape, updates.dtype), coordinates, updates, axis=axis)
+    """Add `updates` into zeros of `shape`: the transpose of `take`. Long sums are made of short ones."""
+    parts, (*batch, k) = lanes(shape, coordinates, updates, axis=axis), coordinates.shape
+    if parts == 1:
+        return put(lax.scatter_add, jnp.zeros(shape, updates.dtype), coordinates, updates, axis=axis)
+    positions = lax.iota(jnp.uint32, math.prod(batch)).reshape(*batch, 1)
+    lane = (positions * _GOLDEN) >> np.uint32(33 - parts.bit_length())
+    coordinates = signed(coordinates)
+    coordinates = jnp.concatenate([coordinates, lane.astype(coordinates.dtype)], -1)
+    zeros = jnp.zeros((*shape[: axis + k], parts, *shape[axis + k :]), updates.dtype)
+    return put(lax.scatter_add, zeros, coordinates, updates, axis=axis).sum(axis + k)
 
 
 def count(shape: tuple[int, ...], coordinates: Array) -> Array:

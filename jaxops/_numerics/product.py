@@ -1,9 +1,12 @@
 """Products over axes and by index, in a form that neither leaves the float range nor forgets its factors.
 
-A plain product that has reached 0 or infinity stays there. So one that ends as a normal float was never out of range,
-and has no factor that is 0 or infinite: the careful forms here are needed only when it does not.
+A plain product that has reached 0 or infinity stays there. So where subnormal floats are flushed to 0, one that ends as
+a normal float was never out of range, and has no factor that is 0 or infinite: the careful forms here are needed only
+when it does not.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -14,6 +17,8 @@ from jaxops._numerics import blocks, floats, indexing
 
 # How many mantissas are multiplied between renormalisations; 128 of them cannot overflow.
 _BLOCK = ByBackend(cpu=32, accelerator=128)
+# A GPU keeps subnormal floats, so there a product can lose its digits among them and come back.
+_FLUSHES = ByBackend(cpu=True, accelerator=False)
 
 
 class Product(NamedTuple):
@@ -88,6 +93,8 @@ def _first_blocks(x: Array, axis: int, size: int) -> Product:
 
 def over_axes(x: Array, axes: tuple[int, ...]) -> Product:
     """The product of each slice of floats, with the axes kept at size 1."""
+    if not blocks.is_known(*(x.shape[axis] for axis in axes)):
+        return _at_once(x, partial(jnp.prod, axis=axes, keepdims=True), partial(jnp.sum, axis=axes, keepdims=True))
     plain, long = x.prod(axes, keepdims=True), [axis for axis in reversed(axes) if x.shape[axis] > 1]
     if not (long and x.size):
         return Product.of(plain)
@@ -107,19 +114,40 @@ def plain_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -
     return indexing.put(lax.scatter_mul, jnp.ones(shape, factors.dtype), coordinates, factors)
 
 
+def attempt_by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> tuple[Array, Array]:
+    """The plain product of floats for each slice of `shape`, and whether it kept all its digits."""
+    return _attempt(factors, partial(plain_by_index, shape, coordinates))
+
+
 def by_index(shape: tuple[int, ...], coordinates: Array, factors: Array) -> Product:
     """The product of the floats that address each slice of `shape`."""
-    mantissas, *parts = Product.of(factors)
-    sums = (indexing.accumulate(shape, coordinates, part) for part in parts)
-    total = Product(plain_by_index(shape, coordinates, mantissas), *sums)
-    kept = floats.is_normal(total.mantissa)
+    multiply, add = (partial(f, shape, coordinates) for f in (plain_by_index, indexing.accumulate))
+    return _at_once(factors, multiply, add)
 
-    # A scatter cannot renormalise as it goes, so hundreds of mantissas may still drift out of range. Their logarithms
+
+def _attempt(factors: Array, multiply: Callable[[Array], Array]) -> tuple[Array, Array]:
+    plain = multiply(factors)
+    normal = floats.is_normal(plain)
+
+    def kept(flushes: bool) -> Array:
+        # In whatever order they are multiplied, no partial product is below that of all the factors under 1.
+        return normal if flushes else normal & floats.is_normal(multiply(jnp.minimum(abs(factors), 1)))
+
+    return plain, _FLUSHES.apply(kept)
+
+
+def _at_once(factors: Array, multiply: Callable[[Array], Array], add: Callable[[Array], Array]) -> Product:
+    """The product of each group of factors, given the plain product and sum over those groups."""
+    mantissas, *parts = Product.of(factors)
+    plain, kept = _attempt(mantissas, multiply)
+    total = Product(plain, *map(add, parts))
+
+    # Nothing is renormalised on the way, so hundreds of mantissas may still drift out of range. Their logarithms
     # cannot, and the coarse parts of those add up exactly.
     def by_logarithms() -> Product:
         logarithms = jnp.log2(abs(mantissas))
         coarse = jnp.round(logarithms * 64) / 64
-        high, low = (indexing.accumulate(shape, coordinates, part) for part in (coarse, logarithms - coarse))
+        high, low = add(coarse), add(logarithms - coarse)
         whole = jnp.where(kept, 0, jnp.round(high + low))
         mantissa = jnp.where(kept, total.mantissa, jnp.copysign(jnp.exp2((high - whole) + low), total.mantissa))
         return total._replace(mantissa=mantissa, exponent=total.exponent + whole)

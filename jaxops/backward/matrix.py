@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array
+from jax.core import min_dim
 
 from jaxops.forward import matrix as forward
 
@@ -31,4 +32,4 @@ def matrix_band_part_bp(x: Array, grad: Array, *, lower: int, upper: int) -> Arr
 
 
 def trace_bp(x: Array, grad: Array) -> Array:
-    return matrix_diag_part_bp(x, jnp.broadcast_to(grad[..., None], (*grad.shape, min(x.shape[-2:]))))
+    return matrix_diag_part_bp(x, jnp.broadcast_to(grad[..., None], (*grad.shape, min_dim(*x.shape[-2:]))))

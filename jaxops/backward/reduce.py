@@ -7,8 +7,10 @@ from jax import Array
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._numerics import product
-from jaxops.backward.product import others_over_axes
-from jaxops.backward.ties import reaches, tie_weight
+from jaxops._numerics.blocks import slice_size
+from jaxops._numerics.exponentials import exponentials
+from jaxops._numerics.others import others_over_axes
+from jaxops._numerics.ties import reaches, tie_weight
 from jaxops.forward import reduce as forward
 from jaxops.forward.reduce import Axes
 
@@ -18,11 +20,7 @@ def reduce_sum_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
 
 
 def reduce_mean_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
-    return jnp.broadcast_to(grad / jnp.asarray(forward.slice_size(x, axes), grad.dtype), x.shape)
-
-
-def reduce_asum_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
-    return grad * jnp.sign(x)
+    return jnp.broadcast_to(grad / jnp.asarray(slice_size(x, axes), grad.dtype), x.shape)
 
 
 def reduce_extreme_bp(x: Array, grad: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array:
@@ -40,36 +38,7 @@ def reduce_prod_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
     return grad * with_derivatives_of(partial(others_over_axes, axes=axes), others)(x) if x.size else x
 
 
-def _inverse_root(squares: Array) -> Array:
-    """`squares ** -0.5`, and 0 at 0. The operand is masked as well, or the derivative there would be NaN."""
-    return jnp.where(squares == 0, 0, 1 / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
-
-
-def _deviations(x: Array, m: forward.Moments) -> Array:
-    # Written so as not to share `x - mean` with the kernel, for XLA would then store it.
-    return -((m.mean - x * m.scale) + m.remainder)
-
-
-def reduce_sqnorm_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
-    return x * (2 * grad)
-
-
-def reduce_norm2_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
-    m = forward.moments(x, axes, centred=False)
-    return x * m.scale * _inverse_root(m.squares) * grad
-
-
-def reduce_variance_bp(x: Array, grad: Array, *, axes: Axes, ddof: int) -> Array:
-    m = forward.moments(x, axes, centred=True)
-    return _deviations(x, m) * (2 / forward.degrees_of_freedom(x, axes, ddof) * (1 / m.scale)) * grad
-
-
-def reduce_stdev_bp(x: Array, grad: Array, *, axes: Axes, ddof: int) -> Array:
-    m = forward.moments(x, axes, centred=True)
-    return _deviations(x, m) * (_inverse_root(m.squares) / jnp.sqrt(forward.degrees_of_freedom(x, axes, ddof))) * grad
-
-
 def reduce_logsumexp_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
     # Not exp(x - result): rounding the result can lose all of log(total), as at [1e8, 1e8].
-    _, terms, total = forward.exponentials(x, axes)
+    _, terms, total = exponentials(x, axes)
     return terms * (grad / jnp.where(total == 0, 1, total))

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._numerics.blocks import along
 from jaxops.forward import scan as forward
 
 
@@ -21,4 +22,4 @@ def cumprod_bp(x: Array, grad: Array, *, axes: tuple[int, ...], exclusive: bool,
         after = forward.recurrence(step, x, grad, axis, exclusive=True, reverse=not reverse)
         return forward.times(before, after if exclusive else grad + after)
 
-    return forward.along(axes, run, x, grad) if x.size else grad
+    return along(axes, run, x, grad) if x.size else grad

@@ -1,14 +1,16 @@
 """Scatter rules. Each returns the gradients of `x` and of `updates`."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
 from jaxops._numerics import floats, indexing, product
+from jaxops._numerics.others import totals_and_others
 from jaxops._numerics.product import Product
-from jaxops.backward.product import totals_and_others
-from jaxops.backward.ties import reaches, tie_weight, winners
+from jaxops._numerics.ties import reaches, tie_weight, winners
 from jaxops.forward import scatter as forward
 
 
@@ -45,7 +47,7 @@ def scatter_extreme_bp(
 def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, *, divide: bool) -> tuple[Array, Array]:
     def slopes(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
         """The derivatives of each slice of the result by x, and by each of its updates (negated, for a quotient)."""
-        total = product.plain_by_index(x.shape, coordinates, updates)
+        total, safe = product.attempt_by_index(x.shape, coordinates, updates)
         out = x / total if divide else x * total
 
         def careful() -> tuple[Array, Array]:
@@ -55,7 +57,7 @@ def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, 
             return by_x.value(), (out.over(factors) if divide else out.without(factors)).value()
 
         return shortcut(
-            floats.is_normal(total) & (floats.is_normal(out) | (x == 0)),
+            safe & (floats.is_normal(out) | (x == 0)),
             lambda: (1 / total if divide else total, indexing.take(out, coordinates) / updates),
             careful,
             scatters=True,
@@ -71,3 +73,10 @@ def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, 
     inside = indexing.in_range(coordinates, x.shape)
     by_x, by_updates = with_derivatives_of(slopes_by_scan, slopes)(x, coordinates, updates)
     return grad * by_x, indexing.take(grad, coordinates) * jnp.where(inside, -by_updates if divide else by_updates, 0)
+
+
+def with_own_output(
+    kernel: Callable[..., Array], rule: Callable[..., tuple[Array, Array]], *arrays_and_grad: Array
+) -> tuple[Array, Array]:
+    """Run the rule of an extreme on a result of its own: one rounded to half precision cannot tell which update won."""
+    return rule(*arrays_and_grad, out=kernel(*lax.stop_gradient(arrays_and_grad[:-1])))

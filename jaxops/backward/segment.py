@@ -1,30 +1,28 @@
 """Segment rules. Padding rows are masked on the way in, so that whatever they hold reaches no derivative."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
-from jaxops._numerics import floats, indexing, product
+from jaxops._numerics import indexing, product
+from jaxops._numerics.others import totals_and_others
 from jaxops._numerics.product import Product
-from jaxops.backward.product import totals_and_others
-from jaxops.backward.ties import tie_weight, winners
+from jaxops._numerics.ties import tie_weight, winners
 from jaxops.forward import segment as forward
-from jaxops.forward.segment import Shape
+from jaxops.forward.segment import Fill, Shape
 
 
-def segment_sum_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
+def segment_sum_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Fill) -> Array:
     return indexing.take(grad, ids[..., None])
 
 
-def segment_mean_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
+def segment_mean_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Fill, root: bool) -> Array:
     return indexing.take(grad / forward.divisor(ids, shape, grad.dtype, root=root), ids[..., None])
 
 
 def segment_extreme_bp(
-    data: Array, ids: Array, grad: Array, *, out: Array, shape: Shape, fill: Any, largest: bool
+    data: Array, ids: Array, grad: Array, *, out: Array, shape: Shape, fill: Fill, largest: bool
 ) -> Array:
     at = ids[..., None]
     tied, ties = winners(data, at, out, largest=largest)
@@ -32,14 +30,14 @@ def segment_extreme_bp(
     return jnp.where(tied, indexing.take(grad * weight, at), 0)
 
 
-def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
+def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Fill) -> Array:
     at = ids[..., None]
     inside = indexing.in_range(at, shape)
 
     def others(data: Array, at: Array) -> Array:
-        plain = product.plain_by_index(shape, at, data)
+        plain, safe = product.attempt_by_index(shape, at, data)
         return shortcut(
-            floats.is_normal(plain),  # then no factor is 0 or infinite
+            safe,  # then no factor is 0 or infinite
             lambda: indexing.take(plain, at) / data,
             lambda: product.by_index(shape, at, data).at(at).without(Product.of(data)).value(),
             scatters=True,
@@ -49,7 +47,7 @@ def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill:
     return indexing.take(grad, at) * jnp.where(inside, slopes, 0)
 
 
-def segment_logsumexp_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Any) -> Array:
+def segment_logsumexp_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Fill) -> Array:
     _, terms, total = forward.exponentials(data, ids, shape)
     return terms * indexing.take(grad / jnp.where(total == 0, 1, total), ids[..., None])
 

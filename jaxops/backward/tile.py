@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics import indexing
+from jaxops._numerics.blocks import is_known
 from jaxops.forward import tile as forward
 
 # Up to this many tiles are added one by one; XLA's CPU library sums a few large ones slowly.
@@ -21,9 +22,9 @@ def tile_to_shape_bp(x: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
 
     def total(unrolled: int) -> Array:
         # The leading axis of a broadcast is left to the sum, which costs one all-reduce when that axis is sharded.
-        few = [i for i in copies if pairs[i] > 1 and (i > 0 or pairs[1] > 1)]
+        few = [i for i in copies if pairs[i] != 1 and (i > 0 or pairs[1] != 1)]
         parts = grad.reshape(pairs)
-        if grad.size >= _LARGE and math.prod(pairs[i] for i in few) <= unrolled:
+        if is_known(*pairs) and grad.size >= _LARGE and math.prod(pairs[i] for i in few) <= unrolled:
             for axis in few:
                 parts = reduce(jnp.add, (lax.index_in_dim(parts, i, axis) for i in range(pairs[axis])))
         return parts.sum(tuple(copies)).reshape(x.shape)

@@ -1,10 +1,11 @@
 """Kernels on the diagonals of the last two axes. They select and never multiply by a mask, so NaN cannot spread."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import min_dim
+from jax.typing import DTypeLike
 
 from jaxops._numerics import blocks
 
@@ -14,13 +15,13 @@ def _offsets(rows: int, cols: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, (rows, cols), 1) - lax.broadcasted_iota(jnp.int32, (rows, cols), 0)
 
 
-def eye(*, shape: tuple[int, ...], dtype: Any) -> Array:
+def eye(*, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jnp.broadcast_to((_offsets(*shape[-2:]) == 0).astype(dtype), shape)
 
 
 def matrix_set_diag(x: Array, diagonal: Array) -> Array:
     rows, cols = x.shape[-2:]
-    diagonal = blocks.pad(diagonal, diagonal.ndim - 1, 0, cols - diagonal.shape[-1], 0)
+    diagonal = blocks.pad(diagonal.astype(x.dtype), diagonal.ndim - 1, 0, cols - diagonal.shape[-1], 0)
     return jnp.where(_offsets(rows, cols) == 0, diagonal[..., None, :], x)
 
 
@@ -29,7 +30,7 @@ def matrix_diag(x: Array) -> Array:
 
 
 def matrix_diag_part(x: Array) -> Array:
-    positions = jnp.arange(min(x.shape[-2:]))
+    positions = jnp.arange(min_dim(*x.shape[-2:]))
     return x.at[..., positions, positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

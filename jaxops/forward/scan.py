@@ -6,33 +6,19 @@ elementwise pass carries that state through the block. Only the first and the la
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.autodiff import is_float, vary_like, with_derivatives_of
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
+from jaxops._core.dtypes import is_float
+from jaxops._core.sharding import vary_like
 from jaxops._numerics import blocks, floats
+from jaxops._numerics.blocks import along, shift
 
 _BLOCK = 8
 _SEQUENTIAL = ByBackend(cpu=True, accelerator=False)
-
-
-def along(axes: tuple[int, ...], function: Callable[..., Array], *arrays: Array) -> Array:
-    """Call `function(*arrays, axis)` with `axes` merged, in C order, into that one axis; then separate them again."""
-    if len(axes) == 1:
-        return function(*arrays, axes[0])
-    first = axes[0] if axes else 0
-    together = tuple(range(first, first + len(axes)))
-    moved = [jnp.moveaxis(x, axes, together) for x in arrays]
-    merged = (lax.collapse(x, first, first + len(axes)) for x in moved)
-    return jnp.moveaxis(function(*merged, first).reshape(moved[0].shape), together, axes)
-
-
-def shift(x: Array, axis: int, fill: Any, *, reverse: bool = False) -> Array:
-    """Move `x` one place in the direction of a scan, which makes an inclusive result exclusive."""
-    return blocks.pad(x, axis, *((-1, 1) if reverse else (1, -1)), fill)
 
 
 def _through_blocks(

@@ -1,27 +1,34 @@
 """Scatter kernels. `coordinates` address the leading axes of `x`, as in `indexing`."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.autodiff import is_float
 from jaxops._core.backend import ByBackend, shortcut
-from jaxops._numerics import floats, indexing, product
+from jaxops._core.dtypes import is_float, widen
+from jaxops._numerics import indexing, product
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.product import Product
-from jaxops.forward import reduce, segment
+from jaxops._numerics.ties import identity, magnitude
+from jaxops.forward import segment
 
 # A GPU has an atomic addition but no atomic subtraction.
 _SUBTRACT_BY_ADDING = ByBackend(cpu=False, accelerator=True)
+# Sorting costs about this many times as much for each update as a pass over `x` does for each slice.
+_SORT_COST = 64
 
 
 def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
+    if indexing.lanes(x.shape, coordinates, updates) > 1:
+        return x + indexing.accumulate(x.shape, coordinates, updates)
     return indexing.put(lax.scatter_add, x, coordinates, updates)
 
 
 def scatter_sub(x: Array, coordinates: Array, updates: Array) -> Array:
     def run(by_adding: bool) -> Array:
-        if by_adding:
+        if by_adding or indexing.lanes(x.shape, coordinates, updates) > 1:
             return scatter_add(x, coordinates, -updates)
         return indexing.put(lax.scatter_sub, x, coordinates, updates)
 
@@ -33,8 +40,9 @@ def scatter_nd(coordinates: Array, updates: Array, *, shape: tuple[int, ...]) ->
 
 
 def scatter_extreme(x: Array, coordinates: Array, updates: Array, *, largest: bool) -> Array:
-    if is_float(x) and updates.size >= x.size:  # many updates: the segment kernel's faster scatter repays a pass over x
-        nothing = reduce.identity(x.dtype, largest=largest)
+    # With many updates, the segment kernel's faster scatter repays a pass over x.
+    if is_float(x) and is_known(updates.size, x.size) and updates.size >= x.size:
+        nothing = identity(x.dtype, largest=largest)
         best = segment.segment_extreme(updates, coordinates[..., 0], shape=x.shape, fill=nothing, largest=largest)
         return jnp.maximum(x, best) if largest else jnp.minimum(x, best)
     return indexing.put(lax.scatter_max if largest else lax.scatter_min, x, coordinates, updates)
@@ -51,7 +59,8 @@ def last_writers(shape: tuple[int, ...], coordinates: Array) -> tuple[Array, Arr
 def scatter_upd(x: Array, coordinates: Array, updates: Array) -> Array:
     # XLA leaves the order of duplicate writes open, so only the last writer of each slice may write.
     last, wins = last_writers(x.shape, coordinates)
-    if coordinates.shape[-1] and 4 * wins.size < last.size:  # few writes: leave the rest of x where it is
+    updates = updates.astype(x.dtype)
+    if is_known(wins.size, last.size) and 4 * wins.size < last.size and coordinates.shape[-1]:  # leave the rest of x be
         return indexing.put(lax.scatter, x, jnp.where(wins[..., None], indexing.signed(coordinates), -1), updates)
     written = indexing.take(lax.collapse(updates, 0, wins.ndim), last[..., None])
     return jnp.where(indexing.trailing(last, x.ndim) < 0, x, written)
@@ -65,9 +74,9 @@ def scatter_scale(x: Array, coordinates: Array, updates: Array, *, divide: bool)
             if divide
             else indexing.put(lax.scatter_mul, x, coordinates, updates)
         )
-    plain = product.plain_by_index(x.shape, coordinates, updates)
+    plain, safe = product.attempt_by_index(x.shape, coordinates, updates)
     return shortcut(
-        floats.is_normal(plain),
+        safe,
         lambda: x / plain if divide else x * plain,
         lambda: scaled(x, product.by_index(x.shape, coordinates, updates), divide=divide).value(),
         scatters=True,
@@ -80,9 +89,30 @@ def scaled(x: Array, total: Product, *, divide: bool) -> Product:
 
 def _divide_integers(x: Array, coordinates: Array, updates: Array) -> Array:
     """Dividing towards zero by each update in turn is dividing once by their product, unless that wraps around."""
-    divisor = product.plain_by_index(x.shape, coordinates, reduce.magnitude(updates))
+    divisor = product.plain_by_index(x.shape, coordinates, magnitude(updates))
     estimate = product.plain_by_index(x.shape, coordinates, updates.astype(jnp.float32))
     # A product that wrapped is at most half of the true one, which then exceeds every x.
     vanishes = (divisor == 0) | (abs(estimate) > 1.5 * divisor.astype(jnp.float32))
-    quotient = jnp.where(vanishes, 0, reduce.magnitude(x) // jnp.maximum(divisor, 1)).astype(x.dtype)
+    quotient = jnp.where(vanishes, 0, magnitude(x) // jnp.maximum(divisor, 1)).astype(x.dtype)
     return jnp.where((x < 0) != (estimate < 0), -quotient, quotient)
+
+
+def touches_few(shape: tuple[int, ...], coordinates_shape: tuple[int, ...]) -> bool:
+    """Whether `on_touched_slices` costs less than a pass over `x`."""
+    count, slots = math.prod(coordinates_shape[:-1]), math.prod(shape[: coordinates_shape[-1]])
+    return is_known(count, slots) and 0 < _SORT_COST * count < slots
+
+
+def on_touched_slices(kernel: Callable[..., Array], x: Array, coordinates: Array, updates: Array) -> Array:
+    """Run `kernel` on a wide copy of just the slices that have updates, and write those back."""
+    *batch, k = coordinates.shape
+    count = math.prod(batch)
+    coordinates, positions = indexing.signed(coordinates).reshape(count, k), lax.iota(jnp.int32, count)
+    # Equal coordinates share the copy that belongs to the first of them in sorted order.
+    *columns, order = lax.sort([*coordinates.T, positions], num_keys=k)
+    targets = jnp.stack(columns, 1)
+    opens = jnp.pad((targets[1:] != targets[:-1]).any(1), (1, 0), constant_values=True)
+    copies = indexing.accumulate((count,), order[:, None], lax.cummax(jnp.where(opens, positions, 0)))
+    slices = widen(indexing.take(x, targets))
+    slices = kernel(slices, copies[:, None], updates.reshape(slices.shape).astype(slices.dtype))
+    return indexing.put(lax.scatter, x, jnp.where(opens[:, None], targets, -1), slices.astype(x.dtype))

@@ -1,36 +1,39 @@
 """Segment kernels. `shape` is that of the segments, and `fill` what an empty one holds, if not its usual value."""
 
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxops._core.autodiff import is_float
 from jaxops._core.backend import shortcut
+from jaxops._core.dtypes import is_float
 from jaxops._numerics import floats, indexing, product
-from jaxops.forward import reduce
+from jaxops._numerics.exponentials import exp_below, log_of_sum
+from jaxops._numerics.ties import identity
 
 Shape = tuple[int, ...]
+Fill = float | np.generic | None
 
 
-def _filled(result: Array, ids: Array, fill: Any) -> Array:
+def _filled(result: Array, ids: Array, fill: Fill) -> Array:
     """Put `fill`, if there is one, in the empty segments."""
     if fill is None:
         return result
     return jnp.where(indexing.count(result.shape, ids[..., None]) == 0, jnp.asarray(fill, result.dtype), result)
 
 
-def segment_sum(data: Array, ids: Array, *, shape: Shape, fill: Any = None) -> Array:
+def segment_sum(data: Array, ids: Array, *, shape: Shape, fill: Fill = None) -> Array:
     return _filled(indexing.accumulate(shape, ids[..., None], data), ids, fill)
 
 
-def divisor(ids: Array, shape: Shape, dtype: Any, *, root: bool) -> Array:
+def divisor(ids: Array, shape: Shape, dtype: np.dtype, *, root: bool) -> Array:
     """The size of each segment, or its square root; 1 for an empty segment."""
     sizes = jnp.maximum(indexing.count(shape, ids[..., None]), 1).astype(dtype)
     return jnp.sqrt(sizes) if root else sizes
 
 
-def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Any, root: bool) -> Array:
+def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Fill, root: bool) -> Array:
     total = indexing.accumulate(shape, ids[..., None], data)
     return _filled(total / divisor(ids, shape, data.dtype, root=root), ids, fill)
 
@@ -40,27 +43,26 @@ def _flip_negatives(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-def segment_extreme(data: Array, ids: Array, *, shape: Shape, fill: Any, largest: bool) -> Array:
+def segment_extreme(data: Array, ids: Array, *, shape: Shape, fill: Fill, largest: bool) -> Array:
     at = ids[..., None]
     scatter, fill = lax.scatter_max if largest else lax.scatter_min, 0 if fill is None else fill
     if not is_float(data):
-        start = jnp.full(shape, reduce.identity(data.dtype, largest=largest), data.dtype)
+        start = jnp.full(shape, identity(data.dtype, largest=largest), data.dtype)
         return _filled(indexing.put(scatter, start, at, data), ids, fill)
     # Integer keys vectorise on a CPU and have native atomics on a GPU. They also leave room beyond the infinities: at
     # the winning end for NaN, and at the losing end for "empty", which spares a count.
     keys = _flip_negatives(floats.bits(data))
-    empty, nan = (reduce.identity(keys.dtype, largest=end) for end in (largest, not largest))
+    empty, nan = (identity(keys.dtype, largest=end) for end in (largest, not largest))
     best = indexing.put(scatter, jnp.full(shape, empty), at, jnp.where(jnp.isnan(data), nan, keys))
     extreme = lax.bitcast_convert_type(_flip_negatives(best), data.dtype)
     return jnp.where(best == empty, jnp.asarray(fill, data.dtype), extreme)
 
 
-def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Any) -> Array:
+def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> Array:
     at = ids[..., None]
-    plain = product.plain_by_index(shape, at, data)
     if not is_float(data):
-        return _filled(plain, ids, fill)
-    safe = floats.is_normal(plain)
+        return _filled(product.plain_by_index(shape, at, data), ids, fill)
+    plain, safe = product.attempt_by_index(shape, at, data)
     result = shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), scatters=True)
     return _filled(result, ids, fill)
 
@@ -69,13 +71,14 @@ def exponentials(data: Array, ids: Array, shape: Shape) -> tuple[Array, Array, A
     """Each segment's largest element, the exponentials relative to it (0 for padding), and their sum."""
     at = ids[..., None]
     peak = segment_extreme(lax.stop_gradient(data), ids, shape=shape, fill=-jnp.inf, largest=True)
-    terms = reduce.exp_below(jnp.where(indexing.in_range(at, shape), data, -jnp.inf), indexing.take(peak, at))
+    terms = exp_below(jnp.where(indexing.in_range(at, shape), data, -jnp.inf), indexing.take(peak, at))
     return peak, terms, indexing.accumulate(shape, at, terms)
 
 
-def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Any) -> Array:
-    peak, _, total = exponentials(data, ids, shape)
-    return _filled(peak + jnp.log(total), ids, fill)
+def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> Array:
+    at = ids[..., None]
+    peak, terms, total = exponentials(data, ids, shape)
+    return _filled(log_of_sum(peak, terms, total, partial(indexing.accumulate, shape, at)), ids, fill)
 
 
 def segment_softmax(data: Array, ids: Array, *, shape: Shape) -> Array:

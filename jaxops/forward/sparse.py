@@ -1,6 +1,7 @@
-"""Kernels and backward rules on sparse matrices in CSR form.
+"""Kernels of the Barnes-Hut ops, most of them on sparse matrices in CSR form.
 
-Only the positions from `row_p[0]` up to `row_p[-1]` are entries; whatever lies outside is never read.
+Only the positions from `row_p[0]` up to `row_p[-1]` are entries; whatever lies outside is never read. A malformed
+matrix, which cannot be refused when it is traced, turns float results into NaN.
 """
 
 from typing import NamedTuple
@@ -8,9 +9,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.autodiff import widen
+from jaxops._core.dtypes import is_float, widen
 from jaxops._numerics import indexing, ranking
-from jaxops._numerics.rows import add_at, iota, run_ids, starts, take
+from jaxops._numerics.rows import MAX_INT32, add_at, iota, run_ids, starts, take
 from jaxops.forward.segment import segment_sum
 
 
@@ -23,86 +24,140 @@ class Pattern(NamedTuple):
     mirrored: Array
 
 
+class Halves(NamedTuple):
+    """Where the two halves of each value go, and whether the matrix is well formed and fits."""
+
+    own: Array
+    mirrored: Array
+    sound: Array
+
+
 def is_stored(row_p: Array, col_p: Array) -> Array:
     """Whether each position holds an entry."""
-    position = iota(len(col_p))
+    position = iota(col_p.size)
     return (position >= row_p[0]) & (position < row_p[-1])
 
 
-def coordinates(row_p: Array, col_p: Array) -> tuple[Array, Array]:
+def _coordinates(row_p: Array, col_p: Array) -> tuple[Array, Array]:
     """The row and column at each position; both are -1 where there is no entry."""
-    rows = run_ids(row_p, len(col_p))
-    stored = (rows >= 0) & (rows < len(row_p) - 1)
+    rows = run_ids(row_p, col_p.size)
+    stored = (rows >= 0) & (rows < row_p.size - 1)
     return jnp.where(stored, rows, -1), jnp.where(stored, col_p, -1)
 
 
-def is_well_formed(row_p: Array, col_p: Array, columns: int) -> Array:
+def _is_well_formed(row_p: Array, col_p: Array, columns: int) -> Array:
     stray = is_stored(row_p, col_p) & ((col_p < 0) | (col_p >= columns))
-    return (row_p[0] >= 0) & (row_p[-1] <= len(col_p)) & (jnp.diff(row_p) >= 0).all() & ~stray.any()
+    return (row_p[0] >= 0) & (row_p[-1] <= col_p.size) & (jnp.diff(row_p) >= 0).all() & ~stray.any()
 
 
-def symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
+def _symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     """Lay out P + Pᵀ in `size` positions.
 
     Entry (r, c) gives one half to row r and one to row c. The row counts fix each half's place in a list by rows, in
     the order of the entries. Halves with the same column in a row then share a slot, which leaves libnd4j's order.
     """
-    n, ends = len(row_p) - 1, jnp.stack(coordinates(row_p, col_p), 1)
+    n, ends = row_p.size - 1, jnp.stack(_coordinates(row_p, col_p), 1)
     # Unused positions gather in a row n, after all others.
     rows, cols = (jnp.where(x < 0, n, x).ravel() for x in (ends, ends[:, ::-1]))
     list_p = starts(segment_sum(jnp.ones_like(rows), rows, shape=(n,)))
     places = ranking.stable_places(rows, list_p)
-    cols = add_at(len(cols), places, cols)
+    cols = add_at(cols.size, places, cols)
     slots = ranking.number_distinct(cols, list_p)
-    out_row_p = jnp.where(list_p < len(slots), take(slots, list_p), slots.max() + 1)
+    out_row_p = jnp.where(list_p < slots.size, take(slots, list_p), slots.max() + 1)
     out_col_p = jnp.zeros(size, jnp.int32).at[slots].set(cols * (cols < n), mode="drop", wrap_negative_indices=False)
     own, mirrored = (jnp.where(is_stored(row_p, col_p), take(slots, places[side::2]), -1) for side in (0, 1))
     return Pattern(out_row_p, out_col_p, own, mirrored)
 
 
+def _inspected(row_p: Array, col_p: Array, columns: int) -> tuple[Array, Array, Array]:
+    """The structure as int32, never empty, and whether it is well formed."""
+    row_p, col_p = as_int32(row_p), as_int32(col_p)
+    return row_p, _not_empty(col_p), _is_well_formed(row_p, col_p, columns)
+
+
+def as_int32(x: Array) -> Array:
+    return (
+        x.astype(jnp.int32) if x.dtype.itemsize < 8 else jnp.where((x < 0) | (x > MAX_INT32), -1, x).astype(jnp.int32)
+    )
+
+
+def _not_empty(x: Array) -> Array:
+    """Gathers refuse an empty operand, so give it one unused position."""
+    return x if x.size else jnp.pad(x, (0, 1))
+
+
+def unless_malformed(x: Array, sound: Array) -> Array:
+    """A product rather than a select, so that the NaN reaches derivatives too."""
+    return x * jnp.where(sound, 1, jnp.nan).astype(x.dtype) if is_float(x) else x
+
+
 def row_count(row_p: Array, col_p: Array) -> Array:
     """The number of entries in each row of P + Pᵀ."""
-    return jnp.diff(symmetric_pattern(row_p, col_p, 0).row_p)
+    row_p, col_p, sound = _inspected(row_p, col_p, row_p.size - 1)
+    return jnp.where(sound, jnp.diff(_symmetric_pattern(row_p, col_p, 0).row_p), -1)
 
 
-def symmetric_values(values: Array, own: Array, mirrored: Array, *, size: int) -> Array:
+def _laid_out(row_p: Array, col_p: Array, size: int) -> tuple[Pattern, Halves]:
+    row_p, col_p, sound = _inspected(row_p, col_p, row_p.size - 1)
+    pattern = _symmetric_pattern(row_p, col_p, size)
+    return pattern, Halves(pattern.own, pattern.mirrored, sound & (pattern.row_p[-1] <= size))
+
+
+def halves(row_p: Array, col_p: Array, val_p: Array, *, size: int) -> Halves:
+    return _laid_out(row_p, col_p, size)[1]
+
+
+def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int) -> tuple[tuple[Array, Array, Array], Halves]:
     """Add half of each value to both its slots. Halving first keeps a sum that fits from overflowing."""
+    pattern, to = _laid_out(row_p, col_p, size)
+    values = unless_malformed(_not_empty(val_p), to.sound)
 
     def total(parts: Array) -> Array:
-        return indexing.put(lax.scatter_add, segment_sum(parts, own, shape=(size,)), mirrored[:, None], parts)
+        return indexing.put(lax.scatter_add, segment_sum(parts, to.own, shape=(size,)), to.mirrored[:, None], parts)
 
-    if jnp.issubdtype(values.dtype, jnp.floating):
-        return total(values / 2)
+    if is_float(values):
+        return (pattern.row_p, pattern.col_p, total(values / 2)), to
     odd = total((values & 1).astype(jnp.int32))
     floor = total(values >> 1) + (odd >> 1).astype(values.dtype)
-    return floor + ((floor < 0) & (odd & 1 == 1)).astype(values.dtype)
+    return (pattern.row_p, pattern.col_p, floor + ((floor < 0) & (odd & 1 == 1)).astype(values.dtype)), to
 
 
-def symmetric_values_bp(values: Array, own: Array, mirrored: Array, grad: Array, *, size: int) -> Array:
-    return indexing.take(grad, own[:, None]) / 2 + indexing.take(grad, mirrored[:, None]) / 2
+class Edges(NamedTuple):
+    """Each entry's ends, its value, its offset d = y[row] - y[col] and 1 / (1 + |d|²), shaped to broadcast."""
+
+    rows: Array
+    cols: Array
+    value: Array
+    offset: Array
+    weight: Array
+    sound: Array
 
 
-def _edge_terms(rows: Array, cols: Array, values: Array, y: Array) -> tuple[Array, Array, Array]:
-    """Each entry's value, its offset d = y[row] - y[col] and 1 / (1 + |d|²), shaped to broadcast."""
+def edges(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Edges:
+    row_p, col_p, sound = _inspected(row_p, col_p, y.shape[0])
+    (rows, cols), y = _coordinates(row_p, col_p), widen(y)
+    value = jnp.where(rows < 0, 0, _not_empty(val_p).astype(y.dtype))[:, None]
     offset = indexing.take(y, rows[:, None]) - indexing.take(y, cols[:, None])
-    return jnp.where(rows < 0, 0, values)[:, None], offset, 1 / (1 + (offset * offset).sum(1, keepdims=True))
+    return Edges(rows, cols, value, offset, 1 / (1 + (offset * offset).sum(1, keepdims=True)), sound)
 
 
-def edge_forces(rows: Array, cols: Array, values: Array, y: Array) -> Array:
-    value, offset, weight = _edge_terms(rows, cols, values, y)
-    return segment_sum(value * (weight * offset), rows, shape=y.shape)
-
-
-def edge_forces_bp(rows: Array, cols: Array, values: Array, y: Array, grad: Array) -> tuple[Array, Array]:
-    """With w = 1 / (1 + |d|²), the Jacobian of w d in d is w I - 2 (w d)(w d)ᵀ."""
-    value, offset, weight = _edge_terms(rows, cols, values, y)
-    upstream, force = indexing.take(grad, rows[:, None]), weight * offset
-    along = (upstream * force).sum(1, keepdims=True)
-    pull = value * (weight * upstream - 2 * along * force)
-    return along[:, 0], segment_sum(pull, rows, shape=y.shape) - segment_sum(pull, cols, shape=y.shape)
+def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Array:
+    e = edges(row_p, col_p, val_p, y)
+    return unless_malformed(segment_sum(e.value * (e.weight * e.offset), e.rows, shape=y.shape), e.sound)
 
 
 def gains(gains: Array, grad: Array, step: Array) -> Array:
     disagreement = jnp.abs(jnp.sign(grad) - jnp.sign(step))
     updated = jnp.maximum(jnp.where(disagreement > 0, widen(gains) + 0.2, widen(gains) * 0.8), 0.01)
     return jnp.where(jnp.isnan(disagreement), jnp.nan, updated).astype(gains.dtype)
+
+
+def contains(center: Array, half_width: Array, point: Array) -> Array:
+    dtype = jnp.result_type(center, half_width, point, jnp.uint8)
+    center, half_width, point = (widen(x.astype(dtype)) for x in (center, half_width, point))
+    if is_float(point):
+        return ((center - half_width <= point) & (point <= center + half_width)).all()
+    # The ends of the cell may not fit an integer dtype, but the distance always fits its unsigned twin.
+    unsigned = jnp.dtype(f"uint{8 * dtype.itemsize}")
+    distance = (jnp.maximum(center, point) - jnp.minimum(center, point)).astype(unsigned)
+    return ((half_width >= 0) & (distance <= half_width.astype(unsigned))).all()

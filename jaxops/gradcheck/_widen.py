@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxops._core import sealed
+
 # Primitives that just call the jaxpr in the named parameter. Derivatives were taken before the replay, so custom
 # rules have nothing more to say.
 _CALLS = {
@@ -91,6 +93,8 @@ class Replay:
         name, params = eqn.primitive.name, eqn.params
         if name in _CALLS:
             return self._call(params[_CALLS[name]], args)
+        if (inside := sealed.contents(eqn)) is not None:
+            return self._call(inside, args)
         if name == "reduce_precision":
             return args
         if _is_fixed(eqn):
@@ -184,7 +188,7 @@ def _jaxprs_in(value: Any) -> Iterator[Any]:
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in _jaxprs_in(tuple(eqn.params.values())):
+        for inner in _jaxprs_in((*eqn.params.values(), sealed.contents(eqn))):
             yield from _equations(inner)
 
 

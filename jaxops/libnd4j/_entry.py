@@ -2,15 +2,16 @@
 
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxops._core import validate
+from jaxops._core.declare import FUNCTIONS
+from jaxops._core.dtypes import INTEGER, Dtypes
+from jaxops._core.validate import Data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +28,12 @@ class Entry:
     """
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., Array | tuple[Array, ...]]
     decode: Callable[["Call"], list[Array]]
     inputs: str
     arguments: str = ""
     synonyms: tuple[str, ...] = ()
-    dtypes: validate.Dtypes | None = None
+    dtypes: Dtypes | None = None
     differences: str = ""
 
     @property
@@ -41,13 +42,13 @@ class Entry:
 
     def with_bp(self, inputs: str | None = None) -> tuple["Entry", "Entry"]:
         """This entry and that of its `_bp`, which shares its decoder. `grad` comes last unless `inputs` moves it."""
-        rule = getattr(sys.modules[self.function.__module__], f"{self.function.__name__}_bp")
+        rule = FUNCTIONS[f"{self.function.__name__}_bp"]
         inputs = inputs or f"{self.inputs}, grad"
         return self, dataclasses.replace(
             self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences=""
         )
 
-    def bind(self, arrays: list[Any]) -> dict[str, Any]:
+    def bind(self, arrays: list[Data]) -> dict[str, Data]:
         """Name the input arrays. Optional ones are filled from the left; a last "..." takes any number."""
         slots = self.inputs.split(", ") if self.inputs else []
         if slots and slots[-1].endswith("...]"):
@@ -65,13 +66,13 @@ class Call:
     """The arguments of one `execute`, with the inputs by name."""
 
     entry: Entry
-    inputs: dict[str, Any]
+    inputs: dict[str, Data]
     iargs: tuple[int, ...]
     targs: tuple[float, ...]
     bargs: tuple[bool, ...]
     op_num: int | None
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Data:
         return self.inputs[name]
 
     def __contains__(self, name: str) -> bool:
@@ -81,7 +82,7 @@ class Call:
     def is_bp(self) -> bool:
         return self.entry.name.endswith("_bp")
 
-    def require(self, condition: Any, expected: str, got: Any) -> None:
+    def require(self, condition: object, expected: str, got: object) -> None:
         if not condition:
             raise ValueError(f"{self.entry.name}: {expected}, got {got}")
 
@@ -97,14 +98,14 @@ class Call:
             )
         return np.asarray(self[name]).ravel()
 
-    def integers(self, name: str, dtypes: validate.Dtypes = validate.INTEGER) -> tuple[int, ...]:
+    def integers(self, name: str, dtypes: Dtypes = INTEGER) -> tuple[int, ...]:
         """An input that holds options. Floats, where `dtypes` allows them, are truncated."""
         validate.check_dtype(self.entry.name, name, self[name].dtype, dtypes)
         values = self.concrete(name).tolist()
         self.require(np.isfinite(values).all(), f"{name} must be finite", values)
         return tuple(map(int, values))
 
-    def vector(self, name: str) -> Any:
+    def vector(self, name: str) -> Data:
         """An input of shape (n,), (1, n) or (n, 1), flattened."""
         x = self[name]
         self.require(
@@ -113,11 +114,11 @@ class Call:
         with jax.ensure_compile_time_eval():  # so that a concrete array stays concrete under jit
             return x.ravel()
 
-    def run(self, *arrays: Any, grad: Any = None, **options: Any) -> list[Array]:
-        """Call the public function. A `_bp` also gets the gradient, and only the options that it needs."""
+    def run(self, *arrays: object, grad: Data | None = None, **options: object) -> list[Array]:
+        """Call the public function. A `_bp` also gets the gradient, whose shape replaces a `shape` option."""
         function = self.entry.function
         if self.is_bp:
             arrays += (self["grad"] if grad is None else grad,)
-            options = {key: value for key, value in options.items() if key in inspect.signature(function).parameters}
+            options.pop("shape", None)
         result = function(*arrays, **options)
         return list(result) if isinstance(result, tuple) else [result]

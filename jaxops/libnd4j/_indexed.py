@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._core.autodiff import is_float
-from jaxops._core.validate import NUMERIC
+from jaxops._core.dtypes import NUMERIC, is_float
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import gather, scatter, segment
 

@@ -1,14 +1,16 @@
-"""Decoders of the reductions and scans."""
+"""Decoders of the reductions, the scans and the softmax."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core import validate
+from jaxops._core.dtypes import FLOAT, NUMERIC, Dtypes
 from jaxops.libnd4j._entry import Call, Entry
-from jaxops.ops import norm, position, reduce, scan
+from jaxops.ops import norm, position, reduce, scan, softmax
 from jaxops.ops.reduce import ALL_AXES
 
 
@@ -20,7 +22,7 @@ def _axes(call: Call, listed: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _listed(call: Call) -> tuple[int, ...]:
-    return call.integers("axes", validate.NUMERIC) if "axes" in call else call.iargs
+    return call.integers("axes", NUMERIC) if "axes" in call else call.iargs
 
 
 def _run(call: Call, axes: tuple[int, ...], keepdims: bool, **options: Any) -> list[Array]:
@@ -63,7 +65,7 @@ def _position(call: Call) -> list[Array]:
 
 def _reduce_same(call: Call) -> list[Array]:
     call.require(call.op_num is not None, "op_num must number the reduction, from 0 to 6", None)
-    listed = call.integers("axes", validate.NUMERIC) if "axes" in call else ()
+    listed = call.integers("axes", NUMERIC) if "axes" in call else ()
     axes = _axes(call, listed)
     if call.iargs == (ALL_AXES,):
         call.require(len(axes) == call["x"].ndim, "with iargs [INT_MAX], axes must be empty or name every axis", listed)
@@ -81,7 +83,16 @@ def _scan(call: Call) -> list[Array]:
     return outputs
 
 
-def _entries(functions: list[Any], decode: Any, arguments: str, dtypes: validate.Dtypes | None = None) -> list[Entry]:
+def _softmax(call: Call) -> list[Array]:
+    return call.run(call["x"], axis=call.iargs[0] if call.iargs else -1)
+
+
+def _entries(
+    functions: Sequence[Callable[..., Array]],
+    decode: Callable[[Call], list[Array]],
+    arguments: str,
+    dtypes: Dtypes | None = None,
+) -> list[Entry]:
     entries = (Entry(f.__name__, f, decode, "x, [axes]", arguments, dtypes=dtypes) for f in functions)
     return [entry for forward in entries for entry in forward.with_bp("x, grad, [axes]")]
 
@@ -100,14 +111,15 @@ _ARGUMENTS = "iargs: [axes...]; bargs, or else targs: [keepDims]"
 
 ENTRIES = (
     *_entries(_ANY, _reduction, _ARGUMENTS),
-    *_entries(_FLOAT, _reduction, _ARGUMENTS, validate.FLOAT),
+    *_entries(_FLOAT, _reduction, _ARGUMENTS, FLOAT),
     *_entries([norm.reduce_variance, norm.reduce_stdev], _deviation, f"{_ARGUMENTS}, [biasCorrected]"),
     *_entries([reduce.reduce_logsumexp], _logsumexp, "iargs: [axes...]; targs: [keepDims]"),
     *_entries([reduce.reduce_same], _reduce_same, "op_num: 0 to 6; iargs: [INT_MAX]; bargs: [keepDims], [newFormat]"),
     *(
-        Entry(f.__name__, f, _position, "x, [axes]", "iargs: [axes...]; bargs: [keepDims]", dtypes=validate.NUMERIC)
+        Entry(f.__name__, f, _position, "x, [axes]", "iargs: [axes...]; bargs: [keepDims]", dtypes=NUMERIC)
         for f in (position.argmax, position.argmin, position.argamax, position.argamin)
     ),
+    *Entry("softmax", softmax.softmax, _softmax, "x", "iargs: [axis]").with_bp(),
     *(
         entry
         for f in (scan.cumsum, scan.cumprod)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core.dtypes import FLOAT, NUMERIC
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import matrix, tile
 
@@ -37,7 +37,7 @@ def _broadcast_to(call: Call) -> list[Array]:
     call.require(
         len(given) < 2 or (len(given) == 2 and 1 in given), "shape must be a scalar or a vector", f"shape {given}"
     )
-    return call.run(call["x"], shape=call.integers("shape", validate.NUMERIC))
+    return call.run(call["x"], shape=call.integers("shape", NUMERIC))
 
 
 def _repeat(call: Call) -> list[Array]:
@@ -112,7 +112,7 @@ ENTRIES = (
         "x, [lower], [upper]",
         "iargs: [lower, upper]",
         synonyms=("band_part",),
-        dtypes=validate.NUMERIC,
+        dtypes=NUMERIC,
     ).with_bp(),
-    *Entry("trace", matrix.trace, _unary, "x", dtypes=validate.FLOAT).with_bp(),
+    *Entry("trace", matrix.trace, _unary, "x", dtypes=FLOAT).with_bp(),
 )

@@ -4,30 +4,26 @@ With several axes, or None, a position counts through those axes in C order. The
 dtype. An axis of size 0 has no extreme, and is refused.
 """
 
-from functools import partial
-from typing import Any
-
 from jax import Array
 
-from jaxops._core.op import Op, Plan
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
-from jaxops.forward import reduce as forward
-from jaxops.ops._reduction import plan
+from jaxops.forward import position as forward
+from jaxops.ops._reduction import ANY_X, plan
 
 
-def _plan(op: str, x: Array, *, axis: Any, keepdims: Any) -> Plan:
-    reduction = plan(op, x, axis=axis, keepdims=keepdims)
-    if forward.slice_size(x, reduction.options["axes"]) == 0:
-        raise ValueError(f"{op}: axis must not name an axis of size 0, got {axis} for shape {x.shape}")
-    return reduction
+def _plan(name: str, x: Array, *, axis: Axes, keepdims: bool) -> Plan:
+    if any(x.shape[i] == 0 for i in validate.as_axes(name, axis, x.shape)):
+        raise ValueError(f"{name}: axis must not name an axis of size 0, got {axis} for shape {x.shape}")
+    return plan(name, x, axis=axis, keepdims=keepdims, dtype=int)
 
 
-_ARGMAX = Op("argmax", _plan, partial(forward.arg_extreme, largest=True, absolute=False), None)
-_ARGMIN = Op("argmin", _plan, partial(forward.arg_extreme, largest=False, absolute=False), None)
-_ARGAMAX = Op("argamax", _plan, partial(forward.arg_extreme, largest=True, absolute=True), None)
-_ARGAMIN = Op("argamin", _plan, partial(forward.arg_extreme, largest=False, absolute=True), None)
+_SEARCH = Method(forward.arg_extreme)
 
 
+@op(_plan, _SEARCH.given(largest=True, absolute=False), ANY_X)
 def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the position of the first largest element over `axis`, or of the first NaN.
 
@@ -37,9 +33,9 @@ def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
         >>> argmax([[1, 5, 5], [7, 2, 3]]).tolist()
         3
     """
-    return _ARGMAX(x, axis=axis, keepdims=keepdims)
 
 
+@op(_plan, _SEARCH.given(largest=False, absolute=False), ANY_X)
 def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the position of the first smallest element over `axis`, or of the first NaN.
 
@@ -47,9 +43,9 @@ def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
         >>> argmin([3, 1, 1]).tolist()
         1
     """
-    return _ARGMIN(x, axis=axis, keepdims=keepdims)
 
 
+@op(_plan, _SEARCH.given(largest=True, absolute=True), ANY_X)
 def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the position of the first largest magnitude over `axis`, or of the first NaN.
 
@@ -57,9 +53,9 @@ def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array
         >>> argamax([1, -5, 5]).tolist()
         1
     """
-    return _ARGAMAX(x, axis=axis, keepdims=keepdims)
 
 
+@op(_plan, _SEARCH.given(largest=False, absolute=True), ANY_X)
 def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the position of the first smallest magnitude over `axis`, or of the first NaN.
 
@@ -67,4 +63,3 @@ def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array
         >>> argamin([-5, 1]).tolist()
         1
     """
-    return _ARGAMIN(x, axis=axis, keepdims=keepdims)

@@ -5,178 +5,138 @@ dropped, or kept at size 1 with `keepdims`. The result has the input's dtype, so
 is their "or". A `_bp` function takes `grad` with or without the reduced axes.
 """
 
-from typing import Any
+import dataclasses
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.op import Op, Plan
+from jaxops._core.declare import op
+from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
 from jaxops.ops import norm
-from jaxops.ops._reduction import extreme, plan
-
-_SUM = Op("reduce_sum", plan, forward.reduce_sum, backward.reduce_sum_bp, uses_inputs=False)
-_MEAN = Op("reduce_mean", plan, forward.reduce_mean, backward.reduce_mean_bp, validate.FLOAT, uses_inputs=False)
-_PROD = Op("reduce_prod", plan, forward.reduce_prod, backward.reduce_prod_bp)
-_MAX = extreme("reduce_max", largest=True, absolute=False)
-_MIN = extreme("reduce_min", largest=False, absolute=False)
-_LOGSUMEXP = Op("reduce_logsumexp", plan, forward.reduce_logsumexp, backward.reduce_logsumexp_bp, validate.FLOAT)
+from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan
 
 ALL_AXES = 2**31 - 1  # libnd4j's INT_MAX
 
-
-def _plan_same(op: str, x: Array, *, axis: Any, **options: Any) -> Plan:
-    return plan(op, x, axis=None if axis in (ALL_AXES, (ALL_AXES,)) else axis, **options)
-
-
+_SUM = Method(forward.reduce_sum, backward.reduce_sum_bp, linear=True)
+_PROD = Method(forward.reduce_prod, backward.reduce_prod_bp)
+_MAX, _MIN = (extreme(largest=largest, absolute=False) for largest in (True, False))
 # In the order of libnd4j's numbers.
-_SAME = {
-    op.name.removeprefix("reduce_"): op.renamed("reduce_same", _plan_same)
-    for op in (_SUM, _MAX, _MIN, _PROD, *norm.LEGACY)
-}
+_SAME = {"sum": _SUM, "max": _MAX, "min": _MIN, "prod": _PROD, "asum": norm.ASUM, "amax": norm.AMAX, "amin": norm.AMIN}
 
 
-def _same(name: str, op: str | int) -> Op:
-    names, op = list(_SAME), validate.as_static(name, "op", op)
-    if op in names or (type(op) is int and 0 <= op < len(names)):
-        return _SAME[op if isinstance(op, str) else names[op]]
-    raise ValueError(f"{name}: op must be one of {', '.join(names)}, or its number from 0 to 6, got {op!r}")
+def _plan_same(name: str, x: Array, *, op: str | int, axis: Axes, keepdims: bool, old_format: bool) -> Plan:
+    methods = _SAME | dict(enumerate(_SAME.values()))
+    if type(op) not in (str, int) or op not in methods:
+        raise ValueError(f"{name}: op must be one of {', '.join(_SAME)}, or its number from 0 to 6, got {op!r}")
+    axis = None if axis in (ALL_AXES, (ALL_AXES,)) else axis
+    return dataclasses.replace(plan(name, x, axis=axis, keepdims=keepdims, old_format=old_format), method=methods[op])
 
 
+@op(plan, _SUM, ANY_X)
 def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Sum over `axis`: an int, a sequence of ints, or None for all. An empty sum is 0.
 
     The result has the dtype of `x`, without the reduced axes unless `keepdims`. Half precision is added in float32.
 
+    Gradient:
+        Return `grad` at every element of its slice.
+
     Examples:
         >>> reduce_sum([[1, 2], [3, 4]], axis=1).tolist()
         [3, 7]
-    """
-    return _SUM(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Return `grad` at every element of its slice.
-
-    Examples:
         >>> reduce_sum_bp([[0.0, 0.0], [0.0, 0.0]], [1.0, 2.0], axis=1).tolist()
         [[1.0, 1.0], [2.0, 2.0]]
     """
-    return _SUM.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(plan, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
 def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Average floats over `axis`, even where their sum would overflow. An empty mean is NaN.
+
+    Gradient:
+        Return `grad / n` at each of the n elements of its slice.
 
     Examples:
         >>> reduce_mean([[1.0, 2.0], [3.0, 4.0]], axis=0, keepdims=True).tolist()
         [[2.0, 3.0]]
-    """
-    return _MEAN(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Return `grad / n` at each of the n elements of its slice.
-
-    Examples:
         >>> reduce_mean_bp([5.0, 7.0], 1.0).tolist()
         [0.5, 0.5]
     """
-    return _MEAN.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(plan, _PROD, ANY_X)
 def reduce_prod(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Multiply over `axis`. An empty product is 1.
 
     Floats cannot overflow or underflow on the way to a result that fits. Derivatives are exact at zeros.
+
+    Gradient:
+        Return `grad` times the product of the other elements of the slice.
 
     Examples:
         >>> reduce_prod([[1, 2], [3, 4]], axis=1).tolist()
         [2, 12]
         >>> reduce_prod([2.0**100, 2.0**100, 2.0**-100, 2.0**-99]).tolist()
         2.0
-    """
-    return _PROD(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Return `grad` times the product of the other elements of the slice.
-
-    Examples:
         >>> reduce_prod_bp([2.0, 0.0, 3.0], 1.0).tolist()
         [0.0, 6.0, 0.0]
     """
-    return _PROD.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(plan, _MAX, ANY_X)
 def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the largest element over `axis`, or NaN if there is one. An empty maximum is the dtype's lowest value.
 
     Ties share the gradient evenly. A slice that is all -inf has gradient 0.
 
+    Gradient:
+        Share `grad` evenly among the largest elements of each slice.
+
     Examples:
         >>> reduce_max([[1, 5], [3, 4]], axis=1).tolist()
         [5, 4]
-    """
-    return _MAX(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Share `grad` evenly among the largest elements of each slice.
-
-    Examples:
         >>> reduce_max_bp([2.0, 1.0, 2.0], 1.0).tolist()
         [0.5, 0.0, 0.5]
     """
-    return _MAX.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(plan, _MIN, ANY_X)
 def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the smallest element over `axis`, or NaN if there is one. An empty minimum is the dtype's top value.
 
     Ties share the gradient evenly. A slice that is all +inf has gradient 0.
 
+    Gradient:
+        Share `grad` evenly among the smallest elements of each slice.
+
     Examples:
         >>> reduce_min([[1, 5], [3, 4]], axis=1).tolist()
         [1, 3]
-    """
-    return _MIN(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_min_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Share `grad` evenly among the smallest elements of each slice.
-
-    Examples:
         >>> reduce_min_bp([1.0, 1.0, 2.0], 1.0).tolist()
         [0.5, 0.5, 0.0]
     """
-    return _MIN.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(plan, Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp), FLOAT_X)
 def reduce_logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return `log(sum(exp(x)))` of floats over `axis`, without overflow.
 
     A slice that is empty or all -inf gives -inf, with gradient 0.
 
+    Gradient:
+        Return `grad` times the softmax of each slice.
+
     Examples:
         >>> reduce_logsumexp([[0.0, 0.0], [1000.0, 1000.0]], axis=1)
         Array([6.931...e-01, 1.00069...e+03], dtype=float32)
-    """
-    return _LOGSUMEXP(x, axis=axis, keepdims=keepdims)
-
-
-def reduce_logsumexp_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Return `grad` times the softmax of each slice.
-
-    Examples:
         >>> reduce_logsumexp_bp([1e8, 1e8], 1.0).tolist()
         [0.5, 0.5]
     """
-    return _LOGSUMEXP.bp(x, grad, axis=axis, keepdims=keepdims)
 
 
+@op(_plan_same, _SUM, ANY_X)
 def reduce_same(
     x: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False
 ) -> Array:
@@ -186,22 +146,14 @@ def reduce_same(
     libnd4j's axis 2**31 - 1 means None. With `old_format` and without `keepdims`, a scalar result has shape (1, 1), and
     a vector has shape (1, n) if axis 0 was reduced and (n, 1) otherwise.
 
+    Gradient:
+        Run the rule of the reduction that `op` names or numbers.
+
     Examples:
         >>> reduce_same([[1, -5], [3, 4]], "amax", axis=1).tolist()
         [5, 4]
         >>> reduce_same([[1, 2], [3, 4]], 0, axis=1, old_format=True).tolist()
         [[3], [7]]
-    """
-    return _same("reduce_same", op)(x, axis=axis, keepdims=keepdims, old_format=old_format)
-
-
-def reduce_same_bp(
-    x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False
-) -> Array:
-    """Run the rule of the reduction that `op` names or numbers.
-
-    Examples:
         >>> reduce_same_bp([2.0, 0.0, 3.0], 1.0, "prod").tolist()
         [0.0, 6.0, 0.0]
     """
-    return _same("reduce_same_bp", op).bp(x, grad, axis=axis, keepdims=keepdims, old_format=old_format)

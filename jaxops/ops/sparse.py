@@ -7,27 +7,61 @@ A malformed matrix raises ValueError. Traced indices cannot be read, so there it
 also raises with `check_indices=True`, inside `jaxops.checking()`, or where the result has no NaN to show.
 """
 
-from typing import Any
-
+import numpy as np
 from jax import Array
 
-from jaxops._core import tracing, validate
-from jaxops._core.autodiff import is_float
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT, NUMERIC
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Index, Values
 from jaxops._core.validate import ArrayLike
-from jaxops.ops import _barnes_checks as checks
-from jaxops.ops import _barnes_compiled as compiled
+from jaxops.backward import sparse as backward
+from jaxops.forward import sparse as forward
+from jaxops.ops import _csr
 
-__all__ = [
-    "barnes_edge_forces",
-    "barnes_edge_forces_bp",
-    "barnes_gains",
-    "barnes_row_count",
-    "barnes_symmetrized",
-    "barnes_symmetrized_bp",
-    "cell_contains",
-]
+_COUNT = Method(forward.row_count)
+_SYMMETRIZE = Method(forward.symmetrized, backward.symmetrized_bp, residuals=forward.halves, linear=True)
+_FORCES = Method(forward.edge_forces, backward.edge_forces_bp, linear=("val_p",), precision="own")
+_STRUCTURE = {"row_p": Index(), "col_p": Index()}
 
 
+def _plan_row_count(name: str, row_p: Array, col_p: Array, *, n: int | None) -> Plan:
+    return Plan(Output((row_p.size - 1,), dtype=np.int32), replicated=True)
+
+
+def _plan_symmetrized(name: str, row_p: Array, col_p: Array, val_p: Array, *, n: int | None, size: int | None) -> Plan:
+    validate.check_shape(name, "val_p", val_p, col_p.shape, "one value for each entry of col_p")
+    size = 2 * col_p.size if size is None else validate.as_size(name, "size", size)
+    outputs = Output(row_p.shape, dtype=np.int32), Output((size,), dtype=np.int32), Output((size,))
+    return Plan(outputs, {"size": size}, replicated=True)
+
+
+def _plan_edge_forces(name: str, row_p: Array, col_p: Array, val_p: Array, y: Array, *, n: int | None) -> Plan:
+    validate.check_shape(name, "val_p", val_p, col_p.shape, "one value for each entry of col_p")
+    return Plan(Output.like(y), replicated=True)
+
+
+def _plan_gains(name: str, gains: Array, grad: Array, step: Array) -> Plan:
+    for key, x in {"grad": grad, "step": step}.items():
+        validate.check_shape(name, key, x, gains.shape, "that of gains")
+    return Plan(Output.like(gains))
+
+
+def _plan_contains(name: str, center: Array, half_width: Array, point: Array) -> Plan:
+    for key, x in {"half_width": half_width, "point": point}.items():
+        validate.check_shape(name, key, x, center.shape, "that of center")
+    return Plan(Output((), dtype=bool))
+
+
+@op(
+    _plan_symmetrized,
+    _SYMMETRIZE,
+    {**_STRUCTURE, "val_p": Values(NUMERIC)},
+    implied={"size": _csr.length_of_grad},
+    before=_csr.check_for_symmetrizing,
+    after=_csr.check_and_trim,
+)
 def barnes_symmetrized(
     row_p: ArrayLike,
     col_p: ArrayLike,
@@ -53,54 +87,18 @@ def barnes_symmetrized(
             malformed matrix.
         check_indices: Raise on a malformed matrix under jit too.
 
+    Gradient:
+        Return the gradient of `val_p`, given `grad` for the values of `barnes_symmetrized`, padded or not.
+
     Examples:
         >>> [part.tolist() for part in barnes_symmetrized([0, 1, 2, 3], [2, 0, 1], [2.0, 4.0, 6.0])]
         [[0, 2, 4, 6], [2, 1, 0, 2, 0, 1], [1.0, 2.0, 2.0, 3.0, 1.0, 3.0]]
-    """
-    op = "barnes_symmetrized"
-    rows, cols = checks.structure(op, row_p, col_p, n)
-    values = checks.values(op, val_p, cols, validate.NUMERIC)
-    padded = 2 * len(cols) if size is None else validate.as_size(op, "size", size)
-    check = _must_raise(rows, cols, values, asked=check_indices or not is_float(values))
-    result = compiled.symmetrized(rows, cols, values, size=padded, check=check)
-    if not validate.is_traced(result[0]):
-        needed = int(result[0][-1])
-        if needed > padded:
-            raise ValueError(f"{op}: size must be at least {needed}, the number of entries of the result, got {size}")
-        if size is None:
-            result = result[0], result[1][:needed], result[2][:needed]
-    tracing.record(op, (rows, cols, values), result)
-    return result
-
-
-def barnes_symmetrized_bp(
-    row_p: ArrayLike,
-    col_p: ArrayLike,
-    val_p: ArrayLike,
-    grad: ArrayLike,
-    n: int | None = None,
-    *,
-    check_indices: bool = False,
-) -> Array:
-    """Return the gradient of `val_p`, given `grad` for the values of `barnes_symmetrized`, padded or not.
-
-    Examples:
         >>> barnes_symmetrized_bp([0, 1, 1], [1], [4.0], [1.0, 5.0]).tolist()
         [3.0]
     """
-    op = "barnes_symmetrized_bp"
-    rows, cols = checks.structure(op, row_p, col_p, n)
-    values = checks.values(op, val_p, cols, validate.FLOAT)
-    upstream = checks.vector(op, "grad", validate.as_array(op, "grad", grad, validate.FLOAT))
-    result, needed = compiled.symmetrized_bp(
-        rows, cols, values, upstream, check=_must_raise(rows, cols, asked=check_indices)
-    )
-    if not validate.is_traced(needed) and needed > len(upstream):
-        raise ValueError(f"{op}: grad must have a value for each of the {needed} entries, got {len(upstream)}")
-    tracing.record(op, (rows, cols, values, upstream), result)
-    return result
 
 
+@op(_plan_row_count, _COUNT, _STRUCTURE, before=_csr.check_structure)
 def barnes_row_count(row_p: ArrayLike, col_p: ArrayLike, n: int | None = None, *, check_indices: bool = False) -> Array:
     """Return the number of entries in each of the `n` rows of `barnes_symmetrized`, as int32.
 
@@ -110,13 +108,9 @@ def barnes_row_count(row_p: ArrayLike, col_p: ArrayLike, n: int | None = None, *
         >>> barnes_row_count([0, 2, 2, 2], [1, 2]).tolist()
         [2, 1, 1]
     """
-    op = "barnes_row_count"
-    rows, cols = checks.structure(op, row_p, col_p, n)
-    result = compiled.row_count(rows, cols, check=_must_raise(rows, cols, asked=check_indices))
-    tracing.record(op, (rows, cols), result)
-    return result
 
 
+@op(_plan_edge_forces, _FORCES, {**_STRUCTURE, "val_p": Values(FLOAT), "y": Values(FLOAT)}, before=_csr.check_edges)
 def barnes_edge_forces(
     row_p: ArrayLike,
     col_p: ArrayLike,
@@ -131,42 +125,18 @@ def barnes_edge_forces(
     `y` has shape (m, d) with m at least `n`, and so has the result, whose rows from `n` on are 0. Columns lie in
     `[0, m)`. The result has `y`'s dtype and is differentiable in `val_p` and `y`.
 
+    Gradient:
+        Return the gradients of `val_p` and `y`, given `grad` for the result of `barnes_edge_forces`.
+
     Examples:
         >>> barnes_edge_forces([0, 1], [1], [2.0], [[0.0, 0.0], [1.0, 0.0]]).tolist()
         [[-1.0, 0.0], [0.0, 0.0]]
-    """
-    op = "barnes_edge_forces"
-    arrays = checks.edges(op, row_p, col_p, val_p, y, n)
-    result = compiled.edge_forces(*arrays, check=_must_raise(*arrays[:2], asked=check_indices))
-    tracing.record(op, arrays, result)
-    return result
-
-
-def barnes_edge_forces_bp(
-    row_p: ArrayLike,
-    col_p: ArrayLike,
-    val_p: ArrayLike,
-    y: ArrayLike,
-    grad: ArrayLike,
-    n: int | None = None,
-    *,
-    check_indices: bool = False,
-) -> tuple[Array, Array]:
-    """Return the gradients of `val_p` and `y`, given `grad` for the result of `barnes_edge_forces`.
-
-    Examples:
         >>> [g.tolist() for g in barnes_edge_forces_bp([0, 1], [1], [2.0], [[0.0], [0.0]], [[1.0], [0.0]])]
         [[0.0], [[2.0], [-2.0]]]
     """
-    op = "barnes_edge_forces_bp"
-    arrays = checks.edges(op, row_p, col_p, val_p, y, n)
-    upstream = validate.as_array(op, "grad", grad, validate.FLOAT)
-    validate.check_shape(op, "grad", upstream, arrays[-1].shape, "that of y")
-    result = compiled.edge_forces_bp(*arrays, upstream, check=_must_raise(*arrays[:2], asked=check_indices))
-    tracing.record(op, (*arrays, upstream), result)
-    return result
 
 
+@op(_plan_gains, Method(forward.gains, precision="own"), dict.fromkeys(("gains", "grad", "step"), Values(FLOAT)))
 def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
     """Return `gains + 0.2` where the signs of `grad` and `step` differ and `gains * 0.8` elsewhere, at least 0.01.
 
@@ -176,12 +146,13 @@ def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
         >>> barnes_gains([1.0, 1.0, 0.0], [1.0, 1.0, 1.0], [-1.0, 1.0, 1.0])
         Array([1.2 , 0.8 , 0.01], dtype=float32)
     """
-    arrays = checks.alike("barnes_gains", validate.FLOAT, gains=gains, grad=grad, step=step)
-    result = compiled.gains(*arrays)
-    tracing.record("barnes_gains", arrays, result)
-    return result
 
 
+@op(
+    _plan_contains,
+    Method(forward.contains, precision="own"),
+    dict.fromkeys(("center", "half_width", "point"), Values()),
+)
 def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) -> Array:
     """Return whether `point` is within `half_width` of `center` in every element, both ends included. NaN is outside.
 
@@ -189,12 +160,3 @@ def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) ->
         >>> bool(cell_contains([0.0, 0.0], [1.0, 2.0], [1.0, -2.0]))
         True
     """
-    arrays = checks.alike("cell_contains", validate.ANY, center=center, half_width=half_width, point=point)
-    result = compiled.contains(*arrays)
-    tracing.record("cell_contains", arrays, result)
-    return result
-
-
-def _must_raise(*arrays: Any, asked: bool) -> bool:
-    """Whether the compiled program must check the matrix; a concrete one has been checked already."""
-    return (asked or validate.is_checking()) and validate.is_traced(*arrays)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import validate
+from jaxops._core.dtypes import ANY
 from jaxops._numerics.rows import MAX_INT32
 
 
@@ -75,7 +76,7 @@ def table(op: str, name: str, x: Any, *, min_rows: int = 2) -> Any:
             x = x.astype(float) if x.dtype == object or x.dtype == np.longdouble else x
         except (TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name} must be a rectangular table of numbers: {error}") from None
-    validate.check_dtype(op, name, x.dtype, validate.ANY)
+    validate.check_dtype(op, name, x.dtype, ANY)
     if x.ndim != 2:
         hint = "; for one column, use x.reshape(-1, 1)" if x.ndim == 1 else ""
         raise ValueError(f"{op}: {name} must have shape (rows, columns), got {x.shape}{hint}")

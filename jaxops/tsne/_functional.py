@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._core.autodiff import widen
+from jaxops._core.dtypes import FLOAT, widen
 from jaxops._core.validate import ArrayLike
 from jaxops._numerics.chunking import Chunks
 from jaxops._numerics.rows import add_at, take
@@ -64,7 +64,7 @@ def optimize(
 def _checked_map(op: str, p: Any, y: Any) -> Any:
     if not isinstance(p, Affinities):
         raise TypeError(f"{op}: p must come from affinities or Affinities.from_matrix, got {type(p).__name__}")
-    y = checks.table(op, "y", validate.as_array(op, "y", y, validate.FLOAT))
+    y = checks.table(op, "y", validate.as_array(op, "y", y, FLOAT))
     validate.check_shape(op, "y", y, (p.shape[0], y.shape[1]), "a row for each point of p")
     return y
 

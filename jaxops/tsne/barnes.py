@@ -1,14 +1,16 @@
 """The Barnes-Hut ops under the name of the algorithm that they serve. They are the functions of `jaxops`."""
 
+from jaxops._core.declare import FUNCTIONS
 from jaxops.ops.sparse import (
     barnes_edge_forces,
-    barnes_edge_forces_bp,
     barnes_gains,
     barnes_row_count,
     barnes_symmetrized,
-    barnes_symmetrized_bp,
     cell_contains,
 )
+
+barnes_edge_forces_bp = FUNCTIONS["barnes_edge_forces_bp"]
+barnes_symmetrized_bp = FUNCTIONS["barnes_symmetrized_bp"]
 
 __all__ = [
     "barnes_edge_forces",

@@ -1,10 +1,29 @@
-"""How every maximum and minimum shares its gradient among the elements that attain it."""
+"""Where every maximum and minimum starts, and how it shares its gradient among the elements that attain it."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._numerics import indexing
-from jaxops.forward.reduce import identity
+
+
+def identity(dtype: np.dtype, *, largest: bool) -> float | np.integer:
+    """The value that never wins: where a search for the largest, or the smallest, starts."""
+    if dtype == jnp.bool_:
+        return not largest
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -np.inf if largest else np.inf
+    return np.dtype(dtype).type(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max)
+
+
+def magnitude(x: Array) -> Array:
+    """`abs(x)`, unsigned for integers, because the most negative one has no signed magnitude."""
+    return abs(x).astype(f"u{x.dtype.name}") if jnp.issubdtype(x.dtype, jnp.signedinteger) else abs(x)
+
+
+def plain_extreme(x: Array, axes: tuple[int, ...], *, largest: bool) -> Array:
+    """XLA's own maximum or minimum, which on a CPU may overlook a NaN."""
+    return (jnp.max if largest else jnp.min)(x, axes, keepdims=True, initial=identity(x.dtype, largest=largest))
 
 
 def tie_weight(extreme: Array, ties: Array, *, largest: bool) -> Array:

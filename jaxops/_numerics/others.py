@@ -6,18 +6,17 @@ These forms are slow. The rules take only their derivatives, which are exact to 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._numerics import indexing
-from jaxops.forward import scan
+from jaxops._numerics import blocks, indexing
 
 
 def others_over_axes(x: Array, axes: tuple[int, ...]) -> Array:
     """For each element, the product of the other elements of its slice."""
 
     def before_times_after(x: Array, axis: int) -> Array:
-        before, after = (scan.shift(lax.cumprod(x, axis, back), axis, 1, reverse=back) for back in (False, True))
+        before, after = (blocks.shift(lax.cumprod(x, axis, back), axis, 1, reverse=back) for back in (False, True))
         return before * after
 
-    return scan.along(axes, before_times_after, x)
+    return blocks.along(axes, before_times_after, x)
 
 
 def totals_and_others(shape: tuple[int, ...], coordinates: Array, factors: Array) -> tuple[Array, Array]:
@@ -36,8 +35,8 @@ def totals_and_others(shape: tuple[int, ...], coordinates: Array, factors: Array
 
     def preceding(reverse: bool) -> tuple[Array, Array]:
         _, running = lax.associative_scan(merge, (labels, rows), reverse)
-        starts = labels != scan.shift(labels, 0, -2, reverse=reverse)
-        return starts, jnp.where(starts, 1, scan.shift(running, 0, 1, reverse=reverse))
+        starts = labels != blocks.shift(labels, 0, -2, reverse=reverse)
+        return starts, jnp.where(starts, 1, blocks.shift(running, 0, 1, reverse=reverse))
 
     (starts, before), (_, after) = preceding(reverse=False), preceding(reverse=True)
     totals = indexing.accumulate(shape, keys[:, None], jnp.where(starts, rows * after, 0))

@@ -1,0 +1,49 @@
+"""The dtypes that ops take, and the one in which they compute."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
+
+
+class Dtypes(NamedTuple):
+    """The dtypes that an argument may have, and how an error describes them."""
+
+    description: str
+    members: frozenset[np.dtype]
+
+
+FLOAT = Dtypes(
+    "a float dtype (float16, bfloat16, float32 or float64)",
+    frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))),
+)
+INTEGER = Dtypes("an integer dtype", frozenset(np.dtype(kind + size) for kind in "iu" for size in "1248"))
+BOOL = Dtypes("dtype bool", frozenset({np.dtype(bool)}))
+NUMERIC = Dtypes("an integer or float dtype of 8 to 64 bits", FLOAT.members | INTEGER.members)
+ANY = Dtypes("a bool, integer or float dtype (no complex, float8 or int4)", NUMERIC.members | BOOL.members)
+
+
+def is_float(x: Array | np.ndarray | ShapedArray) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype to compute in: float32 for float16 and bfloat16, and any other as it is."""
+    return jnp.dtype(jnp.float32 if dtype in (jnp.float16, jnp.bfloat16) else dtype)
+
+
+def widen(x: Array) -> Array:
+    return x.astype(wide_dtype(x.dtype))
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """The rules in which kernels are written. Strict promotion is a check of the caller's code, not of ours."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

@@ -1,0 +1,177 @@
+"""What one call of an op traces: its method on its arrays, converted, sharded and differentiated as planned."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxops._core import sharding, validate
+from jaxops._core.autodiff import Joined, Optionals, weakened, with_derivatives_of
+from jaxops._core.dtypes import is_float, wide_dtype
+from jaxops._core.plan import Method, Output, Plan, Tree
+from jaxops._core.roles import Role, Values
+from jaxops._core.sealed import Flat
+
+
+class Program:
+    """Kernels and rules see an op's arrays as trees, and autodiff and sharding as flat lists. This translates."""
+
+    def __init__(self, name: str, roles: Mapping[str, Role], method: Method, plan: Plan, arrays: Sequence[Tree]):
+        self.name, self.roles, self.method, self.plan = name, roles, plan.method or method, plan
+        self.leaves, self.inputs_tree = jax.tree.flatten(list(arrays))
+        self.owners = [owner for owner, x in zip(roles, arrays, strict=True) for _ in jax.tree.leaves(x)]
+        self.values = [i for i, owner in enumerate(self.owners) if isinstance(roles[owner], Values)]
+        self.dtype = self.leaves[self.values[0]].dtype if self.values else np.dtype(np.float32)
+        self.outputs, self.outputs_tree = jax.tree.flatten(plan.outputs)
+        self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
+
+    def forward(self) -> Tree:
+        for output in self.outputs:
+            validate.check_size(self.name, "the result", output.shape)
+
+        def finish(x: Array, output: Output, dtype: np.dtype) -> Array:
+            return (sharding.shared_by(self.plan.axis_name, x) if output.shared else x).astype(dtype)
+
+        def run(*leaves: Array) -> list[Array]:
+            return list(map(finish, self._joined(self._alike(leaves)).forward(), self.outputs, self.dtypes))
+
+        results = self._on_mesh(run, self.leaves, self.outputs)
+        if self.values and all(jax.typeof(self.leaves[i]).weak_type for i in self.values):
+            results = [weakened(x) if output.weak else x for x, output in zip(results, self.outputs, strict=True)]
+        return jax.tree.unflatten(self.outputs_tree, results)
+
+    def backward(self, grad: Tree) -> Tree:
+        """The gradient of the one `Values`, or a tuple with one for each."""
+        operands, tree = jax.tree.flatten((self.leaves, self._upstream(grad)))
+
+        def run(*operands: Array) -> list[Array]:
+            leaves, grads = jax.tree.unflatten(tree, self._alike(operands))
+            return jax.tree.leaves(self._joined(leaves).backward(grads))
+
+        results = self._on_mesh(run, operands, [Output.like(self.leaves[i]) for i in self.values])
+        by_leaf = dict(zip(self.values, results, strict=True))
+        arrays = jax.tree.unflatten(self.inputs_tree, map(by_leaf.get, range(len(self.leaves))))
+        gradients = tuple(x for x, role in zip(arrays, self.roles.values(), strict=True) if isinstance(role, Values))
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def _upstream(self, grad: Tree) -> Optionals:
+        """A gradient, or None, for each output. `grad` is a tree like the outputs, or belongs to their first float."""
+        op, floats = f"{self.name}_bp", [jax.dtypes.issubdtype(dtype, np.floating) for dtype in self.dtypes]
+        if isinstance(grad, Array):
+            grads = [grad if i == floats.index(True) else None for i in range(len(floats))]
+        else:
+            grads, tree = jax.tree.flatten(grad, is_leaf=lambda x: x is None)
+            if tree != self.outputs_tree:
+                raise ValueError(f"{op}: grad must be one array or have the structure {self.outputs_tree}, got {tree}")
+        for x, output in zip(grads, self.outputs, strict=True):
+            if x is not None and x.shape != output.kernel_shape:
+                validate.check_shape(op, "grad", x, output.shape, f"that of the result of {self.name}")
+        return grads
+
+    def _on_mesh(self, function: Flat, arrays: Sequence[Array], outputs: Sequence[Output]) -> Sequence[Array]:
+        def shardings(mesh: AbstractMesh) -> list[NamedSharding]:
+            return [sharding.sharding_for(mesh, () if self.plan.replicated else o.mesh_axes, o.shape) for o in outputs]
+
+        return sharding.partitioned(
+            sharding.replicated(function) if self.plan.replicated else function, arrays, shardings
+        )
+
+    def _alike(self, arrays: Sequence[Array]) -> list[Array]:
+        """The arrays with strong types, all varying along the same named axes."""
+        arrays = [x.astype(x.dtype) if jax.typeof(x).weak_type else x for x in arrays]
+        if self.plan.axis_name is not None:
+            arrays = [sharding.member_of(self.plan.axis_name, x) if is_float(x) else x for x in arrays]
+        return [sharding.vary_like(x, *arrays) for x in arrays]
+
+    def _joined(self, leaves: Sequence[Array]) -> Joined:
+        method, options = self.method, self.plan.options
+        saved_trees = []  # known once the kernel is traced, which is before a rule that reads residuals is
+
+        def kernel(*leaves: Array) -> list[Array]:
+            def run(kernel: Callable[..., Tree]) -> Tree:
+                return kernel(*self._arrays(leaves, wide=method.precision == "wide"), **options)
+
+            result = _by_platform(run, method.kernel, {key: fast.kernel for key, fast in method.fast.items()})
+            out, saved = result if method.residuals else (result, None)
+            saved_trees.append(jax.tree.structure(saved))
+            shaped = (x.reshape(o.shape) for x, o in zip(jax.tree.leaves(out), self.outputs, strict=True))
+            return [*shaped, *jax.tree.leaves(saved)]
+
+        def residuals(*leaves: Array) -> list[Array]:
+            assert method.residuals is not None
+            return jax.tree.leaves(method.residuals(*self._arrays(leaves, wide=method.precision == "wide"), **options))
+
+        def rule(leaves: Sequence[Array | ShapedArray], results: Optionals, grads: Optionals) -> Optionals:
+            wide, count = method.precision != "own", len(self.outputs)
+            extras = {"out": self._as_outputs(results[:count], wide=False)} if method.uses_output else {}
+            if method.residuals:
+                extras["saved"] = jax.tree.unflatten(saved_trees[-1], results[count:])
+            return self._run_rule(self._arrays(leaves, wide=wide), self._as_outputs(grads, wide=wide), extras)
+
+        linear = self.roles if method.linear is True else method.linear or ()
+        return Joined(
+            self.name,
+            leaves,
+            kernel,
+            rule if method.rule else None,
+            residuals if method.residuals else None,
+            outputs=len(self.outputs),
+            kept=[not is_float(x) or (method.uses_inputs and method.linear is not True) for x in leaves],
+            linear=[is_float(x) and owner in linear for x, owner in zip(leaves, self.owners, strict=True)],
+            uses_outputs=method.uses_output,
+        )
+
+    def _run_rule(self, arrays: list[Tree], grad: Tree, extras: Mapping[str, Tree]) -> Optionals:
+        """A gradient, or None, for each leaf."""
+        method = self.method
+        operands, tree = jax.tree.flatten((arrays, grad, extras))
+        types = {i: x for i, x in enumerate(operands) if isinstance(x, ShapedArray)}
+
+        def run(rule: Callable[..., Tree] | None, operands: Optionals) -> Optionals:
+            assert rule is not None
+            arrays, grad, extras = jax.tree.unflatten(tree, (types.get(i, x) for i, x in enumerate(operands)))
+            result = rule(*arrays, grad, **extras, **self.plan.options)
+            several = sum(isinstance(role, Values) for role in self.roles.values()) > 1
+            given, gradients = iter(result if several else (result,)), list[Array | None]()
+            for x, role in zip(arrays, self.roles.values(), strict=True):
+                gradient, count = next(given) if isinstance(role, Values) else None, len(jax.tree.leaves(x))
+                gradients += jax.tree.leaves(gradient) if count and gradient is not None else [None] * count
+            return gradients
+
+        def fastest(operands: Optionals) -> Optionals:
+            rules = {platform: fast.rule for platform, fast in method.fast.items()}
+            return _by_platform(partial(run, operands=operands), method.rule, rules)
+
+        plain = partial(run, method.rule)
+        function = with_derivatives_of(plain, fastest) if method.fast else plain
+        return function([None if i in types else x for i, x in enumerate(operands)])
+
+    def _arrays(self, leaves: Sequence[Array | ShapedArray], *, wide: bool) -> list[Tree]:
+        """The arrays as kernels and rules take them: in the plan's shapes and, if `wide`, the values in one dtype."""
+
+        def prepared(i: int, x: Array | ShapedArray) -> Array | ShapedArray:
+            if isinstance(x, ShapedArray):
+                return x
+            x = x.reshape(self.plan.shapes.get(self.owners[i], x.shape))
+            return x.astype(wide_dtype(self.dtype)) if wide and i in self.values else x
+
+        return jax.tree.unflatten(self.inputs_tree, [prepared(i, x) for i, x in enumerate(leaves)])
+
+    def _as_outputs(self, leaves: Optionals, *, wide: bool) -> Tree:
+        def prepared(x: Array, output: Output) -> Array:
+            x = x.reshape(output.shape if output.kernel_shape is None else output.kernel_shape)
+            return x.astype(wide_dtype(self.dtype)) if wide else x
+
+        shaped = (None if x is None else prepared(x, output) for x, output in zip(leaves, self.outputs, strict=True))
+        return jax.tree.unflatten(self.outputs_tree, shaped)
+
+
+def _by_platform(
+    run: Callable[..., Tree], plain: Callable[..., Tree] | None, fast: Mapping[str, Callable[..., Tree] | None]
+) -> Tree:
+    branches = {platform: partial(run, function) for platform, function in fast.items() if function}
+    return lax.platform_dependent(default=partial(run, plain), **branches) if branches else run(plain)

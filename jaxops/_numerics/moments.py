@@ -1,0 +1,131 @@
+"""Means and sums of squares that lose nothing to overflow, underflow or cancellation."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._core.sharding import vary_like
+from jaxops._numerics.blocks import slice_size
+from jaxops._numerics.ties import plain_extreme
+
+# Sum squares at every scale in one pass, rather than again at the one that is needed.
+_SCALES_SIDE_BY_SIDE = ByBackend(cpu=False, accelerator=True)
+
+
+class Slices(NamedTuple):
+    """The elements that are taken together: along `axes` and along the named axis, wherever `where` is True."""
+
+    axes: tuple[int, ...]
+    where: Array | None = None
+    axis_name: Hashable | None = None
+
+    def present(self, x: Array, otherwise: float = 0) -> Array:
+        return x if self.where is None else jnp.where(self.where, x, otherwise)
+
+    def pooled(self, x: Array) -> Array:
+        """The sum over the members of the named axis."""
+        return x if self.axis_name is None else vary_like(lax.psum(x, self.axis_name), x)
+
+    def sum(self, x: Array) -> Array:
+        return self.pooled(self.present(x).sum(self.axes, keepdims=True))
+
+    def size(self, x: Array) -> Array:
+        """The number of elements in each slice of `x`, as a float. One that is empty counts as 1."""
+        if self.where is None:
+            size = slice_size(x, self.axes) * (1 if self.axis_name is None else lax.axis_size(self.axis_name))
+            return jnp.maximum(jnp.asarray(size, x.dtype), 1)
+        mask = lax.expand_dims(self.where, range(x.ndim - self.where.ndim))
+        copies = slice_size(x, tuple(axis for axis in self.axes if mask.shape[axis] == 1))
+        return jnp.maximum(self.pooled(mask.sum(self.axes, keepdims=True).astype(x.dtype) * copies), 1)
+
+    def member(self, x: Array) -> Array:
+        """Some element of each slice, or 0 if there is none. It has no derivative."""
+        some = lax.stop_gradient(x)
+        if self.where is None and x.size:
+            for axis in self.axes:
+                some = lax.slice_in_dim(some, 0, 1, axis=axis)
+        else:
+            some = plain_extreme(self.present(some, -jnp.inf), self.axes, largest=True)
+        if self.axis_name is not None:
+            some = vary_like(lax.pmax(some, self.axis_name), some)
+        return jnp.where(some == -jnp.inf, 0, some)
+
+
+class Moments(NamedTuple):
+    """The sum of `(x * scale - mean - remainder) ** 2`, where `remainder` is what rounding took from the mean."""
+
+    scale: Array
+    mean: Array
+    remainder: Array
+    squares: Array
+
+    def deviations(self, x: Array) -> Array:
+        # Written so as not to share `x - mean` with the sums, for XLA would then store it.
+        return -((self.mean - x * self.scale) + self.remainder)
+
+
+def inverse_root(squares: Array) -> Array:
+    """`squares ** -0.5`, and 0 at 0. The operand is masked as well, or the derivative there would be NaN."""
+    return jnp.where(squares == 0, 0, 1 / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def _about_zero(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
+    squares = slices.sum(x * x)
+    return jnp.zeros_like(squares), jnp.zeros_like(squares), squares
+
+
+def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
+    # Differences from a member of the slice are exact for nearby values, and all 0 for equal ones.
+    n, pivot = slices.size(x), slices.member(x)
+    mean = pivot + slices.sum(x - pivot) / n
+    # A pivot that is an outlier rounds the other differences, so the remainder is measured afresh.
+    remainder = -slices.sum(mean - x) / n
+    # The remainder is below the deviation or half an ulp of the mean, so this subtraction loses at most one bit.
+    return mean, remainder, slices.sum(jnp.square(x - mean)) - n * jnp.square(remainder)
+
+
+def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Moments:
+    """Moments of each slice about its mean or about 0, at a power-of-two scale that keeps the squares in range.
+
+    As in Blue's norm, three fixed scales cover the range, so no earlier pass has to find the largest element. Squares
+    that vanish beside `eps`, which the caller adds to their mean, are not scaled up.
+    """
+    about = _about_mean if centred else _about_zero
+    info = jnp.finfo(x.dtype)
+    # Below this, the squares that underflowed could have added up to more than a rounding error.
+    floor = float(info.tiny / info.eps) * 2.0**31
+    up = 2.0 ** (info.maxexp * 5 // 8)
+
+    def measure(x: Array, where: Array | None) -> Moments:
+        chosen = slices._replace(where=where)
+        mean, remainder, squares = about(x, chosen)
+        plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
+
+        small, large = squares + eps < floor, ~jnp.isfinite(squares)
+
+        def rescaled(scale: Array, needed: Array, otherwise: Moments) -> Moments:
+            again = Moments(scale, *about(x * scale, chosen))
+            # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
+            return jax.tree.map(partial(jnp.where, needed & jnp.isfinite(again.squares)), again, otherwise)
+
+        def careful(side_by_side: bool) -> Moments:
+            if not side_by_side:
+                return rescaled(jnp.where(small, up, jnp.asarray(1 / up, x.dtype)), small | large, plain)
+            # The barrier stops XLA from gathering constant factors into one that is out of range.
+            scales = lax.optimization_barrier(jnp.asarray([up, 1 / up], x.dtype))
+            lowered = rescaled(scales[1], large, plain)
+            return rescaled(scales[0], small, lowered) if eps < floor else lowered
+
+        return shortcut(~(small | large), lambda: plain, lambda: _SCALES_SIDE_BY_SIDE.apply(careful))
+
+    def at_chosen_scale(x: Array, where: Array | None) -> Moments:
+        scale = measure(lax.stop_gradient(x), where).scale
+        return Moments(scale, *about(x * scale, slices._replace(where=where)))
+
+    return with_derivatives_of(at_chosen_scale, measure)(slices.present(x), slices.where)

@@ -1,0 +1,46 @@
+"""The softmax."""
+
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Mask, Values
+from jaxops._core.validate import ArrayLike, Axes
+from jaxops.backward import softmax as backward
+from jaxops.forward import softmax as forward
+
+
+def _plan(name: str, x: Array, where: Array | None, *, axis: Axes) -> Plan:
+    validate.check_broadcasts(name, "where", where, x.shape)
+    return Plan(Output.like(x), {"axes": validate.as_axes(name, axis, x.shape)})
+
+
+_SOFTMAX = Method(forward.softmax, backward.softmax_bp, uses_inputs=False, uses_output=True)
+
+
+@op(_plan, _SOFTMAX, {"x": Values(FLOAT), "where": Mask(optional=True)})
+def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
+    """Normalise `exp(x)` to sum to 1 over `axis`, as `jax.nn.softmax` does, but without its NaN at infinities.
+
+    A slice that is all masked or all -inf gives 0, with gradient 0. Elements at +inf share their slice evenly.
+
+    Args:
+        x: Floats. Half precision is computed in float32.
+        axis: An int, a sequence of ints, or None for all axes.
+        where: Bools that broadcast to the shape of `x`. Where it is False, the result and the gradient are 0, and
+            neither `x` nor the upstream gradient is read: a NaN there reaches nothing.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Gradient:
+        Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the slice.
+
+    Examples:
+        >>> softmax([[3.0, 3.0, float("nan")], [1.0, 2.0, 3.0]], where=[[True, True, False], [False] * 3]).tolist()
+        [[0.5, 0.5, 0.0], [0.0, 0.0, 0.0]]
+        >>> softmax_bp([3.0, 3.0], [1.0, 0.0]).tolist()
+        [0.25, -0.25]
+    """
