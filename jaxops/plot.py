@@ -2,14 +2,18 @@
 
 import math
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 __all__ = ["scatter"]
+
+_Labels: TypeAlias = ArrayLike | Sequence[object]
 
 _UNLABELLED = (0.72, 0.72, 0.72, 1.0)
 _MAX_PALETTE = 20
@@ -23,14 +27,14 @@ _FALLBACK_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "
 
 
 def scatter(
-    embedding: Any,
-    labels: Any = None,
+    embedding: ArrayLike,
+    labels: _Labels | None = None,
     *,
     ax: "Axes | None" = None,
     title: str | None = None,
     label_name: str | None = None,
     continuous: bool | None = None,
-    highlight: Any = None,
+    highlight: ArrayLike | None = None,
     size: float | None = None,
 ) -> "Axes":
     """Draw a map with equal aspect, points sized for their number, and a legend or a colour bar.
@@ -87,7 +91,7 @@ def scatter(
     return ax
 
 
-def _checked_points(embedding: Any) -> np.ndarray:
+def _checked_points(embedding: ArrayLike) -> np.ndarray:
     points = np.asarray(embedding, float)
     if points.ndim != 2 or points.shape[1] != 2 or not len(points):
         raise ValueError(f"scatter: embedding must have shape (n, 2) with n of 1 or more, got {points.shape}")
@@ -96,7 +100,7 @@ def _checked_points(embedding: Any) -> np.ndarray:
     return points
 
 
-def _one_each(name: str, values: Any, n: int) -> np.ndarray:
+def _one_each(name: str, values: _Labels, n: int) -> np.ndarray:
     array = np.asarray(values)
     if array.shape != (n,):
         raise ValueError(f"scatter: {name} must have shape ({n},), one for each point, got {array.shape}")
@@ -158,12 +162,12 @@ def _colour_bar(ax: "Axes", values: np.ndarray, name: str | None) -> np.ndarray:
 def _classes(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
     """The classes' names in natural order, and each point's class; -1 where the label is missing."""
 
-    def name(label: Any) -> str:
+    def name(label: object) -> str:
         if label is None or repr(label) in ("nan", "<NA>", "NaT"):
             return ""
         return f"{label:.15g}" if isinstance(label, float) else str(label)
 
-    def natural(text: str) -> tuple[Any, ...]:
+    def natural(text: str) -> tuple[object, ...]:
         if re.fullmatch(r"-?\d+(\.\d+)?", text):
             return 0, float(text), text
         return (

@@ -11,8 +11,9 @@ from quality import exact_neighbors
 
 import jaxops
 from jaxops import tsne
-from jaxops.tsne import _descent, _graph, _shards
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne import _descent, _shards
+from jaxops.tsne._affinities import joint
+from jaxops.tsne._descent.repulsion import Repulsion
 
 
 def timed(function, *args, **options):
@@ -58,7 +59,7 @@ def forces(args):
 def memory(args):
     """What XLA plans for the two largest programs, on virtual CPU devices: arguments, results and temporaries."""
     jax.config.update("jax_num_cpu_devices", 4)
-    x, symmetrized, planned = data.fashion(args.n, args.fashion)[0], _graph._symmetrized, {}
+    x, symmetrized, planned = data.fashion(args.n, args.fashion)[0], joint._symmetrized, {}
 
     def megabytes(function, *operands, **static):
         plan = function.lower(*operands, **static).compile().memory_analysis()
@@ -68,7 +69,7 @@ def memory(args):
         planned["graph"] = megabytes(symmetrized, *operands)
         return symmetrized(*operands)
 
-    _graph._symmetrized = measured
+    joint._symmetrized = measured
     print("| Devices | Edges held, MB | Building the graph, MB | Descent, MB |\n|---:|---:|---:|---:|")
     for count in (1, 2, 4):
         mesh = jax.sharding.Mesh(jax.devices("cpu")[:count], ("rows",))

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jaxops.cli import _messages, _parser
 from jaxops.cli._messages import log
@@ -67,7 +67,7 @@ def _interruptible() -> Iterator[None]:
     def stop(*_: object) -> None:
         raise _Terminated
 
-    def send_again(lost: Any) -> None:
+    def send_again(lost: "sys.UnraisableHookArgs") -> None:
         # Python drops an exception that is raised inside a garbage collector's callback, and JAX has one.
         if isinstance(lost.exc_value, KeyboardInterrupt):
             threading.Timer(0.05, signal.raise_signal, [_signal_of(lost.exc_value)]).start()

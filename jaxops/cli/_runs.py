@@ -4,9 +4,10 @@ import dataclasses
 import math
 import shlex
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxops.cli._messages import log
 from jaxops.cli._read import Text, arrays
@@ -31,8 +32,8 @@ class Context:
     labels: Text | None
     scale: np.ndarray | None
 
-    def attachments(self) -> dict[str, Any]:
-        arrays: dict[str, Any] = {"features": self.features or None, "scale": self.scale}
+    def attachments(self) -> dict[str, ArrayLike]:
+        arrays: dict[str, ArrayLike | None] = {"features": self.features or None, "scale": self.scale}
         for key, text in (("ids", self.ids), ("labels", self.labels)):
             if text is not None:
                 arrays |= {key: text.cells, f"{key}_name": text.name}

@@ -10,8 +10,8 @@ import importlib.util
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +19,12 @@ from jaxops.cli import _outputs, _parser, _read, _runs
 from jaxops.cli._messages import count, log, quote
 from jaxops.cli._outputs import Map
 from jaxops.cli._read import Table, Text
+from jaxops.cli._read.table import Matrix
 from jaxops.cli._runs import Context
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from jaxops.tsne import Result
 
 _STARTS = (None, "auto", "pca", "random")
@@ -107,7 +110,7 @@ def _place(args: Namespace) -> Map:
     return Map(points, table.ids, table.labels, Map(np.asarray(saved.embedding), labels=context.labels))
 
 
-def _descend(start: Any, args: Namespace, context: Context) -> Map:
+def _descend(start: Callable[..., "Result"], args: Namespace, context: Context) -> Map:
     result = _runs.descend(start, args.save, args.save_every, context)
     log.info(f"KL divergence {result.kl_divergence:.3f} after {count(result.iteration, 'iteration')}")
     return Map(np.asarray(result.embedding), context.ids, context.labels)
@@ -140,7 +143,7 @@ def _load(path: str, args: Namespace) -> tuple["Result", Context]:
     return saved, Context.of(saved)
 
 
-def _mesh(args: Namespace) -> Any:
+def _mesh(args: Namespace) -> "Mesh | None":
     import jax
 
     if args.devices is None:
@@ -170,7 +173,7 @@ def _scale(table: Table, metric: str | None) -> np.ndarray:
     return np.stack([table.x.mean(0, np.float64), np.where(varies, table.x.std(0, np.float64), 1)])
 
 
-def _scaled(x: Any, scale: np.ndarray | None) -> Any:
+def _scaled(x: Matrix, scale: np.ndarray | None) -> Matrix:
     return x if scale is None else (x - scale[0]) / scale[1]
 
 

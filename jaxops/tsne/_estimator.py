@@ -2,25 +2,29 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 try:
     from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
     from sklearn.neighbors import NearestNeighbors
-    from sklearn.utils import check_random_state
+    from sklearn.utils import Tags, check_random_state
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError("tsne.TSNE needs scikit-learn; install jaxops with its 'sklearn' extra") from error
 
-from jaxops.tsne import _checks as checks
-from jaxops.tsne import _descent, _placement
-from jaxops.tsne._descent import Schedule
-from jaxops.tsne._embed import embed, pca_start
-from jaxops.tsne._neighbors import Neighbors
-from jaxops.tsne._result import Result
-from jaxops.tsne._space import METRICS, Space
+from jaxops.tsne import _descent, _start
+from jaxops.tsne._descent import placement
+from jaxops.tsne._embed import through_stages
+from jaxops.tsne._input import checks, options, source
+from jaxops.tsne._input.graph import Neighbors
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.source import Features
+from jaxops.tsne._input.space import METRICS, Space
+from jaxops.tsne._result import Callback, Result
+from jaxops.tsne._shards import Shards
+from jaxops.tsne._types import Dense, DenseLike, Table, TableLike
 
 _SYNONYMS = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
 _CHECK_EVERY = 50
@@ -62,11 +66,11 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         max_iter: int | None = None,
         n_iter_without_progress: int = 300,
         min_grad_norm: float = 1e-7,
-        metric: Any = "euclidean",
-        metric_params: dict[str, Any] | None = None,
-        init: Any = "pca",
+        metric: str | Callable[..., float] = "euclidean",
+        metric_params: dict[str, object] | None = None,
+        init: str | DenseLike = "pca",
         verbose: int = 0,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         method: str = "auto",
         angle: float = 0.5,
         n_jobs: int | None = None,
@@ -87,39 +91,41 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.angle = angle
         self.n_jobs = n_jobs
 
-    def fit(self, X: Any, y: Any = None) -> "TSNE":
+    def fit(self, X: TableLike, y: object = None) -> "TSNE":
         """Embed `X`; `y` is ignored."""
-        x = validate_data(self, X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_min_samples=2)
+        x = self._validated(X, ensure_min_samples=2)
         n, n_components = x.shape[0], checks.count("TSNE", "n_components", self.n_components, 1)
         # scikit-learn's kernel is (1 + d² / v) ** -((v + 1) / 2), which is ours on a map of another scale.
         freedom = max(n_components - 1, 1)
         self._scale = math.sqrt(2 * freedom / (freedom + 1))
         metric = _SYNONYMS.get(self.metric, self.metric) if isinstance(self.metric, str) else self.metric
-        init = self.init if isinstance(self.init, str) else np.asarray(self.init) / self._scale
-        options: dict[str, Any] = {"n_neighbors": n - 1} if self.method == "exact" else {}
+        is_foreign = metric != "precomputed" and (metric not in METRICS or bool(self.metric_params))
+        init = self.init if isinstance(self.init, str) else np.asarray(checks.unwrapped(self.init)) / self._scale
         checks.number("TSNE", "perplexity", self.perplexity, above=0)
-        seed, self._search = int(check_random_state(self.random_state).randint(2**31 - 1)), None
-        if metric != "precomputed" and (metric not in METRICS or self.metric_params):
-            self._search = NearestNeighbors(metric=metric, metric_params=self.metric_params, n_jobs=self.n_jobs).fit(x)
-            k = options.pop("n_neighbors", min(math.ceil(3 * self.perplexity), n - 1))
-            if isinstance(init, str) and init == "pca":
-                init = pca_start(*Space.fit("TSNE", x, "euclidean"), n_components, seed)
-            x, metric = Neighbors(*self._search.kneighbors(n_neighbors=k)[::-1]), "precomputed"
-        self.result_ = embed(
-            x,
-            n_components,
-            self.perplexity,
-            seed,
-            metric=metric,
+        perplexities = options.perplexities("embed", self.perplexity)
+        watch = options.Watch(self._convergence_check(), _CHECK_EVERY, progress=False)
+        plan = options.plan(
+            "embed",
+            n,
+            # Under scikit-learn's metrics the table gives a start only on request.
+            has_features=isinstance(init, str) and init == "pca" if is_foreign else metric != "precomputed",
+            n_components=n_components,
             init=init,
-            schedule=self._schedule(),
+            seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
+            phases=self._schedule(),
             method=self.method,
             dof=(freedom + 1) / 2,
             angle=self.angle,
-            callback=self._convergence_check(),
-            callback_every=_CHECK_EVERY,
-            **options,
         )
+        k, self._search = n - 1 if self.method == "exact" else None, None
+        if is_foreign:
+            self._search = NearestNeighbors(metric=metric, metric_params=self.metric_params, n_jobs=self.n_jobs).fit(x)
+            if isinstance(plan.init, str) and plan.init == "pca":
+                plan = plan._replace(init=_start.first_map(plan, Features(*Space.fit("TSNE", x, "euclidean"))))
+            near = self._search.kneighbors(n_neighbors=k or min(math.ceil(3 * perplexities[0]), n - 1))
+            x, metric, k = source.converted("embed", Neighbors(*near[::-1])), "precomputed", None
+        rows = source.for_affinities("embed", x, perplexities, metric=str(metric), n_neighbors=k)
+        self.result_ = through_stages(rows, "auto", plan, watch, Shards())
         self.embedding_ = self._rescaled(self.result_.embedding)
         self.kl_divergence_, self.n_iter_ = self.result_.kl_divergence, self.result_.iteration
         auto = _descent.auto_learning_rate(n, self.early_exaggeration)
@@ -127,19 +133,23 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._n_features_out = n_components
         return self
 
-    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+    def fit_transform(self, X: TableLike, y: object = None) -> np.ndarray:
         """Embed `X` and return `embedding_`; `y` is ignored."""
         return self.fit(X).embedding_
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: TableLike) -> np.ndarray:
         """Place new rows in the fitted map, which does not move."""
         check_is_fitted(self)
-        x = validate_data(self, X, accept_sparse="csr", dtype=[np.float64, np.float32], reset=False)
+        x = self._validated(X, reset=False)
         if self._search is not None:
-            x = Neighbors(*self._search.kneighbors(x, min(3 * int(_placement.PERPLEXITY), len(self.embedding_)))[::-1])
+            x = Neighbors(*self._search.kneighbors(x, min(3 * int(placement.PERPLEXITY), len(self.embedding_)))[::-1])
         return self._rescaled(self.result_.transform(x))
 
-    def _rescaled(self, y: Any) -> np.ndarray:
+    def _validated(self, X: TableLike, **rules: object) -> Table:
+        """scikit-learn's own check, since its users expect its errors and its record of the columns' names."""
+        return validate_data(self, checks.unwrapped(X), accept_sparse="csr", dtype=[np.float64, np.float32], **rules)
+
+    def _rescaled(self, y: Dense) -> np.ndarray:
         return np.asarray(y) * np.float32(self._scale)
 
     def _schedule(self) -> Schedule:
@@ -152,7 +162,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         early = min(schedule.early_iterations, total // 2)
         return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
 
-    def _convergence_check(self) -> Any:
+    def _convergence_check(self) -> Callback:
         """A callback that ends the main phase once the gradient is small or the divergence has stopped falling."""
         patience = checks.count("TSNE", "n_iter_without_progress", self.n_iter_without_progress, -1)
         min_norm = checks.number("TSNE", "min_grad_norm", self.min_grad_norm)
@@ -169,7 +179,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
         return has_converged
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"

@@ -8,20 +8,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._core.dtypes import FLOAT, widen
-from jaxops._core.validate import ArrayLike
+from jaxops._core.autodiff import widen
 from jaxops._numerics.chunking import Chunks
 from jaxops._numerics.rows import add_at, take
 from jaxops.forward import kl
-from jaxops.tsne import _checks as checks
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import Schedule, State
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._descent import State
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._input import options, table
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.schedule import checked as checked_schedule
 from jaxops.tsne._shards import Shards
+from jaxops.tsne._types import Dense, DenseLike
 
 
-def kl_divergence(p: Affinities, y: ArrayLike, *, method: str = "auto", dof: float = 1.0, angle: float = 0.5) -> Array:
+def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: float = 1.0, angle: float = 0.5) -> Array:
     """Return KL(P || Q) of the map `y`, of shape (n, dimensions), without an n x n array.
 
     An explicit `custom_vjp` gives the gradients of `y` and of the values of `p`, so only reverse mode applies. Half
@@ -33,13 +35,12 @@ def kl_divergence(p: Affinities, y: ArrayLike, *, method: str = "auto", dof: flo
         >>> jax.grad(kl_divergence, argnums=1)(p, jnp.arange(8.0).reshape(4, 2)).shape
         (4, 2)
     """
-    y = _checked_map("kl_divergence", p, y)
-    return _loss(p, y, Repulsion.choose("kl_divergence", method, y.shape, dof, angle))
+    return _loss(p, *_checked("kl_divergence", p, y, method, dof, angle))
 
 
 def optimize(
     p: Affinities,
-    y: ArrayLike,
+    y: DenseLike,
     schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
     *,
     method: str = "auto",
@@ -57,16 +58,16 @@ def optimize(
         >>> jax.vmap(lambda y: optimize(p, y))(starts).shape
         (3, 4, 2)
     """
-    y, schedule = _checked_map("optimize", p, y), _descent.checked("optimize", schedule)
-    return _optimize(p, y, _descent.as_operand(schedule), Repulsion.choose("optimize", method, y.shape, dof, angle))
+    start, repulsion = _checked("optimize", p, y, method, dof, angle)
+    return _optimize(p, start, _descent.as_operand(checked_schedule("optimize", schedule)), repulsion)
 
 
-def _checked_map(op: str, p: Any, y: Any) -> Any:
+def _checked(op: str, p: Affinities, y: DenseLike, method: str, dof: float, angle: float) -> tuple[Dense, Repulsion]:
     if not isinstance(p, Affinities):
         raise TypeError(f"{op}: p must come from affinities or Affinities.from_matrix, got {type(p).__name__}")
-    y = checks.table(op, "y", validate.as_array(op, "y", y, FLOAT))
+    y = table.coordinates(op, "y", y, validate.FLOAT)
     validate.check_shape(op, "y", y, (p.shape[0], y.shape[1]), "a row for each point of p")
-    return y
+    return y, Repulsion.choose(options.forces(op, method, y.shape, dof, angle), y.shape)
 
 
 @partial(jax.jit, static_argnums=2)

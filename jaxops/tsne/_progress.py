@@ -1,9 +1,13 @@
 """A progress bar for each stage of a run."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from jaxops.tsne._search import Report, silent
+Report = Callable[[float], None]
+
+
+def silent(done: float) -> None:
+    """Report progress to nobody."""
 
 
 @contextlib.contextmanager

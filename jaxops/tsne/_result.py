@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxops.tsne import _checks as checks
-from jaxops.tsne import _descent, _neighbors, _placement, _progress, _search, _storage
+from jaxops.tsne import _neighbors, _progress, _storage
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import Schedule
-from jaxops.tsne._run import Run
-from jaxops.tsne._shards import Shards, local, map_rows
+from jaxops.tsne._descent import placement
+from jaxops.tsne._descent.run import Run
+from jaxops.tsne._input import options, source
+from jaxops.tsne._input.graph import GraphLike
+from jaxops.tsne._input.options import Watch
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.schedule import checked as checked_schedule
+from jaxops.tsne._types import DenseLike, TableLike
 
 Callback = Callable[["Result"], bool | None]
 
@@ -62,7 +64,7 @@ class Result:
         """The arrays that were saved along with the run."""
         return dict(self._attachments)
 
-    def transform(self, x: Any, *, perplexity: float = _placement.PERPLEXITY) -> Array:
+    def transform(self, x: TableLike | GraphLike, *, perplexity: float = placement.PERPLEXITY) -> Array:
         """Place new rows in the map. The fitted points do not move, and no new row affects another.
 
         Args:
@@ -70,36 +72,10 @@ class Result:
                 If the map was fitted on distances or affinities, a matrix here holds distances to the fitted rows.
             perplexity: The effective number of fitted neighbours that place each row.
         """
-        op, run = "transform", self._run
-        checks.eager(op, x)
-        n, perplexity = len(run.state.y), checks.number(op, "perplexity", perplexity, within=(1, np.inf))
-        k, perplexity = min(int(np.ceil(3 * perplexity)), n), min(perplexity, max(n / 3, 1))
+        run = self._run
         with run.shards.active():
-            y, power = local(self.embedding), 2
-            if _neighbors.is_graph(x) or run.space is None:
-                spreads, indices = _neighbors.to_fitted(op, x, n, k)
-                rows = len(spreads)
-            else:
-                x = checks.table(op, "x", x, min_rows=1)
-                rows, power = x.shape[0], run.space.power
-                spreads, indices = _search.exact(run.points, run.space.points(op, x), run.space, k, Shards())
-            # Points placed without exaggeration drift to the rims of their clusters, where the repulsion is least.
-            exaggeration = 1.5 * (
-                run.schedule.late_exaggeration if run.schedule.late_iterations else run.schedule.exaggeration
-            )
-            return map_rows(
-                Shards(),
-                _placement.place,
-                (y, jax.jit(_placement.field_for)(y), spreads, indices),
-                rows=rows,
-                block=_placement.BLOCK,
-                row_work=2**16,
-                power=power,
-                perplexity=perplexity,
-                dof=run.repulsion.dof,
-                angle=run.repulsion.angle,
-                exaggeration=exaggeration,
-            )[:rows]
+            new = source.for_placement("transform", x, perplexity, run.space, len(run.state.y))
+            return placement.positions(run, new, _neighbors.among_fitted(new, run.points))
 
     def resume(
         self,
@@ -113,14 +89,16 @@ class Result:
 
         A new `schedule`, such as a longer one, takes over from the current iteration. The rest is as for `embed`.
         """
-        check_callback("resume", callback, callback_every)
-        run = self._run
+        watch, run = options.watch("resume", callback, callback_every, progress), self._run
         if schedule is not None:
-            run = dataclasses.replace(run, schedule=_descent.checked("resume", schedule))
-        total = run.schedule.total
+            run = dataclasses.replace(run, schedule=checked_schedule("resume", schedule))
+        return self._at(run)._finished(watch)
+
+    def _finished(self, watch: Watch) -> "Result":
+        run, total, (callback, every, progress) = self._run, self.schedule.total, watch
         with run.shards.active(), _progress.bar("descent", progress) as report:
             while (done := run.iteration) < total:
-                due = total if callback is None else min(done - done % callback_every + callback_every, total)
+                due = total if callback is None else min(done - done % every + every, total)
                 run = run.advanced(stop := min(done + run.burst, due))
                 if not run.is_finite():
                     raise FloatingPointError(
@@ -132,12 +110,13 @@ class Result:
                     break
             return self._at(run, run.divergence())
 
-    def save(self, path: _storage.Path, *, attachments: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: _storage.Path, *, attachments: Mapping[str, DenseLike] | None = None) -> None:
         """Write all that `transform` and `resume` need to `path`, atomically. On several hosts, all must call it.
 
         `attachments` are named arrays of numbers or text to keep with the run, such as labels.
         """
-        _storage.save(path, self._run, self.kl_divergence, self._attachments | dict(attachments or {}))
+        arrays = options.attachments("save", {**self._attachments, **dict(attachments or {})})
+        _storage.save(path, self._run, self.kl_divergence, arrays)
 
     def _at(self, run: Run, kl_divergence: float | None = None) -> "Result":
         return Result(run, kl_divergence, self._attachments)
@@ -145,17 +124,11 @@ class Result:
 
 def load(path: _storage.Path, *, mesh: Mesh | None = None) -> Result:
     """Read what `Result.save` wrote, onto one device or a mesh. A damaged or newer file raises ValueError."""
-    shards = Shards.over(mesh)
+    shards = options.shards(mesh)
     with shards.active():
         return Result(*_storage.load(path, shards))
 
 
-def check_callback(op: str, callback: Any, callback_every: Any) -> None:
-    checks.count(op, "callback_every", callback_every, 1)
-    if callback is not None and not callable(callback):
-        raise TypeError(f"{op}: callback must be callable, got {callback!r:.60}")
-
-
-def _stops(answer: Any) -> bool:
+def _stops(answer: object) -> bool:
     """Only True stops a run, so that a callback may end in a call that returns something else."""
     return getattr(answer, "dtype", type(answer)) == bool and bool(answer)  # noqa: E721 (dtypes compare by ==)

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.rows import ceil_div, iota, pad_rows
+from jaxops.tsne._progress import Report, silent
+from jaxops.tsne._types import Dense
 
 # Roughly how many edges or pairs one compiled call handles before the host has its turn.
 STEP_WORK = ByBackend(cpu=2**26, accelerator=2**32)
@@ -24,6 +26,11 @@ STEP_WORK = ByBackend(cpu=2**26, accelerator=2**32)
 _HOST_THREADS = ByBackend(cpu=True, accelerator=False)
 AXIS = "rows"
 SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()
+
+# A pytree of arrays, and a function of such.
+Tree = TypeVar("Tree")
+Function = TypeVar("Function", bound=Callable[..., object])
+Specs = PartitionSpec | tuple[PartitionSpec, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,13 +42,7 @@ class Shards:
     @classmethod
     def over(cls, mesh: Mesh | None) -> "Shards":
         """All the devices of `mesh`, whatever its axes."""
-        if mesh is None:
-            return cls()
-        if not isinstance(mesh, Mesh):
-            raise TypeError(f"tsne: mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
-        if len({device.process_index for device in mesh.devices.flat}) not in (1, jax.process_count()):
-            raise ValueError("tsne: mesh must hold devices of one process or of all of them")
-        return cls(Mesh(mesh.devices.ravel(), (AXIS,)))
+        return cls() if mesh is None else cls(Mesh(mesh.devices.ravel(), (AXIS,)))
 
     @property
     def count(self) -> int:
@@ -53,18 +54,18 @@ class Shards:
 
     # Inside a stage.
 
-    def map(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    def map(self, function: Function, in_specs: Specs, out_specs: Specs) -> Function:
         if self.mesh is None:
             return function
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
-    def index(self) -> Any:
+    def index(self) -> int | Array:
         return 0 if self.mesh is None else lax.axis_index(AXIS)
 
-    def sum(self, x: Any) -> Any:
+    def sum(self, x: Tree) -> Tree:
         return x if self.mesh is None else lax.psum(x, AXIS)
 
-    def from_next(self, x: Any) -> Any:
+    def from_next(self, x: Tree) -> Tree:
         return lax.ppermute(x, AXIS, [((i + 1) % self.count, i) for i in range(self.count)])
 
     def share(self, x: Array) -> tuple[Array, Array]:
@@ -89,20 +90,24 @@ class Shards:
         with jax.set_mesh(None), jax.default_device(device):
             yield
 
-    def agree(self, tree: Any) -> Any:
+    def agree(self, tree: Tree) -> Tree:
         """The first process's values. GPU sums are not repeatable, so processes must not each trust their own."""
         return multihost_utils.broadcast_one_to_all(tree) if self.spans_processes else tree
 
     def any(self, flag: bool) -> bool:
         return bool(multihost_utils.process_allgather(np.bool_(flag)).any()) if self.spans_processes else flag
 
-    def put(self, tree: Any, spec: PartitionSpec = WHOLE) -> Any:
+    @overload
+    def put(self, tree: Dense, spec: PartitionSpec = WHOLE) -> Array: ...
+    @overload
+    def put(self, tree: Tree, spec: PartitionSpec = WHOLE) -> Tree: ...
+    def put(self, tree: object, spec: PartitionSpec = WHOLE) -> object:
         """Place arrays that every process holds alike."""
         if self.mesh is None:
             return jax.tree.map(jnp.asarray, tree)
         sharding = NamedSharding(self.mesh, spec)
 
-        def place(x: Any) -> Array:
+        def place(x: Dense) -> Array:
             if isinstance(x, Array) and (x.sharding == sharding or not self.spans_processes):
                 return jax.device_put(x, sharding)
             host = to_host(x)
@@ -116,7 +121,7 @@ def local(x: Array) -> Array:
     return x.addressable_data(0) if isinstance(x, Array) else x
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: Dense) -> np.ndarray:
     """All of an array. If it is split between processes, each of them must call this."""
     if isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         return multihost_utils.process_allgather(x, tiled=True)
@@ -125,16 +130,16 @@ def to_host(x: Any) -> np.ndarray:
 
 def map_rows(
     shards: Shards,
-    kernel: Callable[..., Any],
-    operands: Any,
+    kernel: Callable[..., Tree],
+    operands: object,
     *,
     rows: int,
     block: int,
     row_work: int,
     unit: int | None = None,
-    report: Callable[[float], None] = lambda done: None,
-    **options: Any,
-) -> Any:
+    report: Report = silent,
+    **options: Hashable,
+) -> Tree:
     """Run `kernel(start, operands, block=block, **options)` over `rows` rows, `block` at a time, split between devices.
 
     The rows go in slabs of one compiled call each, so that the host can show progress and answer Ctrl-C. The results
@@ -151,7 +156,7 @@ def map_rows(
     operands, stride = shards.put(operands), np.int32(slabs * blocks * block)
     compiled = _slab.lower(np.int32(0), stride, operands, **static).compile()
 
-    def run(slab: int) -> Any:
+    def run(slab: int) -> Tree:
         return jax.block_until_ready(compiled(np.int32(slab * blocks * block), stride, operands))
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if _HOST_THREADS.now() and shards.mesh is None else 1)
@@ -167,9 +172,17 @@ def map_rows(
 
 @functools.partial(jax.jit, static_argnames=("shards", "kernel", "blocks", "block", "options"))
 def _slab(
-    start: Array, stride: Array, operands: Any, *, shards: Shards, kernel: Any, blocks: int, block: int, options: Any
-) -> Any:
-    def run(start: Array, stride: Array, operands: Any) -> Any:
+    start: Array,
+    stride: Array,
+    operands: object,
+    *,
+    shards: Shards,
+    kernel: Callable[..., Tree],
+    blocks: int,
+    block: int,
+    options: tuple[tuple[str, Hashable], ...],
+) -> Tree:
+    def run(start: Array, stride: Array, operands: object) -> Tree:
         firsts = shards.index() * stride + start + block * iota(blocks)
         results = lax.map(lambda first: kernel(first, operands, block=block, **dict(options)), firsts)
         return jax.tree.map(lambda x: x.reshape(blocks * block, *x.shape[2:]), results)
@@ -178,5 +191,5 @@ def _slab(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _concatenate(parts: list[Any], shards: Shards) -> Any:
+def _concatenate(parts: list[Tree], shards: Shards) -> Tree:
     return shards.map(lambda parts: jax.tree.map(lambda *x: jnp.concatenate(x), *parts), SPLIT, SPLIT)(parts)

@@ -14,23 +14,25 @@ import numpy as np
 
 from jaxops._files import write_atomically
 from jaxops._numerics.chunking import Chunks
-from jaxops.tsne import _checks as checks
-from jaxops.tsne import _descent, _graph
-from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import Schedule, State
-from jaxops.tsne._repulsion import Repulsion
-from jaxops.tsne._run import Run
+from jaxops.tsne import _affinities
+from jaxops.tsne._descent import State
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._descent.run import Run
+from jaxops.tsne._input import checks, options, schedule
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.space import METRICS, Space
 from jaxops.tsne._shards import Shards, to_host
-from jaxops.tsne._space import METRICS, Space
+from jaxops.tsne._types import Table, is_sparse
 
 FORMAT = "jaxops.tsne"
 VERSION = 1
 _ATTACHMENT = "attachment."
 
 Path = str | os.PathLike[str]
+Json = dict[str, Any]
 
 
-def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, Any]) -> None:
+def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, np.ndarray]) -> None:
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -43,18 +45,11 @@ def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, A
     if (space := run.space) is not None:
         header["space"] = {"metric": space.metric, "exponent": int(space.exponent), "sparse": space.sparse}
         arrays |= {"center": space.center} | ({} if space.axes is None else {"axes": space.axes})
-        if checks.is_sparse(run.points):
+        if is_sparse(run.points):
             arrays |= {f"points.{name}": getattr(run.points, name) for name in ("data", "indices", "indptr")}
         else:
             arrays["points"] = run.points
-    for name, value in attachments.items():
-        if not (isinstance(name, str) and name.isidentifier()):
-            raise ValueError(f"save: an attachment's name must be an identifier, got {name!r}")
-        array = arrays[_ATTACHMENT + name] = np.asarray(value)
-        if array.dtype.kind not in "biufcSUmM":
-            raise TypeError(
-                f"save: attachment {name!r} must hold NumPy numbers, dates or text, got dtype {array.dtype}"
-            )
+    arrays |= {_ATTACHMENT + name: array for name, array in attachments.items()}
     contents: dict[str, Any] = {name: to_host(x) for name, x in arrays.items()} | {"header": json.dumps(header)}
     try:
         if not run.shards.spans_processes or jax.process_index() == 0:
@@ -103,7 +98,7 @@ _DAMAGE = (
 )
 
 
-def _restored(header: dict[str, Any], arrays: dict[str, np.ndarray], shards: Shards) -> Run:
+def _restored(header: Json, arrays: dict[str, np.ndarray], shards: Shards) -> Run:
     graph, state = (
         Chunks._make(arrays[name] for name in Chunks._fields),
         State._make(arrays[name] for name in State._fields),
@@ -120,17 +115,17 @@ def _restored(header: dict[str, Any], arrays: dict[str, np.ndarray], shards: Sha
         raise ValueError("its arrays do not fit together")
     space, points = (None, None) if header["space"] is None else _features(header["space"], arrays, n)
     return Run(
-        Affinities(_graph.split(graph, shards), shards.put(order)),
+        _affinities.placed(graph, order, shards),
         shards.put(state),
-        _descent.checked("load", Schedule(**header["schedule"])),
-        Repulsion.choose("load", shape=arrays["y"].shape, **header["repulsion"]),
+        schedule.checked("load", Schedule(**header["schedule"])),
+        Repulsion.choose(options.forces("load", shape=state.y.shape, **header["repulsion"]), state.y.shape),
         space,
         points,
         shards,
     )
 
 
-def _features(settings: dict[str, Any], arrays: dict[str, np.ndarray], n: int) -> tuple[Space, Any]:
+def _features(settings: Json, arrays: dict[str, np.ndarray], n: int) -> tuple[Space, Table]:
     checks.choice("load", "metric", settings["metric"], METRICS)
     space = Space(center=arrays["center"], axes=jnp.asarray(arrays["axes"]) if "axes" in arrays else None, **settings)
     shape = n, len(space.center) if space.axes is None else space.axes.shape[1]

@@ -8,6 +8,8 @@ from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
 from scipy.special import entr, softmax
 
+from jaxops import tsne
+
 LABELS = np.repeat(np.arange(3), 40)
 TUNINGS = ["cpu", "accelerator"]
 
@@ -18,6 +20,11 @@ def blobs(seed=0):
 
 
 BLOBS = blobs().astype(np.float32)
+NEW = blobs(1).astype(np.float32)
+
+
+def embed(x=BLOBS, **options):
+    return tsne.embed(x, **{"perplexity": 10} | options)
 
 
 def clumps(n, dimensions, scale, seed=0):
@@ -38,6 +45,10 @@ def assert_intact(y, labels=LABELS):
     y = np.asarray(y)
     assert np.isfinite(y).all()
     np.testing.assert_array_equal(labels[distances(y).argmin(1)], labels)
+
+
+def assert_placed(result, placed):
+    np.testing.assert_array_equal(LABELS[cdist(placed, result.embedding).argmin(1)], LABELS)
 
 
 def conditional(d, perplexity):

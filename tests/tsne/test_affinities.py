@@ -5,7 +5,7 @@ import scipy.sparse
 from scipy.special import entr
 
 from jaxops import tsne
-from jaxops.tsne import _calibration
+from jaxops.tsne._affinities import calibration
 from tests.tsne.support import BLOBS, distances, joint
 
 D = distances(BLOBS)
@@ -14,7 +14,7 @@ NEAR_D = np.take_along_axis(D, NEAR, 1)
 SQUARE = np.where(np.inf > D, D, 0)
 WANT = joint(D, 10, 30)
 
-conditional = jax.jit(_calibration.conditional, static_argnums=(1, 2))
+conditional = jax.jit(calibration.conditional, static_argnums=(1, 2))
 
 
 def dense(*args, **options):

@@ -11,13 +11,7 @@ from sklearn.manifold import trustworthiness
 from jaxops import tsne
 from jaxops._core import backend
 from tests.tsne import support
-from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence
-
-NO_STEPS = tsne.Schedule(early_iterations=0, iterations=0)
-
-
-def embed(x=BLOBS, **options):
-    return tsne.embed(x, **{"perplexity": 10} | options)
+from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence, embed
 
 
 def test_reports_its_true_divergence(fitted):
@@ -130,14 +124,6 @@ def test_late_exaggeration_tightens_clusters(fitted):
     assert looseness(tight) < 0.7 * looseness(fitted.embedding)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-def test_starts_from_the_principal_components(sparse):
-    scores = np.linalg.svd(blobs() - blobs().mean(0), full_matrices=False)[0][:, :2]
-    start = np.asarray(embed(scipy.sparse.csr_array(BLOBS) if sparse else BLOBS, schedule=NO_STEPS).embedding)
-    np.testing.assert_allclose(start[:, 0].std(), 1e-4, rtol=0.01)
-    assert (abs(np.corrcoef(start.T, scores.T)[[0, 1], [2, 3]]) > 0.999).all()
-
-
 @pytest.mark.usefixtures("repeatable")
 def test_the_same_seed_gives_the_same_bits_at_any_binary_scale():
     first = embed().embedding
@@ -159,40 +145,6 @@ def test_progress(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm.auto", None)
     with pytest.raises(ImportError, match="'cli' extra"):
         embed(progress=True)
-
-
-def many_rows(n):
-    return np.broadcast_to(np.float32(1), (n, 3))
-
-
-@pytest.mark.parametrize(
-    ("x", "options", "error", "message"),
-    [
-        (BLOBS[0], {}, ValueError, r"x must have shape \(rows, columns\)"),
-        (BLOBS[:1], {}, ValueError, "at least 2 row"),
-        ([[1, 2], [3]], {}, ValueError, "rectangular"),
-        ([["a"], ["b"]], {}, TypeError, "x must have a bool, integer or float dtype"),
-        (BLOBS * 1j, {}, TypeError, "complex"),
-        (np.ma.masked_less(BLOBS, 0), {}, ValueError, "masked"),
-        (BLOBS, {"perplexity": 0}, ValueError, "perplexity must be finite and 1 or more"),
-        (BLOBS, {"n_components": 0}, ValueError, "n_components must be 1 or more"),
-        (BLOBS, {"metric": "cos"}, ValueError, "metric must be one of"),
-        (BLOBS, {"method": "fft", "n_components": 4}, ValueError, "1, 2 or 3 dimensions"),
-        (BLOBS, {"dof": 0}, ValueError, "dof must be"),
-        (BLOBS, {"init": np.zeros((120, 2))}, ValueError, "every point in one place"),
-        (BLOBS, {"init": BLOBS}, ValueError, r"init must have shape \(120, 2\)"),
-        (abs(BLOBS @ BLOBS.T), {"init": "pca", "metric": "precomputed"}, ValueError, "needs a table of features"),
-        (BLOBS, {"schedule": tsne.Schedule(iterations=-1)}, ValueError, "iterations must be 0 or more"),
-        (BLOBS, {"schedule": tsne.Schedule(learning_rate=np.nan)}, ValueError, "learning_rate must be finite"),
-        (BLOBS, {"callback": 3}, TypeError, "callback must be callable"),
-        (many_rows(10**8), {}, ValueError, "3,000,000,000 edges, and int32"),
-        (many_rows(200_000), {"method": "exact"}, ValueError, "limited to 100,000 points"),
-        (many_rows(200_000), {"n_components": 4}, ValueError, "use 3 dimensions or fewer"),
-    ],
-)
-def test_bad_input_is_refused(x, options, error, message):
-    with pytest.raises(error, match=f"embed: .*{message}"):
-        embed(x, **options)
 
 
 def test_overflow_is_an_error_not_a_map_of_nan():

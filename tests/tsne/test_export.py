@@ -11,9 +11,12 @@ import jaxops
 from jaxops import tsne
 from jaxops._core import backend
 from jaxops._numerics import chunking
-from jaxops.tsne import _descent, _embed, _graph, _neighbors, _pca, _placement, _shards
-from jaxops.tsne._repulsion import Repulsion
-from jaxops.tsne._search import cells, nearest, sparse
+from jaxops.tsne import _descent, _shards, _start
+from jaxops.tsne._affinities import joint
+from jaxops.tsne._descent import placement
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._input import pca
+from jaxops.tsne._neighbors import cells, given, nearest, sparse
 from jaxops.tsne._shards import Shards
 
 N, K, ONE = 50_000, 30, Shards()
@@ -55,9 +58,9 @@ def descent(method, dimensions):
     return _descent.divergence(chunks(), state.y, state.z, dof=1.0, shards=ONE)
 
 
-def placement():
-    operands = floats(N, 2), _placement.field_for(floats(N, 2)), floats(256, 15), ints(256, 15)
-    return slab(_placement.place, operands, power=1, perplexity=5.0, dof=1.0, angle=0.5, exaggeration=1.5)
+def new_points():
+    operands = floats(N, 2), placement.field_for(floats(N, 2)), floats(256, 15), ints(256, 15)
+    return slab(placement.place, operands, power=1, perplexity=5.0, dof=1.0, angle=0.5, exaggeration=1.5)
 
 
 def loss_gradient():
@@ -78,16 +81,16 @@ def barnes_ops():
 
 STAGES = {
     "barnes ops": barnes_ops,
-    "pca": lambda: _embed._scaled(_pca.project(floats(N, 20), _pca.axes(floats(N, 20), 2)), floats(N, 2)),
-    "sparse pca": lambda: _pca._axes(chunks(), floats(64, 12), N, 2, True),
+    "pca": lambda: _start._scaled(pca.project(floats(N, 20), pca.axes(floats(N, 20), 2)), floats(N, 2)),
+    "sparse pca": lambda: pca._axes(chunks(), floats(64, 12), N, 2, True),
     "exact search": lambda: slab(nearest.among_all, (floats(N, 20), None), k=K, manhattan=False),
     "approximate search": approximate_search,
     "sparse search": sparse_search,
-    "precomputed": lambda: _neighbors._smallest_in_rows(floats(999, 999), K, False),
-    "graph": lambda: _graph.build(floats(N, K), ints(N, K), N, 1, (10.0,), ONE),
+    "precomputed": lambda: given._smallest_in_rows(floats(999, 999), K, False),
+    "graph": lambda: joint.build(floats(N, K), ints(N, K), N, 1, (10.0,), ONE),
     "grid and tree descent": partial(descent, "fft", 2),
     "exact descent": partial(descent, "exact", 4),
-    "placement": placement,
+    "placement": new_points,
     "loss gradient": loss_gradient,
 }
 

@@ -4,7 +4,7 @@ import scipy.sparse
 
 from jaxops import tsne
 from jaxops._core import backend
-from jaxops.tsne import _search
+from jaxops.tsne._neighbors import cells, search
 from tests.tsne.support import BLOBS, TUNINGS, clumps, distances
 
 METRICS = ["euclidean", "cosine", "correlation", "manhattan"]
@@ -64,20 +64,20 @@ LARGE = {
 
 @pytest.mark.parametrize("kind", LARGE)
 def test_approximate_search_reaches_its_recall(kind, monkeypatch):
-    monkeypatch.delattr(_search, "exact")
+    monkeypatch.delattr(search, "exact")
     assert recall(LARGE[kind], tsne.nearest_neighbors(LARGE[kind], 10, search="approximate")) > 0.99
 
 
 @pytest.mark.parametrize("tuning", TUNINGS[1:])
 def test_accelerator_formulation_of_the_approximate_search(tuning, monkeypatch):
-    monkeypatch.delattr(_search, "exact")
+    monkeypatch.delattr(search, "exact")
     with backend.forced(tuning):
         assert recall(LARGE["clustered"], tsne.nearest_neighbors(LARGE["clustered"], 10, search="approximate")) > 0.99
 
 
 def test_approximate_search_widens_when_its_estimate_was_too_low(monkeypatch):
-    sample = _search.cells.sample
-    monkeypatch.setattr(_search.cells, "sample", lambda *a, **k: sample(*a, **k)._replace(budgets=np.zeros(1)))
+    sample = cells.sample
+    monkeypatch.setattr(cells, "sample", lambda *a, **k: sample(*a, **k)._replace(budgets=np.zeros(1)))
     assert recall(LARGE["uniform"], tsne.nearest_neighbors(LARGE["uniform"], 10, search="approximate")) > 0.985
 
 

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from jaxops._core import backend
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._input import options
 from jaxops.tsne._shards import Shards
 from tests.tsne import support
 from tests.tsne.support import clumps, relative_error
@@ -61,4 +62,4 @@ def test_the_other_backends_blocks(method, tolerance):
     ("shape", "method"), [((500, 2), "exact"), ((10**5, 1), "fft"), ((10**5, 3), "barnes_hut"), ((50_000, 4), "exact")]
 )
 def test_automatic_choice(shape, method):
-    assert Repulsion.choose("embed", "auto", shape, 1.0, 0.5).method == method
+    assert Repulsion.choose(options.forces("embed", "auto", shape, 1.0, 0.5), shape).method == method

@@ -6,7 +6,7 @@ import pytest
 
 from jaxops import tsne
 from jaxops.tsne import _descent
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._shards import WHOLE, Shards
 from tests.tsne import support
 from tests.tsne.support import clumps, distances, divergence, joint, relative_error

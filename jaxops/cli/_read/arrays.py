@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxops.cli._messages import listed, log, quote
 from jaxops.cli._read import roles, source
-from jaxops.cli._read.table import Columns, Options
+from jaxops.cli._read.table import Columns, Matrix, Options
 
 _NPY, _ZIP = b"\x93NUMPY", (b"PK\x03\x04", b"PK\x05\x06")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, KeyError, RuntimeError, ValueError)
@@ -31,7 +31,7 @@ def read(data: bytes, options: Options) -> Columns:
     if taken := sorted(roles.chosen(names, False, options).not_features - set(texts)):
         block, kept = x[:, taken], np.delete(kept, taken)
         texts |= dict(
-            zip(taken, map(as_text, (block if isinstance(x, np.ndarray) else block.toarray()).T), strict=True)
+            zip(taken, map(as_text, (block if isinstance(block, np.ndarray) else block.toarray()).T), strict=True)
         )
         x = x[:, kept]
     _check_finite(x, kept)
@@ -69,7 +69,7 @@ def _load(data: bytes) -> Any:
         return np.load(io.BytesIO(data), allow_pickle=False)
 
 
-def _read_archive(data: bytes, options: Options) -> tuple[Any, dict[str, np.ndarray]]:
+def _read_archive(data: bytes, options: Options) -> tuple[Matrix, dict[str, np.ndarray]]:
     """An archive's table, and its vectors that have a value for each row."""
     archive = _load(data)
     members = archive.zip.infolist()
@@ -98,7 +98,7 @@ def _read_archive(data: bytes, options: Options) -> tuple[Any, dict[str, np.ndar
     return x, vectors
 
 
-def _load_sparse(data: bytes) -> Any:
+def _load_sparse(data: bytes) -> Matrix:
     import scipy.sparse
 
     x = scipy.sparse.load_npz(io.BytesIO(data))
@@ -107,7 +107,7 @@ def _load_sparse(data: bytes) -> Any:
     return scipy.sparse.csr_array(x)
 
 
-def _as_matrix(x: Any) -> Any:
+def _as_matrix(x: Matrix) -> Matrix:
     if x.dtype.kind not in "biuf":
         raise ValueError(f"the table must be an array of real numbers, got dtype {x.dtype}")
     if x.ndim == 0 or 0 in x.shape:
@@ -117,7 +117,7 @@ def _as_matrix(x: Any) -> Any:
     return x.reshape(x.shape[0], -1)
 
 
-def _check_finite(x: Any, columns: np.ndarray) -> None:
+def _check_finite(x: Matrix, columns: np.ndarray) -> None:
     good = np.isfinite(x if isinstance(x, np.ndarray) else x.data)
     if good.all():
         return

@@ -5,7 +5,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -167,7 +167,7 @@ def _columns(names: list[str], positions: Sequence[int], counted: bool = False) 
     return f"column{'s' * (len(positions) > 1)} {which}"
 
 
-def _judge_whole_numbers(x: Any, features: list[int], names: list[str], keep: list[int]) -> list[int]:
+def _judge_whole_numbers(x: np.ndarray, features: list[int], names: list[str], keep: list[int]) -> list[int]:
     """Return the columns that number the rows, in any order, and warn of others that may be ids or classes."""
     head = x[:1000]
     whole = np.flatnonzero((head == np.round(head)).all(0)) if x.dtype.kind == "f" else np.arange(x.shape[1])

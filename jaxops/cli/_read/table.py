@@ -2,9 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+Matrix: TypeAlias = "np.ndarray | csr_array"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +48,7 @@ class Columns:
 
     names: list[str]
     named: bool
-    numbers: Any
+    numbers: Matrix
     texts: dict[int, list[str]]
     lines: np.ndarray | None = None
 
@@ -57,7 +62,7 @@ class Text(NamedTuple):
 class Table:
     """The features `x`, with their names if the file gave any, and what identifies and labels the rows."""
 
-    x: Any
+    x: Matrix
     features: list[str]
     ids: Text | None
     labels: Text | None

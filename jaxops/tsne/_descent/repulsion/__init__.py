@@ -11,15 +11,12 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxops._core.backend import ByBackend
-from jaxops.tsne import _checks as checks
-from jaxops.tsne._repulsion import exact, grid, tree
+from jaxops.tsne._descent.repulsion import exact, grid, tree
+from jaxops.tsne._input.options import Forces
 from jaxops.tsne._shards import Shards
 
 # Up to here, summing over all pairs beats approximating.
 _EXACT_ROWS = ByBackend(cpu=2_000, accelerator=10_000)
-METHODS = ("auto", "exact", "fft", "barnes_hut")
-# An iteration sums 10**10 pairs here: most of a minute on a small CPU.
-MAX_EXACT_ROWS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +34,13 @@ class Repulsion:
     reach: float = math.inf
 
     @classmethod
-    def choose(cls, op: str, method: str, shape: tuple[int, ...], dof: float, angle: float) -> "Repulsion":
-        n, dimensions = shape
-        if checks.choice(op, "method", method, METHODS) == "auto":
+    def choose(cls, forces: Forces, shape: tuple[int, ...]) -> "Repulsion":
+        (n, dimensions), method = shape, forces.method
+        if method == "auto":
             # The tree costs more than the grid, so it takes over later.
             few = n <= _EXACT_ROWS.now() * (1 if dimensions < 3 else 3)
             method = "exact" if few or dimensions > 3 else "fft" if dimensions < 3 else "barnes_hut"
-        if method != "exact" and dimensions > 3:
-            raise ValueError(f"{op}: method {method!r} works in 1, 2 or 3 dimensions, got {dimensions}; use 'exact'")
-        if method == "exact" and n > MAX_EXACT_ROWS:
-            remedy = "3 dimensions or fewer" if dimensions > 3 else "method 'auto'"
-            raise ValueError(
-                f"{op}: exact repulsion takes time n² and is limited to {MAX_EXACT_ROWS:,} points, got {n:,}; "
-                f"use {remedy}"
-            )
-        return cls(
-            method, checks.number(op, "dof", dof, within=(0.01, 1e6)), checks.number(op, "angle", angle, within=(0, 1))
-        )
+        return cls(method, forces.dof, forces.angle)
 
     def work(self, n: int) -> int:
         """Roughly the cost of one evaluation, counted in pairs of the exact sum."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics.rows import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take
-from jaxops.tsne._search.nearest import DISTANCE_TILE, by_differences, by_products, nearest, smallest
+from jaxops.tsne._neighbors.nearest import DISTANCE_TILE, by_differences, by_products, nearest, smallest
 
 GROUP = 64
 _POWER_ITERATIONS = 3

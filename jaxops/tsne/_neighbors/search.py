@@ -1,6 +1,5 @@
 """Drives the neighbour searches from the host."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,38 +8,32 @@ from jax import Array
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.rows import round_up
-from jaxops.tsne import _checks as checks
-from jaxops.tsne._search import cells, nearest, sparse
-from jaxops.tsne._search.nearest import DISTANCE_TILE
+from jaxops.tsne._input.space import Space
+from jaxops.tsne._neighbors import cells, nearest, sparse
+from jaxops.tsne._neighbors.nearest import DISTANCE_TILE
+from jaxops.tsne._progress import Report, silent
 from jaxops.tsne._shards import Shards, local, map_rows
-from jaxops.tsne._space import Space
+from jaxops.tsne._types import Dense, Table, is_sparse
 
 # Up to here, building an index costs more than it saves.
 _EXACT_ROWS = ByBackend(cpu=20_000, accelerator=30_000)
-METHODS = ("auto", "exact", "approximate")
-
-Report = Callable[[float], None]
 
 
 class Found(NamedTuple):
     """Row i holds the neighbours of point `order[i]`, as rows. Rows beyond the points, and inf spreads, are padding."""
 
-    spreads: Array
-    indices: Array
-    order: Array | np.ndarray
+    spreads: Dense
+    indices: Dense
+    order: Dense
 
 
-def silent(done: float) -> None:
-    """Report progress to nobody."""
-
-
-def search(
-    points: Any, space: Space, k: int, method: str, recall: float, shards: Shards, report: Report = silent
+def among_themselves(
+    points: Table, space: Space, k: int, method: str, recall: float, shards: Shards, report: Report = silent
 ) -> Found:
     """Each point's `k` nearest other points."""
     n = points.shape[0]
     wanted = method == "approximate" or (method == "auto" and n > _EXACT_ROWS.now())
-    if wanted and not checks.is_sparse(points):
+    if wanted and not is_sparse(points):
         index = cells.Index(*shards.agree(tuple(cells.build(points.astype(jnp.float32)))))
         if found := _approximate(index, space.metric == "manhattan", k, recall, shards, report):
             return found
@@ -48,14 +41,14 @@ def search(
 
 
 def exact(
-    points: Any, queries: Any, space: Space, k: int, shards: Shards, report: Report = silent
+    points: Table, queries: Table | None, space: Space, k: int, shards: Shards, report: Report = silent
 ) -> tuple[Array, Array]:
     """The spreads and indices of the `k` points nearest each query; without queries, nearest each point."""
     n, tile, rows = points.shape[0], DISTANCE_TILE.now(), (points if queries is None else queries).shape[0]
     # For new queries the block depends on the points alone, so that their rounding does not depend on their batch.
     block = min(max(tile // n, 128), round_up(n, 1), 4096)
     options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "rows": rows, "report": report}
-    if not checks.is_sparse(points):
+    if not is_sparse(points):
         operands = points.astype(jnp.float32), None if queries is None else queries.astype(jnp.float32)
         return map_rows(
             shards, nearest.among_all, operands, block=block, row_work=n, unit=1 if queries is None else None, **options

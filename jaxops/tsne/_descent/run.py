@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxops._numerics.rows import add_at
+from jaxops._numerics.rows import add_at, take
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import Schedule, State
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._descent import State
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._input.options import Plan
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.source import Features
+from jaxops.tsne._input.space import Space
 from jaxops.tsne._shards import STEP_WORK, Shards, local
-from jaxops.tsne._space import Space
+from jaxops.tsne._types import Dense, Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,10 +29,16 @@ class Run:
     schedule: Schedule
     repulsion: Repulsion
     space: Space | None
-    points: Any
+    points: Table | None
     shards: Shards
     # Derived from the affinities at the first step, and kept because it costs a pass over the edges.
     mobility: Array | None = None
+
+    @classmethod
+    def begin(cls, p: Affinities, start: Dense, plan: Plan, features: Features | None, shards: Shards) -> "Run":
+        state = shards.put(shards.agree(_first_state(start, local(p._order))))
+        space, points = (None, None) if features is None else (features.space, features.points)
+        return cls(p, state, plan.schedule, Repulsion.choose(plan.forces, plan.shape), space, points, shards)
 
     @property
     def iteration(self) -> int:
@@ -62,6 +71,11 @@ class Run:
 
     def embedding(self) -> Array:
         return _in_input_order(self.state.y, self.affinities._order)
+
+
+@jax.jit
+def _first_state(start: Array, order: Array) -> State:
+    return State.at(take(start, order))
 
 
 @jax.jit

@@ -11,14 +11,15 @@ from jaxops._core import validate
 from jaxops._numerics import chunking
 from jaxops._numerics.rows import MAX_INT32, add_at, iota, round_up, starts
 from jaxops.ops.sparse import barnes_symmetrized
-from jaxops.tsne import _calibration
+from jaxops.tsne._affinities import calibration
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
+from jaxops.tsne._types import Dense
 
 Csr = tuple[Array, Array, Array]
 
 
 def build(
-    spreads: Array, indices: Array, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
+    spreads: Dense, indices: Dense, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
 ) -> chunking.Chunks:
     """The joint probabilities of the first `n` rows. Traced, the layout has room for the most that there can be."""
     indices, p, rows, incoming = _conditional(spreads, indices, n, power, perplexities, shards)
@@ -33,15 +34,15 @@ def build(
 @partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _conditional(
     spreads: Array, indices: Array, n: int, power: int, perplexities: tuple[float, ...], shards: Shards
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array | int]:
     """Also returns how many rows have neighbours, and how many edges each device receives from the others."""
 
-    def run(spreads: Array, indices: Array) -> tuple[Array, Array, Array, Array]:
+    def run(spreads: Array, indices: Array) -> tuple[Array, Array, Array, Array | int]:
         rows = (shards.index() * len(indices) + iota(len(indices)))[:, None]
         present = (rows < n) & (spreads != jnp.inf)
         # Padding becomes a loop of weight 0, which exerts no force.
         indices = jnp.where(present, indices, rows)
-        p = _calibration.conditional(jnp.where(present, spreads, jnp.inf), power, perplexities)
+        p = calibration.conditional(jnp.where(present, spreads, jnp.inf), power, perplexities)
         owners = indices // len(indices)
         outgoing = add_at(shards.count, owners, (owners != shards.index()).astype(jnp.int32)) if shards.mesh else 0
         return indices, p, shards.sum(present.any(1).sum()), shards.sum(outgoing)

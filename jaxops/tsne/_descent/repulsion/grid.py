@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.tsne._repulsion.convolution import convolve
+from jaxops.tsne._descent.repulsion.convolution import convolve
 from jaxops.tsne._shards import Shards
 
 # Cells along each axis, by the number of dimensions. FFTs are fastest at sizes with few, small factors.

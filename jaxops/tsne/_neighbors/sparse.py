@@ -3,7 +3,7 @@
 For both spreads, s(q, c) = s(q, 0) + the sum over c's stored columns j of s(q[j], c[j]) - s(q[j], 0).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jaxops._numerics import chunking
 from jaxops._numerics.rows import TILE, add_at, iota, round_up, run_ids, take
-from jaxops.tsne._search.nearest import smallest, spread
+from jaxops.tsne._neighbors.nearest import smallest, spread
+from jaxops.tsne._types import SparseMatrix
 
 
 class Operands(NamedTuple):
@@ -22,7 +23,7 @@ class Operands(NamedTuple):
     val_p: Array
 
 
-def prepare(points: Any, queries: Any, block: int) -> tuple[Operands, dict[str, int]]:
+def prepare(points: SparseMatrix, queries: SparseMatrix, block: int) -> tuple[Operands, dict[str, int]]:
     """Device arrays for SciPy CSR `points` and `queries`, and the static sizes for `among_all`."""
     # Hashed features may have millions of columns, of which only those in use matter.
     used = np.union1d(points.indices, queries.indices)

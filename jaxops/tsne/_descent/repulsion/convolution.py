@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +55,7 @@ def _map_lines(function: Callable[..., Array], *arrays: Array, axis: int, block:
     count = len(lines[0])
 
     # Slices are clamped, so the last block overlaps the one before it and nothing is padded.
-    def result(i: Any) -> Array:
+    def result(i: int | Array) -> Array:
         return function(*(lax.dynamic_slice_in_dim(x, i * block, block, allow_negative_indices=False) for x in lines))
 
     def fill(i: Array, out: Array) -> Array:

@@ -1,9 +1,13 @@
-"""Gradient descent on the KL divergence. Maps here are in the graph's row order."""
+"""The last stage: gradient descent on the KL divergence. Maps here are in the graph's row order.
+
+The compiled steps are here, and `repulsion` has their costlier force. `run` drives them from the host, and `placement`
+is the descent of new points in a finished map.
+"""
 
 import dataclasses
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +17,8 @@ from jaxops._numerics import similarity
 from jaxops._numerics.chunking import Chunks
 from jaxops._numerics.rows import add_at
 from jaxops.forward import kl, sparse
-from jaxops.tsne import _checks as checks
-from jaxops.tsne._repulsion import Repulsion
+from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._input.schedule import Schedule
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards
 
 # Releasing the exaggeration at once shatters clusters, so it fades over most of the early phase.
@@ -27,59 +31,10 @@ _EARLY_MOMENTUM = 0.85
 # so a step is also limited to this share of the map's deviation, or of a tenth of the kernel's width.
 _MAX_RELATIVE_STEP = 0.2
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """The phases of the descent: early, main and late. The defaults were chosen on several kinds of data.
-
-    Attributes:
-        early_iterations: The length of the early phase, which gathers clusters.
-        early_exaggeration: What it multiplies the attraction by. Over its last 70% this fades to `exaggeration`.
-        iterations: The length of the main phase.
-        exaggeration: Its factor. Values from 2 to 4 give compact, UMAP-like clusters.
-        late_iterations: The length of the late phase, which tightens clusters.
-        late_exaggeration: Its factor.
-        learning_rate: As in scikit-learn, for gradients that carry their factor of 4. "auto" is
-            n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
-        momentum: From 0 to below 1. It is at most 0.85 before the fade, and 0.7 in the last 25 iterations.
-        max_step: The farthest that a point moves in one iteration.
-    """
-
-    early_iterations: int = 100
-    early_exaggeration: float = 12.0
-    iterations: int = 200
-    exaggeration: float = 1.0
-    late_iterations: int = 0
-    late_exaggeration: float = 4.0
-    learning_rate: float | str = "auto"
-    momentum: float = 0.96
-    max_step: float = 2.0
-
-    @property
-    def total(self) -> int:
-        """The number of iterations in all."""
-        return self.early_iterations + self.iterations + self.late_iterations
+Number = TypeVar("Number", float, Array)
 
 
-def checked(op: str, schedule: Any) -> Schedule:
-    """Return the schedule with plain Python numbers in it, or raise."""
-    if not isinstance(schedule, Schedule):
-        raise TypeError(f"{op}: schedule must be a tsne.Schedule, got {schedule!r:.60}")
-    fields: dict[str, Any] = {}
-    for name, value in vars(schedule).items():
-        if name.endswith("iterations"):
-            fields[name] = checks.count(op, name, value, 0)
-        elif name == "learning_rate" and isinstance(value, str):
-            fields[name] = checks.choice(op, "learning_rate, if not a number,", value, ("auto",))
-        elif name == "momentum":
-            fields[name] = checks.number(op, name, value, within=(0, 0.999))
-        else:
-            fields[name] = checks.number(op, name, value, above=0)
-    return Schedule(**fields)
-
-
-def auto_learning_rate(n: int, exaggeration: Any) -> Any:
+def auto_learning_rate(n: int, exaggeration: Number) -> Number:
     return n / (2 * exaggeration)
 
 
@@ -132,7 +87,7 @@ def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
     return shards.map(run, SPLIT, WHOLE)(graph)
 
 
-def clipped(velocity: Array, limit: Any) -> Array:
+def clipped(velocity: Array, limit: float | Array) -> Array:
     return velocity * lax.rsqrt(jnp.maximum(similarity.squared_length(velocity.T) / limit**2, 1))[:, None]
 
 
@@ -155,7 +110,7 @@ def advance(
     graph: Chunks,
     mobility: Array,
     state: State,
-    stop: Any,
+    stop: Array,
     schedule: Schedule,
     *,
     repulsion: Repulsion,

@@ -1,7 +1,6 @@
 """Principal axes of dense or sparse points, by subspace iteration (Halko, Martinsson and Tropp, 2011)."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._numerics import chunking
 from jaxops._numerics.rows import PRECISE, add_at, ceil_div, take
-from jaxops.tsne import _checks as checks
+from jaxops.tsne._types import Dense, Table, is_sparse
 
 _SAMPLE = 20_000
 _EXTRA_AXES = 10
@@ -21,29 +20,29 @@ _MAX_RADIUS = 100.0
 _matmul = partial(jnp.matmul, precision=PRECISE)
 
 
-def axes(points: Any, count: int, centers_rows: bool = False) -> Array:
+def axes(points: Table, count: int, centers_rows: bool = False) -> Array:
     """Shape (columns, count). Axes beyond the number of columns are zero."""
     sample, columns = points[:: ceil_div(points.shape[0], _SAMPLE)], points.shape[1]
     guess = np.random.default_rng(0).standard_normal((columns, min(count + _EXTRA_AXES, columns)), np.float32)
     return _axes(_operand(sample), guess, sample.shape[0], count, centers_rows)
 
 
-def project(points: Any, axes: Array, *, clip: bool = False) -> Array:
+def project(points: Table, axes: Array, *, clip: bool = False) -> Array:
     return _project(_operand(points), axes, points.shape[0], clip)
 
 
-def _operand(points: Any) -> Any:
-    return chunking.from_scipy(points, 1024) if checks.is_sparse(points) else points
+def _operand(points: Table) -> Dense | chunking.Chunks:
+    return chunking.from_scipy(points, 1024) if is_sparse(points) else points
 
 
-def _times(points: Any, rows: int, matrix: Array) -> Array:
+def _times(points: Array | chunking.Chunks, rows: int, matrix: Array) -> Array:
     if not isinstance(points, chunking.Chunks):
         return _matmul(points.astype(jnp.float32), matrix)
     sums = lax.map(lambda block: (block.values[..., None] * take(matrix, block.columns)).sum(0), points)
     return add_at(rows, points.rows, sums)
 
 
-def _shrinkage(points: Any, rows: int) -> Array:
+def _shrinkage(points: Array | chunking.Chunks, rows: int) -> Array:
     if isinstance(points, chunking.Chunks):
         sizes = jnp.zeros(rows, jnp.float32).at[points.rows].max(jnp.abs(points.values).max(1))
     else:
@@ -52,12 +51,12 @@ def _shrinkage(points: Any, rows: int) -> Array:
 
 
 @partial(jax.jit, static_argnums=(2, 3))
-def _project(points: Any, axes: Array, rows: int, clip: bool) -> Array:
+def _project(points: Array | chunking.Chunks, axes: Array, rows: int, clip: bool) -> Array:
     return _times(points, rows, axes) * (_shrinkage(points, rows) if clip else 1)
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _axes(points: Any, guess: Array, rows: int, count: int, centers_rows: bool) -> Array:
+def _axes(points: Array | chunking.Chunks, guess: Array, rows: int, count: int, centers_rows: bool) -> Array:
     shrinkage = _shrinkage(points, rows)
 
     def scores(basis: Array) -> Array:

@@ -6,7 +6,6 @@ through this before they are narrowed to float32, which would lose a float64 tab
 
 import dataclasses
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics.rows import ceil_div
-from jaxops.tsne import _checks as checks
-from jaxops.tsne import _pca
+from jaxops.tsne._input import checks, pca, table
+from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 
 METRICS = ("euclidean", "cosine", "correlation", "manhattan")
 # Squared distances must stay finite in float32, with room for many columns.
@@ -37,26 +36,26 @@ class Space:
     """
 
     metric: str
-    center: Any
-    exponent: Any
+    center: Dense
+    exponent: int | Array
     sparse: bool
     axes: Array | None = None
 
     @classmethod
-    def fit(cls, op: str, x: Any, metric: str, reduce_to: int | None = None) -> tuple["Space", Any]:
-        """Return the space for a checked table, and its points."""
-        x = _unit_rows(op, checks.floats(op, "x", x), metric)
+    def fit(cls, op: str, x: Table, metric: str, reduce_to: int | None = None) -> tuple["Space", Table]:
+        """Return the space for a converted table, and its points."""
+        x = _unit_rows(op, table.floats(op, "x", x), metric)
         center = _median(x[:: ceil_div(x.shape[0], _CENTER_SAMPLE)])
         x = _subtract(x, center)
         sizes = _row_sizes(x)
-        xp = checks.namespace(sizes)
+        xp = namespace(sizes)
         ordered = xp.sort(sizes)
         typical = ordered[(len(sizes) + (sizes == 0).sum() - 1) // 2]
-        space = cls(metric, center, xp.frexp(typical)[1], checks.is_sparse(x))
+        space = cls(metric, center, xp.frexp(typical)[1], is_sparse(x))
         points = space._scaled(op, x, sizes)
         if reduce_to is None or reduce_to >= x.shape[1]:
             return space, points
-        space = dataclasses.replace(space, axes=_pca.axes(points, reduce_to, space.centers_rows))
+        space = dataclasses.replace(space, axes=pca.axes(points, reduce_to, space.centers_rows))
         return space, space._projected(points)
 
     @property
@@ -69,14 +68,16 @@ class Space:
         """The power of the spread that is proportional to the squared distance."""
         return 1 if self.metric == "euclidean" else 2
 
-    def points(self, op: str, x: Any) -> Any:
+    def points(self, op: str, x: Table) -> Table:
         if x.shape[1] != len(self.center):
             raise ValueError(f"{op}: x must have the {len(self.center)} columns of the fitted data, got {x.shape}")
-        if checks.is_sparse(x) != self.sparse:
+        if is_sparse(x):
+            x = x if self.sparse else x.toarray()
+        elif self.sparse:
             import scipy.sparse
 
-            x = scipy.sparse.csr_array(np.asarray(x, np.float64)) if self.sparse else x.toarray()
-        x = _subtract(_unit_rows(op, checks.floats(op, "x", x), self.metric), self.center)
+            x = scipy.sparse.csr_array(np.asarray(x, np.float64))
+        x = _subtract(_unit_rows(op, table.floats(op, "x", x), self.metric), self.center)
         return self._projected(self._scaled(op, x, _row_sizes(x)))
 
     def distances(self, spreads: Array) -> Array:
@@ -85,8 +86,8 @@ class Space:
             return jnp.ldexp(spreads, 2 * self.exponent - 1)
         return jnp.ldexp(jnp.sqrt(spreads) if self.metric == "euclidean" else spreads, self.exponent)
 
-    def _scaled(self, op: str, x: Any, sizes: Any) -> Any:
-        xp = checks.namespace(sizes)
+    def _scaled(self, op: str, x: Table, sizes: Dense) -> Table:
+        xp = namespace(sizes)
         with np.errstate(over="ignore"):
             row = checks.first_row(xp.ldexp(sizes, -self.exponent) > _MAX_OUTLIER)
         if row is not None:
@@ -94,7 +95,7 @@ class Space:
                 f"{op}: row {row} of x lies over {_MAX_OUTLIER:g} times as far from the centre as a typical row, "
                 "too far for float32 distances; remove it or clip its values"
             )
-        if self.sparse:
+        if is_sparse(x):
             x.data = np.ldexp(x.data, -self.exponent)
             return x.astype(np.float32)
         if xp is np:
@@ -103,47 +104,47 @@ class Space:
         first, second = (jnp.ldexp(jnp.ones((), x.dtype), -e) for e in (self.exponent // 2, (self.exponent + 1) // 2))
         return x * first * second
 
-    def _projected(self, points: Any) -> Any:
-        return points if self.axes is None else _pca.project(points, self.axes)
+    def _projected(self, points: Table) -> Table:
+        return points if self.axes is None else pca.project(points, self.axes)
 
 
-def _median(x: Any) -> Any:
-    if not checks.is_sparse(x):
-        return checks.namespace(x).sort(lax.stop_gradient(x) if isinstance(x, jax.Array) else x, axis=0)[len(x) // 2]
+def _median(x: Table) -> Dense:
+    if not is_sparse(x):
+        return namespace(x).sort(lax.stop_gradient(x) if isinstance(x, jax.Array) else x, axis=0)[len(x) // 2]
     filled = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]) > x.shape[0] // 2)
     center = np.zeros(x.shape[1], x.dtype)
     center[filled] = _median(x[:, filled].toarray())
     return center
 
 
-def _subtract(x: Any, center: Any) -> Any:
-    if not checks.is_sparse(x):
+def _subtract(x: Table, center: Dense) -> Table:
+    if not is_sparse(x):
         with np.errstate(over="ignore"):
             return x - (center if isinstance(x, jax.Array) else np.asarray(center))
     csr = sys.modules["scipy.sparse"].csr_array
     return x - csr(np.ones((x.shape[0], 1), x.dtype)) @ csr(center[None])
 
 
-def _row_sizes(x: Any) -> Any:
-    if checks.is_sparse(x):
+def _row_sizes(x: Table) -> Dense:
+    if is_sparse(x):
         return abs(x).max(1).toarray().ravel()
     x = lax.stop_gradient(x) if isinstance(x, jax.Array) else x
-    return checks.namespace(x).maximum(x.max(1), -x.min(1))
+    return namespace(x).maximum(x.max(1), -x.min(1))
 
 
-def _unit_rows(op: str, x: Any, metric: str) -> Any:
+def _unit_rows(op: str, x: Table, metric: str) -> Table:
     """Half the squared distance between unit rows is their cosine distance; if centred, their correlation distance."""
     if metric not in ("cosine", "correlation"):
         return x
-    sizes, sparse = _row_sizes(x), checks.is_sparse(x)
+    sizes = _row_sizes(x)
     if metric == "cosine":
         degenerate, kind = sizes == 0, "all zeros"
     else:
         spans = x.max(1) - x.min(1)
-        degenerate, kind = (spans.toarray().ravel() if sparse else spans) == 0, "constant"
+        degenerate, kind = (spans.toarray().ravel() if is_sparse(spans) else spans) == 0, "constant"
     if (row := checks.first_row(degenerate)) is not None:
         raise ValueError(f"{op}: row {row} of x is {kind}, so its {metric} distance is undefined; remove the row")
-    if sparse:
+    if is_sparse(x):
         lengths = np.diff(x.indptr)
         x.data = x.data / np.repeat(sizes, lengths).astype(np.float64)
         squares = (x * x).sum(1) - (x.sum(1) ** 2 / x.shape[1] if metric == "correlation" else 0)
@@ -151,4 +152,4 @@ def _unit_rows(op: str, x: Any, metric: str) -> Any:
         return x
     x = x / sizes[:, None]
     x = x - x.mean(1, keepdims=True) if metric == "correlation" else x
-    return x / checks.namespace(x).sqrt((x * x).sum(1, keepdims=True))
+    return x / namespace(x).sqrt((x * x).sum(1, keepdims=True))

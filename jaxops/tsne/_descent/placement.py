@@ -1,23 +1,48 @@
 """Places new points in a finished map. Each minimises its own KL divergence, and feels only the fitted points."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import similarity
 from jaxops._numerics.rows import iota, take
 from jaxops.forward import sparse
-from jaxops.tsne import _calibration
+from jaxops.tsne._affinities import calibration
 from jaxops.tsne._descent import clipped
-from jaxops.tsne._repulsion import exact, tree
+from jaxops.tsne._descent.repulsion import exact, tree
+from jaxops.tsne._descent.run import Run
+from jaxops.tsne._input.graph import Graph
+from jaxops.tsne._input.source import Source
+from jaxops.tsne._shards import Shards, local, map_rows
 
 # A new point only needs to find its place among its closest neighbours (Poličar, Stražar and Zupan, 2021).
 PERPLEXITY = 5.0
-BLOCK = 256
+_BLOCK = 256
 _ITERATIONS = 60
 _LEARNING_RATE = 0.1
 _MOMENTUM = 0.8
 _MAX_STEP = 0.25
 _EXACT_ROWS = 2_000
+
+
+def positions(run: Run, new: Source, near: Graph) -> Array:
+    """Where the new rows lie in the map of `run`, given their neighbours in it."""
+    y, schedule = local(run.embedding()), run.schedule
+    # Points placed without exaggeration drift to the rims of their clusters, where the repulsion is least.
+    exaggeration = 1.5 * (schedule.late_exaggeration if schedule.late_iterations else schedule.exaggeration)
+    return map_rows(
+        Shards(),
+        place,
+        (y, jax.jit(field_for)(y), *near),
+        rows=new.n,
+        block=_BLOCK,
+        row_work=2**16,
+        power=new.power,
+        perplexity=new.perplexities[0],
+        dof=run.repulsion.dof,
+        angle=run.repulsion.angle,
+        exaggeration=exaggeration,
+    )[: new.n]
 
 
 def field_for(y: Array) -> tree.Tree | None:
@@ -39,7 +64,7 @@ def place(
     """The positions of a block of the new points, given the spreads and indices of their neighbours in the map `y`."""
     y, fitted = operands[:2]
     spreads, indices = (take(x, start + iota(block)) for x in operands[2:])
-    p, anchors = _calibration.conditional(spreads, power, (perplexity,))[..., None], take(y, indices)
+    p, anchors = calibration.conditional(spreads, power, (perplexity,))[..., None], take(y, indices)
 
     def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         position, velocity, gains = state

@@ -1,0 +1,132 @@
+"""The settings of a run: all the arguments but the data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxops._core import validate
+from jaxops.tsne._input import checks, schedule, table
+from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._shards import Shards
+from jaxops.tsne._types import Dense, DenseLike, namespace
+
+SEARCHES = ("auto", "exact", "approximate")
+_METHODS = ("auto", "exact", "fft", "barnes_hut")
+# An iteration sums 10**10 pairs here: most of a minute on a small CPU.
+_MAX_EXACT_ROWS = 100_000
+
+
+class Forces(NamedTuple):
+    """How to sum the repulsion. The method suits the map, and may still be "auto"."""
+
+    method: str
+    dof: float
+    angle: float
+
+
+class Watch(NamedTuple):
+    """Who follows a descent."""
+
+    callback: Callable[..., object] | None
+    every: int
+    progress: bool
+
+
+class Plan(NamedTuple):
+    """How to get from the affinities to a map of `shape`. `init` is "pca", "random" or a float32 map."""
+
+    shape: tuple[int, int]
+    init: str | Dense
+    seed: int
+    schedule: Schedule
+    forces: Forces
+
+
+def plan(
+    op: str,
+    n: int,
+    *,
+    has_features: bool,
+    n_components: int,
+    init: str | DenseLike,
+    seed: int,
+    phases: Schedule,
+    method: str,
+    dof: float,
+    angle: float,
+) -> Plan:
+    shape, seed = (n, checks.count(op, "n_components", n_components, 1)), checks.count(op, "seed", seed, 0)
+    phases, repulsion = schedule.checked(op, phases), forces(op, method, shape, dof, angle)
+    start = _named_start(op, init, has_features) if isinstance(init, str) else _given_start(op, init, shape)
+    return Plan(shape, start, seed, phases, repulsion)
+
+
+def _named_start(op: str, init: str, has_features: bool) -> str:
+    checks.choice(op, "init, if not an array,", init, ("auto", "pca", "random"))
+    if init == "pca" and not has_features:
+        raise ValueError(f"{op}: init='pca' needs a table of features; use 'random' or an array with precomputed input")
+    return "pca" if has_features and init != "random" else "random"
+
+
+def _given_start(op: str, init: DenseLike, shape: tuple[int, int]) -> Dense:
+    given = table.floats(op, "init", table.coordinates(op, "init", init, validate.ANY))
+    validate.check_shape(op, "init", given, shape, "a row for each point and a column for each component")
+    table.require(op, "init", given, lambda y: namespace(y).abs(y) < 1e9, "under 1e9 in size")
+    if not (given != given[0]).any():
+        raise ValueError(f"{op}: init must not put every point in one place, where all forces vanish")
+    return given.astype(np.float32)
+
+
+def forces(op: str, method: str, shape: tuple[int, ...], dof: float, angle: float) -> Forces:
+    n, dimensions = shape
+    if checks.choice(op, "method", method, _METHODS) not in ("auto", "exact") and dimensions > 3:
+        raise ValueError(f"{op}: method {method!r} works in 1, 2 or 3 dimensions, got {dimensions}; use 'exact'")
+    if (method == "exact" or dimensions > 3) and n > _MAX_EXACT_ROWS:
+        remedy = "3 dimensions or fewer" if dimensions > 3 else "method 'auto'"
+        raise ValueError(
+            f"{op}: exact repulsion takes time n² and is limited to {_MAX_EXACT_ROWS:,} points, got {n:,}; use {remedy}"
+        )
+    return Forces(
+        method, checks.number(op, "dof", dof, within=(0.01, 1e6)), checks.number(op, "angle", angle, within=(0, 1))
+    )
+
+
+def watch(op: str, callback: Callable[..., object] | None, every: int, progress: bool) -> Watch:
+    every = checks.count(op, "callback_every", every, 1)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"{op}: callback must be callable, got {callback!r:.60}")
+    return Watch(callback, every, progress)
+
+
+def perplexities(op: str, perplexity: float | Sequence[float]) -> tuple[float, ...]:
+    given = checks.unwrapped(perplexity)
+    values = [given] if np.ndim(given) == 0 else list(given)
+    if not values:
+        raise ValueError(f"{op}: perplexity must be a number or a sequence of at least one, got an empty one")
+    return tuple(checks.number(op, "perplexity", value, within=(1, math.inf)) for value in values)
+
+
+def shards(mesh: Mesh | None) -> Shards:
+    if mesh is not None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"tsne: mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+        if len({device.process_index for device in mesh.devices.flat}) not in (1, jax.process_count()):
+            raise ValueError("tsne: mesh must hold devices of one process or of all of them")
+    return Shards.over(mesh)
+
+
+def attachments(op: str, given: Mapping[str, DenseLike]) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, value in given.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"{op}: an attachment's name must be an identifier, got {name!r}")
+        array = arrays[name] = np.asarray(checks.unwrapped(value))
+        if array.dtype.kind not in "biufcSUmM":
+            raise TypeError(
+                f"{op}: attachment {name!r} must hold NumPy numbers, dates or text, got dtype {array.dtype}"
+            )
+    return arrays
