@@ -59,9 +59,9 @@ def embed(
 
     Examples:
         >>> import numpy as np
-        >>> blobs = np.random.default_rng(0).normal(size=(100, 5)) + 10 * (np.arange(100) % 2)[:, None]
+        >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]
         >>> embed(blobs, perplexity=10).embedding.shape
-        (100, 2)
+        (120, 2)
     """
     op, shards = "embed", options.shards(mesh)
     checks.eager(op, x, init)

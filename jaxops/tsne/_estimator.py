@@ -51,9 +51,9 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         result_: The `Result`. In 3 or more dimensions its map differs from `embedding_` by a constant factor.
 
     Examples:
-        >>> blobs = np.random.default_rng(0).normal(size=(100, 5)) + 10 * (np.arange(100) % 2)[:, None]
+        >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]
         >>> TSNE(perplexity=10).fit_transform(blobs).shape
-        (100, 2)
+        (120, 2)
     """
 
     def __init__(

@@ -30,10 +30,12 @@ def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: flo
     precision is computed, and the loss returned, in float32. The options are static, and those of `embed`.
 
     Examples:
+        >>> import numpy as np
         >>> from jaxops import tsne
-        >>> p = tsne.affinities([[0.0], [1.0], [3.0], [7.0]], perplexity=1.0)
-        >>> jax.grad(kl_divergence, argnums=1)(p, jnp.arange(8.0).reshape(4, 2)).shape
-        (4, 2)
+        >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]
+        >>> p = tsne.affinities(blobs, perplexity=10)
+        >>> jax.grad(kl_divergence, argnums=1)(p, blobs[:, :2]).shape
+        (120, 2)
     """
     return _loss(p, *_checked("kl_divergence", p, y, method, dof, angle))
 
@@ -52,11 +54,13 @@ def optimize(
     It works under jit and vmap, where the schedule and the options are static. It is not differentiable.
 
     Examples:
+        >>> import numpy as np
         >>> from jaxops import tsne
-        >>> p = tsne.affinities([[0.0], [1.0], [3.0], [7.0]], perplexity=1.0)
-        >>> starts = 1e-4 * jax.random.normal(jax.random.key(0), (3, 4, 2))
+        >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]
+        >>> p = tsne.affinities(blobs, perplexity=10)
+        >>> starts = 1e-4 * np.random.default_rng(1).normal(size=(2, 120, 2))
         >>> jax.vmap(lambda y: optimize(p, y))(starts).shape
-        (3, 4, 2)
+        (2, 120, 2)
     """
     start, repulsion = _checked("optimize", p, y, method, dof, angle)
     return _optimize(p, start, _descent.as_operand(checked_schedule("optimize", schedule)), repulsion)

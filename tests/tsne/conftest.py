@@ -13,5 +13,6 @@ def fitted():
 @pytest.fixture
 def repeatable():
     """Runs the test on the CPU, where sums have a fixed order."""
-    with jax.default_device(jax.devices("cpu")[0]):
+    # The default device is part of jit's cache key, so naming it needlessly would trace everything again.
+    with jax.default_device(None if jax.default_backend() == "cpu" else jax.devices("cpu")[0]):
         yield

@@ -4,6 +4,7 @@ Every new shape costs seconds of compilation, so most tests use `BLOBS` at perpl
 """
 
 import numpy as np
+import pytest
 from scipy.optimize import brentq
 from scipy.spatial.distance import cdist
 from scipy.special import entr, softmax
@@ -12,6 +13,11 @@ from jaxops import tsne
 
 LABELS = np.repeat(np.arange(3), 40)
 TUNINGS = ["cpu", "accelerator"]
+
+
+def slow(*values, **options):
+    """A case of a parametrised test that compiles programs which no other test shares."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def blobs(seed=0):

@@ -26,6 +26,7 @@ def test_match_a_dense_reference(metric):
     np.testing.assert_allclose(dense(BLOBS, 10, metric=metric), joint(distances(BLOBS, metric), 10, 30), atol=2e-7)
 
 
+@pytest.mark.slow
 def test_several_perplexities_are_averaged():
     np.testing.assert_allclose(dense(BLOBS, [3, 10]), (joint(D, 3, 30) + WANT) / 2, atol=2e-7)
 

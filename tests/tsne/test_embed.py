@@ -11,7 +11,7 @@ from sklearn.manifold import trustworthiness
 from jaxops import tsne
 from jaxops._core import backend
 from tests.tsne import support
-from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence, embed
+from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence, embed, slow
 
 
 def test_reports_its_true_divergence(fitted):
@@ -44,6 +44,7 @@ def test_blobs_stay_intact(x):
     assert_intact(embed(x).embedding)
 
 
+@pytest.mark.slow
 def test_a_jax_array_in_half_precision():
     assert_intact(embed(jnp.asarray(BLOBS * 1e20, jnp.bfloat16)).embedding)
 
@@ -54,11 +55,13 @@ def test_a_far_outlier_leaves_the_rest_intact():
     assert_intact(embed(x).embedding[1:], LABELS[1:])
 
 
+@pytest.mark.slow
 def test_equal_rows():
     assert np.isfinite(embed(np.ones_like(BLOBS)).embedding).all()
     assert_intact(embed(np.repeat(BLOBS[:3], 40, 0)).embedding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 5])
 def test_a_few_rows_of_one_column(n):
     with pytest.warns(UserWarning, match="perplexity 30 is too high"):
@@ -72,9 +75,9 @@ def test_a_few_rows_of_one_column(n):
 @pytest.mark.parametrize(
     "options",
     [
-        {"n_components": 1},
-        {"n_components": 3, "method": "barnes_hut"},
-        {"n_components": 5, "dof": 0.6},
+        slow({"n_components": 1}),
+        slow({"n_components": 3, "method": "barnes_hut"}),
+        slow({"n_components": 5, "dof": 0.6}),
         {"init": "random"},
         {"reduce_to": 4},
     ],

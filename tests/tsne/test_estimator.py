@@ -1,5 +1,6 @@
 import inspect
 
+import jax
 import numpy as np
 import pytest
 import sklearn.manifold
@@ -12,8 +13,17 @@ from jaxops.tsne import TSNE
 from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, joint
 
 
+@pytest.fixture
+def unoptimised():
+    """scikit-learn's checks are about the interface, and compile for a dozen shapes of tiny table."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("repeatable")
+@pytest.mark.usefixtures("repeatable", "unoptimised")
 @pytest.mark.filterwarnings("ignore:embed. perplexity")
 @parametrize_with_checks([TSNE(perplexity=2, max_iter=20)])
 def test_scikit_learn_checks(estimator, check):
@@ -33,6 +43,7 @@ def test_in_a_pipeline(metric):
     assert model[1].get_feature_names_out().tolist() == ["tsne0", "tsne1"]
 
 
+@pytest.mark.slow
 def test_three_dimensions_use_scikit_learns_kernel():
     model = TSNE(3, perplexity=10, max_iter=400, learning_rate=20, random_state=0).fit(BLOBS)
     p, w = joint(distances(BLOBS), 10, 30), (1 + distances(model.embedding_) ** 2 / 2) ** -1.5

@@ -19,12 +19,13 @@ from tests.tsne.support import (
     joint,
     relative_error,
     slope,
+    slow,
 )
 
 
 @pytest.mark.parametrize(
     ("method", "dimensions", "dof", "tolerance"),
-    [("exact", 2, 1.0, 1e-4), ("exact", 5, 0.5, 1e-4), ("fft", 1, 1.0, 0.02), ("barnes_hut", 3, 1.0, 0.02)],
+    [("exact", 2, 1.0, 1e-4), slow("exact", 5, 0.5, 1e-4), slow("fft", 1, 1.0, 0.02), slow("barnes_hut", 3, 1.0, 0.02)],
 )
 def test_value_and_gradient_match_a_dense_reference(fitted, method, dimensions, dof, tolerance):
     y, p = clumps(120, dimensions, 3), fitted.affinities.to_scipy().toarray().astype(float)
@@ -44,7 +45,7 @@ def test_attraction_is_barnes_edge_forces(fitted, tuning, monkeypatch):
     np.testing.assert_allclose(pull, jaxops.barnes_edge_forces(p.indptr, p.indices, p.data, y), atol=1e-8)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("metric", ["euclidean", slow("cosine")])
 def test_gradient_flows_through_the_affinities(metric):
     near, y = distances(BLOBS, metric).argsort(1)[:, :30], clumps(120, 2, 3)
 
@@ -87,7 +88,7 @@ def test_a_parametric_network_learns_the_map(fitted):
     assert_intact(network(weights))
 
 
-@pytest.mark.parametrize("method", ["exact", "fft"])
+@pytest.mark.parametrize("method", ["exact", slow("fft")])
 def test_several_seeds_inside_jit_and_vmap(fitted, method):
     starts = np.float32(1e-4 * np.random.default_rng(0).normal(size=(2, 120, 2)))
     maps = jax.jit(jax.vmap(lambda y: tsne.optimize(fitted.affinities, y, method=method)))(starts)

@@ -5,7 +5,7 @@ import scipy.sparse
 from jaxops import tsne
 from jaxops._core import backend
 from jaxops.tsne._neighbors import cells, search
-from tests.tsne.support import BLOBS, TUNINGS, clumps, distances
+from tests.tsne.support import BLOBS, TUNINGS, clumps, distances, slow
 
 METRICS = ["euclidean", "cosine", "correlation", "manhattan"]
 
@@ -62,12 +62,13 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("kind", LARGE)
+@pytest.mark.parametrize("kind", ["clustered", slow("uniform"), slow("duplicates")])
 def test_approximate_search_reaches_its_recall(kind, monkeypatch):
     monkeypatch.delattr(search, "exact")
     assert recall(LARGE[kind], tsne.nearest_neighbors(LARGE[kind], 10, search="approximate")) > 0.99
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tuning", TUNINGS[1:])
 def test_accelerator_formulation_of_the_approximate_search(tuning, monkeypatch):
     monkeypatch.delattr(search, "exact")
@@ -75,12 +76,14 @@ def test_accelerator_formulation_of_the_approximate_search(tuning, monkeypatch):
         assert recall(LARGE["clustered"], tsne.nearest_neighbors(LARGE["clustered"], 10, search="approximate")) > 0.99
 
 
+@pytest.mark.slow
 def test_approximate_search_widens_when_its_estimate_was_too_low(monkeypatch):
     sample = cells.sample
     monkeypatch.setattr(cells, "sample", lambda *a, **k: sample(*a, **k)._replace(budgets=np.zeros(1)))
     assert recall(LARGE["uniform"], tsne.nearest_neighbors(LARGE["uniform"], 10, search="approximate")) > 0.985
 
 
+@pytest.mark.slow
 def test_approximate_search_turns_exact_where_no_index_helps():
     x = np.random.default_rng(0).normal(size=(1500, 100))
     assert recall(x, tsne.nearest_neighbors(x, 10, search="approximate")) == 1

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,19 +9,25 @@ from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._input import options
 from jaxops.tsne._shards import Shards
 from tests.tsne import support
-from tests.tsne.support import clumps, relative_error
+from tests.tsne.support import clumps, relative_error, slow
 
 N = 1500
 evaluate = jax.jit(lambda repulsion, y: repulsion(y, Shards()), static_argnums=0)
 
 
+@functools.cache
+def exact_sum(data, dof):
+    """The dense reference, which all the methods share."""
+    return support.repulsion(np.array(data), dof)
+
+
 def assert_close(repulsion, y, tolerance):
-    (z, force), (true_z, true_force) = evaluate(repulsion, y), support.repulsion(y, repulsion.dof)
+    (z, force), (true_z, true_force) = evaluate(repulsion, y), exact_sum(tuple(map(tuple, y)), repulsion.dof)
     assert abs(z / true_z - 1) < tolerance / 2
     assert relative_error(force, true_force) < tolerance
 
 
-@pytest.mark.parametrize(("dimensions", "dof"), [(1, 0.3), (2, 1.0), (2, 100.0), (3, 1.5)])
+@pytest.mark.parametrize(("dimensions", "dof"), [slow(1, 0.3), (2, 1.0), slow(2, 100.0), slow(3, 1.5)])
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
 def test_force_error_against_the_exact_sum(method, tolerance, dimensions, dof):
     repulsion = Repulsion(method, dof, 0.5, reach=20 if dimensions == 3 else 80)
@@ -34,10 +42,12 @@ def test_the_grid_gives_the_same_bits_every_time():
     assert len(forces) == 1
 
 
+@pytest.mark.slow
 def test_an_angle_of_zero_is_exact():
     assert_close(Repulsion("barnes_hut", 1.0, 0.0), clumps(300, 2, 10), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_stray_point_bounds_the_grid_and_keeps_the_forces():
     y, repulsion = clumps(N, 2, 20), Repulsion("fft", 1.0, 0.5)
     y[5] = 1e4

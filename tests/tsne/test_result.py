@@ -7,12 +7,16 @@ from scipy.spatial.distance import cdist
 
 from jaxops import tsne
 from jaxops.tsne._descent import placement
-from tests.tsne.support import BLOBS, NEW, assert_placed
+from tests.tsne.support import BLOBS, NEW, assert_placed, slow
 
 
-@pytest.mark.parametrize("exact_rows", [2000, 0], ids=["exact", "tree"])
-def test_transform_is_independent_of_the_batch(fitted, exact_rows, monkeypatch):
-    monkeypatch.setattr(placement, "_EXACT_ROWS", exact_rows)
+@pytest.mark.parametrize("in_tree", [False, slow(True)], ids=["exact", "tree"])
+def test_transform_is_independent_of_the_batch(fitted, in_tree, monkeypatch):
+    if in_tree:
+        # A new function, since jit remembers what the real one chose for this shape.
+        monkeypatch.setattr(placement, "field_for", lambda y, choose=placement.field_for: choose(y))
+        monkeypatch.setattr(placement, "_EXACT_ROWS", 0)
+        monkeypatch.delattr(placement, "exact")
     before = np.array(fitted.embedding)
     placed = fitted.transform(NEW)
     assert_placed(fitted, placed)
@@ -36,7 +40,7 @@ def test_transform_refuses_other_columns(fitted):
 @pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize(
     ("x", "options"),
-    [(BLOBS, {"method": "fft", "reduce_to": 4}), (scipy.sparse.csr_array(BLOBS), {})],
+    [slow(BLOBS, {"method": "fft", "reduce_to": 4}), (scipy.sparse.csr_array(BLOBS), {})],
     ids=["reduced", "sparse"],
 )
 def test_a_resumed_run_equals_an_unbroken_one(x, options, tmp_path):

@@ -9,7 +9,7 @@ from jaxops.tsne import _descent
 from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._shards import WHOLE, Shards
 from tests.tsne import support
-from tests.tsne.support import clumps, distances, divergence, joint, relative_error
+from tests.tsne.support import BLOBS, clumps, distances, divergence, joint, relative_error, slow
 
 # Not a multiple of the number of devices.
 X = clumps(1501, 3, 1)
@@ -27,6 +27,7 @@ def sharded(mesh):
         return tsne.embed(X, perplexity=5, search="approximate", method="fft", schedule=SHORT, mesh=mesh)
 
 
+@pytest.mark.slow
 def test_the_graph_is_right_and_split(sharded):
     p = sharded.affinities.to_scipy().toarray()
     np.testing.assert_allclose(p, p.T, atol=1e-9)
@@ -37,6 +38,7 @@ def test_the_graph_is_right_and_split(sharded):
     assert max(shares) < 0.35 * sum(shares)
 
 
+@pytest.mark.slow
 def test_quality_equals_one_devices_and_a_run_moves_between_them(sharded, tmp_path):
     p = sharded.affinities.to_scipy().toarray()
     np.testing.assert_allclose(sharded.kl_divergence, divergence(p, sharded.embedding), atol=0.01)
@@ -49,6 +51,7 @@ def test_quality_equals_one_devices_and_a_run_moves_between_them(sharded, tmp_pa
     assert sharded.kl_divergence < alone.kl_divergence + 0.05
 
 
+@pytest.mark.slow
 def test_an_iteration_exchanges_only_the_map_and_the_grid(sharded):
     run = sharded._run
     graph, repulsion = run.affinities._graph, run.repulsion.for_usual_maps(len(X))
@@ -65,9 +68,17 @@ def test_an_iteration_exchanges_only_the_map_and_the_grid(sharded):
     assert all(np.prod(shape) <= 2 * (len(X) + 3) for shape in shapes - grids)
 
 
-@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("barnes_hut", 0.025)])
+@pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), slow("barnes_hut", 0.025)])
 def test_sharded_repulsion(mesh, method, tolerance):
     shards, y = Shards.over(mesh), clumps(201, 2, 10)
     z, force = jax.jit(shards.map(lambda y: Repulsion(method, 1.0, 0.5)(y, shards), WHOLE, WHOLE))(y)
     np.testing.assert_allclose(z, support.repulsion(y)[0], rtol=tolerance)
     assert relative_error(force, support.repulsion(y)[1]) < tolerance
+
+
+def test_given_neighbours_are_dealt_out(mesh):
+    d = distances(BLOBS[:119])
+    near = d.argsort(1)[:, :30]
+    p = tsne.affinities((near, np.take_along_axis(d, near, 1)), 10, mesh=mesh)
+    assert len(p._graph.values.addressable_shards) == 4
+    np.testing.assert_allclose(p.to_scipy().toarray(), joint(d, 10, 30), atol=2e-7)

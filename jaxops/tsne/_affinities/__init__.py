@@ -87,7 +87,8 @@ def affinities(
         mesh: Search and build by rows on all the devices of this mesh, and leave each its share of the edges.
 
     Examples:
-        >>> p = affinities([[0.0], [1.0], [3.0], [7.0]], perplexity=1.0)
+        >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]
+        >>> p = affinities(blobs, perplexity=10)
         >>> round(float(p.to_scipy().sum()), 5)
         1.0
     """
