@@ -133,6 +133,12 @@ def test_other_forms_of_an_array_give_the_same(fitted, door, form):
     np.testing.assert_array_equal(DOORS[door](fitted, form), DOORS[door](fitted, np.asarray))
 
 
+def test_a_big_endian_sparse_table():
+    x = scipy.sparse.csr_array(BLOBS)
+    swapped = scipy.sparse.csr_array((big_endian(x.data), x.indices, x.indptr))
+    np.testing.assert_array_equal(tsne.nearest_neighbors(swapped, 30).indices, tsne.nearest_neighbors(x, 30).indices)
+
+
 def test_wrapped_tracers():
     def run(x, near, y):
         p = tsne.affinities(Wrapped(x), 10, neighbors=Wrapped(near))

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxops._core import validate
+from jaxops.tsne import _progress
 from jaxops.tsne._input import checks, schedule, table
 from jaxops.tsne._input.schedule import Schedule
 from jaxops.tsne._shards import Shards
@@ -99,6 +100,9 @@ def watch(op: str, callback: Callable[..., object] | None, every: int, progress:
     every = checks.count(op, "callback_every", every, 1)
     if callback is not None and not callable(callback):
         raise TypeError(f"{op}: callback must be callable, got {callback!r:.60}")
+    if progress:
+        # Raises now, not after the graph is built, if tqdm is missing.
+        _progress.bar_class()
     return Watch(callback, every, progress)
 
 

@@ -14,14 +14,16 @@ from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse, na
 
 
 def native(x: object) -> Any:
-    """`x` out of any wrapper and, if it is a NumPy array, in this machine's byte order."""
+    """`x` out of any wrapper and, if it is a NumPy or SciPy array, in this machine's byte order."""
     x = checks.unwrapped(x)
-    return x.astype(x.dtype.newbyteorder("=")) if isinstance(x, np.ndarray) and not x.dtype.isnative else x
+    if (is_sparse(x) or isinstance(x, np.ndarray)) and not x.dtype.isnative:
+        return x.astype(x.dtype.newbyteorder("="))
+    return x
 
 
 def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:
     """Return a matrix of real numbers as a NumPy, JAX or SciPy sparse array, without reading its values."""
-    matrix = checks.unwrapped(x)
+    matrix = native(x)
     if not (is_sparse(matrix) or isinstance(matrix, jax.Array)):
         if np.ma.is_masked(matrix):
             raise ValueError(f"{op}: {name} must have no masked values; fill or drop them")
