@@ -1,11 +1,29 @@
-"""The KL divergence between the affinities and a map, and its gradient. Here `y` is in the graph's row order."""
+"""The KL divergence between the affinities and a map, and the attraction in its gradient.
+
+Row i of the graph is point `order[i]`. A function that takes no `order` takes `y` in the order of the rows.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.dtypes import widen
 from jaxops._numerics import chunking, similarity
 from jaxops._numerics.chunking import Chunks
 from jaxops._numerics.rows import add_at, fused_sums, take
+
+# Gives Z, the sum of w over all the pairs of a map, and the push on each point, which is -1/4 of Z's gradient.
+Repel = Callable[[Array], tuple[Array, Array]]
+
+
+class Terms(NamedTuple):
+    """What the divergence and its gradient share: the results of a `Repel`, and the `log_ratios`."""
+
+    z: Array
+    push: Array
+    ratios: Array
 
 
 def _pack(y: Array) -> list[Array]:
@@ -48,3 +66,15 @@ def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:
 def divergence(graph: Chunks, ratios: Array, z: Array) -> Array:
     """The sum of p log(p / q), with q = w / Z."""
     return (graph.values * (ratios + jnp.log(z))).sum()
+
+
+def terms(rows: Array, columns: Array, values: Array, order: Array, y: Array, *, repel: Repel, dof: float) -> Terms:
+    y = take(widen(y), order)
+    return Terms(*repel(y), log_ratios(Chunks(rows, columns, values), y, dof))
+
+
+def kl_divergence(
+    rows: Array, columns: Array, values: Array, order: Array, y: Array, *, repel: Repel, dof: float
+) -> tuple[Array, Terms]:
+    saved = terms(rows, columns, values, order, y, repel=repel, dof=dof)
+    return divergence(Chunks(rows, columns, values), saved.ratios, saved.z), saved

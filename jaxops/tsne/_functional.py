@@ -1,16 +1,17 @@
 """The loss and the optimisation as pure functions of fixed shapes, for use inside jit, vmap and grad."""
 
 from functools import partial
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._core.autodiff import widen
-from jaxops._numerics.chunking import Chunks
+from jaxops._core.dtypes import FLOAT, wide_dtype, widen
+from jaxops._core.op import Op
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Integer, Values
 from jaxops._numerics.rows import add_at, take
+from jaxops.backward.kl import kl_divergence_bp
 from jaxops.forward import kl
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
@@ -26,7 +27,7 @@ from jaxops.tsne._types import Dense, DenseLike
 def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: float = 1.0, angle: float = 0.5) -> Array:
     """Return KL(P || Q) of the map `y`, of shape (n, dimensions), without an n x n array.
 
-    An explicit `custom_vjp` gives the gradients of `y` and of the values of `p`, so only reverse mode applies. Half
+    An explicit rule gives the derivatives by `y` and by the values of `p`, in reverse and in forward mode. Half
     precision is computed, and the loss returned, in float32. The options are static, and those of `embed`.
 
     Examples:
@@ -37,7 +38,8 @@ def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: flo
         >>> jax.grad(kl_divergence, argnums=1)(p, blobs[:, :2]).shape
         (120, 2)
     """
-    return _loss(p, *_checked("kl_divergence", p, y, method, dof, angle))
+    y, repulsion = _checked("kl_divergence", p, y, method, dof, angle)
+    return _DIVERGENCE({**p._graph._asdict(), "order": p._order, "y": y, "repulsion": repulsion})
 
 
 def optimize(
@@ -69,36 +71,23 @@ def optimize(
 def _checked(op: str, p: Affinities, y: DenseLike, method: str, dof: float, angle: float) -> tuple[Dense, Repulsion]:
     if not isinstance(p, Affinities):
         raise TypeError(f"{op}: p must come from affinities or Affinities.from_matrix, got {type(p).__name__}")
-    y = table.coordinates(op, "y", y, validate.FLOAT)
+    y = table.coordinates(op, "y", y, FLOAT)
     validate.check_shape(op, "y", y, (p.shape[0], y.shape[1]), "a row for each point of p")
     return y, Repulsion.choose(options.forces(op, method, y.shape, dof, angle), y.shape)
 
 
-@partial(jax.jit, static_argnums=2)
-def _loss(p: Affinities, y: Array, repulsion: Repulsion) -> Array:
-    return _divergence(p._graph, take(widen(y), p._order), repulsion)
+def _plan(name: str, *arrays: Array, repulsion: Repulsion) -> Plan:
+    loss = Output((), dtype=wide_dtype(arrays[-1].dtype))
+    return Plan(loss, {"repel": partial(repulsion, shards=Shards()), "dof": repulsion.dof})
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _divergence(graph: Chunks, y: Array, repulsion: Repulsion) -> Array:
-    return _divergence_forward(graph, y, repulsion)[0]
-
-
-def _divergence_forward(graph: Chunks, y: Array, repulsion: Repulsion) -> tuple[Array, Any]:
-    (z, push), ratios = repulsion(y, Shards()), kl.log_ratios(graph, y, repulsion.dof)
-    return kl.divergence(graph, ratios, z), (graph, y, z, push, ratios)
-
-
-def _divergence_bp(repulsion: Repulsion, saved: Any, grad: Array) -> tuple[Any, Array]:
-    """P is symmetric, so each edge pulls its row twice. An affinity of 0 is padding, and has gradient 0."""
-    graph, y, z, push, ratios = saved
-    pull = kl.attraction(graph, y, repulsion.dof)
-    d_y = 4 * grad * (pull - graph.values.sum() * push / z)
-    d_values = jnp.where(graph.values > 0, grad * (ratios + jnp.log(z) + 1), 0)
-    return graph._replace(rows=None, columns=None, values=d_values.astype(graph.values.dtype)), d_y.astype(y.dtype)
-
-
-_divergence.defvjp(_divergence_forward, _divergence_bp)
+_DIVERGENCE = Op(
+    "kl_divergence",
+    _plan,
+    Method(kl.kl_divergence, kl_divergence_bp, residuals=kl.terms, precision="own"),
+    {"rows": Integer(), "columns": Integer(), "values": Values(FLOAT), "order": Integer(), "y": Values(FLOAT)},
+    {},
+)
 
 
 @partial(jax.jit, static_argnums=3)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxops._core import validate
+from jaxops._core.dtypes import ANY, Dtypes
 from jaxops._numerics.rows import MAX_INT32
 from jaxops.tsne._input import checks
 from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse, namespace
@@ -32,7 +33,7 @@ def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:
             matrix = matrix.astype(float) if matrix.dtype == object or matrix.dtype == np.longdouble else matrix
         except (TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name} must be a rectangular table of numbers: {error}") from None
-    validate.check_dtype(op, name, matrix.dtype, validate.ANY)
+    validate.check_dtype(op, name, matrix.dtype, ANY)
     check_matrix(op, name, matrix, min_rows)
     return matrix
 
@@ -45,7 +46,7 @@ def check_matrix(op: str, name: str, x: Table, min_rows: int) -> None:
         raise ValueError(f"{op}: {name} must have at least {min_rows} row(s) and 1 column, got shape {x.shape}")
 
 
-def coordinates(op: str, name: str, y: DenseLike, allowed: validate.Dtypes) -> Dense:
+def coordinates(op: str, name: str, y: DenseLike, allowed: Dtypes) -> Dense:
     """A map, which is dense and follows the rules for the ops' arrays."""
     array = validate.as_array(op, name, native(y), allowed)
     check_matrix(op, name, array, 2)
