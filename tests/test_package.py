@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -55,7 +56,7 @@ def test_few_modules_touch_the_extension_api():
     """The gradient checker needs it too, to replay a function in float64."""
     extension = ("jax.extend", "jax.interpreters", "jax._src")
     users = {path.name for path in ROOT.rglob("*.py") if any(name.startswith(extension) for name in _imports(path))}
-    assert users == {"autodiff.py", "_widen.py"}
+    assert users == {"autodiff.py", "sealed.py", "_widen.py"}
 
 
 def test_importing_has_no_side_effects():
@@ -79,6 +80,14 @@ def test_public_names_are_listed_and_documented():
     for name in jaxops.__all__:
         if inspect.isfunction(value := getattr(jaxops, name)):
             assert ">>>" in value.__doc__, name
+
+
+def test_editors_are_told_of_every_public_name():
+    stubs = runpy.run_path(str(ROOT.parent / ".ci/stubs.py"))
+    assert stubs["STUB"].read_text("utf-8") == stubs["text"](), "run python .ci/stubs.py"
+    body = ast.parse(stubs["text"]()).body
+    names = {alias.asname for node in body if isinstance(node, ast.ImportFrom) for alias in node.names}
+    assert (names | {node.name for node in body if isinstance(node, ast.FunctionDef)}) - {None} == set(jaxops.__all__)
 
 
 def test_an_unknown_name_is_an_attribute_error():

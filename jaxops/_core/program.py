@@ -64,9 +64,10 @@ class Program:
         if isinstance(grad, Array):
             grads = [grad if i == floats.index(True) else None for i in range(len(floats))]
         else:
+            expected: object = self.outputs_tree
             grads, tree = jax.tree.flatten(grad, is_leaf=lambda x: x is None)
-            if tree != self.outputs_tree:
-                raise ValueError(f"{op}: grad must be one array or have the structure {self.outputs_tree}, got {tree}")
+            if expected != tree:
+                raise ValueError(f"{op}: grad must be one array or have the structure {expected}, got {tree}")
         for x, output in zip(grads, self.outputs, strict=True):
             if x is not None and x.shape != output.kernel_shape:
                 validate.check_shape(op, "grad", x, output.shape, f"that of the result of {self.name}")

@@ -35,6 +35,7 @@ class Entry:
     synonyms: tuple[str, ...] = ()
     dtypes: Dtypes | None = None
     differences: str = ""
+    is_bp: bool = False
 
     @property
     def summary(self) -> str:
@@ -45,7 +46,7 @@ class Entry:
         rule = FUNCTIONS[f"{self.function.__name__}_bp"]
         inputs = inputs or f"{self.inputs}, grad"
         return self, dataclasses.replace(
-            self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences=""
+            self, name=f"{self.name}_bp", function=rule, inputs=inputs, synonyms=(), differences="", is_bp=True
         )
 
     def bind(self, arrays: list[Data]) -> dict[str, Data]:
@@ -80,7 +81,7 @@ class Call:
 
     @property
     def is_bp(self) -> bool:
-        return self.entry.name.endswith("_bp")
+        return self.entry.is_bp
 
     def require(self, condition: object, expected: str, got: object) -> None:
         if not condition:

@@ -9,10 +9,12 @@ import jax
 from jax import Array
 
 from jaxops._core import tracing, validate
-from jaxops.libnd4j import _barnes, _indexed, _reductions, _shapes
+from jaxops.libnd4j import _barnes, _indexed, _normalise, _reductions, _shapes
 from jaxops.libnd4j._entry import Call, Entry
 
-ENTRIES: tuple[Entry, ...] = (*_shapes.ENTRIES, *_reductions.ENTRIES, *_indexed.ENTRIES, *_barnes.ENTRIES)
+ENTRIES: tuple[Entry, ...] = tuple(
+    entry for family in (_shapes, _reductions, _normalise, _indexed, _barnes) for entry in family.ENTRIES
+)
 _BY_NAME = {name: entry for entry in ENTRIES for name in (entry.name, *entry.synonyms)}
 
 

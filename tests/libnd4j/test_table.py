@@ -7,6 +7,7 @@ import pytest
 from numpy import inf, nan
 
 import jaxops
+from jaxops._core.declare import FUNCTIONS
 from jaxops.libnd4j import table
 
 INT_MAX = 2**31 - 1
@@ -47,6 +48,14 @@ CONVENTIONS = [
     (call("reduce_same_bp", M, F([[1, 1, 1]]), [0], b=[False, False], op=2), [[[1, 1, 1], [0, 0, 0]]]),
     (call("cumsum", M, i=[2, 0]), [[[1, 3, 6], [10, 15, 21]]]),
     (call("cumsum_bp", M, [1], M, i=[1, 0, 0]), [[[5, 3, 0], [11, 6, 0]], [1]]),
+    (call("softmax", F([[1, 7], [1, 7]]), i=[0]), [[[0.5, 0.5]] * 2]),
+    (call("softmax_bp", F([3, 3]), F([1, 0])), [[0.25, -0.25]]),
+    (call("batchnorm", M, F([1, 4]), F([0, 3]), F([5, 0]), i=[0, 1, 0], t=[1]), [[[5, 6, 7], [0, 0.5, 1]]]),
+    (call("batchnorm", M[None], M[None], M[None] * 0, i=[0, 0, 1, 2], t=[1]), [np.zeros((1, 2, 3))]),
+    (
+        call("batchnorm_bp", F([[1], [3]]), F([0]), F([1]), F([1]), F([[1], [1]]), i=[1, 0], t=[0]),
+        [[[2], [-2]], [0], [0], [4]],
+    ),
     (call("ScatterUpdate", [0, 0], [1, 1], [1.5, 2.5]), [[0, 2]]),
     (call("scatter_add", [1, 2], [], [], b=[True, True]), [[1, 2]]),
     (call("scatter_add_bp", F([0, 0]), [1], F([0]), F([1, 2])), [[1, 2], [2]]),
@@ -143,6 +152,9 @@ REFUSALS = [
     (call("reduce_same", M, [0], i=[INT_MAX], op=0), "empty or name every axis"),
     (call("argmax", np.zeros((1, 0)), 1), "size 0"),
     (call("cumsum", M, i=[0]), "exclusive and reverse"),
+    (call("batchnorm", M, M[0], M[0], i=[1, 0], t=[0]), "ask for 1 of gamma and beta"),
+    (call("batchnorm", M, M[0], M[0], i=[0, 0, 0], t=[0]), r"mean must have shape \(2,\)"),
+    (call("batchnorm", M, M[0], M[0], i=[0, 0]), "targs must hold epsilon"),
     (call("scatter_add", [0, 0], [-1], [1], b=[True, True]), "out of range"),
     (call("scatter_add", np.zeros((2, 2, 3)), [0], np.zeros((1, 3, 2))), "updates must have shape"),
     (call("scatter_add", [0], [0.0], [1]), "integer dtype"),
@@ -203,10 +215,8 @@ def test_output_shapes_computes_nothing():
 
 
 def test_the_table_names_every_public_op():
-    public = {
-        name for name in jaxops.__all__ if name.startswith(("reduce", "scatter", "segment", "barnes")) or "_bp" in name
-    }
-    assert public | {"eye", "cell_contains", "ScatterAdd", "unsorted_segment_sum_bp"} <= set(jaxops.list_ops())
+    renamed = {"batch_norm", "batch_norm_bp"}
+    assert (set(FUNCTIONS) - renamed) | {"ScatterAdd", "unsorted_segment_sum_bp"} <= set(jaxops.list_ops())
     assert all(entry.summary.endswith(".") for entry in table.ENTRIES)
 
 

@@ -9,21 +9,8 @@ import pytest
 from numpy import inf, nan
 
 import jaxops
-from tests.ops import references
-from tests.ops.records import BY_NAME, DISTINCT, HURRY, INDEXED, for_each, run
-
-
-def check(op, x, value, gradient, *, dtype="float32", rtol=1e-6):
-    """Compare `op(x)`, and the gradient of its sum, element by element: small values must be as exact as large ones."""
-
-    def both(x):
-        out, pullback = jax.vjp(op, x)
-        return out, pullback(jnp.ones_like(out))[0]
-
-    for actual, expected in zip(run(both, jnp.asarray(x, dtype)), (value, gradient), strict=True):
-        assert actual.dtype == dtype
-        expected, least = np.broadcast_to(expected, actual.shape), float(jnp.finfo(dtype).smallest_subnormal)
-        np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=rtol, atol=least)
+from tests.ops.records import BY_NAME
+from tests.ops.support import check, differences, run
 
 
 def by_rows(name):
@@ -68,16 +55,10 @@ def test_half_precision_gradients_are_added_in_float32(copy):
     assert run(lambda grads: [gradient(grad) for grad in grads], grads) == [500, 50]
 
 
-def on_each_tuning(*names):
-    """Parametrize by op, and by backend for the ops whose formulation depends on it."""
-    pairs = [(name, "CPU") for name in names] + [(n, "ACCELERATOR") for n in names if n.startswith(("reduce", "cum"))]
-    return pytest.mark.parametrize(("name", "tuning"), pairs, indirect=["tuning"])
-
-
 PRODUCTS = ["reduce_prod", "cumprod", "segment_prod", "scatter_mul"]
 
 
-@on_each_tuning(*PRODUCTS)
+@pytest.mark.parametrize("name", PRODUCTS)
 def test_products_at_zeros_and_at_the_ends_of_the_range(name, tuning):
     rows = {
         (2, 3, 4): (24, [12, 8, 6]),
@@ -97,7 +78,7 @@ def test_the_hessian_of_a_product_at_two_zeros(name):
     np.testing.assert_array_equal(hessian, [[0, 4, 0], [4, 0, 0], [0, 0, 0]])
 
 
-@on_each_tuning("reduce_prod", "segment_prod", "scatter_mul")
+@pytest.mark.parametrize("name", ["reduce_prod", "segment_prod", "scatter_mul"])
 def test_a_product_that_fits_survives_any_order_of_its_factors(name, tuning):
     steep = np.float32([1e30] * 2 + [1] * 896 + [1e-30] * 2)
     drifting = np.float32([1.4] * 450 + [1 / 1.4] * 450)  # here the mantissas alone overflow
@@ -164,7 +145,9 @@ def test_logsumexp_of_infinite_and_huge_values(name):
     check(by_rows(name), x, [-inf, 1e8, 3, inf, nan], [[0, 0], [0.5, 0.5], [0, 1], [1, 0], [nan, nan]])
 
 
-@on_each_tuning(*(f"{family}_{kind}" for family in ("reduce", "segment", "scatter") for kind in ("max", "min")))
+@pytest.mark.parametrize(
+    "name", [f"{family}_{kind}" for family in ("reduce", "segment", "scatter") for kind in ("max", "min")]
+)
 def test_ties_share_the_gradient_and_nan_propagates(name, tuning):
     sign = 1 if name.endswith("max") else -1
     rows = {
@@ -211,21 +194,6 @@ def test_a_gather_out_of_range_is_zero_in_both_modes():
     x, op = jnp.array([10.0, 20.0, 30.0]), lambda x: jaxops.gather(x, [5])
     check(op, x, 0, 0)
     assert jax.jvp(op, (x,), (x,))[1] == 0
-
-
-@for_each(
-    [record for record in INDEXED if record in DISTINCT and "gather" not in record.name] + [BY_NAME["scatter_div"]]
-)
-def test_nan_in_padding_reaches_nothing(record):
-    """Not the value, the gradient or the derivative of either."""
-    *others, at = record.floats
-    ids = record.arrays[1 if record.name != "scatter_nd" else 0].reshape(8, -1)
-    poisoned = record.arrays[at].copy()
-    poisoned[((ids < 0) | (ids >= (4 if ids.shape[1] == 1 else 2))).any(1)] = nan
-    point = np.concatenate([*(record.arrays[i].ravel() for i in others), poisoned.ravel()])
-    program = jax.jit(lambda x: jax.jvp(jax.value_and_grad(record.loss), (x,), (x,)), compiler_options=HURRY)
-    for dirty, clean in zip(*(jax.tree.leaves(program(x)) for x in (point, record.point)), strict=True):
-        np.testing.assert_allclose(dirty, clean, rtol=1e-5, atol=1e-4, equal_nan=False)
 
 
 def test_wide_and_narrow_index_dtypes():
@@ -293,10 +261,10 @@ def test_reductions_over_an_empty_axis(name, expected):
 def test_scans_across_many_blocks(name, exclusive, reverse, tuning, x64):
     x = np.exp(0.1 * np.random.default_rng(0).standard_normal((43, 2)))
     x[20, 1] = 0
-    record = type(BY_NAME[name])(name, (x,), {"axis": 0, "exclusive": exclusive, "reverse": reverse})
+    record = BY_NAME[name].called((x,), {"axis": 0, "exclusive": exclusive, "reverse": reverse})
     out, gradient = run(lambda x: (record.op(*record.at(x)), jax.grad(record.loss)(x)), record.point)
     np.testing.assert_allclose(out, record.expected(record.point), rtol=1e-12)
-    np.testing.assert_allclose(gradient, references.gradient(record.expected_loss, record.point), atol=1e-6)
+    np.testing.assert_allclose(gradient, differences(record.expected_loss, record.point), atol=1e-6)
 
 
 def test_the_copies_of_a_large_tiling_are_summed(tuning):

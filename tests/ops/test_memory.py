@@ -1,5 +1,7 @@
 """What the backward pass keeps, beside what autodiff keeps."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -16,6 +18,7 @@ PLAIN = {
     "reduce_norm2": lambda x, ids: jnp.linalg.norm(x, axis=1),
     "reduce_stdev": lambda x, ids: x.std(1),
     "reduce_logsumexp": lambda x, ids: jax.nn.logsumexp(x, 1),
+    "softmax": lambda x, ids: jax.nn.softmax(x, 1),
     "cumprod": lambda x, ids: x.cumprod(1),
     "gather": lambda x, ids: x[ids],
     "segment_mean": lambda x, ids: jax.ops.segment_sum(x, ids, 99) / jax.ops.segment_sum(x[:, :1] ** 0, ids, 99),
@@ -24,8 +27,8 @@ PLAIN = {
 
 
 def _ours(name):
-    op = getattr(jaxops, name)
-    return lambda x, ids: op(x, ids) if name == "gather" else op(x, ids, 99) if "segment" in name else op(x, 1)
+    op, indexed = getattr(jaxops, name), {"gather": (), "segment_mean": (99,), "segment_max": (99,)}
+    return lambda x, ids: op(x, ids, *indexed[name]) if name in indexed else op(x, 1)
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -47,3 +50,15 @@ def test_a_backward_pass_needs_no_more_memory_than_autodiff(name):
 def test_a_linear_op_does_not_keep_its_input(name):
     pullback = jax.eval_shape(lambda x, ids: jax.vjp(lambda x: _ours(name)(x, ids), x)[1], X, IDS)
     assert sum(leaf.size for leaf in jax.tree.leaves(pullback)) <= IDS.size
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "div", "max", "min", "upd"])
+def test_a_scatter_into_a_donated_table_costs_what_its_updates_do(name):
+    table, ids, updates = (
+        jax.ShapeDtypeStruct(*t) for t in [((10**6, 4), "float32"), ((2,), "int32"), ((2, 4), "float32")]
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(getattr(jaxops, f"scatter_{name}"), donate_argnums=0).lower(table, ids, updates).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10_000
+    # Only the scatter that writes in place has the table for its result.
+    assert len(re.findall(r"= \w+\[1000000\S* (?!parameter)", compiled.as_text().partition("ENTRY")[2])) == 1

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.ops import references
-from tests.ops.records import BY_NAME, TOLERANCE, Record, assert_close, run
+from tests.ops import records
+from tests.ops.records import BY_NAME
+from tests.ops.support import TOLERANCE, assert_close, differences, run
 
 SIZES = st.sampled_from([2, 3, 1, 0, 2, 3])
 
@@ -17,8 +18,12 @@ def shapes(least=0, most=3):
     return st.lists(SIZES, min_size=least, max_size=most).map(tuple)
 
 
-def names(*prefixes):
-    return st.sampled_from([name for name in BY_NAME if name.startswith(prefixes)])
+def names(*families):
+    return st.sampled_from([record.name for family in families for record in family.RECORDS if record.floats])
+
+
+def _call(name, arrays, options=()):
+    return BY_NAME[name].called(arrays, dict(options))
 
 
 def _array(draw, shape, choices):
@@ -41,79 +46,94 @@ def _axes(draw, rank):
 
 @st.composite
 def tiles(draw):
-    name, x = draw(names("tile", "broadcast_to", "repeat")), _values(draw, draw(shapes()))
+    name, x = draw(names(records.tile)), _values(draw, draw(shapes()))
     if name == "tile":
-        return Record(name, (x,), {"reps": draw(shapes())})
+        return _call(name, (x,), {"reps": draw(shapes())})
     if name == "repeat":
         axis = draw(st.sampled_from([None, *range(-x.ndim, x.ndim)]))
         n = x.size if axis is None else x.shape[axis]
-        return Record(name, (x,), {"repeats": draw(SIZES | shapes(n, n) if n else SIZES), "axis": axis})
+        return _call(name, (x,), {"repeats": draw(SIZES | shapes(n, n) if n else SIZES), "axis": axis})
     stretched = (size * draw(SIZES) if name == "tile_to_shape" or size == 1 else size for size in x.shape)
-    return Record(name, (x,), {"shape": draw(shapes(0, 1)) + tuple(stretched)})
+    return _call(name, (x,), {"shape": draw(shapes(0, 1)) + tuple(stretched)})
 
 
 @st.composite
 def matrices(draw):
-    name, shape = draw(names("diag", "matrix", "trace")), draw(shapes(2))
+    name, shape = draw(names(records.matrix)), draw(shapes(2))
     if name.startswith("diag"):
-        return Record(name, (_values(draw, draw(shapes(0, 2)) * (2 if name == "diag_part" else 1)),))
+        return _call(name, (_values(draw, draw(shapes(0, 2)) * (2 if name == "diag_part" else 1)),))
     diagonal = [_values(draw, (*shape[:-2], min(shape[-2:])))] if name == "matrix_set_diag" else []
     widths = {side: draw(st.integers(-1, 3)) for side in ("lower", "upper") if name == "matrix_band_part"}
-    return Record(name, (_values(draw, shape), *diagonal), widths)
+    return _call(name, (_values(draw, shape), *diagonal), widths)
 
 
 @st.composite
 def reductions(draw):
-    name = draw(names("reduce", "arg"))
-    x = _values(draw, draw(shapes().filter(lambda shape: name.startswith("reduce") or 0 not in shape)))
+    name = draw(names(records.reduce, records.norm, records.position))
+    x = _values(draw, draw(shapes().filter(lambda shape: BY_NAME[name].differentiable or 0 not in shape)))
     options = {"axis": _axes(draw, x.ndim), "keepdims": draw(st.booleans())}
     options |= {"ddof": draw(st.integers(0, 1))} if name in ("reduce_variance", "reduce_stdev") else {}
     options |= {"op": draw(st.sampled_from(["sum", "prod", "amin"]))} if name == "reduce_same" else {}
-    return Record(name, (x,), options)
+    return _call(name, (x,), options)
 
 
 @st.composite
 def scans(draw):
     x = _values(draw, draw(shapes(0, 2) | st.tuples(st.integers(9, 12))))
     options = {"axis": _axes(draw, x.ndim), "exclusive": draw(st.booleans()), "reverse": draw(st.booleans())}
-    return Record(draw(names("cum")), (x,), options)
+    return _call(draw(names(records.scan)), (x,), options)
 
 
 @st.composite
 def scatters(draw):
-    name, shape, batch = draw(names("scatter")), draw(shapes(1)), draw(shapes(0, 2))
+    name, shape, batch = draw(names(records.scatter)), draw(shapes(1)), draw(shapes(0, 2))
     k = draw(st.integers(0, len(shape))) if "_nd" in name else 1
     indices = _indices(draw, (*batch, k) if "_nd" in name else batch)
     updates = _values(draw, batch + shape[k:], zeros=name != "scatter_div")
     if name == "scatter_nd":
-        return Record(name, (indices, updates), {"shape": shape})
-    return Record(name, (_values(draw, shape), indices, updates))
+        return _call(name, (indices, updates), {"shape": shape})
+    return _call(name, (_values(draw, shape), indices, updates))
 
 
 @st.composite
 def gathers(draw):
     x, batch = _values(draw, draw(shapes(1))), draw(shapes(0, 2))
     if draw(st.booleans()):
-        return Record("gather", (x, _indices(draw, batch)), {"axis": draw(st.integers(-x.ndim, x.ndim - 1))})
-    return Record("gather_nd", (x, _indices(draw, (*batch, draw(st.integers(0, x.ndim))))))
+        return _call("gather", (x, _indices(draw, batch)), {"axis": draw(st.integers(-x.ndim, x.ndim - 1))})
+    return _call("gather_nd", (x, _indices(draw, (*batch, draw(st.integers(0, x.ndim))))))
 
 
 @st.composite
 def segments(draw):
-    name, batch = draw(names("segment")), draw(shapes(1, 2))
+    name, batch = draw(names(records.segment)), draw(shapes(1, 2))
     options = {"num_segments": draw(SIZES)}
     options |= {} if name == "segment_softmax" else {"fill_value": draw(st.sampled_from([None, 1]))}
-    return Record(name, (_values(draw, batch + draw(shapes(0, 1))), _indices(draw, batch)), options)
+    return _call(name, (_values(draw, batch + draw(shapes(0, 1))), _indices(draw, batch)), options)
 
 
-@pytest.mark.parametrize("family", [tiles, matrices, reductions, scans, scatters, gathers, segments])
-@settings(max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(data=st.data())
-def test_values_and_gradients(family, data):
+@st.composite
+def layers(draw):
+    x = _values(draw, draw(shapes(1)))
+    where = _array(draw, [draw(st.sampled_from([size, 1])) for size in x.shape], [True, True, False])
+    if draw(st.booleans()):
+        return _call("softmax masked", (x, where), {"axis": _axes(draw, x.ndim)})
+    return _call("batch_norm masked", (x, where), {"eps": 0.25})
+
+
+@pytest.mark.parametrize("examples", [3, pytest.param(14, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", [tiles, matrices, reductions, scans, scatters, gathers, segments, layers])
+def test_values_and_gradients(family, examples):
+    chosen = settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    chosen(given(data=st.data())(lambda data: _compare(family, data)))()
+
+
+def _compare(family, data):
     record, x64 = data.draw(family(), "call"), data.draw(st.booleans(), "x64")
-    dtypes = [dtype for dtype in BY_NAME[record.name].dtypes if x64 or dtype != "float64"]
+    dtypes = [dtype for dtype in record.dtypes if x64 or dtype != "float64"]
     dtype = jnp.dtype(data.draw(st.sampled_from(dtypes), "dtype"))
-    point, is_position = record.point_in(dtype), record.name.startswith("arg")
+    point, is_position = record.point_in(dtype), record.result is int
     differentiate = jnp.issubdtype(dtype, jnp.floating) and not is_position
 
     def results(x):
@@ -125,6 +145,4 @@ def test_values_and_gradients(family, data):
     assert_close(out, record.expected(point).astype(out.dtype), TOLERANCE.get(dtype.name, 0))
     if differentiate:
         assert gradient.dtype == dtype
-        assert_close(
-            gradient, references.gradient(record.expected_loss, record.point), max(TOLERANCE[dtype.name], 1e-5)
-        )
+        assert_close(gradient, differences(record.expected_loss, record.point), max(TOLERANCE[dtype.name], 1e-5))

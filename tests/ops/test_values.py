@@ -1,4 +1,4 @@
-"""Every op's values, dtypes and errors."""
+"""Options, shape rules and conversions that are particular to one op."""
 
 import jax
 import jax.numpy as jnp
@@ -6,76 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops import references
-from tests.ops.records import ANY, BY_NAME, DIFFERENTIABLE, INDEXED, RECORDS, TOLERANCE, assert_close, for_each, run
-
-
-def test_every_op_has_a_record_and_every_differentiable_op_a_rule():
-    ops = {name for name in jaxops.__all__ if getattr(getattr(jaxops, name), "__module__", "").startswith("jaxops.ops")}
-    assert ops == {"eye", *BY_NAME, *(f"{record.name}_bp" for record in DIFFERENTIABLE)}
-
-
-@for_each(RECORDS)
-def test_values_and_half_precision_gradients(record):
-    """Float32 and float64 are left to the tests of backends and of derivatives."""
-
-    def results(x):
-        differentiate = record in DIFFERENTIABLE and jnp.issubdtype(x.dtype, jnp.floating)
-        if not differentiate:
-            return record.op(*record.at(x)), None
-        out, pullback = jax.vjp(lambda x: record.op(*record.at(x)), x)
-        return out, pullback(record.weights.astype(x.dtype))[0]
-
-    points = {dtype: record.point_in(dtype) for dtype in record.dtypes if dtype not in ("float32", "float64")}
-    for dtype, (out, gradient) in run(lambda points: jax.tree.map(results, points), points).items():
-        assert out.dtype == (dtype if record in DIFFERENTIABLE else "int32")
-        with np.errstate(over="ignore"):
-            assert_close(out, record.expected(points[dtype]).astype(out.dtype), TOLERANCE.get(dtype, 0), dtype)
-        if gradient is not None:
-            assert gradient.dtype == dtype
-            expected = references.gradient(record.expected_loss, points[dtype].astype(float))
-            assert_close(gradient, expected, TOLERANCE[dtype], dtype)
-
-
-@for_each(RECORDS)
-def test_other_dtypes_are_refused(record):
-    for dtype in ("complex64", "float8_e4m3fn", *(set(ANY) - set(record.dtypes))):
-        with pytest.raises(TypeError, match=rf"^{record.name}: \w+ must have .*, got {dtype}"):
-            record.op(*record.at(record.point_in(dtype)))
-
-
-@for_each(RECORDS)
-@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_bad_arguments_are_named(record, transform):
-    for changes, words in record.bad:
-        arrays = [changes.get(i, x) for i, x in enumerate(record.arrays)]
-        options = {key: value for key, value in changes.items() if isinstance(key, str)}
-        with pytest.raises(ValueError, match=rf"^{record.name}: .*{words}.*got"):
-            transform(lambda *arrays, options=options: record.op(*arrays, **options))(*arrays)
-
-
-@for_each(DIFFERENTIABLE)
-def test_a_rule_refuses_a_gradient_of_the_wrong_shape_or_dtype(record):
-    with pytest.raises(ValueError, match=rf"^{record.name}_bp: .*shape"):
-        record.bp(*record.arrays, np.ones((7, 7, 7, 7, 7)))
-    with pytest.raises(TypeError, match=rf"^{record.name}_bp: grad must have a float dtype"):
-        record.bp(*record.arrays, record.weights.astype(int))
-
-
-@for_each(INDEXED)
-def test_padding_raises_when_indices_are_checked(record):
-    count, first = (2, -1) if record.name.count("_nd") == 0 else (3, 2)
-    message = rf"^{record.name}(_bp)?: {count} of \w+ out of range \[0, \d\); the first is {first}, at position"
-    with pytest.raises(IndexError, match=message):
-        record.op(*record.arrays, check_indices=True)
-    with pytest.raises(IndexError, match=message), jaxops.checking():
-        record.bp(*record.arrays, record.weights)
-
-
-@for_each(INDEXED)
-def test_float_indices_are_refused(record):
-    with pytest.raises(TypeError, match=rf"^{record.name}: \w+ must have an integer dtype, got float64"):
-        record.op(*(x.astype(float) for x in record.arrays))
+from tests.ops.support import assert_close
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "float32"])

@@ -105,3 +105,23 @@ def test_bad_arguments(fitted):
         tsne.optimize(np.eye(3), np.zeros((3, 2)))
     with pytest.raises(TypeError, match="cannot run under jit"):
         jax.jit(tsne.affinities)(BLOBS)
+
+
+@pytest.mark.parametrize("method", ["exact", slow("fft"), slow("barnes_hut")])
+def test_forward_mode_agrees_with_reverse_mode(fitted, method):
+    y, direction = clumps(120, 2, 3), clumps(120, 2, 1, seed=1)
+
+    def loss(y):
+        return tsne.kl_divergence(fitted.affinities, y, method=method)
+
+    forward, gradient = jax.jit(lambda y: (jax.jvp(loss, (y,), (direction,))[1], jax.grad(loss)(y)))(y)
+    np.testing.assert_allclose(forward, np.vdot(gradient, direction), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_second_derivative_of_the_exact_loss(fitted):
+    y, u, v = (clumps(120, 2, 3, seed) for seed in range(3))
+    p, gradient = fitted.affinities.to_scipy().toarray(), jax.grad(lambda y: tsne.kl_divergence(fitted.affinities, y))
+    want = slope(lambda y: slope(lambda y: divergence(p.astype(float), y), y, u, 1e-4), y, v, 1e-4)
+    both = jax.jit(lambda y: (jax.jvp(gradient, (y,), (u,))[1], jax.vjp(gradient, y)[1](u)[0]))(y)
+    np.testing.assert_allclose([np.vdot(curve, v) for curve in both], want, rtol=1e-3)

@@ -90,3 +90,17 @@ def test_lists_numpy_and_jax_arrays_are_all_accepted():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=f"^reduce_sum: {message}"):
         call()
+
+
+@pytest.mark.usefixtures("failed_callbacks")
+def test_a_cond_guards_a_check_only_outside_vmap_but_a_select_of_the_index_does_everywhere():
+    def by_cond(i):
+        return jax.lax.cond(i < 3, lambda: _checked(X, i), lambda: np.float32(0))
+
+    def by_select(i):
+        return jnp.where(i < 3, _checked(X, jnp.where(i < 3, i, 0)), 0)
+
+    ids = np.array([1, 7])
+    assert jax.lax.map(by_cond, ids).tolist() == jax.vmap(by_select)(ids).tolist() == [2, 0]
+    with pytest.raises(IndexError, match="gather: 1 of indices"), jaxops.checking():
+        jax.jit(jax.vmap(by_cond))(ids).block_until_ready()

@@ -1,3 +1,5 @@
+"""What is particular to the Barnes-Hut ops."""
+
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,42 +14,22 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops._core import backend
-from tests.tsne.support import TUNINGS, slope
+from tests.ops.records.sparse import COL_P, ROW_P, edge_forces, symmetrized
+from tests.ops.support import slope
 
-ROW_P, COL_P = np.array([1, 3, 3, 6, 7]), np.array([99, 2, 1, 0, 2, 3, 1, -5])
 VAL_P = np.array([np.nan, 1, 2, 3, 4, 5, 6, np.nan], np.float32)
 Y = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
 
 
-def entries(row_p, col_p, val_p):
-    return [(r, col_p[i], val_p[i]) for r in range(len(row_p) - 1) for i in range(row_p[r], row_p[r + 1])]
-
-
-def symmetrized(row_p, col_p, val_p):
-    """Dictionaries keep the order of first insertion, which is libnd4j's order."""
-    rows = [{} for _ in row_p[1:]]
-    for r, c, v in entries(row_p, col_p, val_p):
-        rows[r][c] = rows[r].get(c, 0) + float(v) / 2
-        rows[c][r] = rows[c].get(r, 0) + float(v) / 2
-    return np.cumsum([0, *map(len, rows)]), [c for row in rows for c in row], [v for row in rows for v in row.values()]
-
-
-def edge_forces(row_p, col_p, val_p, y):
-    forces = np.zeros(y.shape)
-    for r, c, v in entries(row_p, col_p, val_p):
-        forces[r] += v * (y[r] - y[c]) / (1 + ((y[r] - y[c]) ** 2).sum())
-    return forces
-
-
-@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("kind", ["cpu", "accelerator"])
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     row_p=st.lists(st.integers(0, 70), min_size=9, max_size=9).map(sorted),
     col_p=st.lists(st.integers(0, 7), min_size=70, max_size=70),
 )
-def test_any_matrix_is_symmetrized_in_libnd4j_order(tuning, row_p, col_p):
+def test_any_matrix_is_symmetrized_in_libnd4j_order(kind, row_p, col_p):
     val_p = np.random.default_rng(0).integers(-3, 4, 70).astype(np.float32)
-    with backend.forced(tuning):
+    with backend.forced(kind):
         rows, cols, values = map(np.asarray, jaxops.barnes_symmetrized(row_p, col_p, val_p, size=140))
         counts = jaxops.barnes_row_count(row_p, col_p)
     want = symmetrized(row_p, col_p, val_p)
@@ -150,6 +132,7 @@ DIFFERENTIABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_derivatives_under_every_transform(name):
     op, reference = DIFFERENTIABLE[name]
@@ -187,6 +170,7 @@ def test_public_rules_match_finite_differences():
     np.testing.assert_allclose(np.vdot(d_values, dv) + np.vdot(d_y, dy), want, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["explicit", "manual"])
 def test_on_a_mesh(kind):
     mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])

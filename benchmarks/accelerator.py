@@ -1,0 +1,233 @@
+"""All that matters on an accelerator, in one run and one report.
+
+    python -m benchmarks.accelerator [--output FILE] [--minutes M] [--elements N] [--points N] [--only REGEX]
+
+It compares every op's value and gradient on the device with the CPU's, runs the gradient checker and a whole t-SNE, and
+times the ops and some training steps beside plain JAX. On a CPU, the formulations for accelerators stand in for the
+device in the comparison. Nothing new starts once the time is up, a failure does not stop the run, and the report is
+rewritten after every row. The exit status is 1 unless every row ran and passed.
+"""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.spatial import KDTree
+
+import jaxops
+from benchmarks import timing
+from benchmarks.models import MODELS
+from jaxops import _files
+from jaxops._core import backend
+from tests.ops.records import RECORDS
+from tests.ops.records._record import Record
+
+# Beside the largest element. It allows for another order of summation, and in a model for TF32 products.
+OP_TOLERANCE, MODEL_TOLERANCE = 1e-4, 1e-2
+CHECKED_ELEMENTS = 2**16
+SECONDS = 0.1  # for each timing
+
+
+class Section(NamedTuple):
+    """A table. Each row is a function that gives its cells, or raises.
+
+    Attributes:
+        parallel: Whether the rows may run at once, as they can if they time nothing.
+        footer: Gives the text below the table.
+    """
+
+    title: str
+    columns: Sequence[str]
+    rows: dict[str, Callable[[], Sequence[object]]]
+    parallel: bool = False
+    footer: Callable[[], str] = str
+
+
+def difference(actual: object, expected: object, tolerance: float) -> str:
+    """The largest difference between two trees of arrays, each beside its largest element. Raises if it is too large."""
+    worst = 0.0
+    for a, b in zip(*(map(np.float64, jax.tree.leaves(tree)) for tree in (actual, expected)), strict=True):
+        finite = np.isfinite(b)
+        np.testing.assert_array_equal(np.where(finite, 0, a), np.where(finite, 0, b))
+        a, b = np.where(finite, a, 0), np.where(finite, b, 0)
+        worst = np.maximum(worst, abs(a - b).max(initial=0) / abs(b).max(initial=1e-30))
+    if not worst <= tolerance:
+        raise AssertionError(f"differs by {worst:.1e}")
+    return f"{worst:.1e}"
+
+
+def program(call: Record, function: Callable) -> tuple[Callable, tuple[np.ndarray, ...]]:
+    """The value and, if the op has them, the gradients; and the arguments for that."""
+    if call.differentiable:
+        return jax.jit(timing.with_gradients(function)), (timing.upstream(call), *call.narrow)
+    return jax.jit(function), tuple(call.narrow)
+
+
+def agreement(build: Callable[[], Record]) -> list[str]:
+    call = build()
+    function, arrays = program(call, call.op)
+    with backend.forced("accelerator") if jax.default_backend() == "cpu" else contextlib.nullcontext():
+        on_device = function(*arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        return [difference(on_device, function(*arrays), OP_TOLERANCE)]
+
+
+def verdict(function: Callable, expected: str) -> list[str]:
+    found = jaxops.check_gradients(function, jnp.linspace(-1.0, 2.0, 12).reshape(3, 4), probe=True).verdict
+    if found != expected:
+        raise AssertionError(f"the verdict is {found}")
+    return [found]
+
+
+def planted_bug(x: jax.Array) -> jax.Array:
+    sine = jax.custom_vjp(jnp.sin)
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, grad: ((grad * jnp.cos(x)).at[1, 2].mul(1.05),))
+    return sine(x)
+
+
+def tsne(points: int) -> list[str]:
+    """Twenty clusters in 50 dimensions, which a sound map keeps apart."""
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 20, points)
+    x = np.float32(3 * rng.standard_normal((20, 50))[labels] + rng.standard_normal((points, 50)))
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        result = jaxops.tsne.embed(x)
+        y = np.asarray(result.embedding)
+        seconds.append(f"{time.perf_counter() - start:.1f}")
+    kept = (labels[KDTree(y).query(y, 2)[1][:, 1]] == labels).mean()
+    if kept < 0.99:
+        raise AssertionError(f"only {kept:.1%} of nearest neighbours share their cluster")
+    return [*seconds, f"{result.kl_divergence:.3f}", f"{kept:.1%}"]
+
+
+def race(functions: dict[str, Callable], arrays: Sequence[object]) -> tuple[float, list[str]]:
+    """Our time over plain JAX's, and the cells of a row."""
+    arrays = jax.device_put(arrays)
+    with ThreadPoolExecutor() as pool:
+        programs = dict(zip(functions, pool.map(lambda f: f.lower(*arrays).compile(), functions.values()), strict=True))
+    times = timing.medians({name: partial(compiled, *arrays) for name, compiled in programs.items()}, SECONDS)
+    memory = {name: compiled.memory_analysis().temp_size_in_bytes / 1e6 for name, compiled in programs.items()}
+    ratio = times["ours"] / times.get("plain", np.nan)
+    return ratio, [
+        f"{1e3 * times['ours']:.3g}",
+        *map(timing.figure, (ratio, memory["ours"], memory.get("plain", np.nan))),
+    ]
+
+
+def op_speed(case: timing.Case, ratios: dict[str, float]) -> list[str]:
+    call = case.build()
+    ours, arrays = program(call, call.op)
+    comparable = case.timed.plain and case.timed.autodiff
+    ratio, cells = race(
+        {"ours": ours} | ({"plain": program(call, call.using(case.timed.plain))[0]} if comparable else {}), arrays
+    )
+    ratios |= {case.title: ratio} if comparable else {}
+    return cells
+
+
+def step_speed(build: Callable, elements: int) -> list[str]:
+    model = build(np.random.default_rng(0), elements)
+    steps = {"ours": jax.jit(jax.value_and_grad(model.ours)), "plain": jax.jit(jax.value_and_grad(model.plain))}
+    _, cells = race(steps, arrays := (model.weights, *model.batch))
+    return [*cells, difference(*(step(*arrays) for step in steps.values()), MODEL_TOLERANCE)]
+
+
+def sections(elements: int, points: int) -> Iterator[Section]:
+    """In the order of their importance."""
+    small = {record.title: partial(agreement, lambda record=record: record) for record in RECORDS}
+    large = {f"{case.title}, large": partial(agreement, case.build) for case in timing.cases(CHECKED_ELEMENTS)}
+    yield Section("Values and gradients beside the CPU's", ["op", "difference"], small | large, parallel=True)
+    checks = {
+        "softmax": partial(verdict, jaxops.softmax, "pass"),
+        "reduce_prod": partial(verdict, partial(jaxops.reduce_prod, axis=1), "pass"),
+        "a planted bug": partial(verdict, planted_bug, "fail"),
+    }
+    yield Section("The gradient checker", ["function", "verdict"], checks)
+    columns = ["run", "first, s", "again, s", "KL divergence", "neighbours in their cluster"]
+    yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": partial(tsne, points)})
+    columns = ["ms", "/ JAX", "temporaries, MB", "JAX's, MB"]
+    steps = {name: partial(step_speed, build, elements) for name, build in MODELS.items()}
+    yield Section(f"Training steps, {elements:,} elements a layer", ["model", *columns, "difference"], steps)
+    ratios: dict[str, float] = {}
+    speeds = {case.title: partial(op_speed, case, ratios) for case in timing.cases(elements)}
+    footer = partial(timing.summary, "Over JAX", ratios)
+    yield Section(f"Ops with their gradients, {elements:,} elements", ["op", *columns], speeds, footer=footer)
+
+
+def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
+    """Fill in the report, row by row. Return whether all is well."""
+    start, device = time.perf_counter(), jax.devices()[0]
+    results = [dict.fromkeys(section.rows, ("NOT RUN",)) for section in chosen]
+
+    def attempt(row: Callable[[], Sequence[object]]) -> Sequence[object]:
+        if time.perf_counter() - start >= seconds:
+            return ("NOT RUN",)
+        try:
+            return row()
+        except Exception as error:
+            return (f"FAILED: {type(error).__name__}: {' '.join(str(error).replace('|', '/').split())[:300]}",)
+
+    def write() -> str:
+        firsts = [str(cells[0]) for found in results for cells in found.values()]
+        failed, left = (sum(cell.startswith(word) for cell in firsts) for word in ("FAILED", "NOT RUN"))
+        outcome = f"{len(firsts) - failed - left} passed, {failed} failed, {left} not run"
+        parts = [
+            f"# jaxops on {device.device_kind}",
+            f"JAX {jax.__version__}, {time.perf_counter() - start:.0f} s: {outcome}.",
+        ]
+        for section, found in zip(chosen, results, strict=True):
+            rows = (timing.row([name, *cells]) for name, cells in found.items())
+            parts += [f"## {section.title}", "\n".join([timing.head(section.columns), *rows]), section.footer()]
+        with _files.replacing(output) as file:
+            file.write("\n\n".join(filter(None, parts)).encode() + b"\n")
+        return outcome
+
+    write()
+    for section, found in zip(chosen, results, strict=True):
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for name, cells in zip(
+                found, (pool.map if section.parallel else map)(attempt, section.rows.values()), strict=True
+            ):
+                found[name] = cells
+                write()
+        print(f"{section.title}: done at {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"{(outcome := write())}; see {output}")
+    return outcome.endswith(" 0 failed, 0 not run")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    on_cpu = jax.default_backend() == "cpu"
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, default=Path("accelerator.md"), help="the report")
+    parser.add_argument("--minutes", type=float, default=9, help="start nothing after this long")
+    parser.add_argument("--elements", type=int, default=2**22 if on_cpu else 2**25, help="the size of what is timed")
+    parser.add_argument("--points", type=int, default=10_000 if on_cpu else 70_000, help="the size of the t-SNE")
+    parser.add_argument("--only", default="", help="run only the rows whose name matches")
+    args = parser.parse_args(argv)
+    if args.elements < 10_000 or args.points < 1000:
+        parser.error("--elements must be at least 10000, and --points 1000")
+    chosen = [
+        section._replace(rows=rows)
+        for section in sections(args.elements, args.points)
+        if (rows := {name: row for name, row in section.rows.items() if re.search(args.only, name)})
+    ]
+    if not chosen:
+        parser.error(f"--only matches no row, got {args.only!r}")
+    return 0 if run(chosen, args.output, 60 * args.minutes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""Small models, each written with jaxops and in plain JAX, whose training steps the benchmarks time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests.ops.records._record import normal
+
+_WIDTH = 64
+_LAYERS = 3
+
+
+class Model(NamedTuple):
+    """Two versions of one loss, of the weights and the batch."""
+
+    ours: Callable
+    plain: Callable
+    weights: list[np.ndarray]
+    batch: tuple[np.ndarray, ...]
+
+
+def _weights(rng, *shape):
+    return [normal(rng, *shape) / np.float32(_WIDTH**0.5) for _ in range(_LAYERS)]
+
+
+def classifier(rng, elements: int) -> Model:
+    """Dense layers with batch normalisation, and the squared error of a softmax."""
+
+    def loss(normalise, softmax, weights, x, labels):
+        for w in weights:
+            x = jax.nn.gelu(normalise(x @ w))
+        return jnp.square(softmax(x) - jax.nn.one_hot(labels, _WIDTH)).sum(1).mean()
+
+    rows = elements // _WIDTH
+    return Model(
+        partial(loss, lambda x: jaxops.batch_norm(x)[0], jaxops.softmax),
+        partial(loss, partial(jax.nn.standardize, axis=0), jax.nn.softmax),
+        _weights(rng, _WIDTH, _WIDTH),
+        (normal(rng, rows, _WIDTH), rng.integers(0, _WIDTH, rows, np.int32)),
+    )
+
+
+def graph_attention(rng, elements: int) -> Model:
+    """Attention over ten incoming edges a node, on average."""
+
+    def loss(take, softmax, total, weights, x, senders, receivers):
+        for w in weights:
+            sent = take(x @ w, senders)
+            shares = softmax((sent * take(x, receivers)).mean(1), receivers, len(x))
+            x = x + jnp.tanh(total(shares[:, None] * sent, receivers, len(x)))
+        return jnp.square(x).mean()
+
+    def plain_softmax(scores, ids, n):
+        terms = jnp.exp(scores - jax.ops.segment_max(jax.lax.stop_gradient(scores), ids, n)[ids])
+        return terms / jax.ops.segment_sum(terms, ids, n)[ids]
+
+    nodes = elements // _WIDTH // 10
+    return Model(
+        partial(loss, jaxops.gather, jaxops.segment_softmax, jaxops.segment_sum),
+        partial(loss, lambda x, ids: x[ids], plain_softmax, jax.ops.segment_sum),
+        _weights(rng, _WIDTH, _WIDTH),
+        (normal(rng, nodes, _WIDTH), *rng.integers(0, nodes, (2, 10 * nodes), np.int32)),
+    )
+
+
+MODELS = {"classifier": classifier, "graph attention": graph_attention}

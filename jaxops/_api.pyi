@@ -1,0 +1,242 @@
+# Written by .ci/stubs.py from the ops' declarations.
+from collections.abc import Hashable
+
+from jax import Array
+
+from jaxops._core.validate import ArrayLike, Axes, Shape
+from jaxops import tsne as tsne
+from jaxops._core.checking import checking as checking
+from jaxops._core.tracing import OpRecord as OpRecord
+from jaxops._core.tracing import record_ops as record_ops
+from jaxops.gradcheck import GradientReport as GradientReport
+from jaxops.gradcheck import assert_gradients as assert_gradients
+from jaxops.gradcheck import check_gradients as check_gradients
+from jaxops.libnd4j.table import execute as execute
+from jaxops.libnd4j.table import list_ops as list_ops
+from jaxops.libnd4j.table import output_shapes as output_shapes
+from jaxops.ops.gather import gather as gather
+from jaxops.ops.gather import gather_nd as gather_nd
+from jaxops.ops.matrix import eye as eye
+from jaxops.ops.matrix import diag as diag
+from jaxops.ops.matrix import diag_part as diag_part
+from jaxops.ops.matrix import matrix_diag as matrix_diag
+from jaxops.ops.matrix import matrix_diag_part as matrix_diag_part
+from jaxops.ops.matrix import matrix_set_diag as matrix_set_diag
+from jaxops.ops.matrix import matrix_band_part as matrix_band_part
+from jaxops.ops.matrix import trace as trace
+from jaxops.ops.norm import reduce_asum as reduce_asum
+from jaxops.ops.norm import reduce_amax as reduce_amax
+from jaxops.ops.norm import reduce_amin as reduce_amin
+from jaxops.ops.norm import reduce_norm1 as reduce_norm1
+from jaxops.ops.norm import reduce_norm2 as reduce_norm2
+from jaxops.ops.norm import reduce_norm_max as reduce_norm_max
+from jaxops.ops.norm import reduce_sqnorm as reduce_sqnorm
+from jaxops.ops.norm import reduce_variance as reduce_variance
+from jaxops.ops.norm import reduce_stdev as reduce_stdev
+from jaxops.ops.normalise import batch_norm as batch_norm
+from jaxops.ops.position import argmax as argmax
+from jaxops.ops.position import argmin as argmin
+from jaxops.ops.position import argamax as argamax
+from jaxops.ops.position import argamin as argamin
+from jaxops.ops.reduce import reduce_sum as reduce_sum
+from jaxops.ops.reduce import reduce_mean as reduce_mean
+from jaxops.ops.reduce import reduce_prod as reduce_prod
+from jaxops.ops.reduce import reduce_max as reduce_max
+from jaxops.ops.reduce import reduce_min as reduce_min
+from jaxops.ops.reduce import reduce_logsumexp as reduce_logsumexp
+from jaxops.ops.reduce import reduce_same as reduce_same
+from jaxops.ops.scan import cumsum as cumsum
+from jaxops.ops.scan import cumprod as cumprod
+from jaxops.ops.scatter import scatter_add as scatter_add
+from jaxops.ops.scatter import scatter_sub as scatter_sub
+from jaxops.ops.scatter import scatter_mul as scatter_mul
+from jaxops.ops.scatter import scatter_div as scatter_div
+from jaxops.ops.scatter import scatter_max as scatter_max
+from jaxops.ops.scatter import scatter_min as scatter_min
+from jaxops.ops.scatter import scatter_upd as scatter_upd
+from jaxops.ops.scatter import scatter_nd_add as scatter_nd_add
+from jaxops.ops.scatter import scatter_nd_sub as scatter_nd_sub
+from jaxops.ops.scatter import scatter_nd_update as scatter_nd_update
+from jaxops.ops.scatter import scatter_nd as scatter_nd
+from jaxops.ops.segment import segment_sum as segment_sum
+from jaxops.ops.segment import segment_mean as segment_mean
+from jaxops.ops.segment import segment_sqrt_n as segment_sqrt_n
+from jaxops.ops.segment import segment_max as segment_max
+from jaxops.ops.segment import segment_min as segment_min
+from jaxops.ops.segment import segment_prod as segment_prod
+from jaxops.ops.segment import segment_logsumexp as segment_logsumexp
+from jaxops.ops.segment import segment_softmax as segment_softmax
+from jaxops.ops.softmax import softmax as softmax
+from jaxops.ops.sparse import barnes_symmetrized as barnes_symmetrized
+from jaxops.ops.sparse import barnes_row_count as barnes_row_count
+from jaxops.ops.sparse import barnes_edge_forces as barnes_edge_forces
+from jaxops.ops.sparse import barnes_gains as barnes_gains
+from jaxops.ops.sparse import cell_contains as cell_contains
+from jaxops.ops.tile import tile_to_shape as tile_to_shape
+from jaxops.ops.tile import tile as tile
+from jaxops.ops.tile import broadcast_to as broadcast_to
+from jaxops.ops.tile import repeat as repeat
+
+def gather_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int = 0, *, check_indices: bool = False) -> Array:
+    """Add each slice of `grad` into zeros shaped like `x`, at its index."""
+
+def gather_nd_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> Array:
+    """Add each slice of `grad` into zeros shaped like `x`, at its tuple."""
+
+def diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return the diagonal of `grad`."""
+
+def diag_part_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad` on the diagonal of zeros shaped like `x`."""
+
+def matrix_diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return the diagonal of each matrix in `grad`."""
+
+def matrix_diag_part_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad` on the diagonals of zeros shaped like `x`."""
+
+def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them."""
+
+def matrix_band_part_bp(x: ArrayLike, grad: ArrayLike, lower: int, upper: int) -> Array:
+    """Return `grad` inside the band, and 0 outside it."""
+
+def trace_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad` along the diagonals of zeros shaped like `x`."""
+
+def reduce_asum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad * sign(x)`."""
+
+def reduce_amax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Share `grad` evenly among the largest magnitudes, with their signs."""
+
+def reduce_amin_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Share `grad` evenly among the smallest magnitudes, with their signs."""
+
+def reduce_norm1_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad * sign(x)`, which is 0 at 0."""
+
+def reduce_norm2_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad * x / norm`, and 0 where the norm is 0."""
+
+def reduce_norm_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Share `grad` evenly among the largest magnitudes of each slice, with their signs."""
+
+def reduce_sqnorm_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `2 * grad * x`."""
+
+def reduce_variance_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+    """Return `2 * grad * (x - mean) / (n - ddof)`."""
+
+def reduce_stdev_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+    """Return `grad * (x - mean) / ((n - ddof) * stdev)`, and 0 where the deviation is 0."""
+
+def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, mean: ArrayLike | None = None, variance: ArrayLike | None = None, eps: float = 1e-05, axis_name: Hashable | None = None, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None, Array | None, Array | None]:
+    """Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given. `grad`
+    is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
+    member passes its own `grad` and receives its own share of the gradients of `scale` and `bias`."""
+
+def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad` at every element of its slice."""
+
+def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad / n` at each of the n elements of its slice."""
+
+def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad` times the product of the other elements of the slice."""
+
+def reduce_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Share `grad` evenly among the largest elements of each slice."""
+
+def reduce_min_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Share `grad` evenly among the smallest elements of each slice."""
+
+def reduce_logsumexp_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    """Return `grad` times the softmax of each slice."""
+
+def reduce_same_bp(x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False) -> Array:
+    """Run the rule of the reduction that `op` names or numbers."""
+
+def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    """Return the running sums of `grad` in the opposite direction."""
+
+def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
+    """Return, for each element, the sum of `grad` times the other factors over the products that hold it."""
+
+def scatter_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`."""
+
+def scatter_sub_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, and minus its rows at `indices`."""
+
+def scatter_mul_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: for each, `grad` times the other factors of its row."""
+
+def scatter_div_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad / divisors`, and `-grad * result / updates`."""
+
+def scatter_max_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, shared among those that equal the maximum."""
+
+def scatter_min_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, shared among those that equal the minimum."""
+
+def scatter_upd_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, for whichever ends up in each row."""
+
+def scatter_nd_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, and its slices at `indices`."""
+
+def scatter_nd_sub_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, and minus its slices at `indices`."""
+
+def scatter_nd_update_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `updates`: `grad`, for whichever ends up in each slice."""
+
+def scatter_nd_bp(indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, shape: Shape | None = None, *, check_indices: bool = False) -> Array:
+    """Return the gradient of `updates`: the slices of `grad`, whose shape is that of the result, at `indices`."""
+
+def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad` of its segment; 0 for padding."""
+
+def segment_mean_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad` of its segment over the size of that segment."""
+
+def segment_sqrt_n_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad` of its segment over the square root of that segment's size."""
+
+def segment_max_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Share `grad` evenly among the largest elements of each segment."""
+
+def segment_min_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Share `grad` evenly among the smallest elements of each segment."""
+
+def segment_prod_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad` times the product of the other rows of its segment."""
+
+def segment_logsumexp_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad` of its segment times its `segment_softmax`."""
+
+def segment_softmax_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, check_indices: bool = False) -> Array:
+    """Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the segment."""
+
+def softmax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
+    """Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the slice."""
+
+def barnes_symmetrized_bp(row_p: ArrayLike, col_p: ArrayLike, val_p: ArrayLike, grad: ArrayLike, n: int | None = None, *, size: int | None = None, check_indices: bool = False) -> Array:
+    """Return the gradient of `val_p`, given `grad` for the values of `barnes_symmetrized`, padded or not."""
+
+def barnes_edge_forces_bp(row_p: ArrayLike, col_p: ArrayLike, val_p: ArrayLike, y: ArrayLike, grad: ArrayLike, n: int | None = None, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `val_p` and `y`, given `grad` for the result of `barnes_edge_forces`."""
+
+def tile_to_shape_bp(x: ArrayLike, grad: ArrayLike, shape: Shape | None = None) -> Array:
+    """Sum `grad`, whose shape is the target, over the copies of each element of `x`."""
+
+def tile_bp(x: ArrayLike, grad: ArrayLike, reps: Shape | None = None) -> Array:
+    """Sum `grad` over the copies of each element of `x`. `reps`, if given, is checked against its shape."""
+
+def broadcast_to_bp(x: ArrayLike, grad: ArrayLike, shape: Shape | None = None) -> Array:
+    """Sum `grad`, whose shape is the target, over the added and the stretched axes."""
+
+def repeat_bp(x: ArrayLike, grad: ArrayLike, repeats: Shape, axis: int | None = None) -> Array:
+    """Sum `grad` over the repeats of each slice of `x`."""

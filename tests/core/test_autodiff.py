@@ -1,0 +1,94 @@
+"""How a kernel is joined to its rule. The rules here are wrong on purpose, so only they give these slopes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.plan import Method
+from tests.core.toys import toy
+
+cube, cube_bp = toy(Method(lambda x: x**3, lambda x, grad: grad * jnp.sin(x)))
+
+
+def forward(f):
+    return lambda x: jax.jvp(f, (x,), (1.0,))[1]
+
+
+def linearized(f):
+    return lambda x: jax.linearize(f, x)[1](1.0)
+
+
+def transposed(f):
+    return lambda x: jax.linear_transpose(jax.linearize(f, x)[1], x)(1.0)[0]
+
+
+def scanned(f):
+    return jax.grad(lambda x: jax.lax.scan(lambda c, _: (c + jax.checkpoint(f)(x), None), 0.0, length=2)[0] / 2)
+
+
+MODES = [jax.grad, forward, linearized, transposed, scanned]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_runs_the_rule(mode):
+    x = np.float32([0.5, 2.0])
+    np.testing.assert_array_equal(cube(x), x**3)
+    np.testing.assert_allclose(jax.vmap(mode(cube))(x), np.sin(x), rtol=1e-6)
+
+
+def test_the_bp_runs_the_same_rule():
+    assert cube_bp(2.0, grad=3.0) == pytest.approx(3 * np.sin(2.0))
+
+
+def test_reverse_mode_goes_through_a_custom_vjp(monkeypatch):
+    joined, define = [], jax.custom_vjp.defvjp
+    monkeypatch.setattr(jax.custom_vjp, "defvjp", lambda *args, **options: joined.append(define(*args, **options)))
+    op, _ = toy(Method(jnp.sin, lambda x, grad: 2 * grad))
+    assert jax.grad(op)(1.0) == 2
+    assert joined
+
+
+@pytest.mark.parametrize("inner", MODES[:3])
+@pytest.mark.parametrize("outer", MODES[:2])
+def test_higher_derivatives_differentiate_the_rule(outer, inner):
+    assert jax.jit(outer(inner(cube)))(2.0) == pytest.approx(np.cos(2.0))
+
+
+def test_a_saved_output_is_differentiated_by_the_rule_too():
+    op, _ = toy(Method(jnp.exp, lambda x, grad, out: 2 * grad * out, uses_inputs=False, uses_output=True))
+    assert jax.jit(jax.grad(jax.grad(jax.grad(op))))(0.0) == 8
+
+
+@pytest.mark.parametrize("outer", MODES[:2])
+def test_a_residual_is_only_a_cache(outer):
+    """The kernel hides how its residual depends on x. A second derivative must see that all the same."""
+    op, bp = toy(
+        Method(
+            lambda x: (x, jax.lax.stop_gradient(x) ** 3), lambda x, grad, saved: grad * saved, residuals=lambda x: x**3
+        )
+    )
+    assert jax.jit(jax.value_and_grad(op))(2.0) == (2, 8)
+    assert jax.jit(outer(jax.grad(op)))(2.0) == jax.jit(outer(lambda x: bp(x, grad=1.0)))(2.0) == 12
+
+
+def test_a_first_derivative_takes_its_residuals_from_the_kernel():
+    op, _ = toy(Method(lambda x: (x, 5 * x), lambda x, grad, saved: grad * saved, residuals=lambda x: x * np.nan))
+    assert jax.grad(op)(1.0) == forward(op)(1.0) == 5
+
+
+def test_an_argument_that_is_held_fixed_adds_no_zero_times_infinity():
+    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (grad * b, grad * a)), "ab")
+    assert forward(lambda a: op(a, jnp.float32(2)))(np.inf) == 2
+
+
+def test_only_a_linear_op_is_transposed():
+    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (7 * grad * b, grad * a), linear=("a",)), "ab")
+    assert jax.linear_transpose(lambda a: op(a, 2.0), 1.0)(1.0) == (14,)
+    with pytest.raises(ValueError, match="toy: only a linear function can be transposed"):
+        jax.linear_transpose(lambda b: op(2.0, b), 1.0)(1.0)
+
+
+def test_a_function_with_the_derivatives_of_another():
+    assert jax.value_and_grad(with_derivatives_of(jnp.square, jnp.floor))(2.5) == (2, 5)

@@ -1,0 +1,23 @@
+"""A record of each public op, in a file for its family. The generic tests and the benchmarks run over all of them.
+
+Nothing here imports pytest or, until it is timed, PyTorch.
+"""
+
+from tests.ops.records import (
+    gather,
+    matrix,
+    norm,
+    normalise,
+    position,
+    reduce,
+    scan,
+    scatter,
+    segment,
+    softmax,
+    sparse,
+    tile,
+)
+
+_FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, softmax, normalise, sparse)
+RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
+BY_NAME = {record.title: record for record in RECORDS}

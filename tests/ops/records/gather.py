@@ -1,0 +1,47 @@
+import numpy as np
+
+from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, addresses, cells, many_ids, rows
+from tests.ops.records._record import Record, Timed, values
+from tests.ops.records._slices import NO_AXIS
+
+
+def _gather_nd(x, indices):
+    result = np.zeros(indices.shape[:-1] + x.shape[indices.shape[-1] :], x.dtype)
+    for position, address in addresses(indices, x.shape):
+        result[position] = x[address]
+    return result
+
+
+def _gather(x, indices, axis=0):
+    axis %= x.ndim
+    taken = _gather_nd(np.moveaxis(x, axis, 0), indices[..., None])
+    return np.moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
+
+
+def _timed(arrays, plain, peer):
+    return (Timed(lambda rng, elements: (arrays(rng, elements)[:2], {}), plain, peer),)
+
+
+RECORDS = (
+    Record(
+        "gather",
+        _gather,
+        (values(2, 4), IDS.reshape(4, 2)),
+        {"axis": 1},
+        bad=NO_AXIS,
+        edges=({1: many_ids(1023, 4)}, {1: many_ids(1024, 4)}),
+        padding=PADDED_IDS,
+        split=(1,),
+        timed=_timed(rows, lambda x, i: x[i], lambda x, i: x.index_select(0, i)),
+    ),
+    Record(
+        "gather_nd",
+        _gather_nd,
+        (values(2, 2, 3), PAIRS),
+        bad=(({1: np.array(0)}, "indices must have rank 1"),),
+        padding=PADDED_PAIRS,
+        split=(1,),
+        fixed_sizes=(2,),
+        timed=_timed(cells, lambda x, i: x[*i.T], lambda x, i: x[*i.T]),
+    ),
+)

@@ -1,0 +1,16 @@
+from tests.ops.records._record import values
+from tests.ops.records._slices import by_rows, reduction
+
+
+def _position(name, find, **options):
+    """`find` suits the arrays of all three libraries."""
+    timed, empty = by_rows(find, find, arithmetic=False), ({0: values(4, 0, 3)}, "axis of size 0")
+    return reduction(name, lambda v: find(v, 0), timed, options=options, bad=(empty,), result=int)
+
+
+RECORDS = (
+    _position("argmax", lambda x, axis: x.argmax(axis)),
+    _position("argmin", lambda x, axis: x.argmin(axis), axis=1),
+    _position("argamax", lambda x, axis: abs(x).argmax(axis), axis=1),
+    _position("argamin", lambda x, axis: abs(x).argmin(axis)),
+)
