@@ -55,7 +55,7 @@ class Section(NamedTuple):
 
 
 def difference(actual: object, expected: object, tolerance: float) -> str:
-    """The largest difference between two trees of arrays, each beside its largest element. Raises if it is too large."""
+    """The largest difference between two trees, each array beside its largest element. Raises if it is too large."""
     worst = 0.0
     for a, b in zip(*(map(np.float64, jax.tree.leaves(tree)) for tree in (actual, expected)), strict=True):
         finite = np.isfinite(b)
@@ -84,7 +84,7 @@ def agreement(build: Callable[[], Record]) -> list[str]:
 
 
 def verdict(function: Callable, expected: str) -> list[str]:
-    found = jaxops.check_gradients(function, jnp.linspace(-1.0, 2.0, 12).reshape(3, 4), probe=True).verdict
+    found = jaxops.check_gradients(function, jnp.linspace(-1.0, 2.0, 12).reshape(3, 4), probe=True).status
     if found != expected:
         raise AssertionError(f"the verdict is {found}")
     return [found]
@@ -191,7 +191,7 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
         for section, found in zip(chosen, results, strict=True):
             rows = (timing.row([name, *cells]) for name, cells in found.items())
             parts += [f"## {section.title}", "\n".join([timing.head(section.columns), *rows]), section.footer()]
-        with _files.replacing(output) as file:
+        with _files.write_atomically(output) as file:
             file.write("\n\n".join(filter(None, parts)).encode() + b"\n")
         return outcome
 

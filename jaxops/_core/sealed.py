@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
@@ -159,7 +158,7 @@ def _batch(
 def _is_batched(x: Array) -> bool:
     """Whether the enclosing vmap maps `x`: only then does JAX call a custom rule."""
     calls = []
-    identity = jax.custom_batching.custom_vmap(jnp.copy)
+    identity = jax.custom_batching.custom_vmap(lambda x: x)
 
     @identity.def_vmap
     def note(size: int, batched: list[bool], x: Array) -> tuple[Array, bool]:
