@@ -1,6 +1,7 @@
 """Sums of exponentials, taken relative to the largest element so that none overflows."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,19 +18,23 @@ def exp_below(x: Array, peak: Array) -> Array:
     return jnp.exp(jnp.where(x == jnp.inf, 0, x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
 
 
-def exponentials(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """Each slice's largest element, the exponentials relative to it, and their sum."""
+class Exponentials(NamedTuple):
+    """The largest element of each slice, which has no derivative, and the sum of the exponentials relative to it."""
+
+    peak: Array
+    total: Array
+
+    def divisor(self) -> Array:
+        """The total, or 1 for a slice with nothing in it."""
+        return jnp.where(self.total == 0, 1, self.total)
+
+    def logarithm(self, rest: Callable[[], Array]) -> Array:
+        """`peak + log(total)`. Near 0 it calls for `rest`, the total without the peak's 1, which drowned it."""
+        plain = self.peak + jnp.log(self.total)
+        drowned = (self.total < 1 + _SMALL_RESULT) & (abs(plain) < _SMALL_RESULT)
+        return shortcut(~drowned, lambda: plain, lambda: jnp.where(drowned, self.peak + jnp.log1p(rest()), plain))
+
+
+def exponentials(x: Array, *, axes: tuple[int, ...]) -> Exponentials:
     peak = plain_extreme(lax.stop_gradient(x), axes, largest=True)
-    terms = exp_below(x, peak)
-    return peak, terms, terms.sum(axes, keepdims=True)
-
-
-def log_of_sum(peak: Array, terms: Array, total: Array, add: Callable[[Array], Array]) -> Array:
-    """`peak + log(total)`, where `total` is `add(terms)`. Near 0, it keeps what the peak's 1 drowned in that sum."""
-    plain = peak + jnp.log(total)
-    drowned = (total < 1 + _SMALL_RESULT) & (abs(plain) < _SMALL_RESULT)
-
-    def careful() -> Array:
-        return jnp.where(drowned, peak + jnp.log1p(add(jnp.where(terms == 1, 0, terms))), plain)
-
-    return shortcut(~drowned, lambda: plain, careful)
+    return Exponentials(peak, exp_below(x, peak).sum(axes, keepdims=True))

@@ -11,11 +11,13 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
-from jaxops._numerics.blocks import slice_size
+from jaxops._numerics.blocks import is_known, slice_size
 from jaxops._numerics.ties import plain_extreme
 
 # Sum squares at every scale in one pass, rather than again at the one that is needed.
 _SCALES_SIDE_BY_SIDE = ByBackend(cpu=False, accelerator=True)
+# A pivot is chosen from at least this many places along each axis, evenly spaced.
+_SAMPLES = 5
 
 
 class Slices(NamedTuple):
@@ -44,17 +46,19 @@ class Slices(NamedTuple):
         copies = slice_size(x, tuple(axis for axis in self.axes if mask.shape[axis] == 1))
         return jnp.maximum(self.pooled(mask.sum(self.axes, keepdims=True).astype(x.dtype) * copies), 1)
 
-    def member(self, x: Array) -> Array:
-        """Some element of each slice, or 0 if there is none. It has no derivative."""
+    def pivot(self, x: Array) -> Array:
+        """The value nearest to 0 in the range of some elements of each slice, so no outlier. It has no derivative."""
         some = lax.stop_gradient(x)
-        if self.where is None and x.size:
+        if self.where is None and is_known(*(x.shape[axis] for axis in self.axes)):
             for axis in self.axes:
-                some = lax.slice_in_dim(some, 0, 1, axis=axis)
-        else:
-            some = plain_extreme(self.present(some, -jnp.inf), self.axes, largest=True)
-        if self.axis_name is not None:
-            some = vary_like(lax.pmax(some, self.axis_name), some)
-        return jnp.where(some == -jnp.inf, 0, some)
+                some = lax.slice_in_dim(some, 0, None, max((x.shape[axis] - 1) // (_SAMPLES - 1), 1), axis)
+
+        def highest(x: Array) -> Array:
+            top = plain_extreme(self.present(x, -jnp.inf), self.axes, largest=True)
+            top = top if self.axis_name is None else vary_like(lax.pmax(top, self.axis_name), top)
+            return jnp.where(top == -jnp.inf, 0, top)
+
+        return jnp.clip(0, -highest(-some), highest(some))
 
 
 class Moments(NamedTuple):
@@ -81,12 +85,12 @@ def _about_zero(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
 
 
 def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
-    # Differences from a member of the slice are exact for nearby values, and all 0 for equal ones.
-    n, pivot = slices.size(x), slices.member(x)
-    mean = pivot + slices.sum(x - pivot) / n
-    # A pivot that is an outlier rounds the other differences, so the remainder is measured afresh.
-    remainder = -slices.sum(mean - x) / n
-    # The remainder is below the deviation or half an ulp of the mean, so this subtraction loses at most one bit.
+    # Differences from the pivot are exact for nearby values, and all 0 for equal ones.
+    n, pivot = slices.size(x), slices.pivot(x)
+    offset = slices.sum(x - pivot) / n
+    mean = pivot + offset
+    remainder = (pivot - mean) + offset
+    # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
     return mean, remainder, slices.sum(jnp.square(x - mean)) - n * jnp.square(remainder)
 
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._numerics.moments import Slices, inverse_root, moments
+from jaxops._numerics.moments import Moments, inverse_root
 from jaxops.forward.norm import degrees_of_freedom
 from jaxops.forward.reduce import Axes
 
@@ -16,16 +16,13 @@ def reduce_sqnorm_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
     return x * (2 * grad)
 
 
-def reduce_norm2_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
-    m = moments(x, Slices(axes), centred=False)
-    return x * m.scale * inverse_root(m.squares) * grad
+def reduce_norm2_bp(x: Array, grad: Array, *, saved: Moments, axes: Axes) -> Array:
+    return x * saved.scale * inverse_root(saved.squares) * grad
 
 
-def reduce_variance_bp(x: Array, grad: Array, *, axes: Axes, ddof: int) -> Array:
-    m = moments(x, Slices(axes), centred=True)
-    return m.deviations(x) * (2 / degrees_of_freedom(x, axes, ddof) * (1 / m.scale)) * grad
+def reduce_variance_bp(x: Array, grad: Array, *, saved: Moments, axes: Axes, ddof: int) -> Array:
+    return saved.deviations(x) * (2 / degrees_of_freedom(x, axes, ddof) * (1 / saved.scale)) * grad
 
 
-def reduce_stdev_bp(x: Array, grad: Array, *, axes: Axes, ddof: int) -> Array:
-    m = moments(x, Slices(axes), centred=True)
-    return m.deviations(x) * (inverse_root(m.squares) / jnp.sqrt(degrees_of_freedom(x, axes, ddof))) * grad
+def reduce_stdev_bp(x: Array, grad: Array, *, saved: Moments, axes: Axes, ddof: int) -> Array:
+    return saved.deviations(x) * (inverse_root(saved.squares) / jnp.sqrt(degrees_of_freedom(x, axes, ddof))) * grad

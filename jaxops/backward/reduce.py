@@ -8,7 +8,7 @@ from jax import Array
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._numerics import product
 from jaxops._numerics.blocks import slice_size
-from jaxops._numerics.exponentials import exponentials
+from jaxops._numerics.exponentials import Exponentials, exp_below
 from jaxops._numerics.others import others_over_axes
 from jaxops._numerics.ties import reaches, tie_weight
 from jaxops.forward import reduce as forward
@@ -38,7 +38,6 @@ def reduce_prod_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
     return grad * with_derivatives_of(partial(others_over_axes, axes=axes), others)(x) if x.size else x
 
 
-def reduce_logsumexp_bp(x: Array, grad: Array, *, axes: Axes) -> Array:
+def reduce_logsumexp_bp(x: Array, grad: Array, *, saved: Exponentials, axes: Axes) -> Array:
     # Not exp(x - result): rounding the result can lose all of log(total), as at [1e8, 1e8].
-    _, terms, total = exponentials(x, axes)
-    return terms * (grad / jnp.where(total == 0, 1, total))
+    return exp_below(x, saved.peak) * (grad / saved.divisor())

@@ -6,6 +6,7 @@ from jax import Array
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
 from jaxops._numerics import indexing, product
+from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.others import totals_and_others
 from jaxops._numerics.product import Product
 from jaxops._numerics.ties import tie_weight, winners
@@ -47,9 +48,10 @@ def segment_prod_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill:
     return indexing.take(grad, at) * jnp.where(inside, slopes, 0)
 
 
-def segment_logsumexp_bp(data: Array, ids: Array, grad: Array, *, shape: Shape, fill: Fill) -> Array:
-    _, terms, total = forward.exponentials(data, ids, shape)
-    return terms * indexing.take(grad / jnp.where(total == 0, 1, total), ids[..., None])
+def segment_logsumexp_bp(
+    data: Array, ids: Array, grad: Array, *, saved: Exponentials, shape: Shape, fill: Fill
+) -> Array:
+    return forward.terms_below(saved.peak, data, ids) * indexing.take(grad / saved.divisor(), ids[..., None])
 
 
 def segment_softmax_bp(data: Array, ids: Array, grad: Array, *, out: Array, shape: Shape) -> Array:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._numerics.blocks import slice_size
-from jaxops._numerics.moments import Slices, moments
+from jaxops._numerics.moments import Moments, Slices, moments
 from jaxops.forward.reduce import Axes, reduce_sum
 
 
@@ -19,20 +19,28 @@ def degrees_of_freedom(x: Array, axes: Axes, ddof: int) -> Array:
 
 
 def reduce_sqnorm(x: Array, *, axes: Axes) -> Array:
-    m = moments(x, Slices(axes), centred=False)
+    m = about_zero(x, axes=axes)
     return m.squares * (1 / m.scale) * (1 / m.scale)
 
 
-def reduce_norm2(x: Array, *, axes: Axes) -> Array:
-    m = moments(x, Slices(axes), centred=False)
-    return jnp.sqrt(m.squares) * (1 / m.scale)
+def about_zero(x: Array, *, axes: Axes) -> Moments:
+    return moments(x, Slices(axes), centred=False)
 
 
-def reduce_variance(x: Array, *, axes: Axes, ddof: int) -> Array:
-    m = moments(x, Slices(axes), centred=True)
-    return m.squares / degrees_of_freedom(x, axes, ddof) * (1 / m.scale) * (1 / m.scale)
+def about_mean(x: Array, *, axes: Axes, ddof: int) -> Moments:
+    return moments(x, Slices(axes), centred=True)
 
 
-def reduce_stdev(x: Array, *, axes: Axes, ddof: int) -> Array:
-    m = moments(x, Slices(axes), centred=True)
-    return jnp.sqrt(m.squares / degrees_of_freedom(x, axes, ddof)) * (1 / m.scale)
+def reduce_norm2(x: Array, *, axes: Axes) -> tuple[Array, Moments]:
+    m = about_zero(x, axes=axes)
+    return jnp.sqrt(m.squares) * (1 / m.scale), m
+
+
+def reduce_variance(x: Array, *, axes: Axes, ddof: int) -> tuple[Array, Moments]:
+    m = about_mean(x, axes=axes, ddof=ddof)
+    return m.squares / degrees_of_freedom(x, axes, ddof) * (1 / m.scale) * (1 / m.scale), m
+
+
+def reduce_stdev(x: Array, *, axes: Axes, ddof: int) -> tuple[Array, Moments]:
+    m = about_mean(x, axes=axes, ddof=ddof)
+    return jnp.sqrt(m.squares / degrees_of_freedom(x, axes, ddof)) * (1 / m.scale), m

@@ -1,9 +1,4 @@
-"""Reduction kernels. Each keeps the reduced axes, at size 1.
-
-A rule that needs a statistic of its input calls the same helper as the kernel, and XLA computes it once.
-"""
-
-from functools import partial
+"""Reduction kernels. Each keeps the reduced axes, at size 1."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +8,7 @@ from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import product
 from jaxops._numerics.blocks import slice_size
-from jaxops._numerics.exponentials import exponentials, log_of_sum
+from jaxops._numerics.exponentials import Exponentials, exponentials
 from jaxops._numerics.ties import magnitude, plain_extreme
 
 # XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for. And the only long reduction
@@ -70,5 +65,6 @@ def reduce_prod(x: Array, *, axes: Axes) -> Array:
     return product.over_axes(x, axes).value() if is_float(x) else x.prod(axes, dtype=x.dtype, keepdims=True)
 
 
-def reduce_logsumexp(x: Array, *, axes: Axes) -> Array:
-    return log_of_sum(*exponentials(x, axes), partial(reduce_sum, axes=axes))
+def reduce_logsumexp(x: Array, *, axes: Axes) -> tuple[Array, Exponentials]:
+    sums = exponentials(x, axes=axes)
+    return sums.logarithm(lambda: reduce_sum(jnp.where(x == sums.peak, 0, jnp.exp(x - sums.peak)), axes=axes)), sums

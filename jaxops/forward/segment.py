@@ -1,7 +1,5 @@
 """Segment kernels. `shape` is that of the segments, and `fill` what an empty one holds, if not its usual value."""
 
-from functools import partial
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -9,7 +7,7 @@ from jax import Array, lax
 from jaxops._core.backend import shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import floats, indexing, product
-from jaxops._numerics.exponentials import exp_below, log_of_sum
+from jaxops._numerics.exponentials import Exponentials, exp_below
 from jaxops._numerics.ties import identity
 
 Shape = tuple[int, ...]
@@ -67,20 +65,27 @@ def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> Array:
     return _filled(result, ids, fill)
 
 
-def exponentials(data: Array, ids: Array, shape: Shape) -> tuple[Array, Array, Array]:
-    """Each segment's largest element, the exponentials relative to it (0 for padding), and their sum."""
+def terms_below(peak: Array, data: Array, ids: Array) -> Array:
+    """The exponentials relative to the peak of each one's segment, and 0 for padding."""
     at = ids[..., None]
+    return exp_below(jnp.where(indexing.in_range(at, peak.shape), data, -jnp.inf), indexing.take(peak, at))
+
+
+def exponentials(data: Array, ids: Array, *, shape: Shape, fill: Fill = None) -> Exponentials:
     peak = segment_extreme(lax.stop_gradient(data), ids, shape=shape, fill=-jnp.inf, largest=True)
-    terms = exp_below(jnp.where(indexing.in_range(at, shape), data, -jnp.inf), indexing.take(peak, at))
-    return peak, terms, indexing.accumulate(shape, at, terms)
+    return Exponentials(peak, segment_sum(terms_below(peak, data, ids), ids, shape=shape))
 
 
-def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> Array:
-    at = ids[..., None]
-    peak, terms, total = exponentials(data, ids, shape)
-    return _filled(log_of_sum(peak, terms, total, partial(indexing.accumulate, shape, at)), ids, fill)
+def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> tuple[Array, Exponentials]:
+    sums = exponentials(data, ids, shape=shape)
+
+    def rest() -> Array:
+        terms = terms_below(sums.peak, data, ids)
+        return segment_sum(jnp.where(terms == 1, 0, terms), ids, shape=shape)
+
+    return _filled(sums.logarithm(rest), ids, fill), sums
 
 
 def segment_softmax(data: Array, ids: Array, *, shape: Shape) -> Array:
-    _, terms, total = exponentials(data, ids, shape)
-    return terms / indexing.take(jnp.where(total == 0, 1, total), ids[..., None], fill=1)
+    sums = exponentials(data, ids, shape=shape)
+    return terms_below(sums.peak, data, ids) / indexing.take(sums.divisor(), ids[..., None], fill=1)

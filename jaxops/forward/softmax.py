@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._numerics.exponentials import exponentials
+from jaxops._numerics.exponentials import exp_below, exponentials
 
 
 def softmax(x: Array, where: Array | None, *, axes: tuple[int, ...]) -> Array:
-    _, terms, total = exponentials(x if where is None else jnp.where(where, x, -jnp.inf), axes)
-    result = terms * (1 / jnp.where(total == 0, 1, total))
+    x = x if where is None else jnp.where(where, x, -jnp.inf)
+    sums = exponentials(x, axes=axes)
+    result = exp_below(x, sums.peak) * (1 / sums.divisor())
     # A NaN in the slice makes the total NaN, but what is absent stays 0.
     return result if where is None else jnp.where(where, result, 0)

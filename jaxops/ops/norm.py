@@ -90,7 +90,7 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> 
     """
 
 
-@op(plan, Method(forward.reduce_norm2, backward.reduce_norm2_bp), FLOAT_X)
+@op(plan, Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero), FLOAT_X)
 def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return the Euclidean norm of floats over `axis`, even where their squares would leave the float range.
 
@@ -139,7 +139,9 @@ def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) ->
     """
 
 
-@op(_plan_deviation, Method(forward.reduce_variance, backward.reduce_variance_bp), FLOAT_X)
+@op(
+    _plan_deviation, Method(forward.reduce_variance, backward.reduce_variance_bp, residuals=forward.about_mean), FLOAT_X
+)
 def reduce_variance(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
     """Return the squared deviations of floats from their mean over `axis`, summed and divided by `n - ddof`.
 
@@ -156,7 +158,7 @@ def reduce_variance(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, 
     """
 
 
-@op(_plan_deviation, Method(forward.reduce_stdev, backward.reduce_stdev_bp), FLOAT_X)
+@op(_plan_deviation, Method(forward.reduce_stdev, backward.reduce_stdev_bp, residuals=forward.about_mean), FLOAT_X)
 def reduce_stdev(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
     """Return the square root of `reduce_variance`, even where the variance itself would leave the float range.
 

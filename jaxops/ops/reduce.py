@@ -119,7 +119,7 @@ def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Ar
     """
 
 
-@op(plan, Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp), FLOAT_X)
+@op(plan, Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp, residuals=forward.exponentials), FLOAT_X)
 def reduce_logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """Return `log(sum(exp(x)))` of floats over `axis`, without overflow.
 

@@ -204,7 +204,7 @@ def segment_prod(
     """
 
 
-@_reduction(Method(forward.segment_logsumexp, backward.segment_logsumexp_bp), FLOAT)
+@_reduction(Method(forward.segment_logsumexp, backward.segment_logsumexp_bp, residuals=forward.exponentials), FLOAT)
 def segment_logsumexp(
     data: ArrayLike,
     segment_ids: ArrayLike,
