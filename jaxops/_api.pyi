@@ -132,8 +132,9 @@ def reduce_stdev_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdim
     """Return `grad * (x - mean) / ((n - ddof) * stdev)`, and 0 where the deviation is 0."""
 
 def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, mean: ArrayLike | None = None, variance: ArrayLike | None = None, eps: float = 1e-05, axis_name: Hashable | None = None, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None, Array | None, Array | None]:
-    """Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given. `grad`
-    is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
+    """Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given.
+
+    `grad` is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
     member passes its own `grad` and receives its own share of the gradients of `scale` and `bias`."""
 
 def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:

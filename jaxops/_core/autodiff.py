@@ -18,7 +18,6 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_prim
 from jax.extend.core import primitives
 from jax.interpreters import ad
 
-from jaxops._core import tracing
 from jaxops._core.dtypes import is_float, standard_promotion
 from jaxops._core.sealed import Flat, Sealed, of_only, seal
 from jaxops._core.sharding import vary_like
@@ -102,10 +101,7 @@ class Joined:
             return results, self._saved(inputs, results)
 
         def backward(saved: tuple[Optionals, Optionals], grads: Sequence[Array]) -> tuple[Array | None, ...]:
-            upstream = grads[: self.outputs]
-            gradients = self._pull(saved, [None if isinstance(g, SymbolicZero) else g for g in upstream])
-            tracing.record(f"{self.name}_bp", [*self._types, *filter(is_float, upstream)], gradients)
-            return tuple(gradients)
+            return tuple(self._pull(saved, [None if isinstance(g, SymbolicZero) else g for g in grads[: self.outputs]]))
 
         function = jax.custom_vjp[Sequence[Array]](lambda *inputs: self._kernel(*inputs))
         function.defvjp(forward, backward, symbolic_zeros=True)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypedDict
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import checking, tracing, validate
@@ -80,6 +79,8 @@ class Op:
         if after := self.extras.get("after"):
             result = after(call, result)
         tracing.record(call.name, call.arrays, result)
+        if tracing.is_recording() and self.method.rule:
+            return tracing.recording_the_rule(self.name, call.arrays, result)
         return result
 
     def bp(self, arguments: dict[str, Any], grad: object) -> Tree:
@@ -99,7 +100,7 @@ class Op:
         ]
         return Call(name, arrays, arguments, None, arguments.pop("check_indices", False) or checking.is_checking())
 
-    def _run(self, compiled: Any, call: Call) -> Tree:
+    def _run(self, compiled: Callable[..., Tree], call: Call) -> Tree:
         """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
         if before := self.extras.get("before"):
             before(call)
@@ -117,10 +118,7 @@ class Op:
         if not tracing.is_recording():
             return compiled(static, call.grad, *arrays)
         with tracing.paused():
-            if not validate.is_traced(call.grad, arrays):
-                return compiled(static, call.grad, *arrays)
-            # Without the jit, whose cached transpose would hide the later runs of the rule from the log.
-            return compiled.__wrapped__(static, *jax.tree.map(jnp.asarray, (call.grad, *arrays)))
+            return compiled(static, call.grad, *arrays)
 
     def _jit(self, name: str) -> Callable[..., Tree]:
         """Compile under the op's name, which is what jaxprs and profiles then show."""

@@ -20,7 +20,7 @@ from jaxops._core.dtypes import is_float, standard_promotion
 R = TypeVar("R")
 Flat = Callable[..., Sequence[Array]]
 # Takes the operands that are not linear and a cotangent, or None, for each result. Gives one for each linear operand.
-Transpose = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array]]
+Transpose = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array | None]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -2,14 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxops._core.context import Setting
+from jaxops._core.dtypes import is_float
+from jaxops._core.plan import Tree
+from jaxops._core.sealed import Sealed
 from jaxops._core.validate import is_traced
 
 
@@ -72,9 +76,42 @@ def paused() -> contextlib.AbstractContextManager[None]:
 
 def record(name: str, inputs: object, outputs: object) -> None:
     """Log one call, if a `record_ops` block is open. `inputs` and `outputs` are pytrees of arrays."""
-    if not is_recording():
-        return
-    entry = OpRecord(name, *(tuple(map(np.shape, jax.tree.leaves(side))) for side in (inputs, outputs)))
+    if is_recording():
+        _log(OpRecord(name, _shapes(inputs), _shapes(outputs)))
+
+
+def recording_the_rule(name: str, inputs: Tree, outputs: Tree) -> Tree:
+    """`outputs`, which log the op's rule when a gradient reaches them.
+
+    The rule cannot log itself: it lies inside a jit, whose transpose JAX traces only once.
+    """
+    results, tree = jax.tree.flatten(outputs)
+    floats = [i for i, x in enumerate(results) if is_float(x)]
+    shapes = _shapes(inputs), _shapes([x for x in jax.tree.leaves(inputs) if is_float(jax.typeof(x))])
+
+    def transpose(_: object, grads: Sequence[Array | None]) -> Sequence[Array | None]:
+        if is_recording():
+            _log(OpRecord(f"{name}_bp", shapes[0] + _shapes(grads), shapes[1]))
+        return grads
+
+    def same(*arrays: Array) -> list[Array]:
+        return list(arrays)
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        types = tuple(map(jax.typeof, tangents))
+        return list(primals), Sealed(name, same, types, (True,) * len(types), same, transpose)(*tangents)
+
+    watched = jax.custom_jvp(same)
+    watched.defjvp(jvp)
+    passed = dict(zip(floats, watched(*(results[i] for i in floats)), strict=True))
+    return jax.tree.unflatten(tree, (passed.get(i, x) for i, x in enumerate(results)))
+
+
+def _shapes(tree: object) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(np.shape, jax.tree.leaves(tree)))
+
+
+def _log(entry: OpRecord) -> None:
     for log in _recorder.logs:
         log.append(entry)
     if is_traced(jnp.zeros(())):  # even a constant is traced under jit, but not under grad or vmap alone

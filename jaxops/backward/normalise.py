@@ -32,7 +32,7 @@ def batch_norm_bp(
         of_y = slices.present(of_y)
         # These are one member's share. Along a named axis, JAX adds up the shares of a parameter that all members use.
         of_scale, of_bias = (of_y * z).sum(slices.axes), of_y.sum(slices.axes)
-        along, level = slices.pooled(jnp.stack([of_scale, of_bias])) / n
+        along, level = slices.pooled(jnp.stack([of_scale, of_bias])) / n.reshape(1, -1)
         terms.append((of_y - level - z * along) * affine(factor * saved.scale, scale, None))
     if of_mean is not None:
         terms.append(slices.pooled(of_mean) / n)

@@ -67,4 +67,10 @@ def reduce_prod(x: Array, *, axes: Axes) -> Array:
 
 def reduce_logsumexp(x: Array, *, axes: Axes) -> tuple[Array, Exponentials]:
     sums = exponentials(x, axes=axes)
-    return sums.logarithm(lambda: reduce_sum(jnp.where(x == sums.peak, 0, jnp.exp(x - sums.peak)), axes=axes)), sums
+
+    def rest() -> Array:
+        # The second term is 1 at the peak and 0 well below it. XLA's CPU library would not fuse a `where` into the sum.
+        gaps = x - sums.peak
+        return reduce_sum(jnp.exp(gaps) - jnp.exp(1024 * gaps), axes=axes)
+
+    return sums.logarithm(rest), sums

@@ -76,8 +76,9 @@ def batch_norm(
         running averages. Along a named axis all members share them, so they can leave it unmapped.
 
     Gradient:
-        Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given. `grad`
-        is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
+        Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given.
+
+        `grad` is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
         member passes its own `grad` and receives its own share of the gradients of `scale` and `bias`.
 
     Examples:

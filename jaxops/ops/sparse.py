@@ -45,7 +45,7 @@ def _plan_edge_forces(name: str, row_p: Array, col_p: Array, val_p: Array, y: Ar
 def _plan_gains(name: str, gains: Array, grad: Array, step: Array) -> Plan:
     for key, x in {"grad": grad, "step": step}.items():
         validate.check_shape(name, key, x, gains.shape, "that of gains")
-    return Plan(Output.like(gains))
+    return Plan(Output.like(gains, weak=True))
 
 
 def _plan_contains(name: str, center: Array, half_width: Array, point: Array) -> Plan:

@@ -101,7 +101,7 @@ def test_a_half_precision_product_with_a_float32_result_copies_no_operand():
     ones = jnp.ones(501, jnp.bfloat16)
     value, gradient = jax.value_and_grad(op)(ones, ones)
     assert (value.dtype, value, gradient.dtype) == (jnp.float32, 501, jnp.bfloat16)
-    assert "501xf32" not in jax.jit(op).trace(ones, ones).lower(lowering_platforms=["tpu"]).as_text()
+    assert "501xf32" not in jax.jit(op).trace(ones, ones).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_a_fast_kernel_takes_its_other_derivatives_from_the_plain_rule():

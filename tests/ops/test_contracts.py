@@ -78,7 +78,8 @@ def test_parameters_and_big_endian_arrays_are_arrays(record):
 @for_each(DIFFERENTIABLE)
 def test_grad_runs_the_rule(record):
     with jaxops.record_ops() as log:
-        jax.eval_shape(jax.grad(record.loss), record.point)
+        program = jax.make_jaxpr(jax.grad(record.loss))(record.point)
+    assert f"sealed={record.name}_bp" in str(program)
     assert [entry.name for entry in log] == [record.name, f"{record.name}_bp"]
 
 

@@ -125,7 +125,8 @@ def test_on_both_sides_of_each_block_size(record):
 
 def _is_linear(record):
     a, b = np.random.default_rng(0).standard_normal((2, len(record.point)))
-    return np.allclose(record.expected(a - 2 * b), record.expected(a) - 2 * record.expected(b))
+    with np.errstate(invalid="ignore"):
+        return np.allclose(record.expected(a - 2 * b), record.expected(a) - 2 * record.expected(b))
 
 
 @pytest.mark.slow

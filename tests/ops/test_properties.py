@@ -130,9 +130,9 @@ def test_values_and_gradients(family, examples):
 
 
 def _compare(family, data):
-    record, x64 = data.draw(family(), "call"), data.draw(st.booleans(), "x64")
+    record, x64 = data.draw(family(), label="call"), data.draw(st.booleans(), label="x64")
     dtypes = [dtype for dtype in record.dtypes if x64 or dtype != "float64"]
-    dtype = jnp.dtype(data.draw(st.sampled_from(dtypes), "dtype"))
+    dtype = jnp.dtype(data.draw(st.sampled_from(dtypes), label="dtype"))
     point, is_position = record.point_in(dtype), record.result is int
     differentiate = jnp.issubdtype(dtype, jnp.floating) and not is_position
 

@@ -160,7 +160,7 @@ def test_derivatives_under_every_transform(name):
 def test_public_rules_match_finite_differences():
     rng, values = np.random.default_rng(0), np.nan_to_num(VAL_P)
     grad, dv, dy = rng.normal(size=9), rng.normal(size=8), rng.normal(size=Y.shape)
-    want = grad @ slope(lambda v: symmetrized(ROW_P, COL_P, v)[2], values, dv)
+    want = grad @ slope(lambda v: np.array(symmetrized(ROW_P, COL_P, v)[2]), values, dv)
     np.testing.assert_allclose(np.vdot(jaxops.barnes_symmetrized_bp(ROW_P, COL_P, VAL_P, grad), dv), want, rtol=1e-5)
     with pytest.raises(ValueError, match="grad must have a value for each of the 9 entries"):
         jaxops.barnes_symmetrized_bp(ROW_P, COL_P, VAL_P, grad[:8])

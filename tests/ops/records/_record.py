@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -110,7 +111,10 @@ class Record:
         return result if self.output is None else result[self.output]
 
     def bp(self, *arrays_and_grad):
-        return self._call(getattr(jaxops, f"{self.name}_bp"), arrays_and_grad[:-1], arrays_and_grad[-1])
+        *arrays, grad = arrays_and_grad
+        rule = getattr(jaxops, f"{self.name}_bp")
+        absent = list(inspect.signature(rule).parameters).index("grad") - (len(arrays) - len(self.keywords))
+        return self._call(rule, arrays, *[None] * absent, grad)
 
     @property
     def floats(self):

@@ -67,6 +67,7 @@ RECORDS = (
         (values(2, 3, 2, 3),),
         bad=(({0: values(2, 3)}, "equal halves"),),
         split=(),
+        exempt={"test_a_result_is_weakly_typed_where_that_of_plain_jax_is": "JAX loses it, for one square matrix only"},
         timed=(Timed(_one(2), jnp.diag, lambda x: x.diag()),),
     ),
     Record(
