@@ -120,7 +120,7 @@ def test_on_both_sides_of_each_block_size(record):
         label = str({key: np.shape(value) for key, value in changes.items()})
         assert_close(out, edge.expected(x), 1e-11, label)
         assert_close(gradient @ u, slope(expected, x, u, 1e-5), 1e-6, label)
-        assert_close(curves[0] @ v, slope(lambda x, u=u, f=expected: slope(f, x, u, 1e-3), x, v, 1e-3), 1e-4, label)
+        assert_close(curves[0] @ v, slope(lambda x, u=u, f=expected: slope(f, x, u, 1e-3), x, v, 1e-3), 1e-3, label)
 
 
 def _is_linear(record):

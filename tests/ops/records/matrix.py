@@ -39,7 +39,7 @@ def _stacks(*ranks, **options):
 RECORDS = (
     Record(
         "eye",
-        lambda rows, cols, batch_shape: np.broadcast_to(np.eye(rows, cols), (*batch_shape, rows, cols)),
+        lambda rows, cols=None, batch_shape=(): np.tile(np.eye(rows, cols), (*batch_shape, 1, 1)),
         (),
         {"rows": 2, "cols": 3, "batch_shape": (2, 1)},
         dtypes=(),

@@ -63,12 +63,14 @@ def _three(rng, elements):
     return [*normal(rng, 3, elements)], {}
 
 
+_NO_PADDING = {"test_padding_raises_when_indices_are_checked": "a CSR matrix has no padding; see test_sparse.py"}
+_RANKS = _NO_PADDING | {"test_a_sharded_batch_under_vmap_and_shard_map": "ranking gathers; see test_sparse.py"}
 _matrix = partial(
     Record,
     split=(),
     bad=(({0: ROW_P[None]}, "row_p must be a vector"),),
     fixed_sizes=(5, 8),
-    exempt={"test_padding_raises_when_indices_are_checked": "a CSR matrix has no padding; see test_sparse.py"},
+    exempt=_NO_PADDING,
 )
 _THREE = values(4, 2), values(2, 4).T, values(8).reshape(4, 2)
 
@@ -79,6 +81,7 @@ RECORDS = (
         (ROW_P, COL_P, values(8)),
         {"size": 10},
         output=2,
+        exempt=_RANKS,
         dtypes=NUMERIC,
         timed=(Timed(_graph(3, size=lambda row_p, col_p, val_p: 2 * len(col_p)), None, None),),
     ),
@@ -88,6 +91,7 @@ RECORDS = (
         (ROW_P, COL_P),
         dtypes=(),
         result="int32",
+        exempt=_RANKS,
         timed=(Timed(_graph(2), None, None),),
     ),
     _matrix(
