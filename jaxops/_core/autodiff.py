@@ -189,6 +189,11 @@ def with_derivatives_of(reference: Callable[..., R], function: Callable[..., R])
         _, slopes = jax.jvp(restricted, [points[i] for i in moving], [directions[i] for i in moving])
         return joined(*primals), slopes
 
-    joined = jax.custom_jvp(function)
-    joined.defjvp(jvp, symbolic_zeros=True)
+    def joined(*operands: object) -> R:
+        # JAX skips some work on empty arrays. A vmap may then map the tangent and not the result, which breaks a rule.
+        empty = any(0 in jax.typeof(x).shape for x in jax.tree.leaves(operands))
+        return reference(*operands) if empty else custom(*operands)
+
+    custom = jax.custom_jvp(function)
+    custom.defjvp(jvp, symbolic_zeros=True)
     return joined

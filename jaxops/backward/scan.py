@@ -1,8 +1,11 @@
 """Scan rules. Each is a scan of `grad` in the opposite direction."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._numerics import scanning
 from jaxops._numerics.blocks import along
 from jaxops.forward import scan as forward
 
@@ -18,8 +21,14 @@ def cumprod_bp(x: Array, grad: Array, *, axes: tuple[int, ...], exclusive: bool,
         return forward.times(x, later) + grad if exclusive else forward.times(x, later + grad)
 
     def run(x: Array, grad: Array, axis: int) -> Array:
-        before = forward.recurrence(jnp.multiply, x, None, axis, exclusive=True, reverse=reverse)
-        after = forward.recurrence(step, x, grad, axis, exclusive=True, reverse=not reverse)
-        return forward.times(before, after if exclusive else grad + after)
+        def through(before: Array, after: Array, x: Array, grad: Array) -> Array:
+            before = scanning.running(jnp.multiply, before, x, axis=axis, reverse=reverse, exclusive=True)
+            after = scanning.running(step, after, x, grad, axis=axis, reverse=not reverse, exclusive=True)
+            return forward.times(before, after if exclusive else grad + after)
+
+        products = forward.block_products(x, axis)
+        terms = scanning.summarise(partial(scanning.final, step, 0, axis=axis, reverse=not reverse), [x, grad], axis)
+        states = forward.entering(products, None, axis, reverse), forward.entering(products, terms, axis, not reverse)
+        return scanning.expand(through, states, [x, grad], axis)
 
     return along(axes, run, x, grad) if x.size else grad

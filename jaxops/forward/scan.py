@@ -1,10 +1,10 @@
 """Running sums and products.
 
 A scan runs in three steps: each block is summarised, the summaries give the state that enters each block, and one
-elementwise pass carries that state through the block. Only the first and the last step touch the whole array.
+elementwise pass carries that state through the block.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -14,45 +14,26 @@ from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import blocks, floats
-from jaxops._numerics.blocks import along, shift
+from jaxops._numerics import floats, scanning
+from jaxops._numerics.blocks import along, is_known, shift
 
-_BLOCK = 8
-_SEQUENTIAL = ByBackend(cpu=True, accelerator=False)
-
-
-def _through_blocks(
-    step: Callable[..., Array], state: Array, operands: Sequence[Array], axis: int, reverse: bool, keep: str
-) -> Array:
-    """Apply `state = step(state, *elements)` along `axis`, the places of a block, in one unrolled expression.
-
-    `keep` is "last" for the final state, or "inclusive" or "exclusive" for the state after or before each place.
-    """
-    size = operands[0].shape[axis]
-    shape = [size if i == axis else 1 for i in range(state.ndim)]
-    for place in reversed(range(size)) if reverse else range(size):
-        stepped = step(state, *(lax.slice_in_dim(x, place, place + 1, axis=axis) for x in operands))
-        if keep == "last":
-            state = stepped
-        else:
-            places, skipped = lax.broadcasted_iota(jnp.int32, shape, axis), keep == "exclusive"
-            state = jnp.where(places <= place - skipped if reverse else places >= place + skipped, stepped, state)
-    return state
+# XLA's own scans are slow on a CPU, so there the state goes from block to block in a loop, or by blocks of blocks.
+_ON_CPU = ByBackend(cpu=True, accelerator=False)
+# Below this many sums, another level of blocks costs more to compile than it saves.
+_FEW = 2**12
 
 
 def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
-    def plain(x: Array, exclusive: bool) -> Array:
-        return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
+    def by_blocks(x: Array, exclusive: bool, again: bool) -> Array:
+        if not is_known(x.shape[axis]) or x.shape[axis] <= scanning.BLOCK:
+            return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
+        totals = scanning.summarise(partial(scanning.final, jnp.add, 0, axis=axis, reverse=reverse), [x], axis)
+        many = again and is_known(totals.size) and totals.size > _FEW
+        sums = by_blocks(totals, False, again) if many else lax.cumsum(totals, axis, reverse)
+        through = partial(scanning.running, jnp.add, axis=axis, reverse=reverse, exclusive=exclusive)
+        return scanning.expand(through, [shift(sums, axis, 0, reverse=reverse)], [x], axis)
 
-    def run(sequential: bool) -> Array:
-        if x.shape[axis] <= _BLOCK:
-            return plain(x, exclusive)
-        cut = blocks.cut(x, axis, _BLOCK, 0)
-        entering = plain(cut.sum(axis + 1, dtype=x.dtype, keepdims=True), exclusive=True)
-        sums = _through_blocks(jnp.add, entering, [cut], axis + 1, reverse, "exclusive" if exclusive else "inclusive")
-        return blocks.paste(sums, axis, x.shape[axis])
-
-    return _SEQUENTIAL.apply(run)
+    return _ON_CPU.apply(partial(by_blocks, x, exclusive))
 
 
 def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
@@ -63,26 +44,25 @@ def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -
 times = with_derivatives_of(jnp.multiply, lambda factor, state: jnp.where(factor == 0, 0, factor * state))
 
 
-def _block_products(factors: Array, axis: int) -> tuple[Array, Array]:
-    plain = factors.prod(axis, keepdims=True)
+def block_products(x: Array, axis: int) -> tuple[Array, Array]:
+    """Each block's product as a mantissa and an exponent, for it can be out of range where no state of a scan is."""
+
+    def combined(step: scanning.Step, initial: float, x: Array) -> Array:
+        return scanning.summarise(partial(scanning.final, step, initial, axis=axis, reverse=False), [x], axis)
 
     def careful() -> tuple[Array, Array]:
-        mantissas, exponents = floats.split(factors)
-        mantissa, exponent = floats.split(mantissas.prod(axis, keepdims=True))
-        return mantissa, exponent + floats.sum_of_few(exponents, axis)
+        mantissa, exponent = floats.split(combined(lambda total, x: total * floats.split(x)[0], 1, x))
+        return mantissa, exponent + combined(lambda total, x: total + floats.split(x)[1], 0, x)
 
+    plain = combined(jnp.multiply, 1, x)
     return shortcut(floats.is_normal(plain), lambda: floats.split(plain), careful)
 
 
-def recurrence(
-    step: Callable[..., Array], factors: Array, terms: Array | None, axis: int, *, exclusive: bool, reverse: bool
-) -> Array:
-    """The states of `s = step(s, factor, term)` from 0 or, without terms, of `s = step(s, factor)` from 1.
-
-    A step must multiply the state by its factor and may add something that does not depend on the state. The product of
-    a run of factors is kept as a mantissa and an exponent, for it can be out of range where no state is.
-    """
-    multiply = jnp.multiply if terms is None else times
+def entering(products: tuple[Array, Array], terms: Array | None, axis: int, reverse: bool) -> Array:
+    """The state before each block, in `s = product * s + term` from 0 or, without terms, `s = product * s` from 1."""
+    multiply, initial = (jnp.multiply, 1) if terms is None else (times, 0)
+    runs = [*products] if terms is None else [*products, terms]
+    start, count = vary_like(jnp.full_like(runs[0], initial), *runs), runs[0].shape[axis]
 
     def cross(state: Array, run: Sequence[Array]) -> Array:
         mantissa, exponent, *term = run
@@ -92,32 +72,23 @@ def recurrence(
         mantissa, exponent = floats.split(multiply(second[0], first[0]))
         return [mantissa, exponent + first[1] + second[1], *(cross(term, second) for term in first[2:])]
 
-    def run(sequential: bool) -> Array:
-        cut = [blocks.cut(x, axis, _BLOCK, fill) for x, fill in ((factors, 1), (terms, 0)) if x is not None]
-        initial = 1 if terms is None else 0
-        entering = vary_like(jnp.full_like(lax.slice_in_dim(cut[0], 0, 1, axis=axis + 1), initial), *cut)
-        if entering.shape[axis] > 1:
-            runs = list(_block_products(cut[0], axis + 1))
-            if terms is not None:
-                runs.append(_through_blocks(step, entering, cut, axis + 1, reverse, "last"))
-            if sequential:
-                start, *runs = (jnp.moveaxis(x, axis, 0) for x in (entering, *runs))
-                _, states = lax.scan(lambda state, run: (cross(state, run), state), start[0], runs, reverse=reverse)
-                entering = jnp.moveaxis(states, 0, axis)
-            else:
-                runs = lax.associative_scan(merge, runs, reverse, axis)
-                entering = shift(cross(entering, runs) if terms is None else runs[2], axis, initial, reverse=reverse)
-        states = _through_blocks(step, entering, cut, axis + 1, reverse, "exclusive" if exclusive else "inclusive")
-        return blocks.paste(states, axis, factors.shape[axis])
+    def carry(sequential: bool) -> Array:
+        if sequential or not is_known(count):
+            first, *rows = (jnp.moveaxis(x, axis, 0) for x in (start, *runs))
+            _, states = lax.scan(lambda state, run: (cross(state, run), state), first[0], rows, reverse=reverse)
+            return jnp.moveaxis(states, 0, axis)
+        merged = lax.associative_scan(merge, runs, reverse, axis)
+        return shift(cross(start, merged) if terms is None else merged[2], axis, initial, reverse=reverse)
 
-    return _SEQUENTIAL.apply(run)
+    return start if count == 1 else _ON_CPU.apply(carry)
 
 
 def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
     def run(x: Array, axis: int) -> Array:
-        if is_float(x):
-            return recurrence(jnp.multiply, x, None, axis, exclusive=exclusive, reverse=reverse)
-        factors = shift(x, axis, 1, reverse=reverse) if exclusive else x
-        return lax.cumprod(factors.astype(jnp.uint8 if x.dtype == bool else x.dtype), axis, reverse).astype(x.dtype)
+        if not is_float(x):
+            factors = shift(x, axis, 1, reverse=reverse) if exclusive else x
+            return lax.cumprod(factors.astype(jnp.uint8) if x.dtype == bool else factors, axis, reverse).astype(x.dtype)
+        through = partial(scanning.running, jnp.multiply, axis=axis, reverse=reverse, exclusive=exclusive)
+        return scanning.expand(through, [entering(block_products(x, axis), None, axis, reverse)], [x], axis)
 
     return along(axes, run, x) if x.size else x

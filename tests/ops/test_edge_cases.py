@@ -267,6 +267,20 @@ def test_scans_across_many_blocks(name, exclusive, reverse, tuning, x64):
     np.testing.assert_allclose(gradient, differences(record.expected_loss, record.point), atol=1e-6)
 
 
+def test_the_hessian_of_running_products_past_the_first_block():
+    places = np.arange(9)
+    expected = (9 - np.maximum.outer(places, places)) * (1 - np.eye(9))
+    np.testing.assert_array_equal(run(jax.hessian(lambda x: jaxops.cumprod(x).sum()), np.ones(9, np.float32)), expected)
+
+
+@pytest.mark.parametrize("length", [2**15, 2**15 + 9, 2**18 + 67])
+def test_running_sums_by_blocks_of_blocks(length):
+    x = np.random.default_rng(0).integers(-9, 9, length, np.int32)
+    forwards, backwards = run(lambda x: (jaxops.cumsum(x), jaxops.cumsum(x, exclusive=True, reverse=True)), x)
+    np.testing.assert_array_equal(forwards, x.cumsum())
+    np.testing.assert_array_equal(backwards, x.sum() - x.cumsum())
+
+
 def test_the_copies_of_a_large_tiling_are_summed(tuning):
     grad = np.random.default_rng(0).integers(-9, 9, (3, 200, 400)).astype(np.float32)
     expected = grad.reshape(3, 2, 100, 4, 100).sum((0, 1, 3))

@@ -18,7 +18,7 @@ def _scan(combine):
     return reference
 
 
-_EDGES = tuple({0: factors(2, n)} for n in (8, 9, 64, 65))
+_EDGES = tuple({0: factors(2, n)} for n in (7, 8, 9, 16, 65))
 
 RECORDS = (
     Record(
