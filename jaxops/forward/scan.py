@@ -29,9 +29,11 @@ def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
             return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
         totals = scanning.summarise(partial(scanning.final, jnp.add, 0, axis=axis, reverse=reverse), [x], axis)
         many = again and is_known(totals.size) and totals.size > _FEW
-        sums = by_blocks(totals, False, again) if many else lax.cumsum(totals, axis, reverse)
+        # Without the barriers XLA fuses one level into the next, and computes each sum again for every place.
+        barrier = lax.optimization_barrier
+        sums = barrier(by_blocks(barrier(totals), False, again)) if many else lax.cumsum(totals, axis, reverse)
         through = partial(scanning.running, jnp.add, axis=axis, reverse=reverse, exclusive=exclusive)
-        return scanning.expand(through, [shift(sums, axis, 0, reverse=reverse)], [x], axis)
+        return scanning.expand(through, [barrier(shift(sums, axis, 0, reverse=reverse))], [x], axis)
 
     return _ON_CPU.apply(partial(by_blocks, x, exclusive))
 
