@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxops._core.backend import shortcut
 from jaxops._numerics.ties import plain_extreme
 
-# A sum just above 1 is rounded by half an ulp of 1. In a result of this size or more, that is at most 4 of its ulps.
-_SMALL_RESULT = 0.125
+# A sum just above 1 is rounded by half an ulp of 1. In a result of this size or more, that is at most 32 of its ulps.
+_SMALL_RESULT = 2.0**-6
 
 
 def exp_below(x: Array, peak: Array) -> Array:
@@ -28,10 +28,13 @@ class Exponentials(NamedTuple):
         """The total, or 1 for a slice with nothing in it."""
         return jnp.where(self.total == 0, 1, self.total)
 
-    def logarithm(self, rest: Callable[[], Array]) -> Array:
-        """`peak + log(total)`. Near 0 it calls for `rest`, the total without the peak's 1, which drowned it."""
+    def logarithm(self, rest: Callable[[], Array], several: Array | bool = True) -> Array:
+        """`peak + log(total)`. Near 0 it calls for `rest`, the total without the peak's 1, which drowned it.
+
+        `several` is False for a slice that is known to hold nothing but its peak.
+        """
         plain = self.peak + jnp.log(self.total)
-        drowned = (self.total < 1 + _SMALL_RESULT) & (abs(plain) < _SMALL_RESULT)
+        drowned = several & (self.total < 1 + _SMALL_RESULT) & (abs(plain) < _SMALL_RESULT)
         return shortcut(~drowned, lambda: plain, lambda: jnp.where(drowned, self.peak + jnp.log1p(rest()), plain))
 
 

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float, widen
 from jaxops._numerics import indexing, product
 from jaxops._numerics.blocks import is_known
@@ -14,6 +15,8 @@ from jaxops._numerics.product import Product
 from jaxops._numerics.ties import identity, magnitude
 from jaxops.forward import segment
 
+# A GPU has an atomic addition but no atomic subtraction. Nor can XLA shard one without a gather.
+_SUBTRACT_BY_ADDING = ByBackend(cpu=False, accelerator=True)
 # Sorting costs about this many times as much for each update as a pass over `x` does for each slice.
 _SORT_COST = 64
 
@@ -25,10 +28,14 @@ def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
 
 
 def scatter_sub(x: Array, coordinates: Array, updates: Array) -> Array:
-    # A GPU has no atomic subtraction, and XLA cannot shard one. So add, and negate whichever side is smaller.
-    if is_known(updates.size, x.size) and updates.size >= x.size:
-        return x - indexing.accumulate(x.shape, coordinates, updates)
-    return scatter_add(x, coordinates, -updates)
+    on_mesh = not all(jax.typeof(array).sharding.mesh.empty for array in (x, coordinates, updates))
+
+    def run(by_adding: bool) -> Array:
+        if by_adding or on_mesh or indexing.lanes(x.shape, coordinates, updates) > 1:
+            return scatter_add(x, coordinates, -updates)
+        return indexing.put(lax.scatter_sub, x, coordinates, updates)
+
+    return _SUBTRACT_BY_ADDING.apply(run)
 
 
 def scatter_nd(coordinates: Array, updates: Array, *, shape: tuple[int, ...]) -> Array:

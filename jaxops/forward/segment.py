@@ -83,7 +83,7 @@ def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> t
         terms = terms_below(sums.peak, data, ids)
         return segment_sum(jnp.where(terms == 1, 0, terms), ids, shape=shape)
 
-    return _filled(sums.logarithm(rest), ids, fill), sums
+    return _filled(sums.logarithm(rest, several=indexing.count(shape, ids[..., None]) > 1), ids, fill), sums
 
 
 def segment_softmax(data: Array, ids: Array, *, shape: Shape) -> Array:

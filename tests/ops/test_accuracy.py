@@ -36,7 +36,7 @@ def test_four_million_terms_at_one_index(total):
 def test_an_outlier_costs_the_gradient_of_a_deviation_no_digits(name, tuning):
     plain = {"variance": jnp.var, "stdev": jnp.std}[name]
     gradients = jax.jit(lambda x: [jax.grad(op)(x) for op in (getattr(jaxops, f"reduce_{name}"), plain)])
-    for place in (0, 50_000, -1):
+    for place in (0, 1, 49_998, -1, [0, -1]):
         x = np.random.default_rng(0).standard_normal(100_000, np.float32)
         x[place] = 1e6
         wide = x.astype(float)
@@ -47,7 +47,9 @@ def test_an_outlier_costs_the_gradient_of_a_deviation_no_digits(name, tuning):
 
 @pytest.mark.parametrize("op", [jaxops.reduce_logsumexp, lambda x: jaxops.segment_logsumexp(x, [0, 0], 1)])
 def test_a_logsumexp_just_above_zero(op):
-    check(op, [0, -20], np.log1p(np.exp(-20)), [1, np.exp(-20)])
+    for gap in (20, 4.2, 4.1):  # the last two are on both sides of the threshold for the careful sum
+        term = np.exp(-np.float64(np.float32(gap)))
+        check(op, [0, -gap], np.log1p(term), np.array([1, term]) / (1 + term), rtol=1e-6 if gap > 4.15 else 4e-6)
 
 
 def test_a_product_does_not_rely_on_subnormals_being_flushed():
