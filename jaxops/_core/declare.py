@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar, Unpack, cast
 
 from jax import Array
 
+from jaxops._core.eager import remembering
 from jaxops._core.op import Extras, Op
 from jaxops._core.plan import Method, Plan, Tree
 from jaxops._core.roles import Role, Values
@@ -51,10 +52,13 @@ def op(plan: Callable[..., Plan], method: Method, inputs: Mapping[str, Role], **
         def function(*args: object, **kwargs: object) -> Tree:
             return core(bind(args, kwargs))
 
-        FUNCTIONS[name] = function
+        def is_routine(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+            return core.is_routine(bind(args, kwargs))
+
+        FUNCTIONS[name] = remembering(function, sum(not role.optional for role in inputs.values()), is_routine)
         if method.rule is not None:
             FUNCTIONS[f"{name}_bp"] = _bp(core, signature, declared.__doc__, bind)
-        return cast(F, function)
+        return cast(F, FUNCTIONS[name])
 
     return declare
 
@@ -64,15 +68,23 @@ def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[
     leading = list(itertools.takewhile(lambda p: p.name in core.inputs and p.kind != p.KEYWORD_ONLY, parameters))
     count, positions = len(leading), {p.name: i for i, p in enumerate(parameters) if p.name in implied}
 
-    def function(*args: object, **kwargs: object) -> Tree:
+    def split(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[dict[str, Any], object]:
+        """The op's arguments, and `grad`."""
         if (len(args) > count) == ("grad" in kwargs):
             raise TypeError(f"{core.name}_bp: grad must be given once, after {', '.join(p.name for p in leading)}")
+        kwargs = dict(kwargs)
         grad = args[count] if len(args) > count else kwargs.pop("grad")
         args = args[:count] + args[count + 1 :]
         for option, position in positions.items():
             if len(args) <= position:
                 kwargs.setdefault(option, None)
-        return core.bp(bind(args, kwargs), grad)
+        return bind(args, kwargs), grad
+
+    def function(*args: object, **kwargs: object) -> Tree:
+        return core.bp(*split(args, kwargs))
+
+    def is_routine(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+        return core.is_routine(split(args, kwargs)[0] | dict.fromkeys(implied, 0))
 
     several = "grad" in core.extras
     upstream = ArrayLike | tuple[ArrayLike | None, ...] if several else ArrayLike
@@ -90,7 +102,7 @@ def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[
     )
     function.__name__ = function.__qualname__ = f"{core.name}_bp"
     function.__module__, function.__doc__ = "jaxops", doc and _doc_of_bp(function.__name__, inspect.cleandoc(doc))
-    return function
+    return remembering(function, count + 1, is_routine)
 
 
 def _doc_of_bp(name: str, doc: str) -> str:

@@ -43,12 +43,14 @@ class Extras(TypedDict, total=False):
     Attributes:
         grad: The role of the upstream gradient. An op with several float outputs takes a tree.
         implied: For an option that the `_bp` may leave out, how to read it from the call, as from the shape of `grad`.
-        before: Amends every call. It is for what has to read concrete arrays, which a plan never sees.
+        defaults: For an option that is None, how to read it from the values of the arrays, which a plan never sees.
+        before: Amends every call, for what else has to read those values.
         after: The same for the op's result: `after(call, result)` is what the caller receives.
     """
 
     grad: Values
     implied: Mapping[str, Callable[[Call], object]]
+    defaults: Mapping[str, Callable[[Call], object]]
     before: Callable[[Call], None]
     after: Callable[[Call, Tree], Tree]
 
@@ -78,10 +80,10 @@ class Op:
         result = self._run(self._forward, call)
         if after := self.extras.get("after"):
             result = after(call, result)
+        if not tracing.is_recording():
+            return result
         tracing.record(call.name, call.arrays, result)
-        if tracing.is_recording() and self.method.rule:
-            return tracing.recording_the_rule(self.name, call.arrays, result)
-        return result
+        return tracing.recording_the_rule(self.name, call.arrays, result) if self.method.rule else result
 
     def bp(self, arguments: dict[str, Any], grad: object) -> Tree:
         call = self._accept(f"{self.name}_bp", self._inputs_of_bp, arguments)
@@ -93,6 +95,15 @@ class Op:
         tracing.record(call.name, (call.arrays, call.grad), result)
         return result
 
+    def is_routine(self, arguments: Mapping[str, object]) -> bool:
+        """Whether a call depends only on its options and its arrays' types, and so may be traced as a whole."""
+        return not (
+            self.extras.keys() & {"before", "after"}
+            or arguments.get("check_indices")
+            or any(arguments[option] is None for option in self.extras.get("defaults", ()))
+            or any(not isinstance(arguments[key], jax.Array | np.ndarray | None) for key in self.inputs)
+        )
+
     def _accept(self, name: str, inputs: Mapping[str, Role], arguments: dict[str, Any]) -> Call:
         arrays = [
             None if (x := arguments.pop(key)) is None and role.optional else role.accept(name, key, x)
@@ -102,6 +113,9 @@ class Op:
 
     def _run(self, compiled: Callable[..., Tree], call: Call) -> Tree:
         """The part of a call that runs every time. Whatever depends only on the signature waits for `compiled`."""
+        for option, infer in self.extras.get("defaults", {}).items():
+            if call.options[option] is None:
+                call.options[option] = infer(call)
         if before := self.extras.get("before"):
             before(call)
         name, arrays, options = call.name, call.arrays, call.options

@@ -55,6 +55,8 @@ class Index(Role):
     """Positions. One outside the bound that the plan gives is padding or, on request, an error."""
 
     def accept(self, op: str, name: str, value: object) -> Data:
+        if isinstance(value, Array) and value.dtype in INTEGER.members:
+            return value
         return validate.as_indices(op, name, value)
 
 

@@ -38,7 +38,7 @@ def _batchnorm(call: Call) -> list[Array]:
 
     rows, options = by_channel(x), {"mean": mean, "variance": variance, "eps": call.targs[0]}
     if not call.is_bp:
-        return [restored(call.run(rows, scale, bias, **options)[0])]
+        return [restored(call.run(rows, scale, bias, grad=None, **options)[0])]
     validate.check_shape(name, "grad", call["grad"], x.shape, "that of x")
     of_x, *affine, of_mean, of_variance = call.run(rows, scale, bias, grad=by_channel(call["grad"]), **options)
     # As in training, the statistics count as those of x, so their gradients flow on into it.

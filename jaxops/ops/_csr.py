@@ -19,9 +19,9 @@ Csr = tuple[Array, Array, Array]
 
 
 def _length(op: str, name: str, x: Data) -> int:
-    if np.ndim(x) != 1:
-        raise ValueError(f"{op}: {name} must be a vector, got shape {np.shape(x)}")
-    return x.size
+    if len(shape := getattr(x, "shape", ())) != 1:
+        raise ValueError(f"{op}: {name} must be a vector, got shape {shape}")
+    return shape[0]
 
 
 def length_of_grad(call: Call) -> int:
@@ -47,16 +47,16 @@ def check_structure(call: Call, columns: int | None = None) -> None:
 
 def _check_concrete(op: str, row_p: np.ndarray, col_p: np.ndarray, columns: int) -> None:
     first, last = int(row_p[0]), int(row_p[-1])
-    if (drops := np.flatnonzero(row_p[1:] < row_p[:-1])).size:
-        at = drops[0]
+    if np.count_nonzero(drops := row_p[1:] < row_p[:-1]):
+        at = drops.argmax()
         raise ValueError(
             f"{op}: row_p must not decrease, got {row_p[at]} and then {row_p[at + 1]} at position {at + 1}"
         )
     if first < 0 or last > len(col_p):
         raise ValueError(f"{op}: row_p must lie in [0, {len(col_p)}], the length of col_p, got {first} to {last}")
     used = col_p[first:last]
-    if used.size and (used.min() < 0 or used.max() >= columns):
-        at = first + np.argmax((used < 0) | (used >= columns))
+    if np.count_nonzero(outside := (used < 0) | (used >= columns)):
+        at = first + outside.argmax()
         raise ValueError(f"{op}: col_p must lie in [0, {columns}), got {col_p[at]} at position {at}")
 
 

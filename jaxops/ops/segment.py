@@ -43,19 +43,21 @@ def _plan_softmax(name: str, data: Array, segment_ids: Array, *, num_segments: i
     return Plan(Output.like(data), {"shape": segments.outputs.shape}, bounds=segments.bounds)
 
 
-def _count_segments(call: Call) -> None:
-    """Let `num_segments` default to the largest id plus one."""
-    if call.options["num_segments"] is None:
-        if isinstance(ids := call.arrays[1], jax.core.Tracer):
-            raise TypeError(
-                f"{call.name}: num_segments must be given when segment_ids is traced, as under jit or vmap, got None"
-            )
-        call.options["num_segments"] = max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
+def _count_segments(call: Call) -> int:
+    """The largest id plus one."""
+    if isinstance(ids := call.arrays[1], jax.core.Tracer):
+        raise TypeError(
+            f"{call.name}: num_segments must be given when segment_ids is traced, as under jit or vmap, got None"
+        )
+    return max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
+
+
+_COUNTED = {"num_segments": _count_segments}
 
 
 def _reduction(method: Method, dtypes: Dtypes = ANY) -> Declaration:
     implied = {"num_segments": lambda call: (*call.shape_of_grad(), 0)[0]}
-    return op(_plan, method, {"data": Values(dtypes), "segment_ids": Index()}, implied=implied, before=_count_segments)
+    return op(_plan, method, {"data": Values(dtypes), "segment_ids": Index()}, implied=implied, defaults=_COUNTED)
 
 
 _MEAN = Method(forward.segment_mean, backward.segment_mean_bp, linear=True)
@@ -228,7 +230,7 @@ def segment_logsumexp(
     """
 
 
-@op(_plan_softmax, _SOFTMAX, {"data": Values(FLOAT), "segment_ids": Index()}, before=_count_segments)
+@op(_plan_softmax, _SOFTMAX, {"data": Values(FLOAT), "segment_ids": Index()}, defaults=_COUNTED)
 def segment_softmax(
     data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None, *, check_indices: bool = False
 ) -> Array:

@@ -31,21 +31,45 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_a_fill_of_nan_compiles_once():
+# Arrays take a shorter way through the door.
+as_lists_and_arrays = pytest.mark.parametrize("place", [np.ndarray.tolist, jax.device_put], ids=["list", "array"])
+
+
+@as_lists_and_arrays
+def test_a_fill_of_nan_compiles_once(place):
+    x, ids = place(X), place(np.zeros(3, np.int32))
     with compilations() as events:
-        results = [jaxops.segment_max(X, [0, 0, 0], 37, fill_value=float("nan")) for _ in range(3)]
+        results = [jaxops.segment_max(x, ids, 37 + isinstance(x, list), fill_value=float("nan")) for _ in range(3)]
     assert len(events) == 1
     assert np.isnan(np.asarray(results[2])[1:]).all()
 
 
-def test_options_that_python_counts_as_equal_are_not_confused():
-    x = np.ones((2, 2), np.float32)
+@as_lists_and_arrays
+def test_options_that_python_counts_as_equal_are_not_confused(place):
+    x = place(np.ones((2, 2), np.float32))
     assert jaxops.reduce_sum(x, 1).tolist() == jaxops.reduce_sum(x, (1,)).tolist() == [2, 2]
     for axis in (1.0, True, (1.0,)):
         with pytest.raises(TypeError, match="axis must be an integer"):
             jaxops.reduce_sum(x, axis)
-    fills = [jaxops.segment_sum(X, [0, 0, 0], 2, fill_value=zero)[1] for zero in (0.0, -0.0)]
+    fills = [jaxops.segment_sum(place(X), place(np.zeros(3, np.int32)), 2, fill_value=zero)[1] for zero in (0.0, -0.0)]
     assert np.signbit(fills).tolist() == [False, True]
+
+
+def test_a_repeated_call_still_reads_what_it_has_to():
+    x, ids = jnp.asarray(X), jnp.array([0, 1, 5])
+    assert [len(jaxops.segment_sum(x, ids + shift)) for shift in (0, 1)] == [6, 7]
+    assert [len(jaxops.segment_softmax_bp(x, ids + shift, x)) for shift in (0, 1)] == [3, 3]
+    assert [jaxops.softmax(x[:2], 0, where).tolist() for where in [(True, False), (False, True)]] == [[1, 0], [0, 1]]
+    assert jaxops.gather(x, ids).tolist() == [1, 2, 0]
+    with pytest.raises(IndexError), jaxops.checking():
+        jaxops.gather(x, ids)
+    with pytest.raises(IndexError):
+        jaxops.gather(x, ids, check_indices=True)
+    with pytest.raises(TypeError, match=r"^gather: indices must have an integer dtype"):
+        jaxops.gather(x, x)
+    with jaxops.record_ops() as log:
+        jaxops.gather(x, ids), jaxops.gather(x, ids)
+    assert len(log) == 2
 
 
 def test_recording_a_gradient_in_a_loop_compiles_nothing_more():
