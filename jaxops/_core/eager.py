@@ -61,7 +61,8 @@ def remembering(
 
 
 def _is_ready(x: object) -> bool:
-    return x.dtype in _HOST_DTYPES if type(x) is np.ndarray else _is_on_device(type(x))
+    kind: type = type(x)
+    return x.dtype in _HOST_DTYPES if type(x) is np.ndarray else _is_on_device(kind)
 
 
 @functools.cache

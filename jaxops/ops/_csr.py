@@ -19,7 +19,8 @@ Csr = tuple[Array, Array, Array]
 
 
 def _length(op: str, name: str, x: Data) -> int:
-    if len(shape := getattr(x, "shape", ())) != 1:
+    shape: tuple[int, ...] = getattr(x, "shape", ())
+    if len(shape) != 1:
         raise ValueError(f"{op}: {name} must be a vector, got shape {shape}")
     return shape[0]
 

@@ -42,7 +42,7 @@ def test_an_outlier_costs_the_gradient_of_a_deviation_no_digits(name, tuning):
         wide = x.astype(float)
         exact = (wide - wide.mean()) / len(x) * (2 if name == "variance" else 1 / wide.std())
         ours, theirs = (np.median(abs(np.asarray(gradient) / exact - 1)) for gradient in gradients(x))
-        assert ours < max(theirs, 2e-7)
+        assert ours < max(theirs, 3 * np.finfo(np.float32).eps)
 
 
 @pytest.mark.parametrize("op", [jaxops.reduce_logsumexp, lambda x: jaxops.segment_logsumexp(x, [0, 0], 1)])

@@ -67,10 +67,13 @@ def test_parameters_and_big_endian_arrays_are_arrays(record):
         return str(jax.make_jaxpr(lambda *arrays: record.op(*map(wrap, arrays)))(*record.narrow))
 
     assert traced(Parameter) == traced(lambda x: x)
-    native, swapped = (
-        jax.make_jaxpr(lambda order=order: record.op(*(x.astype(x.dtype.newbyteorder(order)) for x in record.narrow)))()
-        for order in "=>"
-    )
+
+    def captured(order):
+        arrays = [x.astype(x.dtype.newbyteorder(order)) for x in record.narrow]
+        with jaxops.record_ops():  # so that the native arrays do not skip the door
+            return jax.make_jaxpr(lambda: record.op(*arrays))()
+
+    native, swapped = map(captured, "=>")
     assert str(swapped) == str(native)
     np.testing.assert_equal(*([np.asarray(x) for x in jaxpr.consts] for jaxpr in (swapped, native)))
 

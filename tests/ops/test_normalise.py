@@ -107,7 +107,8 @@ def test_the_members_of_a_named_axis_form_one_batch(across):
 
     def results(f):
         gradient = jax.grad(lambda x, scale: _loss(f(x, scale, WHERE)), (0, 1))
-        return jax.tree.leaves((f(X, SCALE, WHERE), jax.jvp(gradient, (jnp.array(X), SCALE), (jnp.array(GRAD), BIAS))))
+        point, direction = jax.tree.map(jnp.array, ((X, SCALE), (GRAD, BIAS)))  # shard_map takes no NumPy primal
+        return jax.tree.leaves((f(X, SCALE, WHERE), jax.jvp(gradient, point, direction)))
 
     expected = run(lambda: results(lambda x, scale, where: jaxops.batch_norm(x, scale, BIAS, where=where)))
     for actual, wanted in zip(run(lambda: results(together)), expected, strict=True):
