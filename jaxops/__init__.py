@@ -2,7 +2,13 @@
 
 import importlib as _importlib
 import importlib.util as _importlib_util
+import sys as _sys
 import typing as _typing
+
+# In newer JAX, importing `jax.extend` adds to jit's cache key, so every jitted function is traced again. Let that
+# happen among a program's imports, and not at its first use of an op.
+if _sys.modules.get("jax"):
+    _importlib.import_module("jax.extend")
 
 if _typing.TYPE_CHECKING:
     from jaxops._api import *  # noqa: F403

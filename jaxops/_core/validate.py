@@ -84,23 +84,32 @@ def check_size(op: str, name: str, shape: tuple[int, ...]) -> None:
 
 
 def _converted(op: str, name: str, value: object) -> Data:
-    """Any array-like as an array. A literal is stacked on the host, where its integers still have 64 bits."""
-    if isinstance(value, Array):
-        return value
-    if hasattr(value, "__jax_array__"):
-        return _converted(op, name, value.__jax_array__())
-    if hasattr(value, "dtype"):
-        array = np.asarray(value)
-        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    holds_arrays = any(isinstance(leaf, Array) or hasattr(leaf, "__jax_array__") for leaf in jax.tree.leaves(value))
+    if _is_literal(value):
+        value = _stacked(op, name, value)
+    if not isinstance(value, np.ndarray):
+        if isinstance(value, Array):
+            return value
+        if hasattr(value, "__jax_array__"):
+            return _converted(op, name, value.__jax_array__())
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _stacked(op: str, name: str, value: object) -> Data:
+    """A literal is stacked on the host, where its integers still have 64 bits, unless it holds JAX's arrays."""
+    others = (leaf for leaf in jax.tree.leaves(value) if not isinstance(leaf, (int, float)))
+    stacked: Data
     try:
-        with standard_promotion():
-            stacked = jnp.asarray(value) if holds_arrays else np.asarray(value)
+        if any(isinstance(leaf, Array) or hasattr(leaf, "__jax_array__") for leaf in others):
+            with standard_promotion():
+                stacked = jnp.asarray(value)
+        else:
+            stacked = np.asarray(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{op}: {name} must be an array or a rectangular list of numbers: {error}") from None
     if stacked.dtype.kind in "OSU":
         raise TypeError(f"{op}: {name} must be an array or a list of numbers of up to 64 bits, got {value!r:.60}")
-    return _converted(op, name, stacked)
+    return stacked
 
 
 def _is_literal(value: object) -> bool:
@@ -158,11 +167,10 @@ def narrow_indices(indices: Data) -> Data:
     """
     if not (isinstance(indices, np.ndarray) and indices.dtype.itemsize == 8):
         return indices
-    if indices.min(initial=0) >= -(2**31) and indices.max(initial=0) < 2**31:
-        return indices.astype(np.int32)
-    if _narrowed_limits(indices):
-        return np.where((indices >= 0) & (indices < 2**31), indices.astype(np.int32), np.int32(-1))
-    return indices
+    narrow = indices.astype(np.int32)
+    if not np.count_nonzero(changed := narrow != indices):
+        return narrow
+    return np.where(changed, np.int32(-1), narrow) if _narrowed_limits(indices) else indices
 
 
 PLAIN_OPTIONS = frozenset({type(None), bool, int, str})  # hashable as they are, and equal to themselves

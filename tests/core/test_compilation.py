@@ -89,11 +89,10 @@ def test_recording_a_gradient_in_a_loop_compiles_nothing_more():
 
 def test_the_first_use_of_an_op_traces_nothing_of_the_users_again():
     script = """
-import jax, numpy as np
+import jax, jaxops, numpy as np
 traces = []
 own = jax.jit(lambda x: traces.append(x) or x)
 own(1.0)
-import jaxops
 jax.grad(jaxops.reduce_sum)(np.ones(2))
 own(1.0)
 assert len(traces) == 1
