@@ -55,7 +55,8 @@ def op(plan: Callable[..., Plan], method: Method, inputs: Mapping[str, Role], **
         def is_routine(args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
             return core.is_routine(bind(args, kwargs))
 
-        FUNCTIONS[name] = remembering(function, sum(not role.optional for role in inputs.values()), is_routine)
+        converters = core.converters(bp=False)
+        FUNCTIONS[name] = function if core.reads_values else remembering(function, converters, is_routine)
         if method.rule is not None:
             FUNCTIONS[f"{name}_bp"] = _bp(core, signature, declared.__doc__, bind)
         return cast(F, FUNCTIONS[name])
@@ -102,7 +103,10 @@ def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[
     )
     function.__name__ = function.__qualname__ = f"{core.name}_bp"
     function.__module__, function.__doc__ = "jaxops", doc and _doc_of_bp(function.__name__, inspect.cleandoc(doc))
-    return remembering(function, count + 1, is_routine)
+    converters = core.converters(bp=True)
+    if core.reads_values or len(converters) <= count:  # or an optional array stands before `grad`
+        return function
+    return remembering(function, converters, is_routine)
 
 
 def _doc_of_bp(name: str, doc: str) -> str:

@@ -1,7 +1,8 @@
 """Lets a repeated eager call skip the door, which takes about as long as a small op does."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -10,29 +11,32 @@ from jax import Array
 from jaxops._core import checking, tracing
 from jaxops._core.plan import Tree
 
-_PLAIN = frozenset({type(None), bool, int, float, str, tuple})
-# 64-bit integers on the host are not among them, for they may not fit.
-_HOST_DTYPES = frozenset(map(np.dtype, ("bool", "int32", "float32", "float64")))
+_SCALARS = frozenset({type(None), bool, int, float, str, np.int32, np.int64})
+_PLAIN = _SCALARS | {tuple, list}
 _MOST = 1024  # different sets of options to remember for one function
 
 
 def remembering(
-    function: Callable[..., Tree], count: int, is_routine: Callable[[tuple, dict[str, object]], bool]
+    function: Callable[..., Tree],
+    converters: Sequence[Callable[[object], Tree]],
+    is_routine: Callable[[tuple, dict[str, object]], bool],
 ) -> Callable[..., Tree]:
-    """`function`, jitted whole when it gets `count` concrete arrays and then only plain options.
+    """`function`, jitted whole when it gets an untraced array for each converter, and then only plain options.
 
-    `is_routine(args, kwargs)` is asked once for each set of options. It is False if the door has to read the arrays.
+    A converter makes what is still on the host safe for jit, which would narrow it blindly. `is_routine(args, kwargs)`
+    is asked once for each set of options. It is False if the door has to read the arrays.
     """
+    count = len(converters)
     # By the text of the options: Python counts 1, 1.0 and True, or 0.0 and -0.0, as one key, and NaN as many.
     programs: dict[str, Callable[..., Tree] | None] = {}
 
     def program(args: tuple, kwargs: dict[str, object]) -> Callable[..., Tree] | None:
-        options = args[count:]
-        if not (_PLAIN.issuperset(map(type, jax.tree.leaves((options, kwargs)))) and is_routine(args, kwargs)):
+        if not (_SCALARS.issuperset(map(type, jax.tree.leaves((args[count:], kwargs)))) and is_routine(args, kwargs)):
             return None
+        options, named = copy.deepcopy((args[count:], kwargs))
 
         def whole(*arrays: Array) -> Tree:
-            return function(*arrays, *options, **kwargs)
+            return function(*arrays, *options, **named)
 
         whole.__name__ = whole.__qualname__ = function.__name__
         return jax.jit(whole)
@@ -41,30 +45,32 @@ def remembering(
     def call(*args: object, **kwargs: object) -> Tree:
         arrays, options = args[:count], args[count:]
         if (
-            len(arrays) == count
-            and all(map(_is_ready, arrays))
-            and _PLAIN.issuperset(map(type, (*options, *kwargs.values())))
-            and not (tracing.is_recording() or checking.is_checking())
+            len(arrays) < count
+            or any(map(_may_be_traced, map(type, arrays)))
+            or not _PLAIN.issuperset(map(type, (*options, *kwargs.values())))
+            or tracing.is_recording()
+            or checking.is_checking()
         ):
-            if (key := repr((options, kwargs))) not in programs:
-                if len(programs) >= _MOST:
-                    programs.clear()
-                programs[key] = program(args, kwargs)
-            if compiled := programs.get(key):
-                try:
-                    return compiled(*arrays)
-                except TypeError:
-                    pass  # The door words it better: it sees a dtype before JAX has narrowed it.
-        return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        if (key := repr((options, kwargs))) not in programs:
+            if len(programs) >= _MOST:
+                programs.clear()
+            programs[key] = program(args, kwargs)
+        if (compiled := programs.get(key)) is None:
+            return function(*args, **kwargs)
+        if all(map(_is_array, map(type, arrays))):
+            return compiled(*arrays)
+        return compiled(*[convert(x) for convert, x in zip(converters, arrays, strict=True)])
 
     return call
 
 
-def _is_ready(x: object) -> bool:
-    kind: type = type(x)
-    return x.dtype in _HOST_DTYPES if type(x) is np.ndarray else _is_on_device(kind)
+# Both are cached, since `isinstance` with one of JAX's classes runs Python code.
+@functools.cache
+def _is_array(kind: type) -> bool:
+    return issubclass(kind, Array)
 
 
 @functools.cache
-def _is_on_device(kind: type) -> bool:
-    return issubclass(kind, Array) and not issubclass(kind, jax.core.Tracer)
+def _may_be_traced(kind: type) -> bool:
+    return issubclass(kind, jax.core.Tracer) or (hasattr(kind, "__jax_array__") and not issubclass(kind, Array))

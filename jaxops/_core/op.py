@@ -1,6 +1,7 @@
 """The door of every op: it converts the arguments, checks indices, and compiles and records the call."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypedDict
 
@@ -69,6 +70,7 @@ class Op:
         self, name: str, plan: Callable[..., Plan], method: Method, inputs: Mapping[str, Role], extras: Extras
     ) -> None:
         self.name, self.plan, self.method, self.inputs, self.extras = name, plan, method, inputs, extras
+        self.reads_values = "before" in extras or "after" in extras
         self._grad = extras.get("grad", Values(FLOAT))
         self._indices = [(i, key) for i, (key, role) in enumerate(inputs.items()) if isinstance(role, Index)]
         floats = {k: dataclasses.replace(role, dtypes=FLOAT) for k, role in inputs.items() if isinstance(role, Values)}
@@ -96,13 +98,23 @@ class Op:
         return result
 
     def is_routine(self, arguments: Mapping[str, object]) -> bool:
-        """Whether a call depends only on its options and its arrays' types, and so may be traced as a whole."""
+        """Whether these options leave the door no values to read, so that the call may be traced as a whole."""
         return not (
-            self.extras.keys() & {"before", "after"}
-            or arguments.get("check_indices")
+            arguments.get("check_indices")
             or any(arguments[option] is None for option in self.extras.get("defaults", ()))
-            or any(not isinstance(arguments[key], jax.Array | np.ndarray | None) for key in self.inputs)
+            or any(role.optional and arguments[key] is not None for key, role in self.inputs.items())
         )
+
+    def converters(self, *, bp: bool) -> list[Callable[[object], Tree]]:
+        """For each array that a call must give, what the door does to it on its way to jit."""
+        name, inputs = (f"{self.name}_bp", self._inputs_of_bp) if bp else (self.name, self.inputs)
+
+        def converter(key: str, role: Role) -> Callable[[object], Tree]:
+            accept = functools.partial(role.accept, name, key)
+            return (lambda x: validate.narrow_indices(accept(x))) if isinstance(role, Index) else accept
+
+        required = [converter(key, role) for key, role in inputs.items() if not role.optional]
+        return [*required, converter("grad", self._grad)] if bp else required
 
     def _accept(self, name: str, inputs: Mapping[str, Role], arguments: dict[str, Any]) -> Call:
         arrays = [
@@ -121,14 +133,15 @@ class Op:
         name, arrays, options = call.name, call.arrays, call.options
         if not validate.PLAIN_OPTIONS.issuperset(map(type, options.values())):
             options = {key: validate.as_static(name, key, value) for key, value in options.items()}
+        static = tuple(options.items()), repr(tuple(options.values()))
         if call.check and self._indices:
-            bounds = self.plan(name, *map(validate.with_shape, arrays), **options).bounds
+            types = [None if x is None else (x.shape, x.dtype) for x in map(validate.with_shape, arrays)]
+            bounds = _bounds(self.plan, name, static, *types)
             for i, key in self._indices:
                 if key in bounds and arrays[i] is not None:
                     checking.check_indices(name, key, arrays[i], bounds[key])
         for i, _ in self._indices:
             arrays[i] = validate.narrow_indices(arrays[i])
-        static = tuple(options.items()), repr(tuple(options.values()))
         if not tracing.is_recording():
             return compiled(static, call.grad, *arrays)
         with tracing.paused():
@@ -145,3 +158,10 @@ class Op:
 
         function.__name__ = function.__qualname__ = name
         return jax.jit(function, static_argnums=0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bounds(
+    plan: Callable[..., Plan], name: str, static: _Static, *types: tuple[tuple[int, ...], np.dtype] | None
+) -> Mapping[str, checking.Bounds]:
+    return plan(name, *(jax.ShapeDtypeStruct(*of) if of else None for of in types), **dict(static[0])).bounds

@@ -5,6 +5,7 @@ from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core import validate
@@ -34,7 +35,10 @@ class Values(Role):
     tree: bool = False
 
     def accept(self, op: str, name: str, value: object) -> Data:
-        if isinstance(value, Array) and value.dtype in self.dtypes.members:
+        if type(value) is np.ndarray:
+            if value.dtype.kind == "f" and value.dtype in self.dtypes.members:
+                return value
+        elif isinstance(value, Array) and value.dtype in self.dtypes.members:
             return value
 
         def convert(value: object) -> Data:

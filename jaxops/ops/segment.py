@@ -49,7 +49,8 @@ def _count_segments(call: Call) -> int:
         raise TypeError(
             f"{call.name}: num_segments must be given when segment_ids is traced, as under jit or vmap, got None"
         )
-    return max(int(np.asarray(ids).max()) + 1, 0) if ids.size else 0
+    ids = np.asarray(ids)
+    return max(ids.item(ids.argmax()) + 1, 0) if ids.size else 0  # on few ids, far quicker than `max`
 
 
 _COUNTED = {"num_segments": _count_segments}
