@@ -23,11 +23,18 @@ _ON_CPU = ByBackend(cpu=True, accelerator=False)
 _FEW = 2**12
 
 
+def _block_sums(x: Array, axis: int) -> Array:
+    """XLA's reduction is the faster over neighbours in memory, unless it first has to copy the whole blocks out."""
+    if axis == x.ndim - 1 and x.shape[axis] % scanning.BLOCK == 0:
+        return scanning.summarise(partial(jnp.sum, axis=axis + 1, dtype=x.dtype, keepdims=True), [x], axis)
+    return scanning.summarise(partial(scanning.final, jnp.add, 0, axis=axis, reverse=False), [x], axis)
+
+
 def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
     def by_blocks(x: Array, exclusive: bool, again: bool) -> Array:
         if not is_known(x.shape[axis]) or x.shape[axis] <= scanning.BLOCK:
             return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
-        totals = scanning.summarise(partial(scanning.final, jnp.add, 0, axis=axis, reverse=reverse), [x], axis)
+        totals = _block_sums(x, axis)
         many = again and is_known(totals.size) and totals.size > _FEW
         # Without the barriers XLA fuses one level into the next, and computes each sum again for every place.
         barrier = lax.optimization_barrier
