@@ -164,4 +164,6 @@ class Op:
 def _bounds(
     plan: Callable[..., Plan], name: str, static: _Static, *types: tuple[tuple[int, ...], np.dtype] | None
 ) -> Mapping[str, checking.Bounds]:
-    return plan(name, *(jax.ShapeDtypeStruct(*of) if of else None for of in types), **dict(static[0])).bounds
+    # A host array is 64-bit until jit narrows it, and JAX warns about a struct that names a dtype it has turned off.
+    arrays = (jax.ShapeDtypeStruct(of[0], jax.dtypes.canonicalize_dtype(of[1])) if of else None for of in types)
+    return plan(name, *arrays, **dict(static[0])).bounds
