@@ -178,6 +178,7 @@ class TestSavedRuns:
         assert tsne.load("more.npz").iteration == fitted.iteration + 5
         assert "would change nothing" in jaxops("tsne --resume run.npz --iterations 1 -o -", 1).err
 
+    @pytest.mark.slow
     def test_new_rows_are_scaled_as_the_fitted_ones_and_matched_by_name(self, jaxops):
         units = np.geomspace(1, 1e3, 20)
         write("data.csv", X * units)

@@ -31,6 +31,7 @@ def _ours(name):
     return lambda x, ids: op(x, ids, *indexed[name]) if name in indexed else op(x, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_backward_pass_needs_no_more_memory_than_autodiff(name):
     def temporary_bytes(op):

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxops
 
@@ -36,6 +37,7 @@ def _attention_network(params, features, senders, receivers, graph_ids):
     return jnp.concatenate(pooled) @ params["read"] + params["bias"]
 
 
+@pytest.mark.slow
 def test_a_graph_attention_network_trains_on_padded_bfloat16_batches():
     rng = np.random.default_rng(0)
     graphs, labels = _padded_graphs(rng)

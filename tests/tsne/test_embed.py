@@ -37,7 +37,7 @@ def test_digits_keep_their_neighbourhoods():
         pytest.param(blobs() + 1e9, id="float64 offset"),
         pytest.param(blobs() * 1e-200, id="beyond float32"),
         pytest.param(BLOBS.tolist(), id="list"),
-        pytest.param(scipy.sparse.csc_matrix(BLOBS), id="sparse"),
+        slow(scipy.sparse.csc_matrix(BLOBS), id="sparse"),
     ],
 )
 def test_blobs_stay_intact(x):

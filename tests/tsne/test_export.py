@@ -95,6 +95,7 @@ STAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 def test_lowers_for_accelerators(stage):
     with backend.forced("accelerator"):

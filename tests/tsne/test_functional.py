@@ -45,7 +45,8 @@ def test_attraction_is_barnes_edge_forces(fitted, tuning, monkeypatch):
     np.testing.assert_allclose(pull, jaxops.barnes_edge_forces(p.indptr, p.indices, p.data, y), atol=1e-8)
 
 
-@pytest.mark.parametrize("metric", ["euclidean", slow("cosine")])
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_gradient_flows_through_the_affinities(metric):
     near, y = distances(BLOBS, metric).argsort(1)[:, :30], clumps(120, 2, 3)
 

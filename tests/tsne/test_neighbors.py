@@ -5,7 +5,7 @@ import scipy.sparse
 from jaxops import tsne
 from jaxops._core import backend
 from jaxops.tsne._neighbors import cells, search
-from tests.tsne.support import BLOBS, TUNINGS, clumps, distances, slow
+from tests.tsne.support import BLOBS, TUNINGS, clumps, distances
 
 METRICS = ["euclidean", "cosine", "correlation", "manhattan"]
 
@@ -62,7 +62,8 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("kind", ["clustered", slow("uniform"), slow("duplicates")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LARGE)
 def test_approximate_search_reaches_its_recall(kind, monkeypatch):
     monkeypatch.delattr(search, "exact")
     assert recall(LARGE[kind], tsne.nearest_neighbors(LARGE[kind], 10, search="approximate")) > 0.99
