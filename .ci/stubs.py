@@ -10,10 +10,13 @@ from jaxops import _api
 from jaxops._core.declare import FUNCTIONS, OPS
 
 STUB = Path(_api.__file__).with_suffix(".pyi")
+WITH_NONE = ("None", "Axes", "PrecisionLike")  # how an annotation ends that allows None
 HEAD = """# Written by .ci/stubs.py from the ops' declarations.
 from collections.abc import Hashable
+from typing import Any, Literal
 
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core.validate import ArrayLike, Axes, Shape
 """
@@ -25,14 +28,16 @@ def _rule(name: str) -> str:
     declared = ast.parse(inspect.getsource(FUNCTIONS[name])).body[0].args
     spelled = {arg.arg: ast.unparse(arg.annotation) for arg in declared.args + declared.kwonlyargs}
     spelled["grad"] = "ArrayLike | tuple[ArrayLike | None, ...]" if "grad" in OPS[name].extras else "ArrayLike"
+    spelled["grad"] = spelled.get("tree", spelled["grad"])
     signature, parameters = inspect.signature(rule), []
     for key, parameter in signature.parameters.items():
         if parameter.kind == parameter.KEYWORD_ONLY and "*" not in parameters:
             parameters.append("*")
-        optional = " | None" if parameter.default is None and not spelled[key].endswith(("None", "Axes")) else ""
+        optional = " | None" if parameter.default is None and not spelled[key].endswith(WITH_NONE) else ""
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
         parameters.append(f"{key}: {spelled[key]}{optional}{default}")
     result = re.sub(r"[\w.]+Array", "Array", inspect.formatannotation(signature.return_annotation))
+    result = spelled.get("tree", result)
     summary = textwrap.indent(rule.__doc__.partition("\n\nExamples:")[0], "    ").lstrip()
     return f'def {name}_bp({", ".join(parameters)}) -> {result}:\n    """{summary}"""\n'
 

@@ -1,7 +1,9 @@
 # Written by .ci/stubs.py from the ops' declarations.
 from collections.abc import Hashable
+from typing import Any, Literal
 
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core.validate import ArrayLike, Axes, Shape
 from jaxops import tsne as tsne
@@ -14,8 +16,20 @@ from jaxops.gradcheck import check_gradients as check_gradients
 from jaxops.libnd4j.table import execute as execute
 from jaxops.libnd4j.table import list_ops as list_ops
 from jaxops.libnd4j.table import output_shapes as output_shapes
+from jaxops.ops.activation import gelu as gelu
+from jaxops.ops.activation import silu as silu
+from jaxops.ops.activation import softplus as softplus
+from jaxops.ops.activation import log_sigmoid as log_sigmoid
+from jaxops.ops.activation import mish as mish
+from jaxops.ops.attention import dot_product_attention as dot_product_attention
+from jaxops.ops.attention import flax_attention as flax_attention
+from jaxops.ops.clip import clip_by_global_norm as clip_by_global_norm
+from jaxops.ops.ctc import ctc_loss as ctc_loss
 from jaxops.ops.gather import gather as gather
 from jaxops.ops.gather import gather_nd as gather_nd
+from jaxops.ops.head import linear_cross_entropy as linear_cross_entropy
+from jaxops.ops.loss import cross_entropy as cross_entropy
+from jaxops.ops.loss import sigmoid_cross_entropy as sigmoid_cross_entropy
 from jaxops.ops.matrix import eye as eye
 from jaxops.ops.matrix import diag as diag
 from jaxops.ops.matrix import diag_part as diag_part
@@ -34,6 +48,10 @@ from jaxops.ops.norm import reduce_sqnorm as reduce_sqnorm
 from jaxops.ops.norm import reduce_variance as reduce_variance
 from jaxops.ops.norm import reduce_stdev as reduce_stdev
 from jaxops.ops.normalise import batch_norm as batch_norm
+from jaxops.ops.normalise import layer_norm as layer_norm
+from jaxops.ops.normalise import rms_norm as rms_norm
+from jaxops.ops.normalise import group_norm as group_norm
+from jaxops.ops.normalise import l2_normalize as l2_normalize
 from jaxops.ops.position import argmax as argmax
 from jaxops.ops.position import argmin as argmin
 from jaxops.ops.position import argamax as argamax
@@ -47,6 +65,7 @@ from jaxops.ops.reduce import reduce_logsumexp as reduce_logsumexp
 from jaxops.ops.reduce import reduce_same as reduce_same
 from jaxops.ops.scan import cumsum as cumsum
 from jaxops.ops.scan import cumprod as cumprod
+from jaxops.ops.scan import linear_recurrence as linear_recurrence
 from jaxops.ops.scatter import scatter_add as scatter_add
 from jaxops.ops.scatter import scatter_sub as scatter_sub
 from jaxops.ops.scatter import scatter_mul as scatter_mul
@@ -67,6 +86,7 @@ from jaxops.ops.segment import segment_prod as segment_prod
 from jaxops.ops.segment import segment_logsumexp as segment_logsumexp
 from jaxops.ops.segment import segment_softmax as segment_softmax
 from jaxops.ops.softmax import softmax as softmax
+from jaxops.ops.softmax import log_softmax as log_softmax
 from jaxops.ops.sparse import barnes_symmetrized as barnes_symmetrized
 from jaxops.ops.sparse import barnes_row_count as barnes_row_count
 from jaxops.ops.sparse import barnes_edge_forces as barnes_edge_forces
@@ -77,11 +97,55 @@ from jaxops.ops.tile import tile as tile
 from jaxops.ops.tile import broadcast_to as broadcast_to
 from jaxops.ops.tile import repeat as repeat
 
+def gelu_bp(x: ArrayLike, grad: ArrayLike, approximate: bool = True) -> Array:
+    """Return `grad * (cdf(x) + x * pdf(x))`, which is 0 at -inf and `grad` at +inf."""
+
+def silu_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad * sigmoid(x) * (1 + x * sigmoid(-x))`, which is 0 at -inf and `grad` at +inf."""
+
+def softplus_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad * sigmoid(x)`. Its own derivative stays accurate where the sigmoid rounds to 1."""
+
+def log_sigmoid_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad * sigmoid(-x)`."""
+
+def mish_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad` times the slope, which is 0 at -inf, 0.6 at 0 and 1 at +inf."""
+
+def dot_product_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None, mask: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, scale: float | Array | None = None, is_causal: bool = False, query_seq_lengths: ArrayLike | None = None, key_value_seq_lengths: ArrayLike | None = None, local_window_size: int | tuple[int, int] | None = None, implementation: Literal['xla', 'cudnn'] | None = None, return_residual: bool = False, segment_ids: ArrayLike | None = None, logit_cap: float | None = None, dropout_rate: float = 0.0, dropout_key: Array | None = None, precision: lax.PrecisionLike = None) -> tuple[Array, Array, Array, Array | None]:
+    """Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given.
+
+    With `return_residual`, `grad` may be a pair in which None is a zero."""
+
+def flax_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None, mask: ArrayLike | None, grad: ArrayLike, broadcast_dropout: bool = True, dropout_rng: Array | None = None, dropout_rate: float = 0.0, deterministic: bool = False, dtype: DTypeLike | None = None, precision: lax.PrecisionLike = None, module: None = None, *, is_causal: bool = False, force_fp32_for_softmax: bool = False, qk_attn_weights_einsum: None = None, attn_weights_value_einsum: None = None) -> tuple[Array, Array, Array, Array | None]:
+    """Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given."""
+
+def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float) -> Any:
+    """Return the gradient of `tree`, with its structure.
+
+    `grad` is that of the clipped tree, or a pair for both outputs in which None is a zero. A norm of exactly
+    `max_norm` counts as clipped."""
+
+def ctc_loss_bp(logits: ArrayLike, logit_paddings: ArrayLike, labels: ArrayLike, label_paddings: ArrayLike, grad: ArrayLike, *, blank_id: int = 0, log_epsilon: float = -100000.0) -> Array:
+    """Return `grad` times the softmax of `logits`, less the chance that each frame emits each class."""
+
 def gather_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int = 0, *, check_indices: bool = False) -> Array:
     """Add each slice of `grad` into zeros shaped like `x`, at its index."""
 
 def gather_nd_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> Array:
     """Add each slice of `grad` into zeros shaped like `x`, at its tuple."""
+
+def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
+    """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
+
+def cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, label_smoothing: float = 0.0, where: ArrayLike | None = None, check_indices: bool = False) -> tuple[Array, Array | None]:
+    """Return the gradients of `logits` and `labels`, with None for integer labels.
+
+    The first is `grad` times the softmax less the labels. The second is 0 at a logit of -inf."""
+
+def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
+    """Return the gradients of `logits` and of float `labels`: `grad * (sigmoid(logits) - labels)`, and
+    `-grad * logits`, which is 0 at an infinite logit."""
 
 def diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
     """Return the diagonal of `grad`."""
@@ -104,31 +168,31 @@ def matrix_band_part_bp(x: ArrayLike, grad: ArrayLike, lower: int, upper: int) -
 def trace_bp(x: ArrayLike, grad: ArrayLike) -> Array:
     """Return `grad` along the diagonals of zeros shaped like `x`."""
 
-def reduce_asum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_asum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad * sign(x)`."""
 
-def reduce_amax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_amax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Share `grad` evenly among the largest magnitudes, with their signs."""
 
-def reduce_amin_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_amin_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Share `grad` evenly among the smallest magnitudes, with their signs."""
 
-def reduce_norm1_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm1_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad * sign(x)`, which is 0 at 0."""
 
-def reduce_norm2_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm2_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad * x / norm`, and 0 where the norm is 0."""
 
-def reduce_norm_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Share `grad` evenly among the largest magnitudes of each slice, with their signs."""
 
-def reduce_sqnorm_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_sqnorm_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `2 * grad * x`."""
 
-def reduce_variance_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+def reduce_variance_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None) -> Array:
     """Return `2 * grad * (x - mean) / (n - ddof)`."""
 
-def reduce_stdev_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+def reduce_stdev_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None) -> Array:
     """Return `grad * (x - mean) / ((n - ddof) * stdev)`, and 0 where the deviation is 0."""
 
 def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, mean: ArrayLike | None = None, variance: ArrayLike | None = None, eps: float = 1e-05, axis_name: Hashable | None = None, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None, Array | None, Array | None]:
@@ -137,25 +201,37 @@ def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None,
     `grad` is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
     member passes its own `grad` and receives its own share of the gradients of `scale` and `bias`."""
 
-def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def layer_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike, *, axis: Axes = -1, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None]:
+    """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
+
+def rms_norm_bp(x: ArrayLike, scale: ArrayLike | None, grad: ArrayLike, *, axis: Axes = -1, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None]:
+    """Return the gradients of `x` and `scale`, with None for a scale that is not given."""
+
+def group_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike, *, groups: int, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None]:
+    """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
+
+def l2_normalize_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1) -> Array:
+    """Return the part of `grad` that is orthogonal to `x`, divided by the norm."""
+
+def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad` at every element of its slice."""
 
-def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad / n` at each of the n elements of its slice."""
 
-def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad` times the product of the other elements of the slice."""
 
-def reduce_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Share `grad` evenly among the largest elements of each slice."""
 
-def reduce_min_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_min_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Share `grad` evenly among the smallest elements of each slice."""
 
-def reduce_logsumexp_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_logsumexp_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad` times the softmax of each slice."""
 
-def reduce_same_bp(x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False) -> Array:
+def reduce_same_bp(x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False, where: ArrayLike | None = None) -> Array:
     """Run the rule of the reduction that `op` names or numbers."""
 
 def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
@@ -163,6 +239,9 @@ def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bo
 
 def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
     """Return, for each element, the sum of `grad` times the other factors over the products that hold it."""
+
+def linear_recurrence_bp(a: ArrayLike, b: ArrayLike, grad: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False) -> tuple[Array, Array, Array | None]:
+    """Return the gradients of `a`, `b` and `initial`, with None for an initial state that is not given."""
 
 def scatter_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`."""
@@ -223,6 +302,9 @@ def segment_softmax_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike,
 
 def softmax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the slice."""
+
+def log_softmax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
+    """Return `grad - y * s`, where y is the softmax and s sums `grad` over the slice."""
 
 def barnes_symmetrized_bp(row_p: ArrayLike, col_p: ArrayLike, val_p: ArrayLike, grad: ArrayLike, n: int | None = None, *, size: int | None = None, check_indices: bool = False) -> Array:
     """Return the gradient of `val_p`, given `grad` for the values of `barnes_symmetrized`, padded or not."""

@@ -32,8 +32,9 @@ class Method:
     Attributes:
         kernel: `kernel(*arrays)` gives the outputs or, if there are `residuals`, the pair of both.
         rule: `rule(*arrays, grad)` gives the gradient of the one `Values`, or a tuple with one for each. `grad` is a
-            tree like the outputs. There and in the result None is a zero. The rule is linear in `grad`, and JAX must
-            be able to differentiate it. None if the op has no gradient.
+            tree like the outputs. There and in the result None is a zero. A gradient may have any shape
+            with the elements of its input in their order. The rule is linear in `grad`, and JAX must be able
+            to differentiate it. None if the op has no gradient.
         residuals: `residuals(*arrays)` gives what the kernel saves for the rule, which takes it as `saved=`. They are
             only a cache: a higher derivative differentiates this function.
         uses_inputs: False if the rule needs only the shapes of the floats. It then receives their types.
@@ -56,9 +57,9 @@ class Method:
     fast: Mapping[str, Fast] = dataclasses.field(default_factory=dict)
 
     def given(self, **options: object) -> Self:
-        """The same method with some options of its kernel and its rule fixed."""
-        rule = self.rule and partial(self.rule, **options)
-        return dataclasses.replace(self, kernel=partial(self.kernel, **options), rule=rule)
+        """The same method with some of its options fixed."""
+        rule, residuals = (function and partial(function, **options) for function in (self.rule, self.residuals))
+        return dataclasses.replace(self, kernel=partial(self.kernel, **options), rule=rule, residuals=residuals)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from jaxops._core import sharding, validate
 from jaxops._core.autodiff import Joined, Optionals, weakened, with_derivatives_of
 from jaxops._core.dtypes import is_float, wide_dtype
 from jaxops._core.plan import Method, Output, Plan, Tree
-from jaxops._core.roles import Role, Values
+from jaxops._core.roles import Labels, Role, Values
 from jaxops._core.sealed import Flat
 
 
@@ -24,7 +24,7 @@ class Program:
         self.name, self.roles, self.method, self.plan = name, roles, plan.method or method, plan
         self.leaves, self.inputs_tree = jax.tree.flatten(list(arrays))
         self.owners = [owner for owner, x in zip(roles, arrays, strict=True) for _ in jax.tree.leaves(x)]
-        self.values = [i for i, owner in enumerate(self.owners) if isinstance(roles[owner], Values)]
+        self.values = [i for i, owner in enumerate(self.owners) if _are_values(roles[owner], self.leaves[i])]
         self.dtype = self.leaves[self.values[0]].dtype if self.values else np.dtype(np.float32)
         self.outputs, self.outputs_tree = jax.tree.flatten(plan.outputs)
         self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
@@ -59,15 +59,19 @@ class Program:
         return gradients if len(gradients) > 1 else gradients[0]
 
     def _upstream(self, grad: Tree) -> Optionals:
-        """A gradient, or None, for each output. `grad` is a tree like the outputs, or belongs to their first float."""
+        """A gradient, or None, for each output. `grad` is a tree like the outputs, or like the first of them."""
         op, floats = f"{self.name}_bp", [jax.dtypes.issubdtype(dtype, np.floating) for dtype in self.dtypes]
+        grads: list[Array | None] | None
         if isinstance(grad, Array):
             grads = [grad if i == floats.index(True) else None for i in range(len(floats))]
         else:
-            expected: object = self.outputs_tree
-            grads, tree = jax.tree.flatten(grad, is_leaf=lambda x: x is None)
-            if expected != tree:
-                raise ValueError(f"{op}: grad must be one array or have the structure {expected}, got {tree}")
+            grads = _matched(self.plan.outputs, grad)
+            if grads is None and isinstance(self.plan.outputs, tuple):
+                grads = _matched(self.plan.outputs[0], grad)
+            if grads is None:
+                got = jax.tree.structure(grad)
+                raise ValueError(f"{op}: grad must be one array or have the structure {self.outputs_tree}, got {got}")
+            grads += [None] * (len(floats) - len(grads))
         for x, output in zip(grads, self.outputs, strict=True):
             if x is not None and x.shape != output.kernel_shape:
                 validate.check_shape(op, "grad", x, output.shape, f"that of the result of {self.name}")
@@ -149,7 +153,8 @@ class Program:
 
         plain = partial(run, method.rule)
         function = with_derivatives_of(plain, fastest) if method.fast else plain
-        return function([None if i in types else x for i, x in enumerate(operands)])
+        gradients = function([None if i in types else x for i, x in enumerate(operands)])
+        return [None if g is None else g.reshape(x.shape) for g, x in zip(gradients, self.leaves, strict=True)]
 
     def _arrays(self, leaves: Sequence[Array | ShapedArray], *, wide: bool) -> list[Tree]:
         """The arrays as kernels and rules take them: in the plan's shapes and, if `wide`, the values in one dtype."""
@@ -169,6 +174,20 @@ class Program:
 
         shaped = (None if x is None else prepared(x, output) for x, output in zip(leaves, self.outputs, strict=True))
         return jax.tree.unflatten(self.outputs_tree, shaped)
+
+
+def _matched(outputs: Tree, grad: Tree) -> list[Array | None] | None:
+    """The leaves of `grad`, each an array or None, if it has the structure of `outputs`."""
+    leaves: list[Array | None] = []
+    try:
+        jax.tree.map(lambda _, x: leaves.append(x), outputs, grad)
+    except ValueError:
+        return None
+    return leaves if all(x is None or isinstance(x, Array) for x in leaves) else None
+
+
+def _are_values(role: Role, x: Array) -> bool:
+    return is_float(x) if isinstance(role, Labels) else isinstance(role, Values)
 
 
 def _by_platform(

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import validate
-from jaxops._core.dtypes import ANY, BOOL, INTEGER, Dtypes
+from jaxops._core.dtypes import ANY, BOOL, INTEGER, NUMERIC, Dtypes
 from jaxops._core.validate import Data
 
 
@@ -64,6 +64,15 @@ class Index(Role):
         return validate.as_indices(op, name, value)
 
 
+class Labels(Values, Index):
+    """Positions if they are integers, and values if they are floats."""
+
+    def accept(self, op: str, name: str, value: object) -> Data:
+        labels = validate.as_numbers(op, name, value)
+        validate.check_dtype(op, name, labels.dtype, NUMERIC)
+        return labels
+
+
 class Integer(Role):
     """Whole numbers that address nothing, such as lengths."""
 
@@ -71,11 +80,15 @@ class Integer(Role):
         return validate.as_array(op, name, value, INTEGER)
 
 
+@dataclasses.dataclass(frozen=True)
 class Mask(Role):
-    """Bools that are False where an element is absent."""
+    """Bools that say which elements are absent; or, where another library's signature has them, zeros and ones."""
+
+    dtypes: Dtypes = BOOL
 
     def accept(self, op: str, name: str, value: object) -> Data:
-        return validate.as_array(op, name, value, BOOL)
+        mask = validate.as_array(op, name, value, self.dtypes)
+        return mask if mask.dtype == bool else mask.astype(bool)
 
 
 class Key(Role):

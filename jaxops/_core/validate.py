@@ -60,6 +60,13 @@ def check_broadcasts(op: str, name: str, x: Data | None, shape: tuple[int, ...])
         raise ValueError(f"{op}: {name} must broadcast to shape {shape}, got shape {sizes}")
 
 
+def check_classes(op: str, name: str, x: Data, axis: int) -> int:
+    """Return the size of the axis of classes."""
+    if not x.ndim or x.shape[axis] == 0:
+        raise ValueError(f"{op}: {name} must have an axis of 1 or more classes, got shape {x.shape}")
+    return x.shape[axis]
+
+
 def check_convertible(op: str, name: str, value: Data, x: Data) -> None:
     """Refuse to cut floats down to the integers, or numbers to the bools, of `x`."""
     for kind in (FLOAT, NUMERIC):
@@ -165,7 +172,7 @@ def narrow_indices(indices: Data) -> Data:
 
     Left to JAX, 2**32 + 1 would become 1, and an array first used with x64 on would fail once it is off.
     """
-    if not (isinstance(indices, np.ndarray) and indices.dtype.itemsize == 8):
+    if not (isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.dtype.itemsize == 8):
         return indices
     narrow = indices.astype(np.int32)
     if not np.count_nonzero(changed := narrow != indices):
@@ -244,6 +251,19 @@ def as_tolerance(op: str, name: str, value: object) -> float:
     if not 0 <= value < math.inf:
         raise ValueError(f"{op}: {name} must be finite and 0 or more, got {value}")
     return float(value)
+
+
+def as_fraction(op: str, name: str, value: object) -> float:
+    if isinstance(value, int | float) and not 0 <= value <= 1:
+        raise ValueError(f"{op}: {name} must be from 0 to 1, got {value}")
+    return as_tolerance(op, name, value)
+
+
+def as_cap(op: str, name: str, value: object) -> float | None:
+    """Return a bound on magnitudes, or None for none."""
+    if isinstance(value, int | float) and not 0 < value < math.inf:
+        raise ValueError(f"{op}: {name} must be finite and above 0, or None, got {value}")
+    return None if value is None else as_tolerance(op, name, value)
 
 
 def as_axis_name(op: str, name: Hashable | None) -> Hashable | None:

@@ -13,9 +13,13 @@ from jaxops._numerics.ties import plain_extreme
 _SMALL_RESULT = 2.0**-6
 
 
+def below(x: Array, peak: Array) -> Array:
+    """`x - peak` for the largest element `peak`: 0 at a peak of +inf, and -inf throughout at a peak of -inf."""
+    return jnp.where(x == jnp.inf, 0, x - jnp.maximum(peak, jnp.finfo(x.dtype).min))
+
+
 def exp_below(x: Array, peak: Array) -> Array:
-    """`exp(x - peak)` for the largest element `peak`: 1 at a peak of +inf, and 0 throughout at a peak of -inf."""
-    return jnp.exp(jnp.where(x == jnp.inf, 0, x - jnp.maximum(peak, jnp.finfo(x.dtype).min)))
+    return jnp.exp(below(x, peak))
 
 
 class Exponentials(NamedTuple):
@@ -38,6 +42,7 @@ class Exponentials(NamedTuple):
         return shortcut(~drowned, lambda: plain, lambda: jnp.where(drowned, self.peak + jnp.log1p(rest()), plain))
 
 
-def exponentials(x: Array, *, axes: tuple[int, ...]) -> Exponentials:
+def exponentials(x: Array, where: Array | None = None, *, axes: tuple[int, ...]) -> Exponentials:
+    x = x if where is None else jnp.where(where, x, -jnp.inf)
     peak = plain_extreme(lax.stop_gradient(x), axes, largest=True)
     return Exponentials(peak, exp_below(x, peak).sum(axes, keepdims=True))

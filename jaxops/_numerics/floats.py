@@ -3,6 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
+
+# `factor * state`, where a factor of 0 also cancels a state that has overflowed.
+times = with_derivatives_of(jnp.multiply, lambda factor, state: jnp.where(factor == 0, 0, factor * state))
+
 
 def is_normal(x: Array) -> Array:
     """True unless `x` is 0, subnormal, infinite or NaN."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
@@ -27,8 +28,8 @@ class Slices(NamedTuple):
     where: Array | None = None
     axis_name: Hashable | None = None
 
-    def present(self, x: Array, otherwise: float = 0) -> Array:
-        return x if self.where is None else jnp.where(self.where, x, otherwise)
+    def present(self, x: Array, otherwise: float | np.integer = 0) -> Array:
+        return x if self.where is None else jnp.where(self.where, x, jnp.asarray(otherwise, x.dtype))
 
     def pooled(self, x: Array) -> Array:
         """The sum over the members of the named axis."""
@@ -36,6 +37,14 @@ class Slices(NamedTuple):
 
     def sum(self, x: Array) -> Array:
         return self.pooled(self.present(x).sum(self.axes, keepdims=True))
+
+    def or_zero(self, x: Array, result: Array) -> Array:
+        """A result for each slice of `x`, with 0 where the mask leaves nothing."""
+        if self.where is None:
+            return result
+        return jnp.where(jnp.broadcast_to(self.where, x.shape).any(self.axes, keepdims=True), result, 0).astype(
+            result.dtype
+        )
 
     def size(self, x: Array) -> Array:
         """The number of elements in each slice of `x`, as a float. One that is empty counts as 1."""
@@ -94,6 +103,15 @@ def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
     return mean, remainder, slices.sum(jnp.square(x - mean)) - n * jnp.square(remainder)
 
 
+def square_limits(dtype: np.dtype) -> tuple[float, float]:
+    """The least sum of squares that is safe from underflow, and the factor that brings any other sum into range.
+
+    Below the first, the squares that underflowed could have added up to more than a rounding error.
+    """
+    info = jnp.finfo(dtype)
+    return float(info.tiny / info.eps) * 2.0**31, 2.0 ** (info.maxexp * 5 // 8)
+
+
 def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Moments:
     """Moments of each slice about its mean or about 0, at a power-of-two scale that keeps the squares in range.
 
@@ -101,10 +119,7 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
     that vanish beside `eps`, which the caller adds to their mean, are not scaled up.
     """
     about = _about_mean if centred else _about_zero
-    info = jnp.finfo(x.dtype)
-    # Below this, the squares that underflowed could have added up to more than a rounding error.
-    floor = float(info.tiny / info.eps) * 2.0**31
-    up = 2.0 ** (info.maxexp * 5 // 8)
+    floor, up = square_limits(x.dtype)
 
     def measure(x: Array, where: Array | None) -> Moments:
         chosen = slices._replace(where=where)

@@ -1,12 +1,13 @@
-"""Normalisation rules. `grad` holds the gradients of the result, the mean and the variance, each None if it is zero."""
+"""Normalisation rules. For a batch, `grad` is of the result, the mean and the variance, each None if it is zero."""
 
 from collections.abc import Hashable
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._numerics.moments import Moments, inverse_root
-from jaxops.forward.normalise import affine, over_batch, standardised
+from jaxops._numerics.moments import Moments, Slices, inverse_root
+from jaxops._numerics.tiles import summed_to
+from jaxops.forward.normalise import Axes, affine, over_batch, standardised
 
 Gradients = tuple[Array | None, ...]
 
@@ -66,3 +67,44 @@ def batch_norm_given_bp(
         affine(of_bias, -slope, of_mean),
         affine(of_scale, -0.5 * slope * factor, of_variance),
     )
+
+
+def layer_norm_bp(
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    where: Array | None,
+    grad: Array,
+    *,
+    saved: Moments,
+    axes: Axes,
+    eps: float,
+    centred: bool,
+) -> Gradients:
+    """As for a batch, but the scale may vary within a slice. Where it does not, one sum serves all the gradients."""
+    slices = Slices(axes, where)
+    (z, factor), n, grad = standardised(x, saved, slices, eps), slices.size(x), slices.present(grad)
+    shapes = [(1,) * (x.ndim - p.ndim) + p.shape for p in (scale, bias) if p is not None]
+    uniform = tuple(axis for axis in axes if all(shape[axis] == 1 for shape in shapes))
+    of_scale, of_bias = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
+    along, level = (affine(part, scale, None).sum(axes, keepdims=True) / n for part in (of_scale, of_bias))
+    of_x = affine(grad, scale, None) - z * along - (level if centred else 0)
+    return (
+        slices.present(of_x * (factor * saved.scale)),
+        None if scale is None else summed_to(of_scale, scale.shape),
+        None if bias is None else summed_to(of_bias, bias.shape),
+    )
+
+
+def rms_norm_bp(
+    x: Array, scale: Array | None, where: Array | None, grad: Array, *, saved: Moments, axes: Axes, eps: float
+) -> Gradients:
+    return layer_norm_bp(x, scale, None, where, grad, saved=saved, axes=axes, eps=eps, centred=False)[:2]
+
+
+def l2_normalize_bp(x: Array, grad: Array, *, saved: Moments, axes: Axes) -> Array:
+    factor = inverse_root(saved.squares)
+    z = x * saved.scale * factor
+    # The selection also ends what XLA's CPU library fuses with the sum, for which it would write out each broadcast.
+    along = jnp.where(factor == 0, 0, (grad * z).sum(axes, keepdims=True))
+    return (grad - z * along) * factor * saved.scale

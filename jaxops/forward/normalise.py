@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments
 
+Axes = tuple[int, ...]
 Results = tuple[Array, Array, Array]
 
 
@@ -62,3 +63,33 @@ def batch_norm_given(
     """By the given statistics."""
     y = affine((x - mean) * inverse_root(variance + eps), scale, bias)
     return over_batch(x, where, None).present(y), mean, variance
+
+
+def layer_moments(
+    x: Array, scale: Array | None, bias: Array | None, where: Array | None, *, axes: Axes, eps: float, centred: bool
+) -> Moments:
+    return moments(x, Slices(axes, where), centred=centred, eps=eps)
+
+
+def layer_norm(
+    x: Array, scale: Array | None, bias: Array | None, where: Array | None, *, axes: Axes, eps: float, centred: bool
+) -> tuple[Array, Moments]:
+    slices, m = Slices(axes, where), layer_moments(x, scale, bias, where, axes=axes, eps=eps, centred=centred)
+    return slices.present(affine(standardised(x, m, slices, eps)[0], scale, bias)), m
+
+
+def rms_moments(x: Array, scale: Array | None, where: Array | None, *, axes: Axes, eps: float) -> Moments:
+    return layer_moments(x, scale, None, where, axes=axes, eps=eps, centred=False)
+
+
+def rms_norm(x: Array, scale: Array | None, where: Array | None, *, axes: Axes, eps: float) -> tuple[Array, Moments]:
+    return layer_norm(x, scale, None, where, axes=axes, eps=eps, centred=False)
+
+
+def squares(x: Array, *, axes: Axes) -> Moments:
+    return moments(x, Slices(axes), centred=False)
+
+
+def l2_normalize(x: Array, *, axes: Axes) -> tuple[Array, Moments]:
+    m = squares(x, axes=axes)
+    return x * m.scale * inverse_root(m.squares), m

@@ -3,13 +3,15 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import product
 from jaxops._numerics.blocks import slice_size
 from jaxops._numerics.exponentials import Exponentials, exponentials
-from jaxops._numerics.ties import magnitude, plain_extreme
+from jaxops._numerics.moments import Slices
+from jaxops._numerics.ties import identity, magnitude, plain_extreme
 
 # XLA's CPU library loses NaN in the maximum of a large array, so it has to be looked for. And the only long reduction
 # that it fuses with the comparison before it is a variadic one along the last axis.
@@ -18,16 +20,22 @@ _CPU_EXTREMES = ByBackend(cpu=True, accelerator=False)
 Axes = tuple[int, ...]
 
 
-def reduce_sum(x: Array, *, axes: Axes) -> Array:
-    return x.sum(axes, dtype=x.dtype, keepdims=True)
+def reduce_sum(x: Array, where: Array | None = None, *, axes: Axes) -> Array:
+    return Slices(axes, where).present(x).sum(axes, dtype=x.dtype, keepdims=True)
 
 
-def reduce_mean(x: Array, *, axes: Axes) -> Array:
-    plain, n = reduce_sum(x, axes=axes), jnp.asarray(slice_size(x, axes), x.dtype)
+def count(x: Array | ShapedArray, where: Array | None, axes: Axes, dtype: np.dtype) -> Array:
+    """The elements in each slice. One that a mask has emptied counts as 1, so that its mean is 0."""
+    like = jnp.broadcast_to(jnp.zeros((), dtype), x.shape)
+    return jnp.asarray(slice_size(like, axes), dtype) if where is None else Slices(axes, where).size(like)
+
+
+def reduce_mean(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    plain, n = reduce_sum(x, where, axes=axes), count(x, where, axes, x.dtype)
 
     def careful() -> Array:
         shrink = lax.optimization_barrier(jnp.asarray(2.0**-40, x.dtype))
-        return jnp.where(jnp.isfinite(plain), plain / n, reduce_sum(x * shrink, axes=axes) / (n * shrink))
+        return jnp.where(jnp.isfinite(plain), plain / n, reduce_sum(x * shrink, where, axes=axes) / (n * shrink))
 
     return shortcut(jnp.isfinite(plain), lambda: plain / n, careful)
 
@@ -38,7 +46,7 @@ def extreme_and_ties(x: Array, axes: Axes, *, largest: bool, absolute: bool) -> 
     extreme = plain_extreme(abs(x) if absolute else x, axes, largest=largest)
     tied = (x == extreme) | (x == -extreme) if absolute else x == extreme
 
-    def count(on_cpu: bool) -> tuple[Array, Array]:
+    def tally(on_cpu: bool) -> tuple[Array, Array]:
         # A variadic reduce gathers when its axis is sharded, so it is kept from the leading axis.
         if on_cpu and x.ndim > 1 and x.ndim - 1 in axes:
             terms = (tied.astype(jnp.int32), jnp.isnan(x))
@@ -49,10 +57,22 @@ def extreme_and_ties(x: Array, axes: Axes, *, largest: bool, absolute: bool) -> 
         total = reduce_sum(jnp.where(nan, jnp.nan, ties.astype(x.dtype)), axes=axes)
         return jnp.where(jnp.isnan(total), jnp.nan, extreme) if on_cpu else extreme, total
 
-    return _CPU_EXTREMES.apply(count)
+    return _CPU_EXTREMES.apply(tally)
 
 
-def reduce_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Array:
+def contenders(x: Array, where: Array | None, *, largest: bool, absolute: bool) -> Array:
+    """`x`, with a value that never wins in place of what is absent."""
+    if absolute and (largest or jnp.issubdtype(x.dtype, jnp.signedinteger)):
+        return Slices((), where).present(x, 0 if largest else identity(x.dtype, largest=True))
+    return Slices((), where).present(x, identity(x.dtype, largest=largest))
+
+
+def reduce_extreme(x: Array, where: Array | None, *, axes: Axes, largest: bool, absolute: bool) -> Array:
+    extreme = _extreme(contenders(x, where, largest=largest, absolute=absolute), axes, largest, absolute)
+    return Slices(axes, where).or_zero(x, extreme)
+
+
+def _extreme(x: Array, axes: Axes, largest: bool, absolute: bool) -> Array:
     if is_float(x):
         extreme, _ = extreme_and_ties(x, axes, largest=largest, absolute=absolute)
         return jnp.maximum(extreme, 0) if absolute and not x.size else extreme
@@ -61,11 +81,13 @@ def reduce_extreme(x: Array, *, axes: Axes, largest: bool, absolute: bool) -> Ar
     return plain_extreme(magnitude(x) if absolute else x, axes, largest=largest).astype(x.dtype)
 
 
-def reduce_prod(x: Array, *, axes: Axes) -> Array:
+def reduce_prod(x: Array, where: Array | None, *, axes: Axes) -> Array:
+    x = Slices(axes, where).present(x, 1)
     return product.over_axes(x, axes).value() if is_float(x) else x.prod(axes, dtype=x.dtype, keepdims=True)
 
 
-def reduce_logsumexp(x: Array, *, axes: Axes) -> tuple[Array, Exponentials]:
+def reduce_logsumexp(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Exponentials]:
+    x = Slices(axes, where).present(x, -jnp.inf)
     sums = exponentials(x, axes=axes)
 
     def rest() -> Array:

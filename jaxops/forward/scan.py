@@ -1,4 +1,4 @@
-"""Running sums and products.
+"""Running sums and products, and linear recurrences.
 
 A scan runs in three steps: each block is summarised, the summaries give the state that enters each block, and one
 elementwise pass carries that state through the block.
@@ -10,17 +10,19 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import floats, scanning
 from jaxops._numerics.blocks import along, is_known, shift
+from jaxops._numerics.floats import times
 
 # XLA's own scans are slow on a CPU, so there the state goes from block to block in a loop, or by blocks of blocks.
 _ON_CPU = ByBackend(cpu=True, accelerator=False)
 # Below this many sums, another level of blocks costs more to compile than it saves.
 _FEW = 2**12
+# The elements of an array that a CPU transposes within its cache.
+_CACHED = 2**17
 
 
 def _block_sums(x: Array, axis: int) -> Array:
@@ -47,10 +49,6 @@ def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
 
 def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
     return along(axes, partial(_cumsum, exclusive=exclusive, reverse=reverse), x) if x.size else x
-
-
-# `factor * state`, where a factor of 0 also cancels a state that has overflowed.
-times = with_derivatives_of(jnp.multiply, lambda factor, state: jnp.where(factor == 0, 0, factor * state))
 
 
 def block_products(x: Array, axis: int) -> tuple[Array, Array]:
@@ -101,3 +99,39 @@ def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) 
         return scanning.expand(through, [entering(block_products(x, axis), None, axis, reverse)], [x], axis)
 
     return along(axes, run, x) if x.size else x
+
+
+def recur(step: scanning.Step, gates: Array, terms: Array, axis: int, *, reverse: bool, exclusive: bool) -> Array:
+    """The states of `state = step(state, gate, term)` from 0, for a step that multiplies the state by the gate."""
+
+    def by_blocks() -> Array:
+        arrays, states = [gates, terms], block_products(gates, axis)
+        sums = scanning.summarise(partial(scanning.final, step, 0, axis=axis, reverse=reverse), arrays, axis)
+        through = partial(scanning.running, step, axis=axis, reverse=reverse, exclusive=exclusive)
+        return scanning.expand(through, [entering(states, sums, axis, reverse)], arrays, axis)
+
+    def by_steps() -> Array:
+        def advance(state: Array, elements: list[Array]) -> tuple[Array, Array]:
+            after = step(state, *elements)
+            return after, state if exclusive else after
+
+        rows = [jnp.moveaxis(x, axis, 0) for x in (gates, terms)]
+        start = vary_like(jnp.zeros_like(rows[1][0]), *rows)
+        return jnp.moveaxis(lax.scan(advance, start, rows, reverse=reverse)[1], 0, axis)
+
+    # A plain loop is the faster on a CPU, unless it has to transpose arrays that do not fit the cache.
+    in_order = all(size == 1 for size in terms.shape[:axis]) or (is_known(terms.size) and terms.size <= _CACHED)
+    return _ON_CPU.apply(lambda on_cpu: by_steps() if on_cpu and in_order else by_blocks())
+
+
+def linear_recurrence(a: Array, b: Array, initial: Array | None, *, axis: int, reverse: bool) -> Array:
+    if not b.size:
+        return b
+    a = jnp.broadcast_to(a, b.shape)
+    if initial is not None:
+        b = jnp.where(is_first(b, axis, reverse), times(a, initial) + b, b)
+    return recur(lambda state, a, b: times(a, state) + b, a, b, axis, reverse=reverse, exclusive=False)
+
+
+def is_first(x: Array, axis: int, reverse: bool) -> Array:
+    return lax.broadcasted_iota(jnp.int32, x.shape, axis) == (x.shape[axis] - 1 if reverse else 0)

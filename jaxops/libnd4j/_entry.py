@@ -122,4 +122,4 @@ class Call:
             arrays += (self["grad"] if grad is None else grad,)
             options.pop("shape", None)
         result = function(*arrays, **options)
-        return list(result) if isinstance(result, tuple) else [result]
+        return jax.tree.leaves(result)

@@ -1,6 +1,7 @@
 """Decoders of the normalisation layers."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +9,8 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.dtypes import FLOAT, widen
 from jaxops.libnd4j._entry import Call, Entry
-from jaxops.ops.normalise import batch_norm
+from jaxops.ops.clip import clip_by_global_norm
+from jaxops.ops.normalise import batch_norm, group_norm, l2_normalize, layer_norm, rms_norm
 
 
 def _batchnorm(call: Call) -> list[Array]:
@@ -44,16 +46,75 @@ def _batchnorm(call: Call) -> list[Array]:
     # As in training, the statistics count as those of x, so their gradients flow on into it.
     deviations = widen(rows) - widen(rows).mean(0)
     of_x += ((of_mean[None] + 2 * of_variance[None] * deviations) / len(rows)).astype(of_x.dtype)
-    gradients = [jnp.zeros_like(of_mean), jnp.zeros_like(of_variance), *(g for g in affine if g is not None)]
+    gradients = [jnp.zeros_like(of_mean), jnp.zeros_like(of_variance), *affine]
     return [restored(of_x), *(g.reshape(shape) for g in gradients)]
 
 
-ENTRIES = Entry(
-    "batchnorm",
-    batch_norm,
-    _batchnorm,
-    "x, mean, variance, [gamma], [beta]",
-    "iargs: applyScale, applyOffset, [kept axes...]; targs: epsilon",
-    dtypes=FLOAT,
-    differences="It uses the given statistics and returns the result alone. Its _bp takes them for those of x.",
-).with_bp()
+def _layer_norm(call: Call) -> list[Array]:
+    """libnd4j has no epsilon, and lays its vectors along axis 1 or the last, whatever the reduced axes are."""
+    x, name = call["x"], call.entry.name
+    call.require(call.iargs, "iargs must hold the reduced axes", call.iargs)
+    axis, vectors = validate.as_axis(name, 1 if call.flag(0, default=True) else -1, x.shape), list[object]()
+    for key in ("gain", "bias"):
+        if key in call:
+            validate.check_shape(name, key, call[key], (x.shape[axis],), f"axis {axis} of x's shape {x.shape}")
+        vectors.append(jnp.expand_dims(call[key], [i for i in range(x.ndim) if i != axis]) if key in call else None)
+    first, *rest = call.run(x, *vectors, axis=call.iargs, eps=0)
+    return [first, *(vector.ravel() for vector in rest)]
+
+
+def _epsilon(call: Call) -> dict[str, Any]:
+    return dict(zip(["eps"], call.targs, strict=False))
+
+
+def _rms_norm(call: Call) -> list[Array]:
+    return call.run(call["x"], call.inputs.get("scale"), axis=call.iargs or -1, **_epsilon(call))
+
+
+def _group_norm(call: Call) -> list[Array]:
+    call.require(call.iargs, "iargs must hold the number of groups", call.iargs)
+    arrays = (call.inputs.get(key) for key in ("x", "scale", "bias"))
+    return call.run(*arrays, groups=call.iargs[0], **_epsilon(call))
+
+
+def _l2_normalize(call: Call) -> list[Array]:
+    return call.run(call["x"], axis=call.iargs or -1)
+
+
+def _clip(call: Call) -> list[Array]:
+    arrays = list(call.inputs.values())
+    call.require(call.targs, "targs must hold the limit", call.targs)
+    if not call.is_bp:
+        return call.run(arrays, call.targs[0])
+    count, odd = divmod(len(arrays), 2)
+    call.require(not odd, "inputs must be the arrays, and then a gradient for each", f"{len(arrays)} arrays")
+    return call.entry.function(arrays[:count], arrays[count:], call.targs[0])  # type: ignore[return-value]
+
+
+_FORWARD = (
+    Entry(
+        "batchnorm",
+        batch_norm,
+        _batchnorm,
+        "x, mean, variance, [gamma], [beta]",
+        "iargs: applyScale, applyOffset, [kept axes...]; targs: epsilon",
+        dtypes=FLOAT,
+        differences="It uses the given statistics and returns the result alone. Its _bp takes them for those of x.",
+    ),
+    Entry(
+        "layer_norm",
+        layer_norm,
+        _layer_norm,
+        "x, gain, [bias]",
+        "iargs: reduced axes...; bargs: [channelsFirst = true]",
+        differences="It has no epsilon, and its vectors lie along axis 1 or the last.",
+    ),
+    Entry("rms_norm", rms_norm, _rms_norm, "x, [scale]", "iargs: [axes...]; targs: [epsilon]"),
+    Entry("group_norm", group_norm, _group_norm, "x, [scale], [bias]", "iargs: groups; targs: [epsilon]"),
+    Entry("l2_normalize", l2_normalize, _l2_normalize, "x", "iargs: [axes...]"),
+)
+
+ENTRIES = (
+    *(entry for forward in _FORWARD for entry in forward.with_bp()),
+    *Entry("clip_by_global_norm", clip_by_global_norm, _clip, "[x...]", "targs: limit").with_bp("[x and then grad...]"),
+)

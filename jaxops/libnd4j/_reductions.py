@@ -120,6 +120,7 @@ ENTRIES = (
         for f in (position.argmax, position.argmin, position.argamax, position.argamin)
     ),
     *Entry("softmax", softmax.softmax, _softmax, "x", "iargs: [axis]").with_bp(),
+    *Entry("log_softmax", softmax.log_softmax, _softmax, "x", "iargs: [axis]").with_bp(),
     *(
         entry
         for f in (scan.cumsum, scan.cumprod)

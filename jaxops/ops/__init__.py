@@ -3,19 +3,23 @@
 Importing a family declares its ops, which is what gives them their names in `jaxops`.
 """
 
-from jaxops.ops import gather, matrix, norm, normalise, position, reduce, scan, scatter, segment, softmax, sparse, tile
-
-__all__ = [
-    "gather",
-    "matrix",
-    "norm",
-    "normalise",
-    "position",
-    "reduce",
-    "scan",
-    "scatter",
-    "segment",
-    "softmax",
-    "sparse",
-    "tile",
-]
+from jaxops.ops import (  # noqa: F401
+    activation,
+    attention,
+    clip,
+    ctc,
+    gather,
+    head,
+    loss,
+    matrix,
+    norm,
+    normalise,
+    position,
+    reduce,
+    scan,
+    scatter,
+    segment,
+    softmax,
+    sparse,
+    tile,
+)

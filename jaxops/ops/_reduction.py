@@ -6,21 +6,29 @@ from jax.typing import DTypeLike
 from jaxops._core import validate
 from jaxops._core.dtypes import FLOAT
 from jaxops._core.plan import Method, Output, Plan
-from jaxops._core.roles import Values
+from jaxops._core.roles import Mask, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
 
-ANY_X = {"x": Values()}
-FLOAT_X = {"x": Values(FLOAT)}
+ANY_X = {"x": Values(), "where": Mask(optional=True)}
+FLOAT_X = {"x": Values(FLOAT), "where": Mask(optional=True)}
 
 extreme = Method(forward.reduce_extreme, backward.reduce_extreme_bp).given
 
 
 def plan(
-    name: str, x: Array, *, axis: Axes, keepdims: bool, old_format: bool = False, dtype: DTypeLike | None = None
+    name: str,
+    x: Array,
+    where: Array | None,
+    *,
+    axis: Axes,
+    keepdims: bool,
+    old_format: bool = False,
+    dtype: DTypeLike | None = None,
 ) -> Plan:
+    validate.check_broadcasts(name, "where", where, x.shape)
     axes = validate.as_axes(name, axis, x.shape)
     kept = [i for i in range(x.ndim) if i not in axes]
     unit_shape = tuple(1 if i in axes else size for i, size in enumerate(x.shape))

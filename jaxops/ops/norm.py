@@ -1,4 +1,4 @@
-"""Norms and deviations along axes, with `axis` and `keepdims` as in `jaxops.ops.reduce`.
+"""Norms and deviations along axes, with `axis`, `keepdims` and `where` as in `jaxops.ops.reduce`.
 
 A result that fits the dtype is not lost to overflow, underflow or cancellation on the way.
 """
@@ -15,11 +15,11 @@ from jaxops.forward import norm as forward
 from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan
 
 
-def _plan_deviation(name: str, x: Array, *, axis: Axes, keepdims: bool, ddof: int) -> Plan:
+def _plan_deviation(name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, ddof: int) -> Plan:
     ddof, n = validate.as_size(name, "ddof", ddof), slice_size(x, validate.as_axes(name, axis, x.shape))
     if is_known(n) and 1 < n <= ddof:
         raise ValueError(f"{name}: ddof must be below the {n} elements of each slice, got {ddof}")
-    return plan(name, x, axis=axis, keepdims=keepdims).with_options(ddof=ddof)
+    return plan(name, x, where, axis=axis, keepdims=keepdims).with_options(ddof=ddof)
 
 
 ASUM = Method(forward.reduce_asum, backward.reduce_asum_bp)
@@ -27,7 +27,7 @@ AMAX, AMIN = (extreme(largest=largest, absolute=True) for largest in (True, Fals
 
 
 @op(plan, ASUM, ANY_X)
-def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the magnitudes over `axis`. An empty sum is 0, and so is the gradient at 0.
 
     Gradient:
@@ -42,7 +42,7 @@ def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> A
 
 
 @op(plan, AMAX, ANY_X)
-def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest magnitude over `axis`, or NaN if there is one. An empty slice gives 0.
 
     Ties share the gradient evenly, and a slice of zeros has gradient 0.
@@ -59,7 +59,7 @@ def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> A
 
 
 @op(plan, AMIN, ANY_X)
-def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest magnitude over `axis`, or NaN if there is one. An empty slice gives the dtype's top value.
 
     Ties share the gradient evenly. It is 0 where the result is 0 or infinite.
@@ -76,7 +76,7 @@ def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> A
 
 
 @op(plan, ASUM, ANY_X)
-def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the 1-norm over `axis`; the same as `reduce_asum`.
 
     Gradient:
@@ -91,7 +91,7 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> 
 
 
 @op(plan, Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero), FLOAT_X)
-def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the Euclidean norm of floats over `axis`, even where their squares would leave the float range.
 
     A slice that is empty or all 0 has norm 0 and gradient 0.
@@ -110,7 +110,9 @@ def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> 
 
 
 @op(plan, AMAX, ANY_X)
-def reduce_norm_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_norm_max(
+    x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
     """Return the maximum norm over `axis`; the same as `reduce_amax`.
 
     Gradient:
@@ -125,7 +127,7 @@ def reduce_norm_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) 
 
 
 @op(plan, Method(forward.reduce_sqnorm, backward.reduce_sqnorm_bp), FLOAT_X)
-def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the squares of floats over `axis`. An empty sum is 0.
 
     Gradient:
@@ -142,10 +144,13 @@ def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) ->
 @op(
     _plan_deviation, Method(forward.reduce_variance, backward.reduce_variance_bp, residuals=forward.about_mean), FLOAT_X
 )
-def reduce_variance(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+def reduce_variance(
+    x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None
+) -> Array:
     """Return the squared deviations of floats from their mean over `axis`, summed and divided by `n - ddof`.
 
-    Equal values give exactly 0, and so does a single value whatever `ddof` is. An empty slice gives NaN.
+    Equal values give exactly 0, and so does a single value whatever `ddof` is. An empty slice gives NaN. One that
+    `where` empties gives 0, and one that it leaves from 2 to `ddof` elements gives NaN.
 
     Gradient:
         Return `2 * grad * (x - mean) / (n - ddof)`.
@@ -159,7 +164,9 @@ def reduce_variance(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, 
 
 
 @op(_plan_deviation, Method(forward.reduce_stdev, backward.reduce_stdev_bp, residuals=forward.about_mean), FLOAT_X)
-def reduce_stdev(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Array:
+def reduce_stdev(
+    x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None
+) -> Array:
     """Return the square root of `reduce_variance`, even where the variance itself would leave the float range.
 
     Equal values give exactly 0, with gradient 0.

@@ -1,7 +1,7 @@
-"""Positions of extremes, with `axis` and `keepdims` as in `jaxops.ops.reduce`.
+"""Positions of extremes, with `axis`, `keepdims` and `where` as in `jaxops.ops.reduce`.
 
 With several axes, or None, a position counts through those axes in C order. The result has JAX's default integer
-dtype. An axis of size 0 has no extreme, and is refused.
+dtype. An axis of size 0 has no extreme, and is refused. A slice that `where` empties gives 0.
 """
 
 from jax import Array
@@ -14,17 +14,17 @@ from jaxops.forward import position as forward
 from jaxops.ops._reduction import ANY_X, plan
 
 
-def _plan(name: str, x: Array, *, axis: Axes, keepdims: bool) -> Plan:
+def _plan(name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool) -> Plan:
     if any(x.shape[i] == 0 for i in validate.as_axes(name, axis, x.shape)):
         raise ValueError(f"{name}: axis must not name an axis of size 0, got {axis} for shape {x.shape}")
-    return plan(name, x, axis=axis, keepdims=keepdims, dtype=int)
+    return plan(name, x, where, axis=axis, keepdims=keepdims, dtype=int)
 
 
 _SEARCH = Method(forward.arg_extreme)
 
 
 @op(_plan, _SEARCH.given(largest=True, absolute=False), ANY_X)
-def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest element over `axis`, or of the first NaN.
 
     Examples:
@@ -36,7 +36,7 @@ def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 @op(_plan, _SEARCH.given(largest=False, absolute=False), ANY_X)
-def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest element over `axis`, or of the first NaN.
 
     Examples:
@@ -46,7 +46,7 @@ def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 @op(_plan, _SEARCH.given(largest=True, absolute=True), ANY_X)
-def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest magnitude over `axis`, or of the first NaN.
 
     Examples:
@@ -56,7 +56,7 @@ def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array
 
 
 @op(_plan, _SEARCH.given(largest=False, absolute=True), ANY_X)
-def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest magnitude over `axis`, or of the first NaN.
 
     Examples:

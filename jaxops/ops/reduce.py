@@ -3,6 +3,9 @@
 `axis` is an int, a sequence of ints, or None for all axes; an empty sequence reduces nothing. The reduced axes are
 dropped, or kept at size 1 with `keepdims`. The result has the input's dtype, so integers wrap around and a sum of bools
 is their "or". A `_bp` function takes `grad` with or without the reduced axes.
+
+`where` holds bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN. A
+slice with nothing left gives 0, but 1 for a product and -inf for `reduce_logsumexp`, and has gradient 0.
 """
 
 import dataclasses
@@ -26,19 +29,24 @@ _MAX, _MIN = (extreme(largest=largest, absolute=False) for largest in (True, Fal
 _SAME = {"sum": _SUM, "max": _MAX, "min": _MIN, "prod": _PROD, "asum": norm.ASUM, "amax": norm.AMAX, "amin": norm.AMIN}
 
 
-def _plan_same(name: str, x: Array, *, op: str | int, axis: Axes, keepdims: bool, old_format: bool) -> Plan:
+def _plan_same(
+    name: str, x: Array, where: Array | None, *, op: str | int, axis: Axes, keepdims: bool, old_format: bool
+) -> Plan:
     methods = _SAME | dict(enumerate(_SAME.values()))
     if type(op) not in (str, int) or op not in methods:
         raise ValueError(f"{name}: op must be one of {', '.join(_SAME)}, or its number from 0 to 6, got {op!r}")
     axis = None if axis in (ALL_AXES, (ALL_AXES,)) else axis
-    return dataclasses.replace(plan(name, x, axis=axis, keepdims=keepdims, old_format=old_format), method=methods[op])
+    return dataclasses.replace(
+        plan(name, x, where, axis=axis, keepdims=keepdims, old_format=old_format), method=methods[op]
+    )
 
 
 @op(plan, _SUM, ANY_X)
-def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum over `axis`: an int, a sequence of ints, or None for all. An empty sum is 0.
 
     The result has the dtype of `x`, without the reduced axes unless `keepdims`. Half precision is added in float32.
+    An element is absent, even if it holds NaN, where the bools `where` are False. All the reductions take them.
 
     Gradient:
         Return `grad` at every element of its slice.
@@ -52,8 +60,8 @@ def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 
 @op(plan, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
-def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Average floats over `axis`, even where their sum would overflow. An empty mean is NaN.
+def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+    """Average floats over `axis`, even where their sum would overflow. An empty mean is NaN, or 0 under a `where`.
 
     Gradient:
         Return `grad / n` at each of the n elements of its slice.
@@ -67,7 +75,7 @@ def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> A
 
 
 @op(plan, _PROD, ANY_X)
-def reduce_prod(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_prod(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Multiply over `axis`. An empty product is 1.
 
     Floats cannot overflow or underflow on the way to a result that fits. Derivatives are exact at zeros.
@@ -86,10 +94,10 @@ def reduce_prod(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> A
 
 
 @op(plan, _MAX, ANY_X)
-def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest element over `axis`, or NaN if there is one. An empty maximum is the dtype's lowest value.
 
-    Ties share the gradient evenly. A slice that is all -inf has gradient 0.
+    Ties share the gradient evenly. A slice that is all -inf has gradient 0. One that `where` empties gives 0.
 
     Gradient:
         Share `grad` evenly among the largest elements of each slice.
@@ -103,10 +111,10 @@ def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 
 @op(plan, _MIN, ANY_X)
-def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest element over `axis`, or NaN if there is one. An empty minimum is the dtype's top value.
 
-    Ties share the gradient evenly. A slice that is all +inf has gradient 0.
+    Ties share the gradient evenly. A slice that is all +inf has gradient 0. One that `where` empties gives 0.
 
     Gradient:
         Share `grad` evenly among the smallest elements of each slice.
@@ -120,7 +128,9 @@ def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Ar
 
 
 @op(plan, Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp, residuals=forward.exponentials), FLOAT_X)
-def reduce_logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
+def reduce_logsumexp(
+    x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
     """Return `log(sum(exp(x)))` of floats over `axis`, without overflow.
 
     A slice that is empty or all -inf gives -inf, with gradient 0.
@@ -138,7 +148,13 @@ def reduce_logsumexp(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False)
 
 @op(_plan_same, _SUM, ANY_X)
 def reduce_same(
-    x: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False
+    x: ArrayLike,
+    op: str | int,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    old_format: bool = False,
+    where: ArrayLike | None = None,
 ) -> Array:
     """Run one of libnd4j's reductions that keep the dtype, by name or by number.
 

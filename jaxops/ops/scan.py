@@ -1,10 +1,11 @@
-"""Running sums and products."""
+"""Running sums and products, and linear recurrences."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import NUMERIC
+from jaxops._core.dtypes import FLOAT, NUMERIC
 from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
@@ -59,4 +60,52 @@ def cumprod(x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse
         [1, 2, 6]
         >>> cumprod_bp([2.0, 0.0, 3.0], [1.0, 1.0, 1.0]).tolist()
         [1.0, 8.0, 0.0]
+    """
+
+
+def _plan_recurrence(name: str, a: Array, b: Array, initial: Array | None, *, axis: int, reverse: bool) -> Plan:
+    axis = validate.as_axis(name, axis, b.shape)
+    validate.check_broadcasts(name, "a", a, b.shape)
+    validate.check_broadcasts(name, "initial", initial, b.shape[:axis] + b.shape[axis + 1 :])
+    shapes = {"a": (1,) * (b.ndim - a.ndim) + a.shape}
+    if initial is not None:
+        state = (1,) * (b.ndim - 1 - initial.ndim) + initial.shape
+        shapes["initial"] = (*state[:axis], 1, *state[axis:])
+    output = Output(b.shape, mesh_axes(b), dtype=jnp.result_type(*(x for x in (a, b, initial) if x is not None)))
+    return Plan(output, {"axis": axis, "reverse": validate.as_flag(name, "reverse", reverse)}, shapes=shapes)
+
+
+@op(
+    _plan_recurrence,
+    Method(forward.linear_recurrence, backward.linear_recurrence_bp, uses_output=True),
+    {"a": Values(FLOAT), "b": Values(FLOAT), "initial": Values(FLOAT, optional=True)},
+)
+def linear_recurrence(
+    a: ArrayLike, b: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False
+) -> Array:
+    """Return the states `h[t] = a[t] * h[t - 1] + b[t]` along `axis`, as in linear RNNs and discounted returns.
+
+    Nothing is divided, and no product of gates can overflow on its own. A gate of 0 starts afresh, even after a state
+    that is not finite.
+
+    Args:
+        a: The gates: floats that broadcast to the shape of `b`.
+        b: The inputs. Half precision is carried in float32.
+        axis: That of the steps, in `b`.
+        initial: The state before the first step, which broadcasts to the shape of `b` without `axis`; by default 0.
+        reverse: Whether to start from the end, with `h[t] = a[t] * h[t + 1] + b[t]`.
+
+    Returns:
+        An array with the shape of `b`, in the common dtype of the inputs.
+
+    Gradient:
+        Return the gradients of `a`, `b` and `initial`, with None for an initial state that is not given.
+
+    Examples:
+        >>> linear_recurrence([0.5, 0.0, 0.5], [1.0, 2.0, 3.0]).tolist()
+        [1.0, 2.0, 4.0]
+        >>> linear_recurrence(0.5, [1.0, 1.0], initial=4.0, reverse=True).tolist()
+        [2.5, 3.0]
+        >>> linear_recurrence_bp([0.5, 0.0, 0.5], [1.0, 2.0, 3.0], [1.0, 1.0, 1.0])[0].tolist()
+        [0.0, 1.5, 2.0]
     """

@@ -1,4 +1,4 @@
-"""The softmax."""
+"""The softmax and its logarithm."""
 
 from jax import Array
 
@@ -17,10 +17,14 @@ def _plan(name: str, x: Array, where: Array | None, *, axis: Axes) -> Plan:
     return Plan(Output.like(x), {"axes": validate.as_axes(name, axis, x.shape)})
 
 
+_INPUTS = {"x": Values(FLOAT), "where": Mask(optional=True)}
 _SOFTMAX = Method(forward.softmax, backward.softmax_bp, uses_inputs=False, uses_output=True)
+_LOG_SOFTMAX = Method(
+    forward.log_softmax, backward.log_softmax_bp, residuals=forward.exponentials, uses_inputs=False, uses_output=True
+)
 
 
-@op(_plan, _SOFTMAX, {"x": Values(FLOAT), "where": Mask(optional=True)})
+@op(_plan, _SOFTMAX, _INPUTS)
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Normalise `exp(x)` to sum to 1 over `axis`, as `jax.nn.softmax` does, but without its NaN at infinities.
 
@@ -43,4 +47,30 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
         [[0.5, 0.5, 0.0], [0.0, 0.0, 0.0]]
         >>> softmax_bp([3.0, 3.0], [1.0, 0.0]).tolist()
         [0.25, -0.25]
+    """
+
+
+@op(_plan, _LOG_SOFTMAX, _INPUTS)
+def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
+    """Return the logarithm of `softmax`, as `jax.nn.log_softmax` does, but without its NaN at infinities.
+
+    A slice that is all masked or all -inf gives -inf, with gradient 0.
+
+    Args:
+        x: Floats. Half precision is computed in float32.
+        axis: An int, a sequence of ints, or None for all axes.
+        where: Bools that broadcast to the shape of `x`. Where it is False, the result is -inf and the gradient 0, and
+            neither `x` nor the upstream gradient is read.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Gradient:
+        Return `grad - y * s`, where y is the softmax and s sums `grad` over the slice.
+
+    Examples:
+        >>> log_softmax([0.0, -200.0, float("nan")], where=[True, True, False]).tolist()
+        [0.0, -200.0, -inf]
+        >>> log_softmax_bp([3.0, 3.0], [1.0, 0.0]).tolist()
+        [0.5, -0.5]
     """

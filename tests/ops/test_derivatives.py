@@ -58,13 +58,15 @@ def test_values_and_half_precision_gradients(record):
         if not (record.differentiable and jnp.issubdtype(x.dtype, jnp.floating)):
             return record.op(*record.at(x)), None
         out, pullback = jax.vjp(lambda x: record.op(*record.at(x)), x)
-        return out, pullback(record.weights.astype(x.dtype))[0]
+        return out, pullback(record.weights.astype(out.dtype))[0]
 
     points = {dtype: record.point_in(dtype) for dtype in record.dtypes if dtype not in ("float32", "float64")}
     with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         found = run(lambda points: jax.tree.map(results, points), points)
     for dtype, (out, gradient) in found.items():
-        assert out.dtype == {None: dtype, int: "int32"}.get(record.result, record.result)
+        assert out.dtype == {None: "float32" if record.widens else dtype, int: "int32"}.get(
+            record.result, record.result
+        )
         with np.errstate(over="ignore"):
             assert_close(out, record.expected(points[dtype]).astype(out.dtype), TOLERANCE.get(dtype, 0), dtype)
         if gradient is not None:

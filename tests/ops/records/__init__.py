@@ -1,10 +1,14 @@
 """A record of each public op, in a file for its family. The generic tests and the benchmarks run over all of them.
 
-Nothing here imports pytest or, until it is timed, PyTorch.
+Nothing here imports pytest or, until it is timed, PyTorch or Optax.
 """
 
 from tests.ops.records import (
+    activation,
+    attention,
+    ctc,
     gather,
+    loss,
     matrix,
     norm,
     normalise,
@@ -18,6 +22,7 @@ from tests.ops.records import (
     tile,
 )
 
-_FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, softmax, normalise, sparse)
+_FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, sparse)
+_FAMILIES += (softmax, activation, normalise, attention, loss, ctc)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}

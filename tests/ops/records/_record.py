@@ -52,6 +52,7 @@ class Record:
         smooth: A reference whose slopes are right at ties too, if `reference` has kinks.
         dtypes: The dtypes that the values may have.
         result: The dtype of the result, if not that of the values.
+        widens: Whether half precision values give a float32 result.
         bad: Changes that make the call invalid, each with words from the ValueError.
         edges: Changes that put a size on each side of every block size and threshold of the op.
         padding: How many indices are out of range, and the first of them.
@@ -73,6 +74,7 @@ class Record:
     smooth: Callable | None = None
     dtypes: tuple[str, ...] = ANY
     result: type | str | None = None
+    widens: bool = False
     bad: tuple[tuple[dict, str], ...] = ()
     edges: tuple[dict, ...] = ()
     padding: tuple[int, int] | None = None
@@ -184,6 +186,10 @@ def normal(rng, *shape):
 
 def near_one(rng, *shape):
     return np.exp(0.05 * normal(rng, *shape))
+
+
+def optax():
+    return importlib.import_module("optax")
 
 
 def torch():

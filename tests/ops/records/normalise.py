@@ -1,9 +1,10 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import FLOAT, Record, Timed, normal, torch, values
+from tests.ops.records._record import FLOAT, Record, Timed, normal, optax, torch, values
 
 _CHANNELS = 64  # of the batch that is timed
 
@@ -21,6 +22,47 @@ def _batch(rng, elements):
     return [normal(rng, elements // _CHANNELS, _CHANNELS), *normal(rng, 2, _CHANNELS)], {}
 
 
+def _mean(x, axis, where):
+    where = np.broadcast_to(where, x.shape)
+    return np.where(where, x, 0).sum(axis, keepdims=True) / np.maximum(where.sum(axis, keepdims=True), 1)
+
+
+def _rms_norm(x, scale=1, *, axis=-1, eps=1e-6, where=True):
+    return np.where(where, x / np.sqrt(_mean(x * x, axis, where) + eps) * scale, 0)
+
+
+def _layer_norm(x, scale=1, bias=0, *, axis=-1, eps=1e-6, where=True):
+    return np.where(where, _rms_norm(x - _mean(x, axis, where), scale, axis=axis, eps=eps, where=where) + bias, 0)
+
+
+def _group_norm(x, scale=1, bias=0, *, groups, eps=1e-6, where=True):
+    parts = zip(*(np.split(np.broadcast_to(y, x.shape), groups, -1) for y in (x, scale, bias, where)), strict=True)
+    axis = tuple(range(1, x.ndim))
+    return np.concatenate([_layer_norm(*part[:3], axis=axis, eps=eps, where=part[3]) for part in parts], -1)
+
+
+def _l2_normalize(x, axis=-1):
+    norm = np.sqrt((x * x).sum(axis, keepdims=True))
+    return np.where(norm == 0, 0, x / norm)
+
+
+def _rows(vectors, **options):
+    def case(rng, elements):
+        return [normal(rng, 8, elements // 8 // 256, 256), *normal(rng, vectors, 256)], options
+
+    return case
+
+
+def _plain_groups(x, scale, bias, groups):
+    return (
+        jax.nn.standardize(x.reshape(len(x), -1, groups, x.shape[-1] // groups), (1, 3), epsilon=1e-6).reshape(x.shape)
+        * scale
+        + bias
+    )
+
+
+_layer = partial(Record, dtypes=FLOAT, smooth_at_zero=True)
+_timed = partial(Timed, arithmetic=True)
 _record = partial(Record, "batch_norm", _batch_norm, output=0, dtypes=FLOAT)
 _ARRAYS = values(4, 2, 3), values(3), values(1, 3)[0]
 _WHERE = np.array([[1, 1], [1, 0], [0, 0], [1, 1]], bool)[..., None]
@@ -50,5 +92,80 @@ RECORDS = (
             "test_grad_through_scan_checkpoint_and_vmap": "it would make the variance negative",
             "test_the_gradient_checker_passes_it_at_ties_and_zeros": "it would make the variance negative",
         },
+    ),
+    _layer(
+        "layer_norm",
+        _layer_norm,
+        _ARRAYS,
+        bad=(
+            ({1: values(2)}, r"scale must broadcast to shape \(3,\)"),
+            ({2: values(2, 2, 3)}, "bias must broadcast"),
+            ({"where": np.ones(2, bool)}, "where must broadcast"),
+            ({"eps": -1}, "eps must be finite"),
+        ),
+        timed=(
+            _timed(
+                _rows(2),
+                lambda x, scale, bias: jax.nn.standardize(x, epsilon=1e-6) * scale + bias,
+                lambda x, scale, bias: torch().nn.functional.layer_norm(x, scale.shape, scale, bias, 1e-6),
+            ),
+        ),
+    ),
+    _layer(
+        "rms_norm",
+        _rms_norm,
+        _ARRAYS[:2],
+        {"axis": (1, 2)},
+        bad=(({1: values(3, 2)}, r"scale must broadcast to shape \(2, 3\)"),),
+        timed=(
+            _timed(
+                _rows(1),
+                lambda x, scale: x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale,
+                lambda x, scale: torch().nn.functional.rms_norm(x, scale.shape, scale, 1e-6),
+            ),
+        ),
+    ),
+    _layer(
+        "group_norm",
+        _group_norm,
+        (values(4, 2, 6), *values(2, 6)),
+        {"groups": 2, "where": _WHERE},
+        bad=(({"groups": 4}, "groups must divide the 6 channels"), ({0: values(6)}, "x must have rank 2")),
+        fixed_sizes=(4, 2, 6),
+        timed=(
+            _timed(
+                _rows(2, groups=32),
+                _plain_groups,
+                lambda x, scale, bias, groups: torch().nn.functional.group_norm(x.mT, groups, scale, bias, 1e-6).mT,
+            ),
+        ),
+    ),
+    _layer(
+        "l2_normalize",
+        _l2_normalize,
+        (values(4, 3),),
+        smooth_at_zero=False,
+        timed=(
+            _timed(
+                _rows(0),
+                lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
+                lambda x: torch().nn.functional.normalize(x, dim=-1),
+            ),
+        ),
+    ),
+    _layer(
+        "clip_by_global_norm",
+        lambda x, max_norm: x * max_norm / max(np.linalg.norm(x.ravel()), max_norm),
+        (values(4, 3),),
+        {"max_norm": 2.0},
+        output=0,
+        bad=(({"max_norm": -1}, "max_norm must be finite and 0 or more"),),
+        timed=(
+            _timed(
+                _rows(0, max_norm=1.0),
+                lambda x, max_norm: optax().clip_by_global_norm(max_norm).update(x, ())[0],
+                lambda x, max_norm: x * (max_norm / x.norm()).clamp(max=1),
+            ),
+        ),
     ),
 )

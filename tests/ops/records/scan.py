@@ -1,7 +1,8 @@
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from tests.ops.records._record import NUMERIC, Record, factors, near_one, values
+from tests.ops.records._record import FLOAT, NUMERIC, Record, Timed, factors, near_one, normal, values
 from tests.ops.records._slices import NO_AXIS, axes_of, by_rows, slices
 
 
@@ -16,6 +17,22 @@ def _scan(combine):
         return result if axis is None else result.reshape(x.shape)
 
     return reference
+
+
+def linear_recurrence(a, b, initial=0.0, axis=0, reverse=False):
+    out = np.empty(b.shape)
+    gates, terms, states = (np.moveaxis(x, axis, 0) for x in (np.broadcast_to(a, b.shape), b, out))
+    for t in range(len(terms))[:: -1 if reverse else 1]:
+        initial = states[t] = gates[t] * initial + terms[t]
+    return out
+
+
+def by_scan(a, b, initial):
+    return lax.scan(lambda state, step: (step[0] * state + step[1],) * 2, initial, (a, b))[1]
+
+
+def _steps(rng, elements):
+    return [rng.random((elements // 256, 256), np.float32), normal(rng, elements // 256, 256), normal(rng, 256)], {}
 
 
 _EDGES = tuple({0: factors(2, n)} for n in (7, 8, 9, 16, 65))
@@ -40,5 +57,19 @@ RECORDS = (
         edges=_EDGES,
         smooth_at_zero=True,
         timed=(by_rows(jnp.cumprod, lambda x, axis: x.cumprod(axis), near_one),),
+    ),
+    Record(
+        "linear_recurrence",
+        linear_recurrence,
+        (*values(2, 4, 3) / [[[4]], [[1]]], values(4)),
+        {"axis": 1, "reverse": True},
+        keywords=("initial",),
+        dtypes=FLOAT,
+        bad=(*NO_AXIS, ({0: values(4)}, "a must broadcast"), ({2: values(3)}, "initial must broadcast")),
+        # The larger one does not fit the cache, and so goes by blocks.
+        edges=tuple({0: factors(n, 17) / 2, 1: factors(n, 17), 2: np.ones(1)} for n in (2**17 // 17, 2**17 // 17 + 1)),
+        split=(0, 1, 2),
+        smooth_at_zero=True,
+        timed=(Timed(_steps, by_scan, None, arithmetic=True),),
     ),
 )

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+from scipy import special
 
 from tests.ops.records._record import FLOAT, Record, values
 from tests.ops.records._slices import NO_AXIS, by_rows
@@ -31,5 +32,14 @@ RECORDS = (
         bad=(({1: np.ones(2, bool)}, "where must broadcast"),),
         split=(0, 1),
         smooth_at_zero=True,
+    ),
+    Record(
+        "log_softmax",
+        lambda x, axis=-1: special.log_softmax(x, axis),
+        (values(4, 3),),
+        dtypes=FLOAT,
+        bad=NO_AXIS,
+        smooth_at_zero=True,
+        timed=(by_rows(jax.nn.log_softmax, lambda x, axis: x.log_softmax(axis)),),
     ),
 )

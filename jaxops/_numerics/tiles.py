@@ -1,0 +1,146 @@
+"""Loops over the tiles of a product that is too large to hold. Tiles are read and added to in place, with no padding.
+
+Axes are named by letters, as in `einsum`. An axis of size 1 broadcasts.
+"""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, Self, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._core.dtypes import wide_dtype
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.rows import ceil_div
+
+T = TypeVar("T")
+Position = Array | int
+
+# The floats in a vector register.
+_ALIGNMENT = 16
+
+
+class Span(NamedTuple):
+    """A run of places along an axis. Those before `fresh` belong to the run before it, which it overlaps."""
+
+    start: Position
+    size: int
+    fresh: Position
+
+    def places(self) -> Array:
+        return self.start + lax.iota(jnp.int32, self.size)
+
+
+class Cut(NamedTuple):
+    """An axis in runs of one size. The last run is moved back so that it fits."""
+
+    length: int
+    size: int
+
+    @classmethod
+    def even(cls, length: int, most: int) -> Self:
+        """As few runs of about `most` places as will do, with the least overlap."""
+        if not is_known(length):
+            return cls(length, jax.core.min_dim(length, most))
+        size = ceil_div(length, ceil_div(length, most))
+        return cls(length, min(ceil_div(size, _ALIGNMENT) * _ALIGNMENT if size > _ALIGNMENT else size, length))
+
+    @classmethod
+    def exact(cls, length: int, most: int) -> Self:
+        """The longest runs of at most `most` places that do not overlap."""
+        if not is_known(length):
+            return cls(length, length)
+        return cls(length, max(size for size in range(1, min(max(most, 1), length) + 1) if length % size == 0))
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.length, self.size)
+
+    def span(self, index: Position, offset: Position = 0) -> Span:
+        """Run number `index`, counted from the place `offset`."""
+        if self.size == self.length:
+            return Span(0, self.size, 0)
+        fresh = jnp.asarray(offset + index * self.size, jnp.int32)
+        return Span(jnp.minimum(fresh, jnp.asarray(self.length - self.size, jnp.int32)), self.size, fresh)
+
+
+def by_device(length: int) -> tuple[int, int]:
+    """Split an axis that may be sharded into one that takes the sharding, and one that a loop is free to cut.
+
+    A loop over a sharded axis would gather it. Sharding is not known while tracing, so this allows for any.
+    """
+    shards = math.gcd(length, jax.device_count()) if is_known(length) and length else 1
+    return shards, length // shards
+
+
+class Tile(dict[str, Span]):
+    """A span for each axis that is cut."""
+
+    def along(self, **spans: Span) -> "Tile":
+        return Tile(self | spans)
+
+    def _corner(self, x: Array, axes: str) -> tuple[list[Array], list[int]]:
+        spans = [
+            self[axis] if axis in self and size != 1 else Span(0, size, 0)
+            for axis, size in zip(axes, x.shape, strict=True)
+        ]
+        return [jnp.asarray(span.start, jnp.int32) for span in spans], [span.size for span in spans]
+
+    def of(self, x: Array, axes: str) -> Array:
+        starts, sizes = self._corner(x, axes)
+        return x if tuple(sizes) == x.shape else lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+
+    def added(self, total: Array, axes: str, part: Array) -> Array:
+        """`total` with `part` added to this tile of it, summed where `total` broadcasts."""
+        starts, sizes = self._corner(total, axes)
+        tile = self.of(total, axes) + summed_to(part, tuple(sizes)).astype(total.dtype)
+        if tile.shape == total.shape:
+            return tile
+        return lax.dynamic_update_slice(total, tile, starts, allow_negative_indices=False)
+
+
+def tile_number(index: Position, cuts: Mapping[str, Cut]) -> Tile:
+    """One of the tiles that the cuts make, counted in C order."""
+    tile = Tile()
+    for axis, cut in reversed(list(cuts.items())):
+        count = jnp.asarray(cut.runs, jnp.int32)
+        tile[axis], index = cut.span(lax.rem(index, count)), lax.div(index, count)
+    return tile
+
+
+def loop(count: int, step: Callable[[Array, T], T], state: T) -> T:
+    """`fori_loop` for a static count. Differentiating it keeps no tile, and a single step makes no loop."""
+    if count == 1:
+        return step(jnp.int32(0), state)
+    again = jax.checkpoint(step, prevent_cse=False)
+    return lax.scan(lambda state, index: (again(index, state), None), state, lax.iota(jnp.int32, count))[0]
+
+
+def summed_to(x: Array, shape: tuple[int, ...]) -> Array:
+    """The transpose of broadcasting from `shape` to the shape of `x`."""
+    sizes = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum([axis for axis, size in enumerate(sizes) if size != x.shape[axis]]).reshape(shape)
+
+
+def operand_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which tiles are multiplied. float16 lacks the range for a probability times a gradient."""
+    return jnp.dtype(dtype) if dtype == jnp.bfloat16 else wide_dtype(dtype)
+
+
+def product(axes: str, a: Array, b: Array, dtype: DTypeLike, precision: lax.PrecisionLike = None) -> Array:
+    """`einsum` of two tiles of arrays of `dtype`, accumulated in float32 or wider.
+
+    `jnp.einsum` may swap the operands and transpose the result, which for a large tile costs as much as the product.
+    """
+    left, right, result = re.split(",|->", axes)
+    summed, batch = ([axis for axis in left if axis in right and (axis in result) == kept] for kept in (False, True))
+    numbers = [tuple([own.index(axis) for axis in some] for own in (left, right)) for some in (summed, batch)]
+    a, b = (x.astype(operand_dtype(dtype)) for x in (a, b))
+    found = batch + [axis for axis in left + right if axis not in summed + batch]
+    tile = lax.dot_general(a, b, cast(lax.DotDimensionNumbers, numbers), precision, wide_dtype(dtype))
+    return tile.transpose([found.index(axis) for axis in result])

@@ -1,0 +1,91 @@
+"""The attention kernel: a softmax that runs over tiles of keys (Milakov and Gimelshein, 2018; Dao et al., 2022)."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._numerics.exponentials import Exponentials
+from jaxops._numerics.tiles import Tile
+from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, TILING, Inputs, Options, Scores, Tiling, finite
+
+State = tuple[Array, Array, Array]
+
+
+def is_empty(inputs: Inputs) -> bool:
+    """Whether there are no scores."""
+    return 0 in (*inputs.query.shape[:-1], inputs.key.shape[-3])
+
+
+def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool) -> tuple[Array, Exponentials]:
+    scores, features = Scores(inputs, options, tiling, skipping=skipping), inputs.value.shape[-1]
+
+    def of_queries(rows: Tile, results: State) -> State:
+        given = scores.by_rows(rows, inputs.query)
+        query, shape = finite(given), given.shape[:-1]
+
+        def of_keys(tile: Tile, state: State) -> State:
+            before, total, mixed = state
+            logits, _ = scores.tile(tile, query, finite(tile.of(scores.key, KEYS)))
+            peak = jnp.maximum(before, lax.stop_gradient(logits).max(-1))
+            weights, decay = jnp.exp(logits - peak[..., None]), jnp.exp(before - peak)
+            value = finite(tile.of(scores.value, KEYS))
+            part = scores.product(f"{SCORES},{KEYS}->{ROWS}H", scores.dropped(tile, weights), value)
+            return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
+
+        start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
+        peak, total, mixed = scores.over_keys(rows, of_keys, start)
+        total = jnp.where((total == 0) | jnp.isfinite(given).all(-1), total, jnp.nan)
+        mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, 2)
+        out, peaks, totals = results
+        return (
+            rows.added(out, QUERIES, mixed),
+            rows.added(peaks, ROWS, jnp.where(total == 0, 0, peak)),
+            rows.added(totals, ROWS, total),
+        )
+
+    out = scores.zeros(scores.like_queries(inputs.value))
+    out, *sums = scores.over_queries(of_queries, (out, scores.zeros(scores.rows), scores.zeros(scores.rows)))
+    *batch, queries, heads, _ = inputs.query.shape
+    out = out.astype(options.dtype)
+    return out.reshape(*batch, queries, heads, features), Exponentials(
+        *(x.reshape(*batch, heads, queries) for x in sums)
+    )
+
+
+def attended(inputs: Inputs, options: Options, *, skipping: bool) -> tuple[Array, Exponentials]:
+    if not is_empty(inputs):
+        return TILING.apply(partial(_attend, inputs, options, skipping=skipping))
+    rows = inputs.query.shape[:-1]
+    nothing = jnp.zeros(rows, jnp.promote_types(options.dtype, jnp.float32)).swapaxes(-1, -2)
+    return jnp.zeros((*rows, inputs.value.shape[-1]), options.dtype), Exponentials(nothing, nothing)
+
+
+def attention(*arrays: Array, options: Options) -> tuple[Array | tuple[Array, Array], Exponentials]:
+    """The peak and the total stay apart, since one log-sum-exp would lose the total beside a large peak."""
+    out, sums = attended(Inputs(*arrays), options, skipping=True)
+    return (out, (sums.peak + jnp.log(sums.total)).swapaxes(-1, -2)) if options.with_logsumexp else out, sums
+
+
+def exponentials(*arrays: Array, options: Options) -> Exponentials:
+    return attended(Inputs(*arrays), options, skipping=False)[1]
+
+
+def without_residuals(*arrays: Array, options: Options) -> Array:
+    return attended(Inputs(*arrays), options, skipping=True)[0]
+
+
+def by_cudnn(*arrays: Array, options: Options) -> Array:
+    """NVIDIA's kernel, which has a window only to the left."""
+    inputs = Inputs(*arrays)
+    query_lengths, key_lengths = (None if x is None else x.astype(jnp.int32) for x in inputs[6:8])
+    return jax.nn.dot_product_attention(
+        *inputs[:5],
+        scale=options.scale,
+        is_causal=options.right == 0,
+        query_seq_lengths=query_lengths,
+        key_value_seq_lengths=key_lengths,
+        local_window_size=None if options.left is None else (options.left, 0),
+        implementation="cudnn",
+    )

@@ -1,0 +1,41 @@
+"""The kernel that clips a whole tree of arrays by one norm."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.backend import shortcut
+from jaxops._core.plan import Tree
+from jaxops._numerics.moments import inverse_root, square_limits
+
+
+def widened(tree: Tree) -> list[Array]:
+    leaves = jax.tree.leaves(tree)
+    return [x.astype(jnp.result_type(jnp.float32, *leaves)) for x in leaves]
+
+
+def squares(tree: Tree, *, max_norm: float) -> tuple[Array, Array]:
+    """A power of two, and the sum of squares at that scale. One branch serves all the leaves, however many."""
+    leaves = widened(tree)
+
+    def at(scale: Array | float) -> Array:
+        return sum((jnp.square(x * scale).sum() for x in leaves), jnp.float32(0))
+
+    plain = at(1.0)
+    floor, up = square_limits(plain.dtype)
+    scale = lax.stop_gradient(jnp.select([plain < floor, jnp.isinf(plain)], [up, 1 / up], 1).astype(plain.dtype))
+    return scale, shortcut(scale == 1, lambda: plain, lambda: at(scale))
+
+
+def shrinkage(saved: tuple[Array, Array], max_norm: float) -> tuple[Array, Array, Array]:
+    """Whether the tree is clipped, and two factors that do it. Their product may be out of range."""
+    scale, total = saved
+    clipped = ~(jnp.sqrt(total) < max_norm * scale)
+    factor = jnp.where(clipped, max_norm, 0) * inverse_root(total)
+    return clipped, jnp.where(clipped, scale, 1), jnp.where(clipped, factor, 1)
+
+
+def clip_by_global_norm(tree: Tree, *, max_norm: float) -> tuple[tuple[list[Array], Array], tuple[Array, Array]]:
+    scale, total = saved = squares(tree, max_norm=max_norm)
+    _, first, second = shrinkage(saved, max_norm)
+    return ([x * first * second for x in widened(tree)], jnp.sqrt(total) * (1 / scale)), saved

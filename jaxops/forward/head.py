@@ -1,0 +1,120 @@
+"""The kernel of a linear layer and its cross-entropy, which meets the logits a few classes at a time.
+
+The axes are lower-case letters for the rows, D for the features, and U and V for the classes. U takes any sharding, and
+only V is cut. In a product they are one axis, C, since XLA would transpose an operand to merge them.
+"""
+
+import dataclasses
+import math
+import string
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.backend import ByBackend
+from jaxops._core.dtypes import wide_dtype
+from jaxops._core.sharding import vary_like
+from jaxops._numerics import tiles
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.exponentials import exp_below
+from jaxops._numerics.tiles import Cut, Tile
+from jaxops.forward.loss import Row, at_label, in_range, other_terms
+
+T = TypeVar("T")
+
+# The logits in a tile, unless that leaves it fewer classes than a matrix product needs to run at full speed.
+LOGITS = ByBackend(cpu=2**20, accelerator=2**27)
+_FEWEST_CLASSES = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    smoothing: float
+    cap: float | None
+    transposed: bool
+
+
+class Head:
+    """One call, with its arrays in the axes above."""
+
+    def __init__(self, x: Array, w: Array, labels: Array, bias: Array | None, options: Options, logits: int) -> None:
+        self.options, self.dtype, self.classes = options, jnp.result_type(x, w), w.shape[not options.transposed]
+        self.rows = string.ascii_lowercase[: labels.ndim]
+        self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
+        u, v = tiles.by_device(self.classes)
+        self.w, self.shape = w, (u, v, x.shape[-1]) if options.transposed else (x.shape[-1], u, v)
+        self.bias = None if bias is None else bias.reshape(u, v)
+        labels = in_range(labels, self.classes)[..., None, None]
+        self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
+        # The label's place along V, which is out of range but in its own part of U.
+        self.places = labels - lax.iota(jnp.int32, u)[:, None] * v
+        wanted = logits // max(labels.size, 1) if is_known(labels.size) else 0
+        self.cut = Cut.even(v, math.ceil(max(wanted, _FEWEST_CLASSES) / u))
+
+    def zeros(self, shape: tuple[int, ...]) -> Array:
+        return vary_like(jnp.zeros(shape, wide_dtype(self.dtype)), self.x)
+
+    def over_classes(self, step: Callable[[Tile, T], T], state: T) -> T:
+        return tiles.loop(self.cut.runs, lambda index, state: step(Tile(V=self.cut.span(index)), state), state)
+
+    def columns(self, tile: Tile) -> Array:
+        """A tile of `w`. If that were reshaped outside the loop, XLA's CPU backend would copy it."""
+        start = self.weights.index("U")
+        return lax.collapse(tile.of(self.w.reshape(self.shape), self.weights), start, start + 2)
+
+    def separated(self, x: Array, axes: str) -> Array:
+        """The result of a product, with U and V in place of C."""
+        axis = axes.index("C")
+        return x.reshape(*x.shape[:axis], self.places.shape[-2], self.cut.size, *x.shape[axis + 1 :])
+
+    def logits(self, tile: Tile) -> tuple[Array, Array | None]:
+        """The logits, and their slopes under the cap. Those that the tile before has dealt with are -inf."""
+        w, cap, slope = self.columns(tile), self.options.cap, None
+        logits = tiles.product(f"{self.rows}D,{self.merged}->{self.rows}C", self.x, w, self.dtype)
+        logits = self.separated(logits, f"{self.rows}C")
+        bias = None if self.bias is None else tile.of(self.bias, "UV").astype(logits.dtype)
+        logits = logits if bias is None else logits + bias
+        if cap is not None:
+            bent = jnp.tanh(logits * (1 / cap))
+            logits, slope = jnp.where(logits == -jnp.inf, logits, bent * cap), (1 - bent) * (1 + bent)
+        return self.fresh(tile, logits, -jnp.inf), slope
+
+    def fresh(self, tile: Tile, x: Array, otherwise: float) -> Array:
+        if is_known(*self.cut) and self.cut.length % self.cut.size == 0:
+            return x
+        return jnp.where(tile["V"].places() >= tile["V"].fresh, x, otherwise)
+
+
+def _summary(
+    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, logits: int
+) -> tuple[Row, Array | None]:
+    """The row, and the mean of its logits if they are smoothed. Both keep the axes U and V, at size 1."""
+    head, axes = Head(x, w, labels, bias, options, logits), (-2, -1)
+
+    def step(tile: Tile, state: tuple[Row, Array | None]) -> tuple[Row, Array | None]:
+        (before, own, others), mean = state
+        (logits, _), span = head.logits(tile), tile["V"]
+        peak = jnp.maximum(before, lax.stop_gradient(logits).max(axes, keepdims=True))
+        terms = other_terms(logits, peak, span.places() == head.places, head.present)
+        inside = (head.places >= span.fresh) & (head.places < span.start + span.size)
+        own += jnp.where(inside, at_label(logits, head.places - span.start), 0).sum(-2, keepdims=True)
+        row = Row(peak, own, others * exp_below(before, peak) + terms.sum(axes, keepdims=True))
+        return row, None if mean is None else mean + head.fresh(tile, logits, 0).sum(axes, keepdims=True) / head.classes
+
+    zeros = head.zeros(head.present.shape)
+    row, mean = head.over_classes(step, (Row(zeros - jnp.inf, zeros, zeros), zeros if options.smoothing else None))
+    return Row(*(jnp.where(head.present, x, absent) for x, absent in zip(row, (0, -jnp.inf, 0), strict=True))), mean
+
+
+def linear_cross_entropy(
+    x: Array, w: Array, labels: Array, bias: Array | None, *, options: Options
+) -> tuple[Array, Row]:
+    row, mean = LOGITS.apply(partial(_summary, x, w, labels, bias, options))
+    return row.loss(options.smoothing, None if mean is None else row.peak - mean), row
+
+
+def summary(*arrays: Array, options: Options) -> Row:
+    return linear_cross_entropy(*arrays, options=options)[1]

@@ -1,0 +1,327 @@
+"""Attention, with the signatures of `jax.nn` and of Flax."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import ANY, FLOAT
+from jaxops._core.op import Call
+from jaxops._core.plan import Fast, Method, Output, Plan
+from jaxops._core.roles import Integer, Key, Mask, Values
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike
+from jaxops.backward import attention as backward
+from jaxops.forward import attention as forward
+from jaxops.forward._scores import Inputs, Options
+
+_BLOCKED = Method(
+    forward.attention, backward.attention_bp, residuals=forward.exponentials, uses_output=True, precision="own"
+)
+_CUDNN = Method(
+    forward.without_residuals,
+    backward.without_residuals,
+    precision="own",
+    fast={"cuda": Fast(forward.by_cudnn, backward.by_cudnn)},
+)
+_FLOATS = {**dict.fromkeys(("query", "key", "value"), Values(FLOAT)), "bias": Values(FLOAT, optional=True)}
+# A window this wide hides nothing, and still leaves room in an int32 for a position.
+_WIDEST = 2**30
+
+
+def _plan(name: str, inputs: Inputs, options: Options, key_name: str) -> Plan:
+    """What the two signatures share."""
+    query, key, value = inputs[:3]
+    validate.check_rank(name, "query", query, 3)
+    *batch, queries, heads, features = query.shape
+    if key.ndim != query.ndim or key.shape[:-3] != query.shape[:-3] or key.shape[-1] != features:
+        expected = ", ".join(map(str, (*batch, "keys", "heads", features)))
+        raise ValueError(f"{name}: key must have shape ({expected}) for query's shape {query.shape}, got {key.shape}")
+    validate.check_shape(name, "value", value, key.shape[:-1] + value.shape[-1:], "that of key, but for the features")
+    keys, key_heads = key.shape[-3:-1]
+    if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
+        raise ValueError(f"{name}: key must have a number of heads that divides query's {heads}, got {key_heads}")
+    shapes, scores = {}, (*batch, heads, queries, keys)
+    for argument, x in (("bias", inputs.bias), ("mask", inputs.mask)):
+        if x is not None:
+            # Without a batch axis, jax.nn still takes one of size 1 here.
+            own = x.shape[1:] if not batch and x.ndim == 4 and x.shape[0] == 1 else x.shape
+            validate.check_broadcasts(name, argument, x.reshape(own), scores)
+            shapes[argument] = (1,) * (query.ndim - len(own)) + own
+    if options.dropout_rate and inputs.dropout_key is None:
+        raise ValueError(f"{name}: {key_name} must be given with a dropout_rate of {options.dropout_rate}, got None")
+    out = Output((*batch, queries, heads, value.shape[-1]), (*mesh_axes(query)[:-1], None), dtype=options.dtype)
+    logsumexp = Output(out.shape[:-1], out.mesh_axes[:-1], dtype=options.dtype)
+    return Plan((out, logsumexp) if options.with_logsumexp else out, {"options": options}, shapes=shapes)
+
+
+def _scale(name: str, scale: object, query: Array) -> float:
+    if scale is None:
+        return 1 / math.sqrt(max(query.shape[-1], 1)) if query.ndim else 1.0
+    if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
+        raise ValueError(f"{name}: scale must be a finite number or None, got {scale!r}")
+    return float(scale)
+
+
+def _precision(name: str, precision: lax.PrecisionLike) -> lax.PrecisionLike:
+    try:
+        jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), jax.ShapeDtypeStruct((1,), "float32"))
+    except ValueError:
+        raise ValueError(f"{name}: precision must be one that jnp.dot takes, got {precision!r}") from None
+    return precision
+
+
+def _window(name: str, size: object, is_causal: object) -> tuple[int | None, int | None]:
+    sizes = () if size is None else validate.as_shape(name, "local_window_size", size)
+    if isinstance(size, tuple) and len(sizes) != 2:
+        raise ValueError(f"{name}: local_window_size must be one size or a pair (left, right), got {size}")
+    left, right = (min(sizes[0], _WIDEST), min(sizes[-1], _WIDEST)) if sizes else (None, None)
+    return left, 0 if validate.as_flag(name, "is_causal", is_causal) else right
+
+
+def _check_for_cudnn(name: str, inputs: Inputs, options: Options) -> None:
+    needs = {
+        f"inputs of bfloat16 or float16, got {options.dtype}": options.dtype.itemsize == 2,
+        f"a window that ends at the query, got {options.right} keys after it": not options.right,
+        "no segment_ids, got some": inputs.segment_ids is None,
+        f"no logit_cap, got {options.cap}": options.cap is None,
+        f"no dropout_rate, got {options.dropout_rate}": not options.dropout_rate,
+        "no return_residual, got True": not options.with_logsumexp,
+        f"an NVIDIA GPU, got the backend {jax.default_backend()}": jax.default_backend() == "gpu",
+    }
+    for need, met in needs.items():
+        if not met:
+            raise ValueError(f"{name}: implementation 'cudnn' needs {need}")
+
+
+def _plan_of_jax(
+    name: str,
+    *arrays: Array,
+    scale: float | None,
+    is_causal: bool,
+    local_window_size: int | tuple[int, int] | None,
+    implementation: str | None,
+    return_residual: bool,
+    logit_cap: float | None,
+    dropout_rate: float,
+    precision: lax.PrecisionLike,
+) -> Plan:
+    inputs = Inputs(*arrays)
+    query, key, value = inputs[:3]
+    options = Options(
+        query.dtype,
+        _scale(name, scale, query),
+        *_window(name, local_window_size, is_causal),
+        cap=validate.as_cap(name, "logit_cap", logit_cap),
+        dropout_rate=validate.as_fraction(name, "dropout_rate", dropout_rate),
+        broadcast_dropout=False,
+        precision=_precision(name, precision),
+        with_logsumexp=validate.as_flag(name, "return_residual", return_residual),
+    )
+    plan, batch = _plan(name, inputs, options, "dropout_key"), query.shape[:-3]
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"{name}: key and value must have query's dtype {query.dtype}, got {key.dtype}, {value.dtype}")
+    for argument, x in (("query_seq_lengths", inputs.query_lengths), ("key_value_seq_lengths", inputs.key_lengths)):
+        if x is not None and (batch or x.shape != (1,)):
+            validate.check_shape(name, argument, x, batch, "one length for each sequence")
+    if inputs.segment_ids is not None:
+        for argument, x in (("query", query), ("key", key)):
+            validate.check_shape(name, "segment_ids", inputs.segment_ids, x.shape[:-2], f"one for each {argument}")
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"{name}: implementation must be None, 'xla' or 'cudnn', got {implementation!r}")
+    if implementation != "cudnn":
+        return plan
+    _check_for_cudnn(name, inputs, options)
+    return dataclasses.replace(plan, method=_CUDNN)
+
+
+def _fold_a_traced_scale(call: Call) -> None:
+    """`jax.nn` takes a scale that is learnt, or merely computed under jit."""
+    if call.grad is None and validate.is_traced(scale := call.options["scale"]) and jnp.ndim(scale) == 0:
+        query = jnp.asarray(call.arrays[0])
+        call.arrays[0], call.options["scale"] = query * jnp.asarray(scale, query.dtype), 1.0
+
+
+@op(
+    _plan_of_jax,
+    _BLOCKED,
+    {
+        **_FLOATS,
+        "mask": Mask(optional=True),
+        "dropout_key": Key(optional=True),
+        **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths", "segment_ids"), Integer(optional=True)),
+    },
+    grad=Values(FLOAT, tree=True),
+    before=_fold_a_traced_scale,
+)
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | Array | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | None = None,
+    logit_cap: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Any:
+    """Return `softmax(query @ key.T * scale + bias) @ value` for each head, as `jax.nn.dot_product_attention` does.
+
+    It works on tiles of the scores, as FlashAttention does (Dao et al., 2022). So memory grows with the lengths and not
+    with their product, and it skips the keys before the first and after the last that a tile of queries may see.
+
+    A key that a query does not see is absent for it, even if the key or its value holds NaN. A query that sees no key
+    gives 0, with gradient 0. One that sees a NaN or an infinity gives NaN in all its features.
+
+    Args:
+        query: Floats of shape (batch..., queries, heads, features). Half precision accumulates in float32.
+        key: Shape (batch..., keys, key heads, features). Each key head serves as many consecutive heads of `query`.
+        value: The shape of `key`, but with any number of features.
+        bias: Terms of the scores that broadcast to (batch..., heads, queries, keys). A key at -inf is not seen.
+        mask: Bools that broadcast likewise, False where a key is not seen.
+        scale: A factor of the products; by default `features ** -0.5`. A traced one is multiplied into `query`.
+        is_causal: Whether query i sees only the keys up to i.
+        query_seq_lengths: For each sequence, how many queries are real. The others see nothing.
+        key_value_seq_lengths: For each sequence, how many keys are real.
+        local_window_size: With `(left, right)`, query i sees only the keys from `i - left` to `i + right`. An int
+            stands for both.
+        implementation: None or "xla" for the tiles. "cudnn" asks for NVIDIA's kernel through `jax.nn`, without the
+            guarantees above and the arguments below. jaxops has never run it on a GPU.
+        return_residual: Whether to return the log-sum-exp of each query's scores too, of shape (batch..., queries,
+            heads). It is -inf for a query that sees nothing and, unlike that of `jax.nn`, has a gradient.
+        segment_ids: For packed sequences, an integer for each place, of shape (batch..., length). A query sees only the
+            keys with its own id, and a negative id is padding. Ids that rise along the sequence skip the most.
+        logit_cap: Bounds the scaled products, before the bias, as `cap * tanh(product / cap)`.
+        dropout_rate: The chance that a weight is set to 0. The others are divided by `1 - dropout_rate`.
+        dropout_key: A PRNG key, if `dropout_rate` is not 0. It draws the same weights on every backend.
+        precision: That of the matrix products, as in `jnp.dot`.
+
+    Returns:
+        An array of shape (batch..., queries, heads, features of `value`) in the dtype of `query`; or, with
+        `return_residual`, that and the log-sum-exp.
+
+    Gradient:
+        Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given.
+
+        With `return_residual`, `grad` may be a pair in which None is a zero.
+
+    Examples:
+        >>> x = jnp.array([1.0, 2.0, jnp.nan]).reshape(3, 1, 1)
+        >>> dot_product_attention(jnp.zeros_like(x), x, x, is_causal=True).ravel().tolist()
+        [1.0, 1.5, nan]
+        >>> dot_product_attention(x, x, x, segment_ids=[0, 1, -1]).ravel().tolist()
+        [1.0, 2.0, 0.0]
+        >>> dot_product_attention_bp([[[0.0]]], [[[1.0]]] * 2, [[[5.0]]] * 2, None, None, [[[1.0]]])[2].ravel().tolist()
+        [0.5, 0.5]
+    """
+
+
+def _refuse_hooks(call: Call) -> None:
+    for hook in ("module", "qk_attn_weights_einsum", "attn_weights_value_einsum"):
+        if (given := call.options.pop(hook)) is not None:
+            raise ValueError(
+                f"{call.name}: {hook} must be None, since the attention weights are never formed, got a "
+                f"{type(given).__name__}; use Flax's own attention_fn to sow them or to replace their products"
+            )
+
+
+def _plan_of_flax(
+    name: str,
+    *arrays: Array,
+    broadcast_dropout: bool,
+    dropout_rate: float,
+    deterministic: bool,
+    dtype: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    force_fp32_for_softmax: bool,
+    is_causal: bool,
+) -> Plan:
+    inputs, rate = Inputs(*arrays), validate.as_fraction(name, "dropout_rate", dropout_rate)
+    dtype = jax.dtypes.canonicalize_dtype(jnp.result_type(*inputs[:3]) if dtype is None else dtype)
+    validate.check_dtype(name, "the result", dtype, FLOAT)
+    options = Options(
+        dtype,
+        _scale(name, None, inputs.query),
+        *_window(name, None, is_causal),
+        cap=None,
+        dropout_rate=0 if validate.as_flag(name, "deterministic", deterministic) else rate,
+        broadcast_dropout=validate.as_flag(name, "broadcast_dropout", broadcast_dropout),
+        precision=_precision(name, precision),
+        with_logsumexp=False,
+    )
+    return _plan(name, inputs, options, "dropout_rng")
+
+
+@op(
+    _plan_of_flax,
+    _BLOCKED,
+    {**_FLOATS, "mask": Mask(ANY, optional=True), "dropout_rng": Key(optional=True)},
+    before=_refuse_hooks,
+)
+def flax_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    module: None = None,
+    *,
+    is_causal: bool = False,
+    force_fp32_for_softmax: bool = False,
+    qk_attn_weights_einsum: None = None,
+    attn_weights_value_einsum: None = None,
+) -> Array:
+    """Run `dot_product_attention` with Flax's arguments, as the `attention_fn` of a Linen or NNX attention layer.
+
+    Args:
+        query: Floats of shape (batch..., queries, heads, features).
+        key: Shape (batch..., keys, key heads, features).
+        value: The shape of `key`, but with any number of features.
+        bias: Terms of the scores that broadcast to (batch..., heads, queries, keys).
+        mask: Broadcasts likewise, and is False or 0 where a key is not seen. A query that sees none gives 0, where
+            Flax averages all the values.
+        broadcast_dropout: Whether all sequences and heads drop the same weights.
+        dropout_rng: A PRNG key. It draws other weights than it does in Flax.
+        dropout_rate: The chance that a weight is set to 0.
+        deterministic: True turns dropout off.
+        dtype: That of the products' operands and of the result; by default the common one of the first three arrays.
+        precision: That of the matrix products, as in `jnp.dot`.
+        module: Must be None: there are no weights to sow.
+        is_causal: Whether query i sees only the keys up to i. It saves building a mask.
+        force_fp32_for_softmax: Has no effect, since the softmax is always in float32 or wider.
+        qk_attn_weights_einsum: Must be None.
+        attn_weights_value_einsum: Must be None.
+
+    Returns:
+        An array of shape (batch..., queries, heads, features of `value`).
+
+    Gradient:
+        Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given.
+
+    Examples:
+        >>> flax_attention([[[1.0]]], [[[1.0]], [[2.0]]], [[[10.0]], [[20.0]]], mask=[1.0, 0.0]).tolist()
+        [[[10.0]]]
+        >>> flax_attention_bp([[[0.0]]], [[[1.0]]] * 2, [[[5.0]]] * 2, None, None, [[[1.0]]])[2].ravel().tolist()
+        [0.5, 0.5]
+    """

@@ -1,0 +1,55 @@
+"""Clipping by a norm."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.plan import Method, Output, Plan, Tree
+from jaxops._core.roles import Values
+from jaxops.backward import clip as backward
+from jaxops.forward import clip as forward
+
+
+def _plan(name: str, tree: Tree, *, max_norm: float) -> Plan:
+    norm = Output((), dtype=jnp.result_type(jnp.float32, *jax.tree.leaves(tree)))
+    limit = max_norm if max_norm == math.inf else validate.as_tolerance(name, "max_norm", max_norm)
+    return Plan((jax.tree.map(Output.like, tree), norm), {"max_norm": limit})
+
+
+@op(
+    _plan,
+    Method(forward.clip_by_global_norm, backward.clip_by_global_norm_bp, residuals=forward.squares, precision="own"),
+    {"tree": Values(FLOAT, tree=True)},
+    grad=Values(FLOAT, tree=True),
+)
+def clip_by_global_norm(tree: Any, max_norm: float) -> tuple[Any, Array]:
+    """Scale all the arrays of a pytree by one factor, so that their joint Euclidean norm is at most `max_norm`.
+
+    This is gradient clipping (Pascanu et al., 2013) with the values of Optax's `clip_by_global_norm`, even where the
+    squares would leave the float range. A NaN in one array spreads to all.
+
+    Args:
+        tree: A pytree of float arrays, whose dtypes may differ. A list of plain numbers counts as one array.
+        max_norm: A static number from 0 to inf.
+
+    Returns:
+        The clipped tree, with its shapes and dtypes; and its norm before clipping, in float32 or wider.
+
+    Gradient:
+        Return the gradient of `tree`, with its structure.
+
+        `grad` is that of the clipped tree, or a pair for both outputs in which None is a zero. A norm of exactly
+        `max_norm` counts as clipped.
+
+    Examples:
+        >>> clip_by_global_norm({"w": [3e20], "b": 4e20}, 10.0)[0]["w"].round(4).tolist()
+        [6.0]
+        >>> clip_by_global_norm_bp({"w": [0.0, 2.0]}, {"w": [1.0, 1.0]}, 1.0)["w"].tolist()
+        [0.5, 0.0]
+    """

@@ -1,0 +1,88 @@
+"""The last layer of a classifier or a language model, fused with its loss."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT, wide_dtype
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Index, Values
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike
+from jaxops.backward import head as backward
+from jaxops.forward import head as forward
+
+
+def _plan(
+    name: str,
+    x: Array,
+    w: Array,
+    labels: Array,
+    bias: Array | None,
+    *,
+    label_smoothing: float,
+    logit_cap: float | None,
+    transposed: bool,
+) -> Plan:
+    options = forward.Options(
+        validate.as_fraction(name, "label_smoothing", label_smoothing),
+        validate.as_cap(name, "logit_cap", logit_cap),
+        validate.as_flag(name, "transposed", transposed),
+    )
+    validate.check_rank(name, "x", x, 1)
+    if w.ndim != 2 or w.shape[options.transposed] != x.shape[-1]:
+        expected = f"(classes, {x.shape[-1]})" if transposed else f"({x.shape[-1]}, classes)"
+        raise ValueError(f"{name}: w must have shape {expected} for x's shape {x.shape}, got {w.shape}")
+    classes = validate.check_classes(name, "w", w, 0 if transposed else 1)
+    validate.check_shape(name, "labels", labels, x.shape[:-1], "a class for each row of x")
+    if bias is not None:
+        validate.check_shape(name, "bias", bias, (classes,), "a term for each class")
+    output = Output(labels.shape, mesh_axes(x)[:-1], dtype=wide_dtype(jnp.result_type(x, w)))
+    return Plan(output, {"options": options}, bounds={"labels": classes})
+
+
+@op(
+    _plan,
+    Method(forward.linear_cross_entropy, backward.linear_cross_entropy_bp, residuals=forward.summary, precision="own"),
+    {"x": Values(FLOAT), "w": Values(FLOAT), "labels": Index(), "bias": Values(FLOAT, optional=True)},
+)
+def linear_cross_entropy(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    logit_cap: float | None = None,
+    transposed: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Return `cross_entropy(x @ w + bias, labels)` without ever holding the logits of all the classes.
+
+    The logits are computed a few classes at a time, and again for the gradient (Wijmans et al., 2024), in float32 even
+    if the inputs are half precision. The rows, the classes or both may be sharded.
+
+    Args:
+        x: Floats of shape (..., features).
+        w: Floats of shape (features, classes).
+        labels: Integers of shape (...). One outside `[0, classes)` is padding: its loss and gradient are 0, even if its
+            row of `x` holds NaN.
+        bias: A term for each class. One at -inf rules its class out.
+        label_smoothing: The share of the probability that is taken from the label, and spread over the classes.
+        logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.
+        transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of shape (...), in float32 or wider.
+
+    Gradient:
+        Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given.
+
+    Examples:
+        >>> linear_cross_entropy([[1.0, 1.0], [float("nan"), 0.0]], [[256.0, 256.0], [1.0, 0.0]], [0, -1])
+        Array([0.3132..., 0.  ...], dtype=float32)
+        >>> linear_cross_entropy_bp([[2.0]], [[1.0, 1.0]], [0], [1.0])[1].tolist()
+        [[-1.0, 1.0]]
+    """

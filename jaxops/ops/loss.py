@@ -1,0 +1,100 @@
+"""Losses. Classes come last, and each example has its own loss: nothing is averaged."""
+
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT, is_float
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Labels, Mask, Values
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike
+from jaxops.backward import loss as backward
+from jaxops.forward import loss as forward
+
+_HARD = Method(forward.cross_entropy, backward.cross_entropy_bp, residuals=forward.summary)
+_SOFT = Method(forward.soft_cross_entropy, backward.soft_cross_entropy_bp, residuals=forward.soft_sums)
+
+
+def _plan(name: str, logits: Array, labels: Array, where: Array | None, *, label_smoothing: float) -> Plan:
+    validate.check_classes(name, "logits", logits, -1)
+    validate.check_broadcasts(name, "where", where, logits.shape)
+    output = Output(logits.shape[:-1], mesh_axes(logits)[:-1])
+    options = {"smoothing": validate.as_fraction(name, "label_smoothing", label_smoothing)}
+    if not is_float(labels):
+        validate.check_shape(name, "labels", labels, output.shape, "a class for each row, unless they are floats")
+        return Plan(output, options, bounds={"labels": logits.shape[-1]})
+    validate.check_shape(name, "labels", labels, logits.shape, "a probability for each logit, unless they are integers")
+    return Plan(output, options, method=_SOFT)
+
+
+@op(_plan, _HARD, {"logits": Values(FLOAT), "labels": Labels(), "where": Mask(optional=True)})
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    label_smoothing: float = 0.0,
+    where: ArrayLike | None = None,
+    check_indices: bool = False,
+) -> Array:
+    """Return the cross-entropy of the softmax of each row of `logits`, as Optax's `softmax_cross_entropy` functions do.
+
+    A row whose label is padding or masked, or whose logits are all masked or -inf, has loss 0 and gradient 0, even if
+    it holds NaN. To average, divide the sum by `jnp.maximum(count, 1)`, which is 0 and not NaN for a batch of padding.
+
+    Args:
+        logits: Floats of shape (..., classes). Half precision is computed in float32.
+        labels: Integers of shape (...), of which one outside `[0, classes)` is padding. Or floats with the shape of
+            `logits`, the probabilities of the classes; one that is 0 adds nothing, even at a logit of -inf.
+        label_smoothing: The share of the probability that is taken from the labels, and spread over the classes.
+        where: Bools that broadcast to the shape of `logits`. A class where it is False is absent.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of shape (...) in the dtype of `logits`.
+
+    Gradient:
+        Return the gradients of `logits` and `labels`, with None for integer labels.
+
+        The first is `grad` times the softmax less the labels. The second is 0 at a logit of -inf.
+
+    Examples:
+        >>> cross_entropy([[1e8, 1e8], [20.0, 0.0], [float("nan"), 0.0]], [0, 0, -100])
+        Array([6.931...e-01, 2.061...e-09, 0.0...e+00], dtype=float32)
+        >>> cross_entropy_bp([3.0, 3.0], 0, 1.0)[0].tolist()
+        [-0.5, 0.5]
+    """
+
+
+def _plan_sigmoid(name: str, logits: Array, labels: Array) -> Plan:
+    validate.check_broadcasts(name, "labels", labels, logits.shape)
+    return Plan(Output.like(logits))
+
+
+@op(
+    _plan_sigmoid,
+    Method(forward.sigmoid_cross_entropy, backward.sigmoid_cross_entropy_bp),
+    {"logits": Values(FLOAT), "labels": Values()},
+)
+def sigmoid_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """Return the cross-entropy of the sigmoid of each logit, as `optax.sigmoid_binary_cross_entropy` does.
+
+    An infinite logit with the right label has loss 0, and small losses and gradients keep their digits.
+
+    Args:
+        logits: Floats. Half precision is computed in float32.
+        labels: The probabilities of "yes", as floats, integers or bools that broadcast to the shape of `logits`.
+
+    Returns:
+        An array with the shape and dtype of `logits`.
+
+    Gradient:
+        Return the gradients of `logits` and of float `labels`: `grad * (sigmoid(logits) - labels)`, and
+        `-grad * logits`, which is 0 at an infinite logit.
+
+    Examples:
+        >>> sigmoid_cross_entropy([float("inf"), -20.0], [1, 0])
+        Array([0.0...e+00, 2.061...e-09], dtype=float32)
+        >>> sigmoid_cross_entropy_bp([0.0], [1.0], [1.0])[0].tolist()
+        [-0.5]
+    """

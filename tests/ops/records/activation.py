@@ -1,0 +1,33 @@
+from functools import partial
+
+import jax
+import numpy as np
+from scipy import special
+
+from tests.ops.records._record import FLOAT, Record, Timed, normal, torch, values
+
+
+def _gelu(x, approximate=True):
+    if not approximate:
+        return x * special.ndtr(x)
+    return x * special.expit(2 * np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+
+
+def _peer(name, **options):
+    return lambda x: getattr(torch().nn.functional, name)(x, **options)
+
+
+def _activation(name, reference, peer):
+    timed = Timed(lambda rng, elements: ([normal(rng, elements)], {}), getattr(jax.nn, name), peer, arithmetic=True)
+    return Record(name, reference, (values(4, 2),), dtypes=FLOAT, smooth_at_zero=True, timed=(timed,))
+
+
+_softplus = partial(np.logaddexp, 0)
+
+RECORDS = (
+    _activation("gelu", _gelu, _peer("gelu", approximate="tanh")),
+    _activation("silu", lambda x: x * special.expit(x), _peer("silu")),
+    _activation("softplus", _softplus, _peer("softplus")),
+    _activation("log_sigmoid", special.log_expit, _peer("logsigmoid")),
+    _activation("mish", lambda x: x * np.tanh(_softplus(x)), _peer("mish")),
+)
