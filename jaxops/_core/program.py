@@ -62,12 +62,11 @@ class Program:
         """A gradient, or None, for each output. `grad` is a tree like the outputs, or like the first of them."""
         op, floats = f"{self.name}_bp", [jax.dtypes.issubdtype(dtype, np.floating) for dtype in self.dtypes]
         grads: list[Array | None] | None
-        if isinstance(grad, Array):
+        first = self.plan.outputs[0] if isinstance(self.plan.outputs, tuple) else self.plan.outputs
+        if isinstance(grad, Array) and (isinstance(first, Output) or first is self.plan.outputs):
             grads = [grad if i == floats.index(True) else None for i in range(len(floats))]
         else:
-            grads = _matched(self.plan.outputs, grad)
-            if grads is None and isinstance(self.plan.outputs, tuple):
-                grads = _matched(self.plan.outputs[0], grad)
+            grads = _matched(self.plan.outputs, grad) or _matched(first, grad)
             if grads is None:
                 got = jax.tree.structure(grad)
                 raise ValueError(f"{op}: grad must be one array or have the structure {self.outputs_tree}, got {got}")
@@ -145,7 +144,8 @@ class Program:
             for x, role in zip(arrays, self.roles.values(), strict=True):
                 gradient, count = next(given) if isinstance(role, Values) else None, len(jax.tree.leaves(x))
                 gradients += jax.tree.leaves(gradient) if count and gradient is not None else [None] * count
-            return gradients
+            pairs = zip(gradients, self.leaves, strict=True)
+            return [g.reshape(x.shape).astype(x.dtype) if g is not None and is_float(x) else None for g, x in pairs]
 
         def fastest(operands: Optionals) -> Optionals:
             rules = {platform: fast.rule for platform, fast in method.fast.items()}
@@ -153,8 +153,7 @@ class Program:
 
         plain = partial(run, method.rule)
         function = with_derivatives_of(plain, fastest) if method.fast else plain
-        gradients = function([None if i in types else x for i, x in enumerate(operands)])
-        return [None if g is None else g.reshape(x.shape) for g, x in zip(gradients, self.leaves, strict=True)]
+        return function([None if i in types else x for i, x in enumerate(operands)])
 
     def _arrays(self, leaves: Sequence[Array | ShapedArray], *, wide: bool) -> list[Tree]:
         """The arrays as kernels and rules take them: in the plan's shapes and, if `wide`, the values in one dtype."""

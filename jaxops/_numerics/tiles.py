@@ -59,7 +59,7 @@ class Cut(NamedTuple):
 
     @property
     def runs(self) -> int:
-        return ceil_div(self.length, self.size)
+        return 1 if self.size == self.length else jax.core.max_dim(ceil_div(self.length, self.size), 1)
 
     def span(self, index: Position, offset: Position = 0) -> Span:
         """Run number `index`, counted from the place `offset`."""
@@ -143,4 +143,7 @@ def product(axes: str, a: Array, b: Array, dtype: DTypeLike, precision: lax.Prec
     a, b = (x.astype(operand_dtype(dtype)) for x in (a, b))
     found = batch + [axis for axis in left + right if axis not in summed + batch]
     tile = lax.dot_general(a, b, cast(lax.DotDimensionNumbers, numbers), precision, wide_dtype(dtype))
+    if dtype == jnp.bfloat16:
+        # XLA's CPU backend would fold a later transpose into the product, and then has no bfloat16 kernel for it.
+        tile = lax.optimization_barrier(tile)
     return tile.transpose([found.index(axis) for axis in result])

@@ -5,7 +5,7 @@ from jax import Array, lax
 from jaxops._numerics import tiles
 from jaxops._numerics.tiles import Tile
 from jaxops.backward.loss import of_logits
-from jaxops.forward.head import LOGITS, Head, Options
+from jaxops.forward.head import TILING, Head, Options, Tiling
 from jaxops.forward.loss import Row, other_terms
 
 Gradients = tuple[Array, Array, Array | None]
@@ -14,8 +14,8 @@ Gradients = tuple[Array, Array, Array | None]
 def linear_cross_entropy_bp(
     x: Array, w: Array, labels: Array, bias: Array | None, grad: Array, *, saved: Row, options: Options
 ) -> Gradients:
-    def pull(logits: int) -> Gradients:
-        head = Head(x, w, labels, bias, options, logits)
+    def pull(tiling: Tiling) -> Gradients:
+        head = Head(x, w, labels, bias, options, tiling)
         rows, merged = head.rows, head.merged
 
         def step(tile: Tile, gradients: Gradients) -> Gradients:
@@ -33,6 +33,8 @@ def linear_cross_entropy_bp(
             )
 
         of_bias = None if head.bias is None else head.zeros(head.bias.shape)
-        return head.over_classes(step, (head.zeros(x.shape), head.zeros(head.shape), of_bias))
+        of_w = head.zeros(head.shape) if tiling.wide else head.zeros(head.shape).astype(w.dtype)
+        of_x, of_w, of_bias = head.over_classes(step, (head.zeros(x.shape), of_w, of_bias))
+        return of_x, of_w.astype(w.dtype), of_bias
 
-    return LOGITS.apply(pull)
+    return TILING.apply(pull)

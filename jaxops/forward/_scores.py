@@ -200,7 +200,7 @@ class Scores:
     def _poison(self) -> Array:
         """0 for each key, or NaN if it or its value is not finite."""
         spoilt = ~(jnp.isfinite(self.key).all(-1) & jnp.isfinite(self.value).all(-1))
-        return jnp.moveaxis(jnp.where(spoilt, jnp.nan, 0).astype(self.wide), 2, -1)[..., None, None, :]
+        return jnp.moveaxis(jnp.where(spoilt, self.wide.type(np.nan), 0), 2, -1)[..., None, None, :]
 
     def dropped(self, tile: Tile, x: Array) -> Array:
         """A tile after dropout."""

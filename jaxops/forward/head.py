@@ -9,7 +9,7 @@ import math
 import string
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -25,8 +25,17 @@ from jaxops.forward.loss import Row, at_label, in_range, other_terms
 
 T = TypeVar("T")
 
-# The logits in a tile, unless that leaves it fewer classes than a matrix product needs to run at full speed.
-LOGITS = ByBackend(cpu=2**20, accelerator=2**27)
+
+class Tiling(NamedTuple):
+    """The logits in a tile, and whether the gradient of `w` is put together in float32 or wider."""
+
+    logits: int
+    wide: bool
+
+
+# To update a tile of a half precision array, XLA's CPU backend converts all of it.
+TILING = ByBackend(cpu=Tiling(2**20, wide=True), accelerator=Tiling(2**27, wide=False))
+# A matrix product needs this many to run at full speed, however many rows there are.
 _FEWEST_CLASSES = 512
 
 
@@ -40,7 +49,7 @@ class Options:
 class Head:
     """One call, with its arrays in the axes above."""
 
-    def __init__(self, x: Array, w: Array, labels: Array, bias: Array | None, options: Options, logits: int) -> None:
+    def __init__(self, x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling) -> None:
         self.options, self.dtype, self.classes = options, jnp.result_type(x, w), w.shape[not options.transposed]
         self.rows = string.ascii_lowercase[: labels.ndim]
         self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
@@ -51,7 +60,7 @@ class Head:
         self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
         # The label's place along V, which is out of range but in its own part of U.
         self.places = labels - lax.iota(jnp.int32, u)[:, None] * v
-        wanted = logits // max(labels.size, 1) if is_known(labels.size) else 0
+        wanted = tiling.logits // max(labels.size, 1) if is_known(labels.size) else 0
         self.cut = Cut.even(v, math.ceil(max(wanted, _FEWEST_CLASSES) / u))
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
@@ -89,10 +98,10 @@ class Head:
 
 
 def _summary(
-    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, logits: int
+    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling
 ) -> tuple[Row, Array | None]:
     """The row, and the mean of its logits if they are smoothed. Both keep the axes U and V, at size 1."""
-    head, axes = Head(x, w, labels, bias, options, logits), (-2, -1)
+    head, axes = Head(x, w, labels, bias, options, tiling), (-2, -1)
 
     def step(tile: Tile, state: tuple[Row, Array | None]) -> tuple[Row, Array | None]:
         (before, own, others), mean = state
@@ -112,7 +121,7 @@ def _summary(
 def linear_cross_entropy(
     x: Array, w: Array, labels: Array, bias: Array | None, *, options: Options
 ) -> tuple[Array, Row]:
-    row, mean = LOGITS.apply(partial(_summary, x, w, labels, bias, options))
+    row, mean = TILING.apply(partial(_summary, x, w, labels, bias, options))
     return row.loss(options.smoothing, None if mean is None else row.peak - mean), row
 
 

@@ -59,7 +59,7 @@ def ctc_loss(
     Args:
         logits: Floats of shape (batch, frames, classes), which may hold -inf. Half precision is computed in float32.
         logit_paddings: Shape (batch, frames); True or 1 for a frame that is absent, even if it holds NaN.
-        labels: Integers of shape (batch, length). One outside `[0, classes)` is padding.
+        labels: Integers of shape (batch, length), other than the blank. One outside `[0, classes)` is padding.
         label_paddings: Shape (batch, length); True or 1 for a label that is absent. Padding may stand anywhere.
         blank_id: The class of the blank.
         log_epsilon: Optax's stand-in for log(0). It has no effect, since none is needed.

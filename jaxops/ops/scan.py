@@ -71,7 +71,8 @@ def _plan_recurrence(name: str, a: Array, b: Array, initial: Array | None, *, ax
     if initial is not None:
         state = (1,) * (b.ndim - 1 - initial.ndim) + initial.shape
         shapes["initial"] = (*state[:axis], 1, *state[axis:])
-    output = Output(b.shape, mesh_axes(b), dtype=jnp.result_type(*(x for x in (a, b, initial) if x is not None)))
+    dtype = jnp.result_type(*(x for x in (a, b, initial) if x is not None))
+    output = Output(b.shape, mesh_axes(b), dtype=dtype, weak=True)
     return Plan(output, {"axis": axis, "reverse": validate.as_flag(name, "reverse", reverse)}, shapes=shapes)
 
 

@@ -1,15 +1,20 @@
 """What the generic tests share: which records they take, how they compile, and float64 finite differences."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from jaxops._core.declare import OPS
 from jaxops._core.roles import Index
 from tests.ops.records import RECORDS
 
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
+# Half precision costs a second compilation of everything.
+PRECISIONS = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
 # Compilation is most of what these tests cost.
 HURRY = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
 
@@ -46,14 +51,66 @@ def assert_close(actual, expected, tolerance, label=""):
 def check(op, x, value, gradient, *, dtype="float32", rtol=1e-6):
     """Compare `op(x)`, and the gradient of its sum, element by element: small values must be as exact as large ones."""
 
-    def both(x):
-        out, pullback = jax.vjp(op, x)
-        return out, pullback(jnp.ones_like(out))[0]
-
-    for actual, expected in zip(run(both, np.asarray(x, jnp.dtype(dtype))), (value, gradient), strict=True):
+    for actual, expected in zip(summed(op, np.asarray(x, jnp.dtype(dtype))), (value, gradient), strict=True):
         assert actual.dtype == dtype
         expected, least = np.broadcast_to(expected, actual.shape), float(jnp.finfo(dtype).smallest_subnormal)
         np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=rtol, atol=least)
+
+
+def pulled(function, *arrays):
+    """The result, and the gradients of the floats under an upstream gradient that every float dtype holds."""
+    out, pullback = jax.vjp(function, *arrays)
+    grad = np.random.default_rng(1).choice([-1.5, -1.0, -0.5, 0.75, 1.0, 2.0], out.shape)
+    return [out, *(g for g in jax.tree.leaves(pullback(jnp.asarray(grad, out.dtype))) if g.dtype != jax.dtypes.float0)]
+
+
+def assert_like(ours, theirs, arrays, dtype="float32"):
+    """Compare values and gradients in `dtype` with those of another library on the same numbers in float32."""
+
+    def cast(arrays, dtype):
+        return [x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays]
+
+    def both(*arrays):
+        return pulled(ours, *arrays), pulled(theirs, *cast(arrays, "float32"))
+
+    found, expected = run(both, *cast(arrays, jnp.dtype(dtype)))
+    assert {x.dtype.name for x in found[1:]} == {dtype}
+    for i, pair in enumerate(zip(found, expected, strict=True)):
+        assert_close(*pair, TOLERANCE[dtype], f"gradient {i}" if i else "value")
+
+
+def summed(function, *arrays):
+    """The result, and the gradients of its sum."""
+
+    def both(*arrays):
+        out, pullback = jax.vjp(function, *arrays)
+        return out, *pullback(jnp.ones_like(out))
+
+    return run(both, *arrays)
+
+
+def mesh(axis_type=AxisType.Auto, **sizes):
+    types = (axis_type,) * len(sizes)
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=types, devices=jax.devices("cpu")[:4])
+
+
+def run_without_gathers(function, *arrays):
+    compiled = jax.jit(function).lower(*arrays).compile({"xla_backend_optimization_level": 0})
+    assert not re.findall(r"all-gather|all-to-all", compiled.as_text())
+    return compiled(*arrays)
+
+
+def temporary_bytes(function, *types):
+    """What XLA's CPU backend sets aside for the value and the gradients, beside the arguments and results."""
+
+    def both(grad, *arrays):
+        out, pullback = jax.vjp(function, *arrays)
+        return out, [g for g in pullback(grad) if g.dtype != jax.dtypes.float0]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        return (
+            jax.jit(both).lower(jax.eval_shape(function, *types), *types).compile().memory_analysis().temp_size_in_bytes
+        )
 
 
 def slope(function, x, direction, step=1e-6):

@@ -10,7 +10,16 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops._core import backend
 from tests.ops.records import BY_NAME, RECORDS
-from tests.ops.support import assert_close, assert_right, expected_gradient, for_each, run, value_and_gradients
+from tests.ops.support import (
+    assert_close,
+    assert_right,
+    expected_gradient,
+    for_each,
+    mesh,
+    run,
+    run_without_gathers,
+    value_and_gradients,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -43,23 +52,13 @@ def test_the_formulations_of_the_other_kind_of_backend(record):
         assert_right(record, *run(value_and_gradients(record), *record.arrays))
 
 
-def _mesh(axis_type):
-    return jax.make_mesh((4,), ("batch",), axis_types=(axis_type,), devices=jax.devices("cpu")[:4])
-
-
-def _run_without_gathers(function, *arrays):
-    compiled = jax.jit(function).lower(*arrays).compile({"xla_backend_optimization_level": 0})
-    assert not re.findall(r"all-gather|all-to-all", compiled.as_text())
-    return compiled(*arrays)
-
-
 @for_each([record for record in RECORDS if record.split])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
 def test_sharded_along_its_own_batch_axis(record, axis_type):
-    mesh = _mesh(axis_type)
-    shardings = [NamedSharding(mesh, P("batch") if i in record.split else P()) for i in range(len(record.arrays))]
-    with jax.set_mesh(mesh):
-        out, gradients = _run_without_gathers(value_and_gradients(record), *jax.device_put([*record.arrays], shardings))
+    devices = mesh(axis_type, batch=4)
+    shardings = [NamedSharding(devices, P("batch") if i in record.split else P()) for i in range(len(record.arrays))]
+    with jax.set_mesh(devices):
+        out, gradients = run_without_gathers(value_and_gradients(record), *jax.device_put([*record.arrays], shardings))
     assert_right(record, out, gradients)
     if axis_type == AxisType.Explicit:
         for gradient, i in zip(gradients, record.floats, strict=False):
@@ -78,8 +77,8 @@ def test_a_sharded_batch_under_vmap_and_shard_map(record):
     def batched(batch):
         return jax.vmap(member)(batch), jax.shard_map(jax.vmap(member), out_specs=P("batch"))(batch)
 
-    with jax.set_mesh(_mesh(AxisType.Explicit)):
-        results = _run_without_gathers(batched, jax.device_put(np.stack([first] * 4), P("batch")))
+    with jax.set_mesh(mesh(AxisType.Explicit, batch=4)):
+        results = run_without_gathers(batched, jax.device_put(np.stack([first] * 4), P("batch")))
     for outs, gradients in results:
         assert outs.sharding.spec[0] == "batch"
         assert_close(outs, [record.expected(record.point)] * 4, 2e-5)
@@ -90,5 +89,5 @@ def test_a_sharded_batch_under_vmap_and_shard_map(record):
 @pytest.mark.parametrize("name", ["reduce_max", "reduce_prod", "reduce_norm2", "reduce_stdev", "reduce_logsumexp"])
 def test_reducing_the_sharded_axis_needs_no_gather(name, tuning):
     record = BY_NAME[name].changed({"axis": 0})
-    x = jax.device_put(record.arrays[0], NamedSharding(_mesh(AxisType.Auto), P("batch")))
-    assert_right(record, *_run_without_gathers(value_and_gradients(record), x))
+    x = jax.device_put(record.arrays[0], NamedSharding(mesh(batch=4), P("batch")))
+    assert_right(record, *run_without_gathers(value_and_gradients(record), x))

@@ -1,12 +1,14 @@
 """What the backward pass keeps, beside what autodiff keeps."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxops
+from tests.ops.support import temporary_bytes
 
 X = jax.ShapeDtypeStruct((1024, 512), "float32")
 IDS = jax.ShapeDtypeStruct((1024,), "int32")
@@ -19,6 +21,8 @@ PLAIN = {
     "reduce_stdev": lambda x, ids: x.std(1),
     "reduce_logsumexp": lambda x, ids: jax.nn.logsumexp(x, 1),
     "softmax": lambda x, ids: jax.nn.softmax(x, 1),
+    "log_softmax": lambda x, ids: jax.nn.log_softmax(x, 1),
+    "l2_normalize": lambda x, ids: x / jnp.linalg.norm(x, axis=1, keepdims=True),
     "cumprod": lambda x, ids: x.cumprod(1),
     "gather": lambda x, ids: x[ids],
     "segment_mean": lambda x, ids: jax.ops.segment_sum(x, ids, 99) / jax.ops.segment_sum(x[:, :1] ** 0, ids, 99),
@@ -34,17 +38,8 @@ def _ours(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_backward_pass_needs_no_more_memory_than_autodiff(name):
-    def temporary_bytes(op):
-        def both(x, ids, grad):
-            out, pullback = jax.vjp(lambda x: op(x, ids), x)
-            return out, pullback(grad)
-
-        with jax.default_device(jax.devices("cpu")[0]):
-            compiled = jax.jit(both).lower(X, IDS, jax.eval_shape(op, X, IDS)).compile()
-        return compiled.memory_analysis().temp_size_in_bytes
-
     a_few_numbers_for_each_row = 10 * 4 * X.shape[0]
-    assert temporary_bytes(_ours(name)) <= temporary_bytes(PLAIN[name]) + a_few_numbers_for_each_row
+    assert temporary_bytes(_ours(name), X, IDS) <= temporary_bytes(PLAIN[name], X, IDS) + a_few_numbers_for_each_row
 
 
 @pytest.mark.parametrize("name", ["reduce_sum", "cumsum", "gather", "segment_mean"])
@@ -63,3 +58,32 @@ def test_a_scatter_into_a_donated_table_costs_what_its_updates_do(name):
     assert compiled.memory_analysis().temp_size_in_bytes < 10_000
     # Only the scatter that writes in place has the table for its result.
     assert len(re.findall(r"= \w+\[1000000\S* (?!parameter)", compiled.as_text().partition("ENTRY")[2])) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_over_32768_tokens_fits_in_250_mb(dtype):
+    x = jax.ShapeDtypeStruct((1, 32768, 2, 64), dtype)
+    assert temporary_bytes(partial(jaxops.dot_product_attention, is_causal=True), x, x, x) < 250e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_loss_over_128000_words_fits_in_250_mb_and_so_copies_no_weights(transposed):
+    w = (128_000, 1024) if transposed else (1024, 128_000)
+    types = map(jax.ShapeDtypeStruct, [(8192, 1024), w, (8192,)], ["float32", "float32", "int32"])
+    assert temporary_bytes(partial(jaxops.linear_cross_entropy, transposed=transposed), *types) < 250e6
+
+
+@pytest.mark.slow
+def test_a_hessian_product_of_attention_holds_no_matrix_of_scores():
+    def gradient(x):
+        return jax.grad(lambda x: jnp.sin(jaxops.dot_product_attention(x, x, x)).sum())(x)
+
+    assert temporary_bytes(gradient, jax.ShapeDtypeStruct((16384, 1, 16), "float32")) < 4 * 16384**2 / 8
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "mish", "layer_norm", "rms_norm"])
+def test_a_layer_keeps_its_input_and_a_few_numbers_for_each_row(name):
+    pullback = jax.eval_shape(lambda x: jax.vjp(getattr(jaxops, name), x)[1], X)
+    assert sum(leaf.size for leaf in jax.tree.leaves(pullback)) <= X.size + 4 * X.shape[0]

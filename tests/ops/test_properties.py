@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from jaxops._core.dtypes import wide_dtype
 from tests.ops import records
 from tests.ops.records import BY_NAME
 from tests.ops.support import TOLERANCE, assert_close, differences, run
@@ -37,6 +38,14 @@ def _values(draw, shape, zeros=True):
 
 def _indices(draw, shape):
     return _array(draw, shape, [0, 0, 0, 1, 1, 2, 3, -1])
+
+
+def _broadcast(draw, shape):
+    return [draw(st.sampled_from([size, 1])) for size in shape]
+
+
+def _mask(draw, shape):
+    return _array(draw, _broadcast(draw, shape), [True, True, False])
 
 
 def _axes(draw, rank):
@@ -74,6 +83,7 @@ def reductions(draw):
     options = {"axis": _axes(draw, x.ndim), "keepdims": draw(st.booleans())}
     options |= {"ddof": draw(st.integers(0, 1))} if name in ("reduce_variance", "reduce_stdev") else {}
     options |= {"op": draw(st.sampled_from(["sum", "prod", "amin"]))} if name == "reduce_same" else {}
+    options |= {"where": _mask(draw, x.shape)} if draw(st.booleans()) and BY_NAME[name].differentiable else {}
     return _call(name, (x,), options)
 
 
@@ -81,7 +91,18 @@ def reductions(draw):
 def scans(draw):
     x = _values(draw, draw(shapes(0, 2) | st.tuples(st.integers(9, 12))))
     options = {"axis": _axes(draw, x.ndim), "exclusive": draw(st.booleans()), "reverse": draw(st.booleans())}
-    return _call(draw(names(records.scan)), (x,), options)
+    return _call(draw(st.sampled_from(["cumsum", "cumprod"])), (x,), options)
+
+
+@st.composite
+def recurrences(draw):
+    shape = draw(shapes(1, 2) | st.tuples(st.integers(9, 12)))
+    axis = draw(st.integers(0, len(shape) - 1))
+    arrays = (
+        _values(draw, own)
+        for own in (_broadcast(draw, shape), shape, _broadcast(draw, shape[:axis] + shape[axis + 1 :]))
+    )
+    return _call("linear_recurrence", arrays, {"axis": axis, "reverse": draw(st.booleans())})
 
 
 @st.composite
@@ -114,14 +135,66 @@ def segments(draw):
 @st.composite
 def layers(draw):
     x = _values(draw, draw(shapes(1)))
-    where = _array(draw, [draw(st.sampled_from([size, 1])) for size in x.shape], [True, True, False])
+    where = _mask(draw, x.shape)
     if draw(st.booleans()):
         return _call("softmax masked", (x, where), {"axis": _axes(draw, x.ndim)})
     return _call("batch_norm masked", (x, where), {"eps": 0.25})
 
 
+@st.composite
+def norms(draw):
+    x = _values(draw, draw(shapes(1)))
+    arrays = x, *(_values(draw, _broadcast(draw, x.shape)) for _ in range(draw(st.integers(1, 2))))
+    options = {"axis": _axes(draw, x.ndim), "eps": 0.25, "where": _mask(draw, x.shape)}
+    return _call("rms_norm" if len(arrays) == 2 else "layer_norm", arrays, options)
+
+
+@st.composite
+def attentions(draw):
+    (batch, queries, keys, features), (key_heads, group) = draw(shapes(4, 4)), draw(st.tuples(*[st.integers(1, 2)] * 2))
+    query, key = (batch, queries, key_heads * group, features + 1), (batch, keys, key_heads, features + 1)
+    scores = (batch, key_heads * group, queries, keys)
+    choices = {
+        "mask": _mask(draw, scores),
+        "is_causal": True,
+        "local_window_size": (1, 0),
+        "logit_cap": 2.0,
+        "query_seq_lengths": _indices(draw, batch),
+        "key_value_seq_lengths": _indices(draw, batch),
+        "segment_ids": _indices(draw, (batch, keys)) if keys == queries else None,
+    }
+    arrays = (_values(draw, shape) / 2 for shape in (query, key, (*key[:3], 2), _broadcast(draw, scores)))
+    return _call("dot_product_attention", arrays, {key: x for key, x in choices.items() if draw(st.booleans())})
+
+
+@st.composite
+def losses(draw):
+    rows, classes = draw(shapes(0, 2)), draw(st.integers(1, 4))
+    labels, options = np.asarray(_indices(draw, rows)), {"label_smoothing": draw(st.sampled_from([0.0, 0.25, 1.0]))}
+    if draw(st.booleans()):
+        logits = _values(draw, (*rows, classes))
+        return _call("cross_entropy", (logits, labels), options | {"where": _mask(draw, logits.shape)})
+    features = draw(SIZES)
+    x, w, bias = (_values(draw, shape) for shape in ((*rows, features), (features, classes), classes))
+    return _call(
+        "linear_cross_entropy", (x, w, labels, bias), options | {"logit_cap": draw(st.sampled_from([None, 2]))}
+    )
+
+
+@st.composite
+def alignments(draw):
+    (batch, length), frames = draw(shapes(2, 2)), draw(st.integers(0, 5))
+    paddings = (_array(draw, (batch, n), [False, False, True]) for n in (frames, length))
+    arrays = _values(draw, (batch, frames, 3)), next(paddings), _indices(draw, (batch, length)), next(paddings)
+    return _call("ctc_loss", (*arrays[:3], arrays[3] | (arrays[2] == 2)), {"blank_id": 2})
+
+
+FAMILIES = [tiles, matrices, reductions, scans, scatters, gathers, segments, layers]
+FAMILIES += [recurrences, norms, attentions, losses, alignments]
+
+
 @pytest.mark.parametrize("examples", [3, pytest.param(14, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", [tiles, matrices, reductions, scans, scatters, gathers, segments, layers])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_values_and_gradients(family, examples):
     chosen = settings(
         max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -141,7 +214,9 @@ def _compare(family, data):
 
     with jax.enable_x64(x64):
         out, gradient = run(results, point)
-    assert out.dtype == (("int64" if x64 else "int32") if is_position else dtype)
+    assert out.dtype == (
+        ("int64" if x64 else "int32") if is_position else wide_dtype(dtype) if record.widens else dtype
+    )
     assert_close(out, record.expected(point).astype(out.dtype), TOLERANCE.get(dtype.name, 0))
     if differentiate:
         assert gradient.dtype == dtype

@@ -5,7 +5,7 @@ import pytest
 from numpy import inf, nan
 
 import jaxops
-from tests.ops.support import assert_close, run
+from tests.ops.support import PRECISIONS, assert_close, assert_like, run
 
 
 def _pulled(softmax, x, grad):
@@ -44,3 +44,31 @@ def test_half_precision_is_summed_in_float32():
     out = jaxops.softmax(jnp.zeros(70_000, jnp.float16))
     assert out.dtype == jnp.float16
     np.testing.assert_array_equal(out, np.float16(1 / 70_000))
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_the_logarithm_is_a_drop_in_too(dtype):
+    rng = np.random.default_rng(0)
+    x, where = 5 * rng.standard_normal((5, 3, 37)), rng.random((5, 1, 37)) < 0.7
+    ours, theirs = (
+        lambda x, f=f: jnp.where(where, f(x, (0, 2), where), 0) for f in (jaxops.log_softmax, jax.nn.log_softmax)
+    )
+    assert_like(ours, theirs, [x], dtype)
+
+
+def test_the_logarithm_at_infinities_and_of_empty_slices():
+    rows = {
+        ((-inf, -inf, -inf), (1, 1, 1)): ([-inf, -inf, -inf], [0, 0, 0]),
+        ((inf, 0, 1), (1, 1, 1)): ([0, -inf, -inf], [-5, 2, 3]),
+        ((0, -200, nan), (1, 1, 0)): ([0, -200, -inf], [-2, 2, 0]),
+        ((nan, inf, 1), (0, 0, 0)): ([-inf, -inf, -inf], [0, 0, 0]),
+        ((nan, 1, 1), (1, 1, 0)): ([nan, nan, -inf], [nan, nan, 0]),
+    }
+    x, where = np.float32([x for x, _ in rows]), np.array([where for _, where in rows], bool)
+    grad = np.where(where, np.float32([1, 2, 3]), np.float32(nan))
+    results = run(lambda x: _pulled(lambda x: jaxops.log_softmax(x, where=where), x, grad), x)
+    np.testing.assert_array_equal(np.stack(results, 1), list(rows.values()))
+
+
+def test_the_logarithm_of_many_half_precision_zeros():
+    np.testing.assert_array_equal(jaxops.log_softmax(jnp.zeros(70_000, jnp.float16)), np.float16(-np.log(70_000)))

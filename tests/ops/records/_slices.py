@@ -20,11 +20,14 @@ def slices(x, axes):
     return x.transpose(*kept, *axes).reshape(*(x.shape[i] for i in kept), int(np.prod([x.shape[i] for i in axes])))
 
 
-def over_slices(combine):
-    def reference(x, axis=None, keepdims=False, **options):
+def over_slices(combine, name):
+    def reference(x, axis=None, keepdims=False, where=None, **options):
         axes = axes_of(x, axis)
-        rows = slices(x, axes)
-        result = np.array([combine(rows[i], **options) for i in np.ndindex(rows.shape[:-1])], x.dtype)
+        rows, present = (slices(y, axes) for y in (x, np.broadcast_to(True if where is None else where, x.shape)))
+        # What a mask leaves empty is 0, unless a product or a logarithm has its own identity.
+        zero = where is not None and name not in ("reduce_prod", "reduce_logsumexp") and options.get("op") != "prod"
+        kept = (rows[i][present[i]] for i in np.ndindex(rows.shape[:-1]))
+        result = np.array([0 if zero and not len(row) else combine(row, **options) for row in kept], x.dtype)
         return np.expand_dims(result.reshape(rows.shape[:-1]), axes if keepdims else ())
 
     return reference
@@ -50,9 +53,10 @@ def by_rows(plain, peer, fill=normal, arithmetic=True, **more):
 
 def reduction(name, combine, *timed, options=(), bad=(), smooth=None, **fields):
     bad += (({"axis": 3}, r"axis must be in \[-3, 3\)"), ({"axis": (0, -3)}, "at most once"))
-    options, smooth = {"axis": (1, -1), **dict(options)}, smooth and over_slices(smooth)
+    bad += (({"where": np.ones(2, bool)}, "where must broadcast"),)
+    options, smooth = {"axis": (1, -1), **dict(options)}, smooth and over_slices(smooth, name)
     return Record(
-        name, over_slices(combine), (values(4, 2, 3),), options, timed=timed, bad=bad, smooth=smooth, **fields
+        name, over_slices(combine, name), (values(4, 2, 3),), options, timed=timed, bad=bad, smooth=smooth, **fields
     )
 
 

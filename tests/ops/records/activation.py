@@ -17,15 +17,16 @@ def _peer(name, **options):
     return lambda x: getattr(torch().nn.functional, name)(x, **options)
 
 
-def _activation(name, reference, peer):
+def _activation(name, reference, peer, **fields):
     timed = Timed(lambda rng, elements: ([normal(rng, elements)], {}), getattr(jax.nn, name), peer, arithmetic=True)
-    return Record(name, reference, (values(4, 2),), dtypes=FLOAT, smooth_at_zero=True, timed=(timed,))
+    return Record(name, reference, (values(4, 2),), dtypes=FLOAT, smooth_at_zero=True, timed=(timed,), **fields)
 
 
+_ALWAYS_STRONG = {"test_a_result_is_weakly_typed_where_that_of_plain_jax_is": "jax.nn.gelu alone loses a weak type"}
 _softplus = partial(np.logaddexp, 0)
 
 RECORDS = (
-    _activation("gelu", _gelu, _peer("gelu", approximate="tanh")),
+    _activation("gelu", _gelu, _peer("gelu", approximate="tanh"), exempt=_ALWAYS_STRONG),
     _activation("silu", lambda x: x * special.expit(x), _peer("silu")),
     _activation("softplus", _softplus, _peer("softplus")),
     _activation("log_sigmoid", special.log_expit, _peer("logsigmoid")),

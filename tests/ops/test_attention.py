@@ -1,0 +1,283 @@
+"""Attention beside `jax.nn` and Flax, at the edges of floats, across tiles and across devices."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from numpy import inf, nan
+
+import jaxops
+from jaxops._core import program
+from jaxops.forward import _scores
+from tests.ops.support import PRECISIONS, assert_close, assert_like, mesh, pulled, run, run_without_gathers, summed
+
+attend = jaxops.dot_product_attention
+slow = partial(pytest.param, marks=pytest.mark.slow)
+RNG = np.random.default_rng(0)
+LENGTH = 23
+MASK = (RNG.random((8, 1, LENGTH, LENGTH)) < 0.5) | np.eye(LENGTH, dtype=bool)
+IDS = np.sort(RNG.integers(0, 4, (8, LENGTH)))
+LENGTHS = np.int32([23, 1, 8, 9, 16, 20, 7, 22])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """The lengths that these tests use are theirs alone, so no compiled program has other tiles."""
+    for kind in ("cpu", "accelerator"):
+        monkeypatch.setitem(vars(_scores.TILING), kind, _scores.Tiling(8, 64))
+
+
+def _arrays(keys=LENGTH, key_heads=2, bias=None):
+    shapes = [(8, LENGTH, 4, 5), *[(8, keys, key_heads, 5)] * 2, *([bias] if bias else [])]
+    return [*map(np.random.default_rng(0).standard_normal, shapes)]
+
+
+def _jax(*arrays, segment_ids=None, **options):
+    if segment_ids is None:
+        return jax.nn.dot_product_attention(*arrays, **options)
+    same = segment_ids[:, None, :, None] == segment_ids[:, None, None]
+    return jax.nn.dot_product_attention(*arrays, mask=same, **options) * (segment_ids >= 0)[..., None, None]
+
+
+CASES = {
+    "causal with a bias": ({"bias": (1, 4, 1, LENGTH)}, {"is_causal": True}),
+    "packed": ({"key_heads": 4}, {"segment_ids": np.where(IDS == 1, -1, IDS)}),
+    "no mask": ({"keys": 19, "key_heads": 1}, {"scale": 0.3}),
+    "more keys": ({"keys": 29, "bias": (8, 4, LENGTH, 29)}, {"is_causal": True}),
+    "mask": ({"bias": (8, 1, 1, LENGTH)}, {"mask": MASK}),
+    "window": ({}, {"local_window_size": (3, 9)}),
+    "causal window": ({}, {"local_window_size": 4, "is_causal": True}),
+    "lengths": ({}, {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS[::-1]}),
+    "ids in any order": ({}, {"segment_ids": RNG.permutation(IDS, axis=1), "is_causal": True}),
+}
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("case", [*list(CASES)[:2], *map(slow, list(CASES)[2:])])
+def test_it_gives_the_values_and_gradients_of_jax_nn(case, dtype):
+    shapes, options = CASES[case]
+    assert_like(partial(attend, **options), partial(_jax, **options), _arrays(**shapes), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+def test_second_derivatives_across_tiles_with_a_cap_and_the_logsumexp():
+    def plain(q, k, v):
+        scores = jnp.where(np.tri(LENGTH, dtype=bool), 2 * jnp.tanh(jnp.einsum("btnh,bsnh->bnts", q, k) / 2), -inf)
+        return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), v), jax.nn.logsumexp(scores, -1).mT
+
+    def gradients(function, *arrays):
+        return jnp.stack(pulled(lambda *arrays: (pair := function(*arrays))[0] + pair[1][..., None], *arrays))
+
+    ours = partial(attend, is_causal=True, scale=1, logit_cap=2, return_residual=True)
+    assert_like(partial(gradients, ours), partial(gradients, plain), _arrays(key_heads=4))
+
+
+def test_no_batch_axis_a_traced_scale_and_the_residual_of_jax_nn():
+    def call(function, q, k, v, scale):
+        out, residual = function(q, k, v, None, np.tri(3, dtype=bool)[None, None], scale=scale, return_residual=True)
+        return out + jax.lax.stop_gradient(residual)[..., None]
+
+    arrays = *np.random.default_rng(0).standard_normal((3, 3, 2, 4)), np.array(0.7)
+    assert_like(partial(call, attend), partial(call, jax.nn.dot_product_attention), arrays)
+
+
+def _heads(*rows, dtype="float32"):
+    """One head of size 1 for each row."""
+    return [jnp.array(row, dtype)[..., None, None] for row in rows]
+
+
+def test_what_a_query_does_not_see_is_absent():
+    low = np.finfo(np.float32).min
+    rows = [  # keys, values, bias, mask and the number of keys; then the result and the values' gradient
+        ([1, 2], [10, 20], [0, 0], [0, 0], 2, 0, [0, 0]),
+        ([1, 2], [10, 20], [0, 0], [1, 1], 0, 0, [0, 0]),
+        ([1, 2], [10, 20], [-inf, -inf], [1, 1], 2, 0, [0, 0]),
+        ([1, nan], [10, 20], [0, nan], [1, 0], 2, 10, [1, 0]),
+        ([1, 2], [10, nan], [0, 0], [1, 0], 2, 10, [1, 0]),
+        ([1, inf], [10, inf], [0, -inf], [1, 1], 2, 10, [1, 0]),
+        ([1, nan], [10, inf], [0, 0], [1, 1], 1, 10, [1, 0]),
+        ([1, 2], [10, 20], [low, 0], [1, 0], 2, 10, [1, 0]),
+    ]
+    keys, values, bias, mask, lengths, expected, of_values = map(np.array, zip(*rows, strict=True))
+    function = partial(attend, mask=mask[:, None, None] == 1, key_value_seq_lengths=lengths)
+    out, *gradients = summed(function, *_heads([[nan]] * 3 + [[1]] * 5, keys, values), bias[:, None, None])
+    np.testing.assert_array_equal(out.ravel(), expected)
+    np.testing.assert_array_equal(gradients.pop(2).squeeze(), of_values)
+    assert not any(gradient.any() for gradient in gradients)
+
+
+def test_the_future_is_absent_but_a_nan_that_is_seen_is_not():
+    bias = np.float32([np.finfo(np.float32).min, 0])
+    arrays = _heads(
+        [[1, 1], [1, 1], [1, 1], [1, inf]],
+        [[1, 2], [1, 2], [1, -inf], [1, 2]],
+        [[10, 20], [10, nan], [10, 20], [10, 20]],
+    )
+    out = run(partial(attend, bias=bias, is_causal=True), *arrays)
+    np.testing.assert_array_equal(out.squeeze(), [[10, 20], [10, nan], [10, nan], [10, nan]])
+
+
+def test_a_nan_in_one_packed_sequence_stays_there():
+    out, *gradients = summed(partial(attend, segment_ids=[0, 1, 1]), *_heads([1, 1, 1], [1, nan, 1], [10, 20, nan]))
+    np.testing.assert_array_equal(np.stack([out, *gradients]).squeeze(), [[x, nan, nan] for x in (10, 0, 0, 1)])
+
+
+def test_large_scores_and_small_differences():
+    for scale in (1, 0.3):
+        *_, of_values = summed(partial(attend, scale=scale), *_heads([1e4], [1e4, 1e4], [10, 20]))
+        assert of_values.ravel().tolist() == [0.5, 0.5]
+    assert run(attend, *_heads([300], [300, 299], [10, 20], dtype="float16")).item() == 10
+    with jax.enable_x64():
+        assert run(attend, *_heads([1], [0, 1e-9], [-1, 1], dtype="float64")).item() == pytest.approx(5e-10, rel=1e-6)
+
+
+def _weights(function, rate, seed=0, length=200, **options):
+    """With equal scores and the identity for values, the result shows what dropout kept."""
+    zeros, values = np.zeros((2, length, 2, 1)), np.broadcast_to(np.eye(length)[:, None], (2, length, 2, length))
+    key = {"dropout_key" if function is attend else "dropout_rng": jax.random.key(seed)}
+    return np.asarray(function(zeros, zeros, values, dropout_rate=rate, **key, **options)) * length
+
+
+def test_dropout_is_unbiased_and_independent():
+    first, second = (_weights(attend, 0.25, seed) for seed in (0, 1))
+    assert_close(np.unique(first), [0, 4 / 3], 1e-6)
+    noise = (first - 1) * 3**0.5  # of mean 0 and variance 1
+    products = [
+        noise,
+        noise * (second - 1) * 3**0.5,
+        *(np.delete(noise * np.roll(noise, 1, i), 0, i) for i in range(4)),
+    ]
+    assert all(abs(x.mean()) < 4 / x.size**0.5 for x in products)
+    assert not _weights(attend, 1.0).any()
+
+
+def test_flax_shares_its_dropout_between_heads_unless_told_otherwise():
+    shared, own = (_weights(jaxops.flax_attention, 0.5, length=6, broadcast_dropout=flag) for flag in (True, False))
+    assert (shared == shared[:1, :, :1]).all()
+    assert (own != own[:1, :, :1]).any()
+    assert_close(_weights(jaxops.flax_attention, 0.5, length=6, deterministic=True), np.ones(own.shape), 1e-6)
+
+
+@pytest.mark.slow
+def test_the_gradient_drops_the_same_weights_whatever_the_tiles(request):
+    kept = _weights(attend, 0.5, length=21).swapaxes(1, 2)
+    request.getfixturevalue("small_tiles")
+
+    def plain(q, k, v):
+        return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(jnp.einsum("btnh,bsnh->bnts", q, k)) * kept, v)
+
+    ours = partial(attend, scale=1, dropout_rate=0.5, dropout_key=jax.random.key(0))
+    assert_like(ours, plain, np.random.default_rng(0).standard_normal((3, 2, 21, 2, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles", "repeatable")
+@pytest.mark.parametrize(
+    ("options", "tiles"),
+    [
+        ({}, 64),
+        ({"is_causal": True}, 36),
+        ({"mask": np.tri(64, dtype=bool)}, 36),
+        ({"local_window_size": (8, 0)}, 15),
+        ({"segment_ids": np.arange(64) // 16}, 16),
+        ({"key_value_seq_lengths": np.array(16), "query_seq_lengths": np.array(24)}, 6),
+    ],
+)
+def test_tiles_that_are_all_masked_are_skipped_in_both_passes(options, tiles, monkeypatch):
+    calls, tile = [], _scores.Scores.tile
+
+    def counted(self, span, *arrays):
+        jax.debug.callback(calls.append, span["S"].start)
+        return tile(self, span, *arrays)
+
+    monkeypatch.setattr(_scores.Scores, "tile", counted)
+    jax.block_until_ready(summed(partial(attend, **options), *np.ones((3, 64, 1, 7))))
+    jax.effects_barrier()
+    assert len(calls) == 2 * tiles
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(4, 1, 2), (1, 4, 4), (2, 2, 2), (2, 2, 1)])
+def test_a_sharded_batch_and_sharded_heads_are_not_gathered(batch, heads, key_heads, axis_type):
+    def step(function, ids, *arrays):
+        return jax.value_and_grad(lambda xs: jnp.sin(function(*xs, segment_ids=ids, is_causal=True)).sum())(arrays)
+
+    arrays, of_keys = [IDS, *_arrays(key_heads=key_heads)], P("batch", None, "heads" if key_heads > 1 else None)
+    with jax.set_mesh(mesh(axis_type, batch=batch, heads=heads)):
+        sharded = jax.device_put(arrays, [P("batch"), P("batch", None, "heads"), of_keys, of_keys])
+        found = run_without_gathers(partial(step, attend), *sharded)
+    jax.tree.map(partial(assert_close, tolerance=2e-5), found, run(partial(step, _jax), *arrays))
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_in_a_linen_layer_with_two_batch_axes(dtype):
+    x = np.random.default_rng(0).standard_normal((2, 3, 7, 8))
+    layer = partial(linen.MultiHeadDotProductAttention, 2, dropout_rate=0.5, deterministic=True)
+    weights, mask = run(layer().init, jax.random.key(0), x), linen.make_causal_mask(x[:, :1, :, 0])
+    ours, theirs = (
+        partial(m.apply, weights, mask=mask) for m in (layer(dtype, attention_fn=jaxops.flax_attention), layer())
+    )
+    assert_like(ours, theirs, [x], dtype)
+
+
+def test_in_an_nnx_layer_with_grouped_heads():
+    layer = partial(nnx.MultiHeadAttention, 4, 8, num_kv_heads=2, decode=False)
+
+    def call(x, **options):
+        return layer(rngs=nnx.Rngs(0), **options)(x, is_causal=True)
+
+    assert_like(
+        partial(call, attention_fn=jaxops.flax_attention), call, [np.random.default_rng(0).normal(size=(2, 7, 8))]
+    )
+
+
+def test_mixed_dtypes_are_refused_as_jax_nn_does_and_promoted_as_flax_does():
+    arrays = *_heads([1], dtype="bfloat16"), *_heads([1], [1])
+    with pytest.raises(TypeError, match="dot_product_attention: key and value must have query's dtype bfloat16"):
+        attend(*arrays)
+    assert jax.eval_shape(jaxops.flax_attention, *arrays).dtype == jnp.float32
+
+
+def test_cudnn_is_refused_where_it_does_not_apply(monkeypatch):
+    call = partial(attend, *_heads([1], [1], [1], dtype="bfloat16"), implementation="cudnn")
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    for options, need in [
+        ({}, "an NVIDIA GPU"),
+        ({"logit_cap": 1}, "no logit_cap"),
+        ({"local_window_size": 2}, "a window"),
+    ]:
+        with pytest.raises(ValueError, match=f"implementation 'cudnn' needs {need}"):
+            call(**options)
+
+
+@pytest.mark.slow
+def test_the_call_to_cudnn_with_xla_standing_in(monkeypatch):
+    real, asked = jax.nn.dot_product_attention, []
+
+    def stand_in(*arrays, implementation, **options):
+        asked.append(implementation)
+        return real(*arrays, **options)
+
+    def on_cuda(run, plain, fast, choose=program._by_platform):
+        return choose(run, fast.get("cuda", plain), {})
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(program, "_by_platform", on_cuda)
+    options = {"is_causal": True, "local_window_size": 5, "query_seq_lengths": LENGTHS, "scale": 0.3}
+    ours, arrays = partial(attend, implementation="cudnn", **options), _arrays(bias=(1, 4, LENGTH, LENGTH))
+    assert_like(ours, partial(real, **options), arrays, "bfloat16")
+    assert asked == ["cudnn"] * 2
+    halves = [jnp.asarray(x, jnp.bfloat16) for x in arrays]
+    assert_close(
+        *(run(lambda *xs, f=f: jax.jvp(f, xs, xs)[1], *halves) for f in (ours, partial(real, **options))), 4e-2
+    )

@@ -1,0 +1,197 @@
+"""The cross-entropies, with and without the linear layer before them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from numpy import inf, log, nan
+
+import jaxops
+from jaxops.forward import head
+from tests.ops.support import (
+    PRECISIONS,
+    assert_close,
+    assert_like,
+    check,
+    mesh,
+    pulled,
+    run,
+    run_without_gathers,
+    summed,
+)
+
+RNG = np.random.default_rng(0)
+LOGITS, LABELS = 3 * RNG.standard_normal((3, 7, 37)), RNG.integers(0, 37, (3, 7))
+WHERE = (RNG.random(LOGITS.shape) < 0.7) | (np.arange(37) == LABELS[..., None])
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+
+def _optax(logits, labels, label_smoothing=0.0, where=None):
+    if labels.ndim < logits.ndim:
+        labels = jax.nn.one_hot(labels, logits.shape[-1])
+    labels = labels if where is None else jnp.where(where, labels, 0)  # or Optax's gradient there is NaN
+    return optax.softmax_cross_entropy(logits, optax.smooth_labels(labels, label_smoothing, where=where), where=where)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize("labels", [LABELS, RNG.random(LOGITS.shape) / 18], ids=["integers", "probabilities"])
+@pytest.mark.parametrize("options", [slow({}), {"label_smoothing": 0.1, "where": WHERE}], ids=["plain", "options"])
+def test_it_gives_the_values_and_gradients_of_optax(labels, options, dtype):
+    assert_like(partial(jaxops.cross_entropy, **options), partial(_optax, **options), [LOGITS, labels], dtype)
+
+
+def _through_a_head(logits, labels):
+    """Row by row, since a logit that is not finite can only be a bias."""
+
+    def row(bias, label):
+        return jaxops.linear_cross_entropy(jnp.ones(1), jnp.zeros((1, len(bias))), label, bias=bias)
+
+    return jax.vmap(row)(logits, labels)
+
+
+@pytest.mark.parametrize("loss", [jaxops.cross_entropy, _through_a_head])
+def test_extreme_logits_and_padding(loss):
+    rows = [
+        ([1e8, 1e8, -inf], 0, log(2), [-0.5, 0.5, 0]),
+        ([20, 0, -inf], 0, np.exp(-20), [-np.exp(-20), np.exp(-20), 0]),
+        ([inf, 0, 0], 0, 0, [0, 0, 0]),
+        ([-inf, 0, 0], 0, inf, [-1, 0.5, 0.5]),
+        ([-inf, -inf, -inf], 0, 0, [0, 0, 0]),
+        ([nan, 0, 0], 1, nan, [nan, nan, nan]),
+        ([nan, inf, 3], -100, 0, [0, 0, 0]),
+        *(([1, 2, 3], label, 0, [0, 0, 0]) for label in (-1, 3, -100)),
+    ]
+    logits, labels, losses, gradients = zip(*rows, strict=True)
+    check(lambda logits: loss(logits, np.array(labels)), logits, losses, gradients)
+
+
+def test_half_precision_and_labels_of_any_width():
+    check(lambda x: jaxops.cross_entropy(x, 0), [20, 16], 0.01815, [-0.01799, 0.01799], dtype="bfloat16", rtol=4e-3)
+    labels = [np.array([2**32 + 1, 1]), np.uint32([2**32 - 1, 1]), np.int8([-128, 1])]
+    assert_close([jaxops.cross_entropy(np.zeros((2, 300)), x) for x in labels], [[0, log(300)]] * 3, 1e-6)
+
+
+def test_the_mean_over_a_batch_of_padding_is_zero():
+    def mean(logits, labels=-np.ones(2, int)):  # noqa: B008
+        return jaxops.cross_entropy(logits, labels, label_smoothing=0.1).sum() / jnp.maximum((labels >= 0).sum(), 1)
+
+    check(mean, [[1, 2], [nan, inf]], 0, 0)
+
+
+def test_a_masked_class_is_absent_and_so_is_a_row_whose_label_it_is():
+    loss = partial(
+        jaxops.cross_entropy, labels=np.array([0, 2]), where=np.array([True, True, False]), label_smoothing=0.5
+    )
+    check(loss, [[1, 1, nan]] * 2, [log(2), 0], [[-0.25, 0.25, 0], [0, 0, 0]])
+
+
+def test_a_probability_of_zero_cancels_a_logit_that_is_not_finite():
+    logits, labels = np.float32([[-inf, 0], [-inf, -inf], [nan, 0]]), np.float32([[0, 1], [0, 1], [0, 0]])
+    out, of_logits, of_labels = summed(jaxops.cross_entropy, logits, labels)
+    assert not np.any([*out, *of_logits.ravel(), *of_labels[:2].ravel()])
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_the_sigmoid_loss_is_a_drop_in_for_optax(dtype):
+    arrays = LOGITS, np.random.default_rng(1).random(LOGITS.shape)
+    assert_like(jaxops.sigmoid_cross_entropy, optax.sigmoid_binary_cross_entropy, arrays, dtype)
+
+
+def test_the_sigmoid_loss_in_the_tails():
+    small, loss = np.exp(-20), partial(jaxops.sigmoid_cross_entropy, labels=np.array([1, 0, 0, 1, 0], bool))
+    check(loss, [inf, -inf, -20, 20, inf], [0, 0, small, small, inf], [0, 0, small, -small, 1])
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """The shapes that these tests use are theirs alone, so no compiled program has other tiles."""
+    for kind in ("cpu", "accelerator"):
+        monkeypatch.setitem(vars(head.TILING), kind, getattr(head.TILING, kind)._replace(logits=1))
+    monkeypatch.setattr(head, "_FEWEST_CLASSES", 16)
+
+
+def _head(classes, transposed=False):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((classes, 5) if transposed else (5, classes))
+    labels = np.append(rng.integers(0, classes, 20), [0, classes - 1, -1, classes]).reshape(4, 6)
+    return [rng.standard_normal((4, 6, 5)), w, labels, rng.standard_normal(classes)]
+
+
+def _ours(x, w, labels, bias, **options):
+    return jaxops.linear_cross_entropy(x, w, labels, bias=bias, **options)
+
+
+def _plain(x, w, labels, bias, logit_cap=None, transposed=False, **options):
+    logits = x @ (w.T if transposed else w) + bias
+    losses = _optax(logit_cap * jnp.tanh(logits / logit_cap) if logit_cap else logits, labels, **options)
+    return jnp.where((labels >= 0) & (labels < len(bias)), losses, 0)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(
+    ("classes", "options"),
+    [
+        (53, {}),
+        (76, {"label_smoothing": 0.1, "logit_cap": 3.0, "transposed": True}),
+        slow(64, {"label_smoothing": 1.0}),
+    ],
+)
+def test_the_head_gives_the_values_and_gradients_of_a_product_and_optax(classes, options, dtype):
+    arrays = _head(classes, options.get("transposed"))
+    assert_like(partial(_ours, **options), partial(_plain, **options), arrays, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [1024, 1025])
+def test_the_head_with_its_real_tiles(classes):
+    x, w, labels, bias = _head(classes)
+    assert_like(_ours, _plain, [np.tile(x, (43, 1, 1)), w, np.tile(labels, (43, 1)), bias])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+def test_second_derivatives_across_tiles():
+    x, w, labels, bias = _head(41)
+
+    def gradient(loss, x, w):
+        return jnp.concatenate([g.ravel() for g in pulled(partial(loss, logit_cap=3.0), x, w, labels, bias)])
+
+    assert_like(partial(gradient, _ours), partial(gradient, _plain), [x, w])
+
+
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_tied_half_precision_embedding(transposed):
+    """A transpose next to a bfloat16 product is a trap on a CPU."""
+    x, table, labels, bias = _head(12, transposed=True)
+
+    def ours(x, table, bias):
+        return _ours(x, table if transposed else table.T, labels, bias, transposed=transposed)
+
+    assert_like(ours, lambda x, table, bias: _plain(x, table.T, labels, bias), [x, table, bias], "bfloat16")
+
+
+def test_the_logits_of_a_half_precision_head_are_float32():
+    x, w = jnp.array([[1, 1], [nan, inf]], jnp.bfloat16), jnp.array([[256, 256], [1, 0]], jnp.bfloat16)
+    out, of_x, of_w = summed(partial(jaxops.linear_cross_entropy, labels=np.array([0, -1])), x, w)
+    assert_close(out, [np.log1p(np.exp(-1)), 0], 1e-6)
+    assert_close([of_x, of_w], np.array([[[0, -1], [0, 0]], [[-1, 1], [-1, 1]]]) / (1 + np.e), 4e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize(("rows", "classes"), [(1, 4), (2, 2)])
+def test_sharded_classes_and_rows_are_not_gathered(rows, classes, axis_type):
+    arrays = _head(92)
+    with jax.set_mesh(mesh(axis_type, rows=rows, classes=classes)):
+        sharded = jax.device_put(arrays, [P("rows"), P(None, "classes"), P("rows"), P("classes")])
+        found = run_without_gathers(jax.value_and_grad(lambda *arrays: _ours(*arrays).sum(), (0, 1, 3)), *sharded)
+    expected = run(jax.value_and_grad(lambda *arrays: _plain(*arrays).sum(), (0, 1, 3)), *arrays)
+    jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)

@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy import inf, nan
+
+import jaxops
+from tests.ops.records.scan import by_scan
+from tests.ops.support import PRECISIONS, assert_like, run, summed
+
+pytestmark = pytest.mark.usefixtures("tuning")
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(("gates", "reverse"), [((3, 37, 5), False), ((5,), True)])
+def test_it_gives_the_values_and_gradients_of_a_scan(gates, reverse, dtype):
+    rng, order = np.random.default_rng(0), slice(None, None, -1 if reverse else 1)
+
+    def plain(a, b, initial):
+        steps = (jnp.broadcast_to(x, b.shape).swapaxes(0, 1)[order] for x in (a, b))
+        return by_scan(*steps, initial)[order].swapaxes(0, 1)
+
+    arrays = rng.uniform(-1, 1, gates), rng.standard_normal((3, 37, 5)), rng.standard_normal((3, 5))
+    assert_like(
+        lambda a, b, h: jaxops.linear_recurrence(a, b, axis=1, initial=h, reverse=reverse), plain, arrays, dtype
+    )
+
+
+def test_a_gate_of_zero():
+    out, of_gates, of_terms = summed(jaxops.linear_recurrence, np.float32([0.5, 0, 0.5]), np.float32([1, 2, 3]))
+    assert (out.tolist(), of_gates.tolist(), of_terms.tolist()) == ([1, 2, 4], [0, 1.5, 2], [1, 1.5, 1])
+    terms = np.float32([[inf, nan], *[[1, 1]] * 19])
+    assert run(jaxops.linear_recurrence, np.float32(np.arange(20) != 11)[:, None], terms)[-1].tolist() == [9, 9]
+
+
+def test_gates_whose_product_overflows():
+    terms = np.float32(np.arange(256) == 255)
+    np.testing.assert_array_equal(run(jaxops.linear_recurrence, np.full(256, 2.0), terms), terms)
+
+
+def test_half_precision_is_carried_in_float32():
+    out = run(jaxops.linear_recurrence, jnp.full(2000, 255 / 256, jnp.bfloat16), jnp.ones(2000, jnp.bfloat16))
+    assert (out.dtype, out[-1]) == (jnp.bfloat16, jnp.bfloat16(255.9))
+
+
+def test_a_python_gate_does_not_widen_the_result():
+    assert jax.eval_shape(lambda b: jaxops.linear_recurrence(0.5, b), jnp.ones(3, jnp.bfloat16)).dtype == jnp.bfloat16
