@@ -35,6 +35,7 @@ from tests.ops.records._record import Record
 
 # Beside the largest element. It allows for another order of summation, and in a model for TF32 products.
 OP_TOLERANCE, MODEL_TOLERANCE = 1e-4, 1e-2
+HALF_TOLERANCE = 3e-2
 CHECKED_ELEMENTS = 2**16
 SECONDS = 0.1  # for each timing
 
@@ -81,6 +82,13 @@ def agreement(build: Callable[[], Record]) -> list[str]:
         on_device = function(*arrays)
     with jax.default_device(jax.devices("cpu")[0]):
         return [difference(on_device, function(*arrays), OP_TOLERANCE)]
+
+
+def cudnn(**options: object) -> list[str]:
+    """cuDNN's attention beside the tiles, in bfloat16."""
+    arrays = np.random.default_rng(0).standard_normal((4, 2, 1024, 4, 64)).astype(jnp.bfloat16)
+    forms = (partial(jaxops.dot_product_attention, implementation=form, **options) for form in ("cudnn", "xla"))
+    return [difference(*(jax.jit(timing.with_gradients(form))(*arrays) for form in forms), HALF_TOLERANCE)]
 
 
 def verdict(function: Callable, expected: str) -> list[str]:
@@ -150,6 +158,10 @@ def sections(elements: int, points: int) -> Iterator[Section]:
     small = {record.title: partial(agreement, lambda record=record: record) for record in RECORDS}
     large = {f"{case.title}, large": partial(agreement, case.build) for case in timing.cases(CHECKED_ELEMENTS)}
     yield Section("Values and gradients beside the CPU's", ["op", "difference"], small | large, parallel=True)
+    if "NVIDIA" in jax.devices()[0].device_kind:
+        masks = {"causal": {}, "window": {"local_window_size": 100}, "lengths": {"query_seq_lengths": [9, 700]}}
+        calls = {f"cuDNN, {name}": partial(cudnn, is_causal=True, **options) for name, options in masks.items()}
+        yield Section("cuDNN's attention beside the tiles", ["mask", "difference"], calls)
     checks = {
         "softmax": partial(verdict, jaxops.softmax, "pass"),
         "reduce_prod": partial(verdict, partial(jaxops.reduce_prod, axis=1), "pass"),

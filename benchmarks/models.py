@@ -1,5 +1,6 @@
 """Small models, each written with jaxops and in plain JAX, whose training steps the benchmarks time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
+from benchmarks.language import transformer
 from tests.ops.records._record import normal
 
 _WIDTH = 64
@@ -68,4 +70,13 @@ def graph_attention(rng, elements: int) -> Model:
     )
 
 
-MODELS = {"classifier": classifier, "graph attention": graph_attention}
+def language(rng, elements: int) -> Model:
+    """A causal transformer of two layers, with about as many scores in each head, and logits, as there are elements."""
+    length = math.isqrt(elements)
+    weights, *batch = transformer.arguments(1, length, length, depth=2)
+    return Model(
+        *(partial(transformer.loss, layers) for layers in (transformer.OURS, transformer.PLAIN)), weights, batch
+    )
+
+
+MODELS = {"transformer": language, "classifier": classifier, "graph attention": graph_attention}

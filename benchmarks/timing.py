@@ -41,7 +41,7 @@ def with_gradients(function: Callable) -> Callable:
 
     def run(grad, *arrays):
         out, pullback = jax.vjp(function, *arrays)
-        return out, [g for g in pullback(grad) if g.dtype != jax.dtypes.float0]
+        return out, [g for g in jax.tree.leaves(pullback(grad)) if g.dtype != jax.dtypes.float0]
 
     return run
 

@@ -50,12 +50,12 @@ def _causal(rng, elements):
     return list(normal(rng, 3, elements // 256 // length, length, 4, 64)), {"is_causal": True}
 
 
-def _peer(*arrays, is_causal):
+def peer(*arrays, **options):
     by_head = (x.transpose(1, 2) for x in arrays)
-    return torch().nn.functional.scaled_dot_product_attention(*by_head, is_causal=is_causal).transpose(1, 2)
+    return torch().nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
 
 
-_TIMED = (Timed(_causal, jax.nn.dot_product_attention, _peer, arithmetic=True),)
+_TIMED = (Timed(_causal, jax.nn.dot_product_attention, peer, arithmetic=True),)
 _SHARED = {"dtypes": FLOAT, "smooth_at_zero": True, "fixed_sizes": (2,)}
 _MASK = np.array([[1, 1, 0], [0, 0, 0], [1, 0, 1]], bool)
 

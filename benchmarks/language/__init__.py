@@ -1,0 +1,1 @@
+"""The benchmark of the language ops: `python -m benchmarks.language`."""
