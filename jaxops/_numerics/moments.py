@@ -1,7 +1,7 @@
 """Means and sums of squares that lose nothing to overflow, underflow or cancellation."""
 
 from collections.abc import Hashable
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -59,8 +59,13 @@ class Slices(NamedTuple):
         """The value nearest to 0 in the range of some elements of each slice, so no outlier. It has no derivative."""
         some = lax.stop_gradient(x)
         if self.where is None and is_known(*(x.shape[axis] for axis in self.axes)):
-            for axis in self.axes:
-                some = lax.slice_in_dim(some, 0, None, max((x.shape[axis] - 1) // (_SAMPLES - 1), 1), axis)
+            steps = [max((x.shape[axis] - 1) // (_SAMPLES - 1), 1) for axis in self.axes]
+            if self.axes == (x.ndim - 1,) and self.axis_name is None and x.shape[-1]:
+                # One elementwise expression compiles in a fraction of the time of two reductions.
+                columns = [some[..., i : i + 1] for i in range(0, x.shape[-1], steps[0])]
+                return jnp.clip(0, reduce(jnp.minimum, columns), reduce(jnp.maximum, columns))
+            for axis, step in zip(self.axes, steps, strict=True):
+                some = lax.slice_in_dim(some, 0, None, step, axis)
 
         def highest(x: Array) -> Array:
             top = plain_extreme(self.present(x, -jnp.inf), self.axes, largest=True)
@@ -126,22 +131,25 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
         mean, remainder, squares = about(x, chosen)
         plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
 
-        small, large = squares + eps < floor, ~jnp.isfinite(squares)
-
         def rescaled(scale: Array, needed: Array, otherwise: Moments) -> Moments:
             again = Moments(scale, *about(x * scale, chosen))
             # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
             return jax.tree.map(partial(jnp.where, needed & jnp.isfinite(again.squares)), again, otherwise)
 
         def careful(side_by_side: bool) -> Moments:
+            small, large = squares + eps < floor, ~jnp.isfinite(squares)
             if not side_by_side:
-                return rescaled(jnp.where(small, up, jnp.asarray(1 / up, x.dtype)), small | large, plain)
+                # Values far from 0 with squares that small are equal, and would only overflow when scaled up.
+                scale = jnp.where(large, 1 / up, jnp.where(small & (abs(mean) < 1), up, plain.scale))
+                return Moments(scale, *about(x * scale, chosen))
             # The barrier stops XLA from gathering constant factors into one that is out of range.
             scales = lax.optimization_barrier(jnp.asarray([up, 1 / up], x.dtype))
             lowered = rescaled(scales[1], large, plain)
             return rescaled(scales[0], small, lowered) if eps < floor else lowered
 
-        return shortcut(~(small | large), lambda: plain, lambda: _SCALES_SIDE_BY_SIDE.apply(careful))
+        return shortcut(
+            (squares + eps >= floor) & jnp.isfinite(squares), lambda: plain, lambda: _SCALES_SIDE_BY_SIDE.apply(careful)
+        )
 
     def at_chosen_scale(x: Array, where: Array | None) -> Moments:
         scale = measure(lax.stop_gradient(x), where).scale

@@ -61,6 +61,9 @@ class Cut(NamedTuple):
     def runs(self) -> int:
         return 1 if self.size == self.length else jax.core.max_dim(ceil_div(self.length, self.size), 1)
 
+    def overlaps(self) -> bool:
+        return self.length % self.size != 0
+
     def span(self, index: Position, offset: Position = 0) -> Span:
         """Run number `index`, counted from the place `offset`."""
         if self.size == self.length:
@@ -118,7 +121,8 @@ def loop(count: int, step: Callable[[Array, T], T], state: T) -> T:
     if count == 1:
         return step(jnp.int32(0), state)
     again = jax.checkpoint(step, prevent_cse=False)
-    return lax.scan(lambda state, index: (again(index, state), None), state, lax.iota(jnp.int32, count))[0]
+    (_, state), _ = lax.scan(lambda now, _: ((now[0] + 1, again(*now)), None), (jnp.int32(0), state), length=count)
+    return state
 
 
 def summed_to(x: Array, shape: tuple[int, ...]) -> Array:

@@ -32,17 +32,17 @@ def _pull(
     levels = (of_out.astype(scores.wide) * out).sum(-1) - (0 if of_logsumexp is None else of_logsumexp)
     peaks, totals, levels = (x.reshape(scores.rows) for x in (*sums, levels.swapaxes(-1, -2)))
 
-    def of_queries(rows: Tile, gradients: Gradients) -> Gradients:
+    def for_queries(rows: Tile, gradients: Gradients) -> Gradients:
         query, row = (
-            finite(scores.by_rows(rows, inputs.query)),
+            finite(scores.of_queries(rows, inputs.query)),
             Exponentials(rows.of(peaks, ROWS), rows.of(totals, ROWS)),
         )
-        grad = jnp.where(row.total[..., None] == 0, 0, scores.by_rows(rows, of_out))
+        grad = jnp.where(row.total[..., None] == 0, 0, scores.of_queries(rows, of_out))
         level, share = rows.of(levels, ROWS), 1 / row.divisor()
 
-        def of_keys(tile: Tile, gradients: Gradients) -> Gradients:
+        def for_keys(tile: Tile, gradients: Gradients) -> Gradients:
             of_query, of_key, of_value, of_bias = gradients
-            key, value = finite(tile.of(scores.key, KEYS)), finite(tile.of(scores.value, KEYS))
+            key, value = finite(scores.of_keys(tile, inputs.key)), finite(scores.of_keys(tile, inputs.value))
             logits, slope = scores.tile(tile, query, key)
             # Both selections keep the NaN of a spoilt row from the keys that it does not see.
             weights = jnp.where(logits == -jnp.inf, 0, jnp.exp(logits - row.peak[..., None]) * share[..., None])
@@ -59,16 +59,16 @@ def _pull(
             )
 
         start = scores.zeros(query.shape)
-        of_query, of_key, of_value, of_bias = scores.over_keys(rows, of_keys, (start, *gradients[1:]))
+        of_query, of_key, of_value, of_bias = scores.over_keys(rows, for_keys, (start, *gradients[1:]))
         return rows.added(gradients[0], QUERIES, jnp.moveaxis(of_query, -2, 2)), of_key, of_value, of_bias
 
     start = (
         scores.zeros(scores.like_queries(inputs.query)),
-        scores.zeros(scores.key.shape),
-        scores.zeros(scores.value.shape),
+        scores.zeros(scores.like_keys(inputs.key)),
+        scores.zeros(scores.like_keys(inputs.value)),
         None if scores.bias is None else scores.zeros(scores.bias.shape),
     )
-    of_query, of_key, of_value, of_bias = scores.over_queries(of_queries, start)
+    of_query, of_key, of_value, of_bias = scores.over_queries(for_queries, start)
     if inputs.bias is not None and of_bias is not None:
         batch = (1,) * len(scores.batch) if of_bias.shape[:2] == (1, 1) else scores.batch
         of_bias = summed_to(of_bias.reshape(*batch, *inputs.bias.shape[-3:]), inputs.bias.shape)

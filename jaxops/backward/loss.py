@@ -6,8 +6,8 @@ from jax import Array
 from jaxops._numerics.exponentials import Exponentials, exp_below
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import summed_to
+from jaxops.backward.activation import odds
 from jaxops.forward import loss as forward
-from jaxops.forward.activation import logistic
 from jaxops.forward.loss import Row
 
 
@@ -42,7 +42,7 @@ def soft_cross_entropy_bp(
 
 
 def sigmoid_cross_entropy_bp(logits: Array, labels: Array, grad: Array) -> tuple[Array, Array]:
-    yes, no = logistic(logits)
-    return grad * (yes * (1 - labels) - no * labels), summed_to(
+    yes, no, total = odds(logits)
+    return grad * (yes * (1 - labels) - no * labels) / total, summed_to(
         grad * -jnp.where(jnp.isinf(logits), 0, logits), labels.shape
     )

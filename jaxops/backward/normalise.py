@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._numerics.moments import Moments, Slices, inverse_root
 from jaxops._numerics.tiles import summed_to
@@ -69,6 +69,13 @@ def batch_norm_given_bp(
     )
 
 
+def _weighted_sum(x: Array, scale: Array | None, axes: Axes) -> Array:
+    """A matrix product where it can be one, since for a sum XLA's CPU backend writes out the broadcast of the scale."""
+    if scale is not None and axes == (x.ndim - 1,) and scale.size == scale.shape[-1] == x.shape[-1]:
+        return jnp.dot(x, scale.ravel(), precision=lax.Precision.HIGHEST)[..., None]
+    return affine(x, scale, None).sum(axes, keepdims=True)
+
+
 def layer_norm_bp(
     x: Array,
     scale: Array | None,
@@ -87,7 +94,7 @@ def layer_norm_bp(
     shapes = [(1,) * (x.ndim - p.ndim) + p.shape for p in (scale, bias) if p is not None]
     uniform = tuple(axis for axis in axes if all(shape[axis] == 1 for shape in shapes))
     of_scale, of_bias = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
-    along, level = (affine(part, scale, None).sum(axes, keepdims=True) / n for part in (of_scale, of_bias))
+    along, level = (_weighted_sum(part, scale, axes) / n for part in (of_scale, of_bias))
     of_x = affine(grad, scale, None) - z * along - (level if centred else 0)
     return (
         slices.present(of_x * (factor * saved.scale)),

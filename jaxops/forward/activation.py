@@ -14,28 +14,18 @@ LINEAR = 2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
 
 
-def logistic(x: Array) -> tuple[Array, Array]:
-    """`sigmoid(x)` and `1 - sigmoid(x)`. With `abs`, derivatives at 0 would mix the two branches."""
-    small = jnp.exp(jnp.where(x < 0, x, -x))
-    large = 1 / (1 + small)
-    return jnp.where(x < 0, small, 1) * large, jnp.where(x < 0, 1, small) * large
-
-
-def _sigmoid(x: Array) -> Array:
-    """Not for derivatives, which would meet the infinite exponential."""
-    return 1 / (1 + jnp.exp(-x))
-
-
 def normal_cdf(x: Array) -> Array:
     return 0.5 * lax.erfc(x * -math.sqrt(0.5))
 
 
 def gelu(x: Array, *, approximate: bool) -> Array:
-    return jnp.maximum(x, -FAR) * (_sigmoid(x * (LINEAR + CUBIC * (x * x))) if approximate else normal_cdf(x))
+    if not approximate:
+        return jnp.maximum(x, -FAR) * normal_cdf(x)
+    return jnp.maximum(x, -FAR) / (1 + jnp.exp(x * (-LINEAR - CUBIC * (x * x))))
 
 
 def silu(x: Array) -> Array:
-    return jnp.maximum(x, -FAR) * _sigmoid(x)
+    return jnp.maximum(x, -FAR) / (1 + jnp.exp(-x))
 
 
 def softplus(x: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
-from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, TILING, Inputs, Options, Scores, Tiling, finite
+from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, TILING, Inputs, Options, Scores, Tiling, finite, poison
 
 State = tuple[Array, Array, Array]
 
@@ -21,22 +21,22 @@ def is_empty(inputs: Inputs) -> bool:
 def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool) -> tuple[Array, Exponentials]:
     scores, features = Scores(inputs, options, tiling, skipping=skipping), inputs.value.shape[-1]
 
-    def of_queries(rows: Tile, results: State) -> State:
-        given = scores.by_rows(rows, inputs.query)
+    def for_queries(rows: Tile, results: State) -> State:
+        given = scores.of_queries(rows, inputs.query)
         query, shape = finite(given), given.shape[:-1]
 
-        def of_keys(tile: Tile, state: State) -> State:
+        def for_keys(tile: Tile, state: State) -> State:
             before, total, mixed = state
-            logits, _ = scores.tile(tile, query, finite(tile.of(scores.key, KEYS)))
+            logits, _ = scores.tile(tile, query, finite(scores.of_keys(tile, inputs.key)))
             peak = jnp.maximum(before, lax.stop_gradient(logits).max(-1))
             weights, decay = jnp.exp(logits - peak[..., None]), jnp.exp(before - peak)
-            value = finite(tile.of(scores.value, KEYS))
+            value = finite(scores.of_keys(tile, inputs.value))
             part = scores.product(f"{SCORES},{KEYS}->{ROWS}H", scores.dropped(tile, weights), value)
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
-        peak, total, mixed = scores.over_keys(rows, of_keys, start)
-        total = jnp.where((total == 0) | jnp.isfinite(given).all(-1), total, jnp.nan)
+        peak, total, mixed = scores.over_keys(rows, for_keys, start)
+        total = jnp.where(total == 0, 0, total + poison(given).astype(scores.wide))
         mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, 2)
         out, peaks, totals = results
         return (
@@ -46,7 +46,7 @@ def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool)
         )
 
     out = scores.zeros(scores.like_queries(inputs.value))
-    out, *sums = scores.over_queries(of_queries, (out, scores.zeros(scores.rows), scores.zeros(scores.rows)))
+    out, *sums = scores.over_queries(for_queries, (out, scores.zeros(scores.rows), scores.zeros(scores.rows)))
     *batch, queries, heads, _ = inputs.query.shape
     out = out.astype(options.dtype)
     return out.reshape(*batch, queries, heads, features), Exponentials(

@@ -92,7 +92,7 @@ class Head:
         return self.fresh(tile, logits, -jnp.inf), slope
 
     def fresh(self, tile: Tile, x: Array, otherwise: float) -> Array:
-        if is_known(*self.cut) and self.cut.length % self.cut.size == 0:
+        if not self.cut.overlaps():
             return x
         return jnp.where(tile["V"].places() >= tile["V"].fresh, x, otherwise)
 
