@@ -129,6 +129,14 @@ def test_a_nan_in_one_packed_sequence_stays_there():
     np.testing.assert_array_equal(np.stack([out, *gradients]).squeeze(), [[x, nan, nan] for x in (10, 0, 0, 1)])
 
 
+@pytest.mark.slow
+def test_nan_is_found_in_arrays_large_enough_for_the_vector_library():
+    q, k, v = np.ones((3, 700, 3, 64), np.float32)
+    q[5, 0, 7], k[600, 1, 9], v[650, 2, 63] = inf, -inf, nan
+    spoilt = np.isnan(run(partial(attend, is_causal=True), q, k, v)).all(-1)
+    assert [np.flatnonzero(head).tolist() for head in spoilt.T] == [[5], [*range(600, 700)], [*range(650, 700)]]
+
+
 def test_large_scores_and_small_differences():
     for scale in (1, 0.3):
         *_, of_values = summed(partial(attend, scale=scale), *_heads([1e4], [1e4, 1e4], [10, 20]))
