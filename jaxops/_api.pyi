@@ -144,8 +144,9 @@ def cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, l
     The first is `grad` times the softmax less the labels. The second is 0 at a logit of -inf."""
 
 def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
-    """Return the gradients of `logits` and of float `labels`: `grad * (sigmoid(logits) - labels)`, and
-    `-grad * logits`, which is 0 at an infinite logit."""
+    """Return the gradients of `logits` and of float `labels`.
+
+    They are `grad * (sigmoid(logits) - labels)`, and `-grad * logits`, which is 0 at an infinite logit."""
 
 def diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
     """Return the diagonal of `grad`."""

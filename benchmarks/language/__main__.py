@@ -2,8 +2,8 @@
 
     python -m benchmarks.language [--only REGEX] [--seconds S] [--compile-pytorch]
 
-Each row is the value and all the gradients. The contenders take turns, and the median counts. Times are jaxops' over the
-other's, so below 1 is better. Memory is XLA's temporaries. A row fails if jaxops and plain JAX disagree.
+Each row is the value and all the gradients. The contenders take turns, and the median counts. Times are jaxops' over
+the other's, so below 1 is better. Memory is XLA's temporaries. A row fails if jaxops and plain JAX disagree.
 """
 
 import argparse

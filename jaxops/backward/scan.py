@@ -42,7 +42,8 @@ def linear_recurrence_bp(
     """The gradient of each state is `grad[t] + a[t + 1] * (that of the next)`, which is also that of `b`."""
     if not b.size:
         return None, None, None
-    gates, first = jnp.broadcast_to(a, b.shape), forward.is_first(b, axis, reverse)
+    (gates, _), first = forward.alike(a, b, initial), forward.is_first(b, axis, reverse)
+    grad = grad.astype(gates.dtype)
     of_b = grad + forward.recur(
         lambda later, a, grad: times(a, later + grad), gates, grad, axis, reverse=not reverse, exclusive=True
     )

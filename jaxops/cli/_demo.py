@@ -1,4 +1,4 @@
-"""`jaxops demo`: trains a small model made of the ops, and draws a t-SNE of handwritten digits.
+"""`jaxops demo`: times a transformer, trains a classifier made of the ops, and draws a t-SNE of handwritten digits.
 
 The data are scikit-learn's copy of the UCI Optical Recognition of Handwritten Digits (Alpaydin and Kaynak, 1998).
 """
@@ -13,7 +13,7 @@ from jax import Array
 
 import jaxops
 from jaxops import tsne
-from jaxops.cli import _extras, _outputs, _tsne
+from jaxops.cli import _demo_language, _extras, _outputs, _tsne
 from jaxops.cli._messages import log
 from jaxops.cli._read import Text
 
@@ -43,6 +43,7 @@ def run(args: Namespace) -> None:
     _extras.require("sklearn", "the demo")
     from sklearn.datasets import load_digits
 
+    _demo_language.run()
     images, digits = load_digits(return_X_y=True)
     held_out = np.arange(len(images)) % 5 == 0
     log.info(f"training on {(~held_out).sum():,} handwritten digits, on {jax.default_backend()}")

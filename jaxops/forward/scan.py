@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend, shortcut
-from jaxops._core.dtypes import is_float
+from jaxops._core.dtypes import is_float, wide_dtype
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import floats, scanning
 from jaxops._numerics.blocks import along, is_known, shift
@@ -124,10 +124,16 @@ def recur(step: scanning.Step, gates: Array, terms: Array, axis: int, *, reverse
     return _ON_CPU.apply(lambda on_cpu: by_steps() if on_cpu and in_order else by_blocks())
 
 
+def alike(a: Array, b: Array, initial: Array | None) -> tuple[Array, Array]:
+    """The gates and the inputs in one shape, and in the dtype of the state."""
+    dtype = wide_dtype(jnp.result_type(a, b, b if initial is None else initial))
+    return jnp.broadcast_to(a.astype(dtype), b.shape), b.astype(dtype)
+
+
 def linear_recurrence(a: Array, b: Array, initial: Array | None, *, axis: int, reverse: bool) -> Array:
+    a, b = alike(a, b, initial)
     if not b.size:
         return b
-    a = jnp.broadcast_to(a, b.shape)
     if initial is not None:
         b = jnp.where(is_first(b, axis, reverse), times(a, initial) + b, b)
     return recur(lambda state, a, b: times(a, state) + b, a, b, axis, reverse=reverse, exclusive=False)

@@ -89,8 +89,9 @@ def sigmoid_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
         An array with the shape and dtype of `logits`.
 
     Gradient:
-        Return the gradients of `logits` and of float `labels`: `grad * (sigmoid(logits) - labels)`, and
-        `-grad * logits`, which is 0 at an infinite logit.
+        Return the gradients of `logits` and of float `labels`.
+
+        They are `grad * (sigmoid(logits) - labels)`, and `-grad * logits`, which is 0 at an infinite logit.
 
     Examples:
         >>> sigmoid_cross_entropy([float("inf"), -20.0], [1, 0])

@@ -78,7 +78,7 @@ def _plan_recurrence(name: str, a: Array, b: Array, initial: Array | None, *, ax
 
 @op(
     _plan_recurrence,
-    Method(forward.linear_recurrence, backward.linear_recurrence_bp, uses_output=True),
+    Method(forward.linear_recurrence, backward.linear_recurrence_bp, uses_output=True, precision="own"),
     {"a": Values(FLOAT), "b": Values(FLOAT), "initial": Values(FLOAT, optional=True)},
 )
 def linear_recurrence(

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 
 import jaxops
 from jaxops import tsne
-from jaxops.cli import main
+from jaxops.cli import _demo_language, main
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,9 +93,21 @@ def test_ops_suggests_the_nearest_name(capsys):
     assert "did you mean 'scatter_add'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
+def test_the_two_transformers_of_the_demo_learn_alike(monkeypatch):
+    lines = []
+    monkeypatch.setattr(_demo_language, "TOKENS", 40)
+    monkeypatch.setattr(_demo_language.log, "info", lines.append)
+    _demo_language.run()
+    ours, plain = np.array(re.findall(r"loss (\S+) to (\S+), .* MB", "\n".join(lines)), float)
+    np.testing.assert_allclose(ours, plain, atol=1e-2)
+    assert ours[1] < ours[0]
+
+
 def test_the_demo_learns_and_draws_the_digits(tmp_path, capsys, monkeypatch):
     """Two pixels stand in for the map, to spare compiling t-SNE for this shape. .ci/package runs the demo whole."""
     images, digits = load_digits(return_X_y=True)
+    monkeypatch.setattr(_demo_language, "run", lambda: None)
     monkeypatch.setattr(
         tsne, "embed", lambda x, **_: SimpleNamespace(embedding=x[:, 20:22], kl_divergence=1, iteration=1)
     )

@@ -45,3 +45,7 @@ def test_half_precision_is_carried_in_float32():
 
 def test_a_python_gate_does_not_widen_the_result():
     assert jax.eval_shape(lambda b: jaxops.linear_recurrence(0.5, b), jnp.ones(3, jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_narrow_gates_do_not_narrow_the_state(x64):
+    assert run(jaxops.linear_recurrence, np.ones(2, np.float32), np.array([1, 1e-12]))[1] == 1 + 1e-12

@@ -1,0 +1,1 @@
+"""Real models on jaxops. Each file runs on its own."""
