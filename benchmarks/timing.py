@@ -47,15 +47,21 @@ def with_gradients(function: Callable) -> Callable:
 
 
 def medians(
-    contenders: dict[str, Callable], seconds: float, wait: Callable = jax.block_until_ready
+    contenders: dict[str, Callable], seconds: float, wait: Callable = jax.block_until_ready, settle: float = 0
 ) -> dict[str, float]:
-    """Seconds for a call of each. They take turns, so that a drift in the machine's speed meets all alike."""
+    """Seconds for a call of each. They take turns, so that a drift in the machine's speed meets all alike.
+
+    A contender whose calls are shorter than `settle` seconds first runs untimed for that long, at each turn.
+    """
     # An accelerator runs ahead of the host, so calls are queued and awaited together, as a training loop would.
     queue = 1 if jax.default_backend() == "cpu" else 10
     samples, order = {name: [] for name in contenders}, list(contenders)
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < 6 or time.perf_counter() < deadline:
         for name in order[rounds % len(order) :] + order[: rounds % len(order)]:
+            settled = time.perf_counter() + settle
+            while samples[name] and samples[name][-1] < settle and time.perf_counter() < settled:
+                wait(contenders[name]())
             start = time.perf_counter()
             for _ in range(queue):
                 result = contenders[name]()

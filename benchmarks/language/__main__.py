@@ -29,6 +29,8 @@ from benchmarks.timing import figure, head, medians, row, with_gradients
 # Beside the largest element. It allows for bfloat16, and for what Optax's CTC loses over 4,000 frames.
 TOLERANCE = 5e-2
 DEPTH = 24
+# Seconds. PyTorch's threads go on spinning after its turn, which would slow the next contender.
+SETTLE = 0.02
 
 
 def peer_call(function: Callable, grad: np.ndarray, arguments: Sequence) -> Callable:
@@ -61,7 +63,7 @@ def measure(case: Case, seconds: float, compile_pytorch: bool) -> list[str]:
         torch.compiler.reset()
         peers = [case.peer, *[torch.compile(case.peer, dynamic=False)] * compile_pytorch]
         contenders |= {("peer", i): peer_call(peer, grad, arguments) for i, peer in enumerate(peers)}
-    times = medians(contenders, seconds, wait)
+    times = medians(contenders, seconds, wait, SETTLE)
     sizes = {key: program.memory_analysis().temp_size_in_bytes / 1e6 for key, program in programs.items()}
 
     def least(values: dict[tuple[str, int], float], library: str) -> float:

@@ -1,6 +1,6 @@
 """Means and sums of squares that lose nothing to overflow, underflow or cancellation."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -22,17 +22,28 @@ _SAMPLES = 5
 
 
 class Slices(NamedTuple):
-    """The elements that are taken together: along `axes` and along the named axis, wherever `where` is True."""
+    """The elements that are taken together: along `axes` and along the named axis, wherever `where` is True.
+
+    The last axis may be joined in runs of `group` places. A result then has that axis whole, repeated over each run.
+    """
 
     axes: tuple[int, ...]
     where: Array | None = None
     axis_name: Hashable | None = None
+    group: int = 1
 
     def present(self, x: Array, otherwise: float | np.integer = 0) -> Array:
         return x if self.where is None else jnp.where(self.where, x, jnp.asarray(otherwise, x.dtype))
 
+    def _by_group(self, reduction: Callable[..., Array], x: Array) -> Array:
+        if self.group == 1:
+            return x
+        runs = x.reshape(*x.shape[:-1], x.shape[-1] // self.group, self.group)
+        return jnp.broadcast_to(reduction(runs, -1, keepdims=True), runs.shape).reshape(x.shape)
+
     def pooled(self, x: Array) -> Array:
-        """The sum over the members of the named axis."""
+        """The sum over each group, and over the members of the named axis."""
+        x = self._by_group(jnp.sum, x)
         return x if self.axis_name is None else vary_like(lax.psum(x, self.axis_name), x)
 
     def sum(self, x: Array) -> Array:
@@ -49,9 +60,10 @@ class Slices(NamedTuple):
     def size(self, x: Array) -> Array:
         """The number of elements in each slice of `x`, as a float. One that is empty counts as 1."""
         if self.where is None:
-            size = slice_size(x, self.axes) * (1 if self.axis_name is None else lax.axis_size(self.axis_name))
-            return jnp.maximum(jnp.asarray(size, x.dtype), 1)
+            members = 1 if self.axis_name is None else lax.axis_size(self.axis_name)
+            return jnp.maximum(jnp.asarray(slice_size(x, self.axes) * self.group * members, x.dtype), 1)
         mask = lax.expand_dims(self.where, range(x.ndim - self.where.ndim))
+        mask = mask if self.group == 1 else jnp.broadcast_to(mask, (*mask.shape[:-1], x.shape[-1]))
         copies = slice_size(x, tuple(axis for axis in self.axes if mask.shape[axis] == 1))
         return jnp.maximum(self.pooled(mask.sum(self.axes, keepdims=True).astype(x.dtype) * copies), 1)
 
@@ -68,7 +80,7 @@ class Slices(NamedTuple):
                 some = lax.slice_in_dim(some, 0, None, step, axis)
 
         def highest(x: Array) -> Array:
-            top = plain_extreme(self.present(x, -jnp.inf), self.axes, largest=True)
+            top = self._by_group(jnp.max, plain_extreme(self.present(x, -jnp.inf), self.axes, largest=True))
             top = top if self.axis_name is None else vary_like(lax.pmax(top, self.axis_name), top)
             return jnp.where(top == -jnp.inf, 0, top)
 

@@ -87,14 +87,15 @@ def layer_norm_bp(
     axes: Axes,
     eps: float,
     centred: bool,
+    group: int = 1,
 ) -> Gradients:
     """As for a batch, but the scale may vary within a slice. Where it does not, one sum serves all the gradients."""
-    slices = Slices(axes, where)
+    slices = Slices(axes, where, group=group)
     (z, factor), n, grad = standardised(x, saved, slices, eps), slices.size(x), slices.present(grad)
     shapes = [(1,) * (x.ndim - p.ndim) + p.shape for p in (scale, bias) if p is not None]
     uniform = tuple(axis for axis in axes if all(shape[axis] == 1 for shape in shapes))
     of_scale, of_bias = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
-    along, level = (_weighted_sum(part, scale, axes) / n for part in (of_scale, of_bias))
+    along, level = (slices.pooled(_weighted_sum(part, scale, axes)) / n for part in (of_scale, of_bias))
     of_x = affine(grad, scale, None) - z * along - (level if centred else 0)
     return (
         slices.present(of_x * (factor * saved.scale)),

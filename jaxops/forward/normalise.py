@@ -66,15 +66,32 @@ def batch_norm_given(
 
 
 def layer_moments(
-    x: Array, scale: Array | None, bias: Array | None, where: Array | None, *, axes: Axes, eps: float, centred: bool
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    where: Array | None,
+    *,
+    axes: Axes,
+    eps: float,
+    centred: bool,
+    group: int = 1,
 ) -> Moments:
-    return moments(x, Slices(axes, where), centred=centred, eps=eps)
+    return moments(x, Slices(axes, where, group=group), centred=centred, eps=eps)
 
 
 def layer_norm(
-    x: Array, scale: Array | None, bias: Array | None, where: Array | None, *, axes: Axes, eps: float, centred: bool
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    where: Array | None,
+    *,
+    axes: Axes,
+    eps: float,
+    centred: bool,
+    group: int = 1,
 ) -> tuple[Array, Moments]:
-    slices, m = Slices(axes, where), layer_moments(x, scale, bias, where, axes=axes, eps=eps, centred=centred)
+    slices = Slices(axes, where, group=group)
+    m = moments(x, slices, centred=centred, eps=eps)
     return slices.present(affine(standardised(x, m, slices, eps)[0], scale, bias)), m
 
 

@@ -1,6 +1,7 @@
 """Normalisation layers. Channels come last."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 
 from jax import Array
@@ -12,10 +13,14 @@ from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Mask, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike, Axes
+from jaxops._numerics.blocks import is_known
 from jaxops.backward import normalise as backward
 from jaxops.forward import normalise as forward
 
 _PER_CHANNEL = ("scale", "bias", "mean", "variance")
+# With this many places in an example, a group's statistics are repeated for each of its channels. They are then small
+# beside x, and the passes over x run along all the channels, which fill a vector register where one group may not.
+_MANY_PLACES = 16
 _BY_BATCH = Method(forward.batch_norm, backward.batch_norm_bp, residuals=forward.batch_moments)
 _BY_GIVEN = Method(forward.batch_norm_given, backward.batch_norm_given_bp)
 
@@ -200,6 +205,9 @@ def _plan_group(
         raise ValueError(f"{name}: groups must divide the {channels} channels of x's shape {x.shape}, got {groups}")
     _check_per_channel(name, x, scale, bias)
     validate.check_broadcasts(name, "where", where, x.shape)
+    places, eps = tuple(range(1, x.ndim - 1)), validate.as_tolerance(name, "eps", eps)
+    if is_known(*x.shape[1:]) and channels and math.prod(x.shape[1:-1]) >= _MANY_PLACES:
+        return Plan(Output.like(x), {"axes": places, "eps": eps, "group": channels // groups})
 
     def grouped(x: Array) -> tuple[int, ...]:
         return (*x.shape[:-1], *((groups, channels // groups) if x.shape[-1:] == (channels,) else (1, 1)))
@@ -207,7 +215,7 @@ def _plan_group(
     arrays = {"x": x, "scale": scale, "bias": bias, "where": where}
     return Plan(
         dataclasses.replace(Output.like(x), kernel_shape=grouped(x)),
-        {"axes": (*range(1, x.ndim - 1), x.ndim), "eps": validate.as_tolerance(name, "eps", eps)},
+        {"axes": (*places, x.ndim), "eps": eps},
         shapes={key: grouped(array) for key, array in arrays.items() if array is not None},
     )
 

@@ -9,6 +9,7 @@ from flax import linen
 from numpy import inf, nan
 
 import jaxops
+from tests.ops.records import BY_NAME
 from tests.ops.support import PRECISIONS, assert_close, assert_like, check, pulled, run, summed
 
 RNG = np.random.default_rng(0)
@@ -60,6 +61,31 @@ def test_no_cancellation_and_no_overflow(op):
     np.testing.assert_allclose(out, [[*row, *[0] * (7 - len(row))] for row in rows.values()], rtol=1e-5, atol=2e-7)
     assert np.isfinite(gradient).all()
     assert not gradient[np.isnan(x)].any()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("places", [3, 20])
+@pytest.mark.parametrize("mask", [None, (), (8,), (2, 1, 1), (0, 1), (2, 0, 8)], ids=str)
+def test_groups_at_any_scale_under_any_mask(places, mask):
+    """Few places and many take different layouts. In a mask's shape, 0 stands for the places."""
+    rng = np.random.default_rng(0)
+    x = np.float32(
+        rng.integers(-9, 9, (2, places, 8)) * np.repeat([1, 1e20, 1e-25, 1], 2) + np.repeat([1e7, 0, 0, 0], 2)
+    )
+    where = None if mask is None else rng.random([size or places for size in mask]) < 0.7
+    with np.errstate(divide="ignore", invalid="ignore"):
+        expected = BY_NAME["group_norm"].reference(np.float64(x), groups=4, eps=0, where=mask is None or where)
+    x = x if where is None else np.where(where, x, np.float32(nan))
+    out, gradient = run(partial(pulled, partial(jaxops.group_norm, groups=4, eps=0, where=where)), x)
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.slow
+def test_the_derivatives_of_groups_over_many_places():
+    op = partial(jaxops.group_norm, groups=2, where=WHERE[:1])
+    jaxops.assert_gradients(op, X[:1], *X[1, 0, :2], order=2)
 
 
 def test_without_a_mask_too():
