@@ -15,7 +15,7 @@ import jaxops
 from jaxops.cli._messages import log
 
 TOKENS, WORDS, WIDTH = 2048, 10_000, 128
-_HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 4, 0.5
+_HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 4, 0.05
 
 Weights = tuple[Array, list[list[Array]], Array]
 

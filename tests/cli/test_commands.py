@@ -96,7 +96,6 @@ def test_ops_suggests_the_nearest_name(capsys):
 @pytest.mark.slow
 def test_the_two_transformers_of_the_demo_learn_alike(monkeypatch):
     lines = []
-    monkeypatch.setattr(_demo_language, "TOKENS", 40)
     monkeypatch.setattr(_demo_language.log, "info", lines.append)
     _demo_language.run()
     ours, plain = np.array(re.findall(r"loss (\S+) to (\S+), .* MB", "\n".join(lines)), float)
