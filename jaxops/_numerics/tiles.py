@@ -121,7 +121,8 @@ def loop(count: int, step: Callable[[Array, T], T], state: T) -> T:
     if count == 1:
         return step(jnp.int32(0), state)
     again = jax.checkpoint(step, prevent_cse=False)
-    (_, state), _ = lax.scan(lambda now, _: ((now[0] + 1, again(*now)), None), (jnp.int32(0), state), length=count)
+    steps = jnp.zeros((count, 0))  # `length=` would refuse a symbolic count
+    (_, state), _ = lax.scan(lambda now, _: ((now[0] + 1, again(*now)), None), (jnp.int32(0), state), steps)
     return state
 
 

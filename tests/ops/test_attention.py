@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from numpy import inf, nan
@@ -238,6 +238,7 @@ def test_in_a_linen_layer_with_two_batch_axes(dtype):
 
 
 def test_in_an_nnx_layer_with_grouped_heads():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it may lag behind the newest JAX
     layer = partial(nnx.MultiHeadAttention, 4, 8, num_kv_heads=2, decode=False)
 
     def call(x, **options):

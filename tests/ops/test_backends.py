@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jaxops
 from jaxops._core import backend
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import (
@@ -16,6 +17,7 @@ from tests.ops.support import (
     expected_gradient,
     for_each,
     mesh,
+    pulled,
     run,
     run_without_gathers,
     value_and_gradients,
@@ -44,6 +46,21 @@ def test_exports_with_symbolic_sizes(record):
 
     exported = jax.export.export(jax.jit(value_and_gradients(record)))(*map(symbolic, record.narrow))
     assert_right(record, *run(exported.call, *record.narrow))
+
+
+@pytest.mark.slow
+def test_a_symbolic_size_may_turn_out_to_span_several_tiles():
+    def loss(x):
+        mixed = jaxops.dot_product_attention(x, x, x, is_causal=True)[:, 0]
+        return jaxops.linear_cross_entropy(mixed, x[:, 0], jax.lax.iota(np.int32, x.shape[0]), transposed=True)
+
+    both, x = (
+        jax.jit(lambda x: pulled(lambda x: loss(x).sum(), x)),
+        np.float32(np.random.default_rng(0).normal(size=(1100, 1, 4))),
+    )
+    exported = jax.export.export(both)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 4"), x.dtype))
+    for found, expected in zip(exported.call(x), both(x), strict=True):
+        assert_close(found, expected, 1e-4, "symbolic")
 
 
 @for_each(RECORDS)
