@@ -14,7 +14,7 @@ from jax import Array
 import jaxops
 from jaxops.cli._messages import log
 
-TOKENS, WORDS, WIDTH = 2048, 10_000, 128
+_TOKENS, _WORDS, _WIDTH = 2048, 10_000, 128
 _HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 4, 0.05
 
 Weights = tuple[Array, list[list[Array]], Array]
@@ -62,10 +62,14 @@ def run() -> None:
     def matrix(rows: int, columns: int) -> Array:
         return jax.device_put(rng.standard_normal((rows, columns), np.float32) / np.float32(rows**0.5))
 
-    shapes = [*[(WIDTH, WIDTH)] * 4, (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
-    first = matrix(WORDS, WIDTH), [[matrix(*shape) for shape in shapes] for _ in range(_LAYERS)], matrix(WIDTH, WORDS)
-    text = jax.device_put((rng.zipf(1.3, TOKENS + 1) % WORDS).astype(np.int32))
-    log.info(f"training a transformer on {TOKENS:,} random tokens of {WORDS:,} words, on {jax.default_backend()}")
+    shapes = [*[(_WIDTH, _WIDTH)] * 4, (_WIDTH, 4 * _WIDTH), (4 * _WIDTH, _WIDTH)]
+    first = (
+        matrix(_WORDS, _WIDTH),
+        [[matrix(*shape) for shape in shapes] for _ in range(_LAYERS)],
+        matrix(_WIDTH, _WORDS),
+    )
+    text = jax.device_put((rng.zipf(1.3, _TOKENS + 1) % _WORDS).astype(np.int32))
+    log.info(f"training a transformer on {_TOKENS:,} random tokens of {_WORDS:,} words, on {jax.default_backend()}")
     for name, layers in _VERSIONS.items():
         step, weights, seconds, losses = jax.jit(partial(_step, layers)).lower(first, text).compile(), first, [], []
         for _ in range(_STEPS):

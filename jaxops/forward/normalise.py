@@ -52,7 +52,7 @@ def batch_norm(
 ) -> tuple[Results, Moments]:
     """By the statistics of the batch."""
     slices = over_batch(x, where, axis_name)
-    m = moments(x, slices, centred=True, eps=eps)
+    m = batch_moments(x, scale, bias, mean, variance, where, eps=eps, axis_name=axis_name)
     y, back = slices.present(affine(standardised(x, m, slices, eps)[0], scale, bias)), 1 / m.scale
     return (y, (m.mean + m.remainder) * back, m.squares / slices.size(x) * back * back), m
 
@@ -91,7 +91,7 @@ def layer_norm(
     group: int = 1,
 ) -> tuple[Array, Moments]:
     slices = Slices(axes, where, group=group)
-    m = moments(x, slices, centred=centred, eps=eps)
+    m = layer_moments(x, scale, bias, where, axes=axes, eps=eps, centred=centred, group=group)
     return slices.present(affine(standardised(x, m, slices, eps)[0], scale, bias)), m
 
 

@@ -1,6 +1,7 @@
 """Every op on other platforms and on several devices."""
 
 import re
+from functools import partial
 
 import jax
 import numpy as np
@@ -52,12 +53,10 @@ def test_exports_with_symbolic_sizes(record):
 def test_a_symbolic_size_may_turn_out_to_span_several_tiles():
     def loss(x):
         mixed = jaxops.dot_product_attention(x, x, x, is_causal=True)[:, 0]
-        return jaxops.linear_cross_entropy(mixed, x[:, 0], jax.lax.iota(np.int32, x.shape[0]), transposed=True)
+        return jaxops.linear_cross_entropy(mixed, x[:, 0], jax.lax.iota(np.int32, x.shape[0]), transposed=True).sum()
 
-    both, x = (
-        jax.jit(lambda x: pulled(lambda x: loss(x).sum(), x)),
-        np.float32(np.random.default_rng(0).normal(size=(1100, 1, 4))),
-    )
+    both = jax.jit(partial(pulled, loss))
+    x = np.float32(np.random.default_rng(0).normal(size=(1100, 1, 4)))
     exported = jax.export.export(both)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 4"), x.dtype))
     for found, expected in zip(exported.call(x), both(x), strict=True):
         assert_close(found, expected, 1e-4, "symbolic")
