@@ -7,9 +7,7 @@ op also shows its share of the measured memory bandwidth: the bytes of its argum
 """
 
 import argparse
-import os
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,12 +16,9 @@ import numpy as np
 import torch
 
 import jaxops
+from benchmarks.peers import ON_CPU, peer_call, wait
 from benchmarks.timing import cases, figure, head, medians, row, summary, upstream, with_gradients
 from tests.ops.records._record import Record, Timed
-
-# PyTorch shares the accelerator, so JAX must not claim its memory up front.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-ON_CPU = jax.default_backend() == "cpu"
 
 
 class Timing(NamedTuple):
@@ -34,21 +29,6 @@ class Timing(NamedTuple):
     peer: float
     moved: int
     temporary: tuple[float, float]
-
-
-def wait(result: object) -> None:
-    jax.block_until_ready(result)
-    if not ON_CPU:
-        torch.cuda.synchronize()
-
-
-def peer_call(call: Record, peer: Callable, grad: np.ndarray | None) -> Callable:
-    function, tensors = call.using(peer), [torch.tensor(np.int64(x) if x.dtype.kind == "i" else x) for x in call.arrays]
-    if grad is None:
-        return lambda: function(*tensors)
-    leaves, given = [x.requires_grad_() for x in tensors if x.is_floating_point()], torch.tensor(grad)
-    # PyTorch may return a gradient as a view of one value; the others have to write theirs out.
-    return lambda: [g.contiguous() for g in torch.autograd.grad(function(*tensors), leaves, given)]
 
 
 def measure(call: Record, timed: Timed, grad: np.ndarray | None, seconds: float) -> Timing:
@@ -62,7 +42,11 @@ def measure(call: Record, timed: Timed, grad: np.ndarray | None, seconds: float)
         for name, f in functions.items()
     }
     contenders = {name: lambda program=program: program(*arrays) for name, program in programs.items()}
-    times = medians(contenders | ({"peer": peer_call(call, timed.peer, grad)} if timed.peer else {}), seconds, wait)
+    times = medians(
+        contenders | ({"peer": peer_call(call.using(timed.peer), grad, call.arrays)} if timed.peer else {}),
+        seconds,
+        wait,
+    )
     memory = {name: program.memory_analysis() for name, program in programs.items()}
     moved = memory["ours"].argument_size_in_bytes + memory["ours"].output_size_in_bytes
     temporary = tuple(memory[name].temp_size_in_bytes if name in memory else np.nan for name in ("ours", "plain"))

@@ -1,11 +1,16 @@
 # Written by .ci/stubs.py from the ops' declarations.
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxops._core.validate import ArrayLike, Axes, Shape
+from jaxops.forward.distance import Metric
+from jaxops.forward.graph import Reduce
+from jaxops.ops._window import Padding, Steps
+from jaxops.ops.conv import DimensionNumbers
 from jaxops import tsne as tsne
 from jaxops._core.checking import checking as checking
 from jaxops._core.tracing import OpRecord as OpRecord
@@ -24,9 +29,18 @@ from jaxops.ops.activation import mish as mish
 from jaxops.ops.attention import dot_product_attention as dot_product_attention
 from jaxops.ops.attention import flax_attention as flax_attention
 from jaxops.ops.clip import clip_by_global_norm as clip_by_global_norm
+from jaxops.ops.conv import conv as conv
+from jaxops.ops.conv import conv_transpose as conv_transpose
+from jaxops.ops.conv import conv_general_dilated as conv_general_dilated
 from jaxops.ops.ctc import ctc_loss as ctc_loss
+from jaxops.ops.distance import pairwise_distances as pairwise_distances
+from jaxops.ops.distance import cosine_similarity as cosine_similarity
 from jaxops.ops.gather import gather as gather
 from jaxops.ops.gather import gather_nd as gather_nd
+from jaxops.ops.gather import take_along_axis as take_along_axis
+from jaxops.ops.graph import aggregate as aggregate
+from jaxops.ops.graph import edge_dot as edge_dot
+from jaxops.ops.graph import embedding_bag as embedding_bag
 from jaxops.ops.head import linear_cross_entropy as linear_cross_entropy
 from jaxops.ops.loss import cross_entropy as cross_entropy
 from jaxops.ops.loss import sigmoid_cross_entropy as sigmoid_cross_entropy
@@ -38,6 +52,7 @@ from jaxops.ops.matrix import matrix_diag_part as matrix_diag_part
 from jaxops.ops.matrix import matrix_set_diag as matrix_set_diag
 from jaxops.ops.matrix import matrix_band_part as matrix_band_part
 from jaxops.ops.matrix import trace as trace
+from jaxops.ops.norm import reduce_norm as reduce_norm
 from jaxops.ops.norm import reduce_asum as reduce_asum
 from jaxops.ops.norm import reduce_amax as reduce_amax
 from jaxops.ops.norm import reduce_amin as reduce_amin
@@ -52,6 +67,9 @@ from jaxops.ops.normalise import layer_norm as layer_norm
 from jaxops.ops.normalise import rms_norm as rms_norm
 from jaxops.ops.normalise import group_norm as group_norm
 from jaxops.ops.normalise import l2_normalize as l2_normalize
+from jaxops.ops.pool import max_pool as max_pool
+from jaxops.ops.pool import avg_pool as avg_pool
+from jaxops.ops.pool import pnorm_pool as pnorm_pool
 from jaxops.ops.position import argmax as argmax
 from jaxops.ops.position import argmin as argmin
 from jaxops.ops.position import argamax as argamax
@@ -80,6 +98,8 @@ from jaxops.ops.scatter import scatter_nd as scatter_nd
 from jaxops.ops.segment import segment_sum as segment_sum
 from jaxops.ops.segment import segment_mean as segment_mean
 from jaxops.ops.segment import segment_sqrt_n as segment_sqrt_n
+from jaxops.ops.segment import segment_variance as segment_variance
+from jaxops.ops.segment import segment_stdev as segment_stdev
 from jaxops.ops.segment import segment_max as segment_max
 from jaxops.ops.segment import segment_min as segment_min
 from jaxops.ops.segment import segment_prod as segment_prod
@@ -126,14 +146,41 @@ def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float) -> Any:
     `grad` is that of the clipped tree, or a pair for both outputs in which None is a zero. A norm of exactly
     `max_norm` counts as clipped."""
 
+def conv_bp(x: ArrayLike, kernel: ArrayLike, grad: ArrayLike, strides: Steps = None, padding: Padding = 'SAME', *, dilation: Steps = None, groups: int = 1, precision: lax.PrecisionLike = None) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `kernel`."""
+
+def conv_transpose_bp(lhs: ArrayLike, rhs: ArrayLike, grad: ArrayLike, strides: Steps, padding: Padding, rhs_dilation: Steps = None, dimension_numbers: DimensionNumbers = None, transpose_kernel: bool = False, precision: lax.PrecisionLike = None, preferred_element_type: DTypeLike | None = None, use_consistent_padding: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `lhs` and `rhs`."""
+
+def conv_general_dilated_bp(lhs: ArrayLike, rhs: ArrayLike, grad: ArrayLike, window_strides: Steps, padding: Padding, lhs_dilation: Steps = None, rhs_dilation: Steps = None, dimension_numbers: DimensionNumbers = None, feature_group_count: int = 1, batch_group_count: int = 1, precision: lax.PrecisionLike = None, preferred_element_type: DTypeLike | None = None, out_sharding: NamedSharding | PartitionSpec | None = None) -> tuple[Array, Array]:
+    """Return the gradients of `lhs` and `rhs`."""
+
 def ctc_loss_bp(logits: ArrayLike, logit_paddings: ArrayLike, labels: ArrayLike, label_paddings: ArrayLike, grad: ArrayLike, *, blank_id: int = 0, log_epsilon: float = -100000.0) -> Array:
     """Return `grad` times the softmax of `logits`, less the chance that each frame emits each class."""
 
-def gather_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int = 0, *, check_indices: bool = False) -> Array:
+def pairwise_distances_bp(x: ArrayLike, y: ArrayLike | None, grad: ArrayLike, metric: Metric = 'euclidean') -> tuple[Array, Array | None]:
+    """Return the gradients of `x` and `y`, with None for a `y` that is not given."""
+
+def cosine_similarity_bp(x: ArrayLike, y: ArrayLike, grad: ArrayLike, axis: int = -1) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `y`."""
+
+def gather_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int = 0, *, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Add each slice of `grad` into zeros shaped like `x`, at its index."""
 
 def gather_nd_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> Array:
     """Add each slice of `grad` into zeros shaped like `x`, at its tuple."""
+
+def take_along_axis_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int | None = -1, *, check_indices: bool = False) -> Array:
+    """Add each element of `grad` into zeros shaped like `x`, at its index in its line."""
+
+def aggregate_bp(x: ArrayLike, senders: ArrayLike, receivers: ArrayLike, grad: ArrayLike, num_nodes: int | None = None, *, weights: ArrayLike | None = None, reduce: Reduce = 'sum', check_indices: bool = False) -> tuple[Array, Array | None]:
+    """Return the gradients of `x` and `weights`, with None for weights that are not given."""
+
+def edge_dot_bp(a: ArrayLike, b: ArrayLike, senders: ArrayLike, receivers: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+    """Return the gradients of `a` and `b`."""
+
+def embedding_bag_bp(table: ArrayLike, ids: ArrayLike, grad: ArrayLike, *, weights: ArrayLike | None = None, reduce: Reduce = 'sum', check_indices: bool = False) -> tuple[Array, Array | None]:
+    """Return the gradients of `table` and `weights`, with None for weights that are not given."""
 
 def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
@@ -148,26 +195,29 @@ def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLi
 
     They are `grad * (sigmoid(logits) - labels)`, and `-grad * logits`, which is 0 at an infinite logit."""
 
-def diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+def diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
     """Return the diagonal of `grad`."""
 
-def diag_part_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+def diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
     """Return `grad` on the diagonal of zeros shaped like `x`."""
 
-def matrix_diag_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+def matrix_diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
     """Return the diagonal of each matrix in `grad`."""
 
-def matrix_diag_part_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+def matrix_diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
     """Return `grad` on the diagonals of zeros shaped like `x`."""
 
-def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
+def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> tuple[Array, Array]:
     """Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them."""
 
 def matrix_band_part_bp(x: ArrayLike, grad: ArrayLike, lower: int, upper: int) -> Array:
     """Return `grad` inside the band, and 0 outside it."""
 
-def trace_bp(x: ArrayLike, grad: ArrayLike) -> Array:
+def trace_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Return `grad` along the diagonals of zeros shaped like `x`."""
+
+def reduce_norm_bp(x: ArrayLike, grad: ArrayLike, p: float = 2, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+    """Return `grad * sign(x) * (abs(x) / norm) ** (p - 1)`."""
 
 def reduce_asum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad * sign(x)`."""
@@ -214,13 +264,22 @@ def group_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None,
 def l2_normalize_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1) -> Array:
     """Return the part of `grad` that is orthogonal to `x`, divided by the norm."""
 
-def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+def max_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', *, dilation: Steps = None) -> Array:
+    """Share `grad` evenly among the largest elements of each window."""
+
+def avg_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', count_include_pad: bool = True, *, dilation: Steps = None) -> Array:
+    """Return, for each element, the sum of `grad` over the divisor of each window that holds it."""
+
+def pnorm_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', p: float = 2, *, dilation: Steps = None) -> Array:
+    """Return, for each element, the sum of `grad * sign(x) * (abs(x) / norm) ** (p - 1)` over its windows."""
+
+def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None, dtype: DTypeLike | None = None) -> Array:
     """Return `grad` at every element of its slice."""
 
-def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+def reduce_mean_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None, dtype: DTypeLike | None = None) -> Array:
     """Return `grad / n` at each of the n elements of its slice."""
 
-def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+def reduce_prod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None, dtype: DTypeLike | None = None) -> Array:
     """Return `grad` times the product of the other elements of the slice."""
 
 def reduce_max_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
@@ -235,34 +294,34 @@ def reduce_logsumexp_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, kee
 def reduce_same_bp(x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = None, *, keepdims: bool = False, old_format: bool = False, where: ArrayLike | None = None) -> Array:
     """Run the rule of the reduction that `op` names or numbers."""
 
-def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
+def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None) -> Array:
     """Return the running sums of `grad` in the opposite direction."""
 
-def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
+def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None) -> Array:
     """Return, for each element, the sum of `grad` times the other factors over the products that hold it."""
 
 def linear_recurrence_bp(a: ArrayLike, b: ArrayLike, grad: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `a`, `b` and `initial`, with None for an initial state that is not given."""
 
-def scatter_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`."""
 
-def scatter_sub_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_sub_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, and minus its rows at `indices`."""
 
-def scatter_mul_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_mul_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: for each, `grad` times the other factors of its row."""
 
-def scatter_div_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_div_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad / divisors`, and `-grad * result / updates`."""
 
-def scatter_max_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_max_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, shared among those that equal the maximum."""
 
-def scatter_min_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_min_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, shared among those that equal the minimum."""
 
-def scatter_upd_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
+def scatter_upd_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, for whichever ends up in each row."""
 
 def scatter_nd_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, check_indices: bool = False) -> tuple[Array, Array]:
@@ -277,28 +336,34 @@ def scatter_nd_update_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, g
 def scatter_nd_bp(indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, shape: Shape | None = None, *, check_indices: bool = False) -> Array:
     """Return the gradient of `updates`: the slices of `grad`, whose shape is that of the result, at `indices`."""
 
-def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, dtype: DTypeLike | None = None, check_indices: bool = False) -> Array:
     """Return, for each row, `grad` of its segment; 0 for padding."""
 
-def segment_mean_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_mean_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `grad` of its segment over the size of that segment."""
 
-def segment_sqrt_n_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_sqrt_n_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `grad` of its segment over the square root of that segment's size."""
 
-def segment_max_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_variance_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, ddof: int = 0, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
+    """Return, for each row, `2 * grad * (row - mean) / (n - ddof)` of its segment."""
+
+def segment_stdev_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, ddof: int = 0, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
+    """Return, for each row, `grad * (row - mean) / ((n - ddof) * stdev)` of its segment; 0 where the deviation is 0."""
+
+def segment_max_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Share `grad` evenly among the largest elements of each segment."""
 
-def segment_min_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_min_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Share `grad` evenly among the smallest elements of each segment."""
 
-def segment_prod_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_prod_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `grad` times the product of the other rows of its segment."""
 
-def segment_logsumexp_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, check_indices: bool = False) -> Array:
+def segment_logsumexp_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `grad` of its segment times its `segment_softmax`."""
 
-def segment_softmax_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, check_indices: bool = False) -> Array:
+def segment_softmax_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the segment."""
 
 def softmax_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:

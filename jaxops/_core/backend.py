@@ -50,13 +50,13 @@ class ByBackend(Generic[T]):
 _BRANCHES = ByBackend(cpu=True, accelerator=False)
 
 
-def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, scatters: bool = False) -> T:
+def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, costly: bool = False) -> T:
     """Return `careful()`; or, where a branch pays and `safe` holds everywhere, the equal but cheaper `plain()`.
 
-    A branch pays on every backend if the careful form takes several `scatters`.
+    A branch pays on every backend if the careful form is `costly`, as several scatters are.
     """
     # Where branching is not allowed the predicate is a constant, and XLA keeps only the careful form.
-    allowed = _BRANCHES.apply(lambda branches: jnp.asarray(scatters or branches))
+    allowed = _BRANCHES.apply(lambda branches: jnp.asarray(costly or branches))
     return lax.cond(allowed & _everywhere(safe), plain, careful)
 
 

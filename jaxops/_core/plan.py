@@ -96,6 +96,7 @@ class Plan:
         options: The normalised options, for the kernel and the rule.
         bounds: For each `Index` by name, its limit, or one limit for each entry along its last axis.
         shapes: For an array by name, the shape in which the kernel takes it, if not its own.
+        dtype: That in which the `Values` are taken, and so that of the outputs, if not that of the first.
         method: The method for this call, if not the declared one.
         axis_name: The named axis, of a vmap or a `shard_map`, along which the kernel and the rule communicate.
         replicated: Whether there is no axis to shard by, so that every device of a mesh does all the work.
@@ -106,6 +107,7 @@ class Plan:
     _: dataclasses.KW_ONLY
     bounds: Mapping[str, Bounds] = dataclasses.field(default_factory=dict)
     shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    dtype: DTypeLike | None = None
     method: Method | None = None
     axis_name: Hashable | None = None
     replicated: bool = False

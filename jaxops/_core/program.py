@@ -25,7 +25,8 @@ class Program:
         self.leaves, self.inputs_tree = jax.tree.flatten(list(arrays))
         self.owners = [owner for owner, x in zip(roles, arrays, strict=True) for _ in jax.tree.leaves(x)]
         self.values = [i for i, owner in enumerate(self.owners) if _are_values(roles[owner], self.leaves[i])]
-        self.dtype = self.leaves[self.values[0]].dtype if self.values else np.dtype(np.float32)
+        first = self.leaves[self.values[0]].dtype if self.values else np.float32
+        self.dtype = np.dtype(first if plan.dtype is None else plan.dtype)
         self.outputs, self.outputs_tree = jax.tree.flatten(plan.outputs)
         self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
 

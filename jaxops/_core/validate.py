@@ -266,6 +266,31 @@ def as_cap(op: str, name: str, value: object) -> float | None:
     return None if value is None else as_tolerance(op, name, value)
 
 
+def as_dtype(op: str, name: str, value: Any, allowed: Dtypes) -> np.dtype:
+    """Return the dtype that JAX makes of `value`, which without x64 has at most 32 bits."""
+    try:
+        check_dtype(op, name, jnp.dtype(value), allowed)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be {allowed.description}, got {value!r}") from None
+    return jnp.zeros((), value).dtype
+
+
+def as_accumulator(op: str, x: Array, dtype: object, allowed: Dtypes = ANY) -> np.dtype:
+    """Return the dtype in which `x` is summed or multiplied: its own, or `dtype`, which for floats is a float one."""
+    if dtype is None:
+        check_dtype(op, "x", x.dtype, allowed)
+        return x.dtype
+    return as_dtype(op, "dtype", dtype, FLOAT if x.dtype in FLOAT.members else NUMERIC if allowed is ANY else allowed)
+
+
+def as_precision(op: str, precision: Any) -> jax.lax.PrecisionLike:
+    try:
+        jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), jax.ShapeDtypeStruct((1,), "float32"))
+    except ValueError:
+        raise ValueError(f"{op}: precision must be one that jnp.dot takes, got {precision!r}") from None
+    return precision
+
+
 def as_axis_name(op: str, name: Hashable | None) -> Hashable | None:
     """Return the name of an axis, or a tuple of names, that the caller is mapped over; or None."""
     if name is None or name == ():

@@ -1,6 +1,7 @@
 """The one gather and the one scatter under all indexed ops. Both treat an index outside its axis as padding.
 
-`coordinates` has shape `batch + (k,)`: each of its k-tuples addresses k consecutive axes of the operand.
+`coordinates` has shape `batch + (k,)`: each of its k-tuples addresses k consecutive axes of the operand. `in_order`
+promises XLA that they do not decrease.
 """
 
 import math
@@ -42,7 +43,7 @@ def in_range(coordinates: Array, shape: tuple[int, ...]) -> Array:
     return trailing(_in_range(signed(coordinates), shape[:k]), coordinates.ndim - 1 + len(shape) - k)
 
 
-def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0) -> Array:
+def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0, in_order: bool = False) -> Array:
     """The slices of `x` at `coordinates`, which address the axes from `axis` on. Padding gives `fill`."""
     batch, k = coordinates.shape[:-1], coordinates.shape[-1]
     shape = x.shape[:axis] + batch + x.shape[axis + k :]
@@ -53,12 +54,20 @@ def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0) -> Arr
     coordinates, addressed = signed(coordinates), tuple(range(axis, axis + k))
     numbers = lax.GatherDimensionNumbers((*range(axis), *range(axis + len(batch), len(shape))), addressed, addressed)
     sizes = tuple(1 if i in addressed else size for i, size in enumerate(x.shape))
-    slices = lax.gather(x, coordinates, numbers, sizes, mode="clip")
+    slices = lax.gather(x, coordinates, numbers, sizes, mode="clip", indices_are_sorted=in_order)
     inside = trailing(_in_range(coordinates, x.shape[axis : axis + k]), len(shape) - axis)
     return jnp.where(inside, slices, jnp.asarray(fill, x.dtype))
 
 
-def put(scatter: Callable[..., Array], x: Array, coordinates: Array, updates: Array, *, axis: int = 0) -> Array:
+def put(
+    scatter: Callable[..., Array],
+    x: Array,
+    coordinates: Array,
+    updates: Array,
+    *,
+    axis: int = 0,
+    in_order: bool = False,
+) -> Array:
     """Combine `updates`, shaped like the result of `take`, into `x` with one of lax's scatters. Padding is dropped."""
     if 0 in x.shape or 0 in updates.shape:
         return x
@@ -70,7 +79,7 @@ def put(scatter: Callable[..., Array], x: Array, coordinates: Array, updates: Ar
     addressed = tuple(range(axis, axis + k))
     windows = (*range(axis), *range(axis + len(batch), updates.ndim))
     numbers = lax.ScatterDimensionNumbers(windows, addressed, addressed)
-    return scatter(x, signed(coordinates), updates, numbers, mode="drop")
+    return scatter(x, signed(coordinates), updates, numbers, mode="drop", indices_are_sorted=in_order)
 
 
 def lanes(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> int:
@@ -81,11 +90,13 @@ def lanes(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: i
     return 2 ** max((count // (slots * _RUN)).bit_length() - 1, 0)
 
 
-def accumulate(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> Array:
+def accumulate(
+    shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0, in_order: bool = False
+) -> Array:
     """Add `updates` into zeros of `shape`: the transpose of `take`. Long sums are made of short ones."""
     parts, (*batch, k) = lanes(shape, coordinates, updates, axis=axis), coordinates.shape
     if parts == 1:
-        return put(lax.scatter_add, jnp.zeros(shape, updates.dtype), coordinates, updates, axis=axis)
+        return put(lax.scatter_add, jnp.zeros(shape, updates.dtype), coordinates, updates, axis=axis, in_order=in_order)
     positions = lax.iota(jnp.uint32, math.prod(batch)).reshape(*batch, 1)
     lane = (positions * _GOLDEN) >> np.uint32(33 - parts.bit_length())
     coordinates = signed(coordinates)

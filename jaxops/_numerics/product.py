@@ -152,4 +152,4 @@ def _at_once(factors: Array, multiply: Callable[[Array], Array], add: Callable[[
         mantissa = jnp.where(kept, total.mantissa, jnp.copysign(jnp.exp2((high - whole) + low), total.mantissa))
         return total._replace(mantissa=mantissa, exponent=total.exponent + whole)
 
-    return shortcut(kept, lambda: total, by_logarithms, scatters=True).normalised()
+    return shortcut(kept, lambda: total, by_logarithms, costly=True).normalised()

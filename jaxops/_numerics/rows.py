@@ -67,10 +67,10 @@ def run_ids(offsets: Array, size: int) -> Array:
     return cumsum(add_at(size, offsets, jnp.ones_like(offsets))) - 1
 
 
-def fused_sums(terms: Sequence[Array], axis: int) -> list[Array]:
-    """Sum each array along `axis`. One reduction of them all fuses with the arithmetic; separate sums do not."""
+def fused_sums(terms: Sequence[Array], *axes: int) -> list[Array]:
+    """Sum each array along `axes`. One reduction of them all fuses with the arithmetic; separate sums do not."""
     zeros = [np.zeros((), x.dtype) for x in terms]
-    return lax.reduce(list(terms), zeros, partial(jax.tree.map, jnp.add), [axis])
+    return lax.reduce(list(terms), zeros, partial(jax.tree.map, jnp.add), axes)
 
 
 def pad_rows(x: Array, size: int, mode: str = "edge") -> Array:

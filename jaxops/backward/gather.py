@@ -1,9 +1,21 @@
-"""The gather rule."""
+"""Gather rules."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxops._numerics import indexing
+from jaxops.forward.gather import by_lines, line_axes
 
 
-def gather_bp(x: Array, coordinates: Array, grad: Array, *, axis: int) -> Array:
-    return indexing.accumulate(x.shape, coordinates, grad, axis=axis)
+def gather_bp(x: Array, coordinates: Array, grad: Array, *, axis: int, in_order: bool = False) -> Array:
+    return indexing.accumulate(x.shape, coordinates, grad, axis=axis, in_order=in_order)
+
+
+def take_along_axis_bp(x: Array, indices: Array, grad: Array, *, axis: int, shape: tuple[int, ...]) -> Array:
+    sizes = x.shape if x.ndim == len(shape) else (x.size,)
+
+    def add(places: Array, grad: Array) -> Array:
+        return indexing.accumulate((sizes[axis],), places[..., None], grad)
+
+    lines = by_lines(add, sizes, axis, jnp.broadcast_to(indices, shape), grad)
+    return jnp.moveaxis(lines, -1, sum(i < axis for i in line_axes(sizes, axis)))

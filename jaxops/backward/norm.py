@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._numerics import powers
 from jaxops._numerics.moments import Moments, Slices, inverse_root
-from jaxops.forward.norm import degrees_of_freedom
+from jaxops.forward.norm import Powers, degrees_of_freedom
 from jaxops.forward.reduce import Axes
 
 
@@ -21,6 +22,13 @@ def reduce_sqnorm_bp(x: Array, where: Array | None, grad: Array, *, axes: Axes) 
 def reduce_norm2_bp(x: Array, where: Array | None, grad: Array, *, saved: Moments, axes: Axes) -> Array:
     present = Slices(axes, where).present
     return present(present(x) * saved.scale * inverse_root(saved.squares) * grad)
+
+
+def reduce_norm_bp(x: Array, where: Array | None, grad: Array, *, saved: Powers, axes: Axes, p: float) -> Array:
+    # Not from the result, whose rounding a large p would magnify.
+    present, empty = Slices(axes, where).present, saved.total == 0
+    factor = jnp.where(empty, 0, jnp.where(empty, 1, saved.total) ** (1 / p - 1))
+    return present(powers.slope(powers.ratio(present(x), saved.peak), p) * (factor * grad))
 
 
 def reduce_variance_bp(x: Array, where: Array | None, grad: Array, *, saved: Moments, axes: Axes, ddof: int) -> Array:

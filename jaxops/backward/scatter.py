@@ -1,7 +1,9 @@
 """Scatter rules. Each returns the gradients of `x` and of `updates`."""
 
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -60,7 +62,7 @@ def scatter_scale_bp(x: Array, coordinates: Array, updates: Array, grad: Array, 
             safe & (floats.is_normal(out) | (x == 0)),
             lambda: (1 / total if divide else total, indexing.take(out, coordinates) / updates),
             careful,
-            scatters=True,
+            costly=True,
         )
 
     def slopes_by_scan(x: Array, coordinates: Array, updates: Array) -> tuple[Array, Array]:
@@ -80,3 +82,18 @@ def with_own_output(
 ) -> tuple[Array, Array]:
     """Run the rule of an extreme on a result of its own: one rounded to half precision cannot tell which update won."""
     return rule(*arrays_and_grad, out=kernel(*lax.stop_gradient(arrays_and_grad[:-1])))
+
+
+def along_axis(
+    rule: Callable[..., tuple[Array, Array]],
+    axis: int,
+    x: Array,
+    coordinates: Array,
+    updates: Array,
+    grad: Array,
+    **out: Array,
+) -> tuple[Array, Array]:
+    """Run a rule of rows on the slices along `axis`."""
+    count, first = coordinates.ndim - 1, partial(forward.axis_first, axis=axis)
+    of_x, of_updates = rule(first(x), coordinates, first(updates, count=count), first(grad), **jax.tree.map(first, out))
+    return jnp.moveaxis(of_x, 0, axis), jnp.moveaxis(of_updates, range(count), range(axis, axis + count))

@@ -5,7 +5,7 @@ from jax import Array
 from jaxops._core.dtypes import widen
 from jaxops._numerics import indexing
 from jaxops.forward import sparse as forward
-from jaxops.forward.segment import segment_sum
+from jaxops.forward.segment import Segments
 
 
 def symmetrized_bp(
@@ -22,4 +22,5 @@ def edge_forces_bp(row_p: Array, col_p: Array, val_p: Array, y: Array, grad: Arr
     force = e.weight * e.offset
     along = (upstream * force).sum(1, keepdims=True)
     pull = e.value * (e.weight * upstream - 2 * along * force)
-    return along[: val_p.size, 0], segment_sum(pull, e.rows, shape=y.shape) - segment_sum(pull, e.cols, shape=y.shape)
+    points = Segments(y.shape)
+    return along[: val_p.size, 0], points.sum(pull, e.rows) - points.sum(pull, e.cols)

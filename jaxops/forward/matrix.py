@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import min_dim
+from jax.core import max_dim, min_dim
 from jax.typing import DTypeLike
 
 from jaxops._numerics import blocks
@@ -19,19 +19,25 @@ def eye(*, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     return jnp.broadcast_to((_offsets(*shape[-2:]) == 0).astype(dtype), shape)
 
 
-def matrix_set_diag(x: Array, diagonal: Array) -> Array:
-    rows, cols = x.shape[-2:]
-    diagonal = blocks.pad(diagonal.astype(x.dtype), diagonal.ndim - 1, 0, cols - diagonal.shape[-1], 0)
-    return jnp.where(_offsets(rows, cols) == 0, diagonal[..., None, :], x)
+def diagonal_length(shape: tuple[int, ...], offset: int) -> int:
+    length = min_dim(shape[-2] + min(offset, 0), shape[-1] - max(offset, 0))
+    return max_dim(length, 0) if offset else length
 
 
-def matrix_diag(x: Array) -> Array:
-    return matrix_set_diag(jnp.zeros((*x.shape, x.shape[-1]), x.dtype), x)
+def matrix_set_diag(x: Array, diagonal: Array, *, offset: int = 0) -> Array:
+    (rows, cols), first = x.shape[-2:], max(offset, 0)
+    diagonal = blocks.pad(diagonal.astype(x.dtype), diagonal.ndim - 1, first, cols - first - diagonal.shape[-1], 0)
+    return jnp.where(_offsets(rows, cols) == offset, diagonal[..., None, :], x)
 
 
-def matrix_diag_part(x: Array) -> Array:
-    positions = jnp.arange(min_dim(*x.shape[-2:]))
-    return x.at[..., positions, positions].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def matrix_diag(x: Array, *, offset: int = 0) -> Array:
+    return matrix_set_diag(jnp.zeros((*x.shape[:-1], *[x.shape[-1] + abs(offset)] * 2), x.dtype), x, offset=offset)
+
+
+def matrix_diag_part(x: Array, *, offset: int = 0) -> Array:
+    positions = jnp.arange(diagonal_length(x.shape, offset))
+    rows, cols = positions - min(offset, 0), positions + max(offset, 0)
+    return x.at[..., rows, cols].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def diag(x: Array) -> Array:
@@ -48,5 +54,5 @@ def matrix_band_part(x: Array, *, lower: int, upper: int) -> Array:
     return jnp.where((offsets >= -lower) & (offsets <= upper), x, jnp.zeros((), x.dtype))
 
 
-def trace(x: Array) -> Array:
-    return matrix_diag_part(x).sum(-1, dtype=x.dtype)
+def trace(x: Array, *, offset: int) -> Array:
+    return matrix_diag_part(x, offset=offset).sum(-1, dtype=x.dtype)

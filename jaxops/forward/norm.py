@@ -1,8 +1,11 @@
 """Kernels of the norms and deviations. Each keeps the reduced axes, at size 1."""
 
-import jax.numpy as jnp
-from jax import Array
+from typing import NamedTuple
 
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._numerics import powers
 from jaxops._numerics.moments import Moments, Slices, moments
 from jaxops.forward.reduce import Axes, count, reduce_sum
 
@@ -36,6 +39,24 @@ def about_mean(x: Array, where: Array | None, *, axes: Axes, ddof: int) -> Momen
 def reduce_norm2(x: Array, where: Array | None, *, axes: Axes) -> tuple[Array, Moments]:
     m = about_zero(x, where, axes=axes)
     return jnp.sqrt(m.squares) * (1 / m.scale), m
+
+
+class Powers(NamedTuple):
+    """The largest magnitude in each slice, which has no derivative, and the sum of the powers relative to it."""
+
+    peak: Array
+    total: Array
+
+
+def relative_powers(x: Array, where: Array | None, *, axes: Axes, p: float) -> Powers:
+    x = Slices(axes, where).present(x)
+    peak = abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
+    return Powers(peak, powers.power(powers.ratio(x, peak), p).sum(axes, keepdims=True))
+
+
+def reduce_norm(x: Array, where: Array | None, *, axes: Axes, p: float) -> tuple[Array, Powers]:
+    found = relative_powers(x, where, axes=axes, p=p)
+    return found.peak * powers.root(found.total, p), found
 
 
 def reduce_variance(x: Array, where: Array | None, *, axes: Axes, ddof: int) -> tuple[Array, Moments]:

@@ -21,18 +21,18 @@ _SUBTRACT_BY_ADDING = ByBackend(cpu=False, accelerator=True)
 _SORT_COST = 64
 
 
-def scatter_add(x: Array, coordinates: Array, updates: Array) -> Array:
+def scatter_add(x: Array, coordinates: Array, updates: Array, *, in_order: bool = False) -> Array:
     if indexing.lanes(x.shape, coordinates, updates) > 1:
         return x + indexing.accumulate(x.shape, coordinates, updates)
-    return indexing.put(lax.scatter_add, x, coordinates, updates)
+    return indexing.put(lax.scatter_add, x, coordinates, updates, in_order=in_order)
 
 
-def scatter_sub(x: Array, coordinates: Array, updates: Array) -> Array:
+def scatter_sub(x: Array, coordinates: Array, updates: Array, *, in_order: bool = False) -> Array:
     on_mesh = not all(jax.typeof(array).sharding.mesh.empty for array in (x, coordinates, updates))
 
     def run(by_adding: bool) -> Array:
         if by_adding or on_mesh or indexing.lanes(x.shape, coordinates, updates) > 1:
-            return scatter_add(x, coordinates, -updates)
+            return scatter_add(x, coordinates, -updates, in_order=in_order)
         return indexing.put(lax.scatter_sub, x, coordinates, updates)
 
     return _SUBTRACT_BY_ADDING.apply(run)
@@ -46,7 +46,8 @@ def scatter_extreme(x: Array, coordinates: Array, updates: Array, *, largest: bo
     # With many updates, the segment kernel's faster scatter repays a pass over x.
     if is_float(x) and is_known(updates.size, x.size) and updates.size >= x.size:
         nothing = identity(x.dtype, largest=largest)
-        best = segment.segment_extreme(updates, coordinates[..., 0], shape=x.shape, fill=nothing, largest=largest)
+        segments = segment.Segments(x.shape, nothing)
+        best = segment.segment_extreme(updates, coordinates[..., 0], segments=segments, largest=largest)
         return jnp.maximum(x, best) if largest else jnp.minimum(x, best)
     return indexing.put(lax.scatter_max if largest else lax.scatter_min, x, coordinates, updates)
 
@@ -82,7 +83,7 @@ def scatter_scale(x: Array, coordinates: Array, updates: Array, *, divide: bool)
         safe,
         lambda: x / plain if divide else x * plain,
         lambda: scaled(x, product.by_index(x.shape, coordinates, updates), divide=divide).value(),
-        scatters=True,
+        costly=True,
     )
 
 
@@ -98,6 +99,18 @@ def _divide_integers(x: Array, coordinates: Array, updates: Array) -> Array:
     vanishes = (divisor == 0) | (abs(estimate) > 1.5 * divisor.astype(jnp.float32))
     quotient = jnp.where(vanishes, 0, magnitude(x) // jnp.maximum(divisor, 1)).astype(x.dtype)
     return jnp.where((x < 0) != (estimate < 0), -quotient, quotient)
+
+
+def axis_first(x: Array, axis: int, count: int = 1) -> Array:
+    """`x` with `count` axes from `axis` on moved to the front. A rule may be given only the type of `x`."""
+    order = (*range(axis, axis + count), *range(axis), *range(axis + count, x.ndim))
+    return x.transpose(order) if isinstance(x, Array) else jnp.zeros([x.shape[i] for i in order], x.dtype)
+
+
+def along_axis(kernel: Callable[..., Array], axis: int, x: Array, coordinates: Array, updates: Array) -> Array:
+    """Run a kernel of rows on the slices along `axis`."""
+    rows = kernel(axis_first(x, axis), coordinates, axis_first(updates, axis, coordinates.ndim - 1))
+    return jnp.moveaxis(rows, 0, axis)
 
 
 def touches_few(shape: tuple[int, ...], coordinates_shape: tuple[int, ...]) -> bool:

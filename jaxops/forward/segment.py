@@ -1,4 +1,6 @@
-"""Segment kernels. `shape` is that of the segments, and `fill` what an empty one holds, if not its usual value."""
+"""Segment kernels."""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,32 +10,46 @@ from jaxops._core.backend import shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import floats, indexing, product
 from jaxops._numerics.exponentials import Exponentials, exp_below
+from jaxops._numerics.moments import Moments
 from jaxops._numerics.ties import identity
 
-Shape = tuple[int, ...]
-Fill = float | np.generic | None
+
+class Segments(NamedTuple):
+    """The shape of the segments; what an empty one holds, if not its usual value; and whether the ids are sorted."""
+
+    shape: tuple[int, ...]
+    fill: float | np.generic | None = None
+    in_order: bool = False
+
+    def sum(self, data: Array, ids: Array) -> Array:
+        return indexing.accumulate(self.shape, ids[..., None], data, in_order=self.in_order)
+
+    def take(self, by_segment: Array, ids: Array, fill: float = 0) -> Array:
+        return indexing.take(by_segment, ids[..., None], fill=fill, in_order=self.in_order)
+
+    def sizes(self, ids: Array) -> Array:
+        return indexing.count(self.shape, ids[..., None])
+
+    def present(self, data: Array, ids: Array, otherwise: float = 0) -> Array:
+        return jnp.where(indexing.in_range(ids[..., None], self.shape), data, otherwise)
+
+    def filled(self, result: Array, ids: Array) -> Array:
+        if self.fill is None:
+            return result
+        return jnp.where(self.sizes(ids) == 0, jnp.asarray(self.fill, result.dtype), result)
+
+    def divisor(self, ids: Array, dtype: np.dtype, *, root: bool = False) -> Array:
+        """The size of each segment, or its square root; 1 for an empty segment."""
+        sizes = jnp.maximum(self.sizes(ids), 1).astype(dtype)
+        return jnp.sqrt(sizes) if root else sizes
 
 
-def _filled(result: Array, ids: Array, fill: Fill) -> Array:
-    """Put `fill`, if there is one, in the empty segments."""
-    if fill is None:
-        return result
-    return jnp.where(indexing.count(result.shape, ids[..., None]) == 0, jnp.asarray(fill, result.dtype), result)
+def segment_sum(data: Array, ids: Array, *, segments: Segments) -> Array:
+    return segments.filled(segments.sum(data, ids), ids)
 
 
-def segment_sum(data: Array, ids: Array, *, shape: Shape, fill: Fill = None) -> Array:
-    return _filled(indexing.accumulate(shape, ids[..., None], data), ids, fill)
-
-
-def divisor(ids: Array, shape: Shape, dtype: np.dtype, *, root: bool) -> Array:
-    """The size of each segment, or its square root; 1 for an empty segment."""
-    sizes = jnp.maximum(indexing.count(shape, ids[..., None]), 1).astype(dtype)
-    return jnp.sqrt(sizes) if root else sizes
-
-
-def segment_mean(data: Array, ids: Array, *, shape: Shape, fill: Fill, root: bool) -> Array:
-    total = indexing.accumulate(shape, ids[..., None], data)
-    return _filled(total / divisor(ids, shape, data.dtype, root=root), ids, fill)
+def segment_mean(data: Array, ids: Array, *, segments: Segments, root: bool) -> Array:
+    return segments.filled(segments.sum(data, ids) / segments.divisor(ids, data.dtype, root=root), ids)
 
 
 def _flip_negatives(bits: Array) -> Array:
@@ -41,51 +57,80 @@ def _flip_negatives(bits: Array) -> Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-def segment_extreme(data: Array, ids: Array, *, shape: Shape, fill: Fill, largest: bool) -> Array:
-    at = ids[..., None]
-    scatter, fill = lax.scatter_max if largest else lax.scatter_min, 0 if fill is None else fill
+def segment_extreme(data: Array, ids: Array, *, segments: Segments, largest: bool) -> Array:
+    def best_of(keys: Array) -> Array:
+        start = jnp.full(segments.shape, identity(keys.dtype, largest=largest), keys.dtype)
+        scatter = lax.scatter_max if largest else lax.scatter_min
+        return indexing.put(scatter, start, ids[..., None], keys, in_order=segments.in_order)
+
+    fill = 0 if segments.fill is None else segments.fill
     if not is_float(data):
-        start = jnp.full(shape, identity(data.dtype, largest=largest), data.dtype)
-        return _filled(indexing.put(scatter, start, at, data), ids, fill)
+        return segments._replace(fill=fill).filled(best_of(data), ids)
     # Integer keys vectorise on a CPU and have native atomics on a GPU. They also leave room beyond the infinities: at
     # the winning end for NaN, and at the losing end for "empty", which spares a count.
     keys = _flip_negatives(floats.bits(data))
     empty, nan = (identity(keys.dtype, largest=end) for end in (largest, not largest))
-    best = indexing.put(scatter, jnp.full(shape, empty), at, jnp.where(jnp.isnan(data), nan, keys))
+    best = best_of(jnp.where(jnp.isnan(data), nan, keys))
     extreme = lax.bitcast_convert_type(_flip_negatives(best), data.dtype)
     return jnp.where(best == empty, jnp.asarray(fill, data.dtype), extreme)
 
 
-def segment_prod(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> Array:
-    at = ids[..., None]
+def segment_prod(data: Array, ids: Array, *, segments: Segments) -> Array:
+    at, shape = ids[..., None], segments.shape
     if not is_float(data):
-        return _filled(product.plain_by_index(shape, at, data), ids, fill)
+        return segments.filled(product.plain_by_index(shape, at, data), ids)
     plain, safe = product.attempt_by_index(shape, at, data)
-    result = shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), scatters=True)
-    return _filled(result, ids, fill)
+    result = shortcut(safe, lambda: plain, lambda: product.by_index(shape, at, data).value(), costly=True)
+    return segments.filled(result, ids)
 
 
-def terms_below(peak: Array, data: Array, ids: Array) -> Array:
+def moments(data: Array, ids: Array, *, segments: Segments, **_: object) -> Moments:
+    """Of each segment about its mean, at the power of two that brings its largest magnitude near 1."""
+    data, n = segments.present(data, ids), segments.divisor(ids, data.dtype)
+    peak = segment_extreme(abs(lax.stop_gradient(data)), ids, segments=segments._replace(fill=0), largest=True)
+    scale = floats.join(jnp.ones_like(peak), jnp.minimum(-floats.split(peak)[1], -jnp.finfo(data.dtype).minexp))
+    scaled = data * segments.take(scale, ids)
+    mean = segments.sum(scaled, ids) / n
+    # Differences from a mean are exact for nearby values, so their own mean is what rounding took from it.
+    gaps = scaled - segments.take(mean, ids)
+    remainder = segments.sum(gaps, ids) / n
+    return Moments(scale, mean, remainder, segments.sum(jnp.square(gaps - segments.take(remainder, ids)), ids))
+
+
+def degrees_of_freedom(ids: Array, segments: Segments, ddof: int, dtype: np.dtype) -> Array:
+    n = segments.divisor(ids, dtype)
+    return jnp.where(n > ddof, n - ddof, jnp.where(n > 1, jnp.nan, n))
+
+
+def segment_deviation(data: Array, ids: Array, *, segments: Segments, ddof: int, root: bool) -> tuple[Array, Moments]:
+    m = moments(data, ids, segments=segments)
+    variance = m.squares / degrees_of_freedom(ids, segments, ddof, data.dtype)
+    # The barrier stops XLA from joining the two factors into one that is out of range.
+    return segments.filled(
+        (jnp.sqrt(variance) if root else lax.optimization_barrier(variance / m.scale)) / m.scale, ids
+    ), m
+
+
+def terms_below(peak: Array, data: Array, ids: Array, segments: Segments) -> Array:
     """The exponentials relative to the peak of each one's segment, and 0 for padding."""
-    at = ids[..., None]
-    return exp_below(jnp.where(indexing.in_range(at, peak.shape), data, -jnp.inf), indexing.take(peak, at))
+    return exp_below(segments.present(data, ids, -jnp.inf), segments.take(peak, ids))
 
 
-def exponentials(data: Array, ids: Array, *, shape: Shape, fill: Fill = None) -> Exponentials:
-    peak = segment_extreme(lax.stop_gradient(data), ids, shape=shape, fill=-jnp.inf, largest=True)
-    return Exponentials(peak, segment_sum(terms_below(peak, data, ids), ids, shape=shape))
+def exponentials(data: Array, ids: Array, *, segments: Segments) -> Exponentials:
+    peak = segment_extreme(lax.stop_gradient(data), ids, segments=segments._replace(fill=-jnp.inf), largest=True)
+    return Exponentials(peak, segments.sum(terms_below(peak, data, ids, segments), ids))
 
 
-def segment_logsumexp(data: Array, ids: Array, *, shape: Shape, fill: Fill) -> tuple[Array, Exponentials]:
-    sums = exponentials(data, ids, shape=shape)
+def segment_logsumexp(data: Array, ids: Array, *, segments: Segments) -> tuple[Array, Exponentials]:
+    sums = exponentials(data, ids, segments=segments)
 
     def rest() -> Array:
-        terms = terms_below(sums.peak, data, ids)
-        return segment_sum(jnp.where(terms == 1, 0, terms), ids, shape=shape)
+        terms = terms_below(sums.peak, data, ids, segments)
+        return segments.sum(jnp.where(terms == 1, 0, terms), ids)
 
-    return _filled(sums.logarithm(rest, several=indexing.count(shape, ids[..., None]) > 1), ids, fill), sums
+    return segments.filled(sums.logarithm(rest, several=segments.sizes(ids) > 1), ids), sums
 
 
-def segment_softmax(data: Array, ids: Array, *, shape: Shape) -> Array:
-    sums = exponentials(data, ids, shape=shape)
-    return terms_below(sums.peak, data, ids) / indexing.take(sums.divisor(), ids[..., None], fill=1)
+def segment_softmax(data: Array, ids: Array, *, segments: Segments) -> Array:
+    sums = exponentials(data, ids, segments=segments)
+    return terms_below(sums.peak, data, ids, segments) / segments.take(sums.divisor(), ids, fill=1)

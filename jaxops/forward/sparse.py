@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops._core.dtypes import is_float, widen
 from jaxops._numerics import indexing, ranking
 from jaxops._numerics.rows import MAX_INT32, add_at, iota, run_ids, starts, take
-from jaxops.forward.segment import segment_sum
+from jaxops.forward.segment import Segments
 
 
 class Pattern(NamedTuple):
@@ -59,7 +59,7 @@ def _symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     n, ends = row_p.size - 1, jnp.stack(_coordinates(row_p, col_p), 1)
     # Unused positions gather in a row n, after all others.
     rows, cols = (jnp.where(x < 0, n, x).ravel() for x in (ends, ends[:, ::-1]))
-    list_p = starts(segment_sum(jnp.ones_like(rows), rows, shape=(n,)))
+    list_p = starts(Segments((n,)).sum(jnp.ones_like(rows), rows))
     places = ranking.stable_places(rows, list_p)
     cols = add_at(cols.size, places, cols)
     slots = ranking.number_distinct(cols, list_p)
@@ -113,7 +113,7 @@ def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int) -> tuple
     values = unless_malformed(_not_empty(val_p), to.sound)
 
     def total(parts: Array) -> Array:
-        return indexing.put(lax.scatter_add, segment_sum(parts, to.own, shape=(size,)), to.mirrored[:, None], parts)
+        return indexing.put(lax.scatter_add, Segments((size,)).sum(parts, to.own), to.mirrored[:, None], parts)
 
     if is_float(values):
         return (pattern.row_p, pattern.col_p, total(values / 2)), to
@@ -143,7 +143,7 @@ def edges(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Edges:
 
 def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Array:
     e = edges(row_p, col_p, val_p, y)
-    return unless_malformed(segment_sum(e.value * (e.weight * e.offset), e.rows, shape=y.shape), e.sound)
+    return unless_malformed(Segments(y.shape).sum(e.value * (e.weight * e.offset), e.rows), e.sound)
 
 
 def gains(gains: Array, grad: Array, step: Array) -> Array:

@@ -44,6 +44,10 @@ def _gather_nd(call: Call) -> list[Array]:
     return call.run(call["x"], call["indices"], check_indices=call.flag(0))
 
 
+def _take_along_axis(call: Call) -> list[Array]:
+    return call.run(call["x"], call["indices"], axis=(*call.iargs, -1)[0], check_indices=call.flag(0))
+
+
 def _ids(call: Call) -> Any:
     """The ids, flat. libnd4j reads floats as ids in a few ops."""
     ids, name = call.vector("ids"), call.entry.name
@@ -96,7 +100,7 @@ def _scatters() -> Iterator[Entry]:
 
 
 def _segments() -> Iterator[Entry]:
-    for kind in ("sum", "mean", "max", "min", "prod", "sqrt_n", "logsumexp", "softmax"):
+    for kind in ("sum", "mean", "max", "min", "prod", "sqrt_n", "variance", "stdev", "logsumexp", "softmax"):
         name, dtypes = f"segment_{kind}", None if kind == "sum" else NUMERIC
         function = getattr(segment, name)
         in_order = "ids must be 0 or more, and must not decrease"
@@ -125,5 +129,12 @@ ENTRIES = (
         dtypes=NUMERIC,
     ).with_bp(),
     *Entry("gather_nd", gather.gather_nd, _gather_nd, "x, indices", "bargs: [checkIndices]", dtypes=NUMERIC).with_bp(),
+    *Entry(
+        "take_along_axis",
+        gather.take_along_axis,
+        _take_along_axis,
+        "x, indices",
+        "iargs: [axis = last]; bargs: [checkIndices]",
+    ).with_bp(),
     *_segments(),
 )

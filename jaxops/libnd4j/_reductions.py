@@ -52,6 +52,10 @@ def _deviation(call: Call) -> list[Array]:
     return _run(call, _axes(call, _listed(call)), keepdims, ddof=int(corrected))
 
 
+def _norm(call: Call) -> list[Array]:
+    return _run(call, _axes(call, _listed(call)), call.flag(0), p=(*call.targs, 2)[0])
+
+
 def _logsumexp(call: Call) -> list[Array]:
     return _run(call, _axes(call, _listed(call)), any(call.targs[:1]))
 
@@ -113,6 +117,7 @@ ENTRIES = (
     *_entries(_ANY, _reduction, _ARGUMENTS),
     *_entries(_FLOAT, _reduction, _ARGUMENTS, FLOAT),
     *_entries([norm.reduce_variance, norm.reduce_stdev], _deviation, f"{_ARGUMENTS}, [biasCorrected]"),
+    *_entries([norm.reduce_norm], _norm, "iargs: [axes...]; targs: [p = 2]; bargs: [keepDims]"),
     *_entries([reduce.reduce_logsumexp], _logsumexp, "iargs: [axes...]; targs: [keepDims]"),
     *_entries([reduce.reduce_same], _reduce_same, "op_num: 0 to 6; iargs: [INT_MAX]; bargs: [keepDims], [newFormat]"),
     *(

@@ -9,12 +9,11 @@ import jax
 from jax import Array
 
 from jaxops._core import tracing, validate
-from jaxops.libnd4j import _barnes, _indexed, _layers, _normalise, _reductions, _shapes
+from jaxops.libnd4j import _barnes, _graphs, _indexed, _layers, _normalise, _reductions, _shapes, _windows
 from jaxops.libnd4j._entry import Call, Entry
 
-ENTRIES: tuple[Entry, ...] = tuple(
-    entry for family in (_shapes, _reductions, _normalise, _layers, _indexed, _barnes) for entry in family.ENTRIES
-)
+_FAMILIES = _shapes, _reductions, _normalise, _layers, _windows, _indexed, _graphs, _barnes
+ENTRIES: tuple[Entry, ...] = tuple(entry for family in _FAMILIES for entry in family.ENTRIES)
 _BY_NAME = {name: entry for entry in ENTRIES for name in (entry.name, *entry.synonyms)}
 
 

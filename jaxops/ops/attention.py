@@ -69,14 +69,6 @@ def _scale(name: str, scale: object, query: Array) -> float:
     return float(scale)
 
 
-def _precision(name: str, precision: lax.PrecisionLike) -> lax.PrecisionLike:
-    try:
-        jax.eval_shape(lambda x: jnp.dot(x, x, precision=precision), jax.ShapeDtypeStruct((1,), "float32"))
-    except ValueError:
-        raise ValueError(f"{name}: precision must be one that jnp.dot takes, got {precision!r}") from None
-    return precision
-
-
 def _window(name: str, size: object, is_causal: object) -> tuple[int | None, int | None]:
     sizes = () if size is None else validate.as_shape(name, "local_window_size", size)
     if isinstance(size, tuple) and len(sizes) != 2:
@@ -121,7 +113,7 @@ def _plan_of_jax(
         cap=validate.as_cap(name, "logit_cap", logit_cap),
         dropout_rate=validate.as_fraction(name, "dropout_rate", dropout_rate),
         broadcast_dropout=False,
-        precision=_precision(name, precision),
+        precision=validate.as_precision(name, precision),
         with_logsumexp=validate.as_flag(name, "return_residual", return_residual),
     )
     plan, batch = _plan(name, inputs, options, "dropout_key"), query.shape[:-3]
@@ -261,7 +253,7 @@ def _plan_of_flax(
         cap=None,
         dropout_rate=0 if validate.as_flag(name, "deterministic", deterministic) else rate,
         broadcast_dropout=validate.as_flag(name, "broadcast_dropout", broadcast_dropout),
-        precision=_precision(name, precision),
+        precision=validate.as_precision(name, precision),
         with_logsumexp=False,
     )
     return _plan(name, inputs, options, "dropout_rng")

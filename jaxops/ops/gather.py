@@ -16,12 +16,13 @@ from jaxops.backward import gather as backward
 from jaxops.forward import gather as forward
 
 
-def _plan(name: str, x: Array, indices: Array, *, axis: int) -> Plan:
+def _plan(name: str, x: Array, indices: Array, *, axis: int, indices_are_sorted: bool) -> Plan:
     validate.check_rank(name, "x", x, 1)
     axis = validate.as_axis(name, axis, x.shape)
     shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     output = Output(shape, mesh_axes(x)[:axis] + mesh_axes(indices) + mesh_axes(x)[axis + 1 :], weak=True)
-    return Plan(output, {"axis": axis}, bounds={"indices": x.shape[axis]}, shapes={"indices": (*indices.shape, 1)})
+    options = {"axis": axis, "in_order": validate.as_flag(name, "indices_are_sorted", indices_are_sorted)}
+    return Plan(output, options, bounds={"indices": x.shape[axis]}, shapes={"indices": (*indices.shape, 1)})
 
 
 def _plan_nd(name: str, x: Array, indices: Array) -> Plan:
@@ -30,14 +31,33 @@ def _plan_nd(name: str, x: Array, indices: Array) -> Plan:
     return Plan(output, {"axis": 0}, bounds={"indices": x.shape[:k]})
 
 
+def _plan_along(name: str, x: Array, indices: Array, *, axis: int | None) -> Plan:
+    sizes, sharded = ((x.size,), (None,)) if axis is None else (x.shape, mesh_axes(x))
+    axis = validate.as_axis(name, 0 if axis is None else axis, sizes)
+    pairs = list(zip(sizes, indices.shape, strict=False))
+    if indices.ndim != len(sizes) or any(i != axis and a != b and 1 not in (a, b) for i, (a, b) in enumerate(pairs)):
+        raise ValueError(
+            f"{name}: indices must have the rank of shape {sizes} and broadcast with it apart from axis {axis}, "
+            f"got shape {indices.shape}"
+        )
+    shape = tuple(b if i == axis or a == 1 else a for i, (a, b) in enumerate(pairs))
+    sharded = tuple(own if i == axis else own or sharded[i] for i, own in enumerate(mesh_axes(indices)))
+    options = {"axis": axis, "shape": shape}
+    return Plan(Output(shape, sharded, weak=True), options, bounds={"indices": sizes[axis]}, shapes={"x": sizes})
+
+
+_ALONG = Method(forward.take_along_axis, backward.take_along_axis_bp, linear=True, precision="wide rule")
 _GATHER = Method(forward.gather, backward.gather_bp, linear=True, precision="wide rule")
 
 
 @op(_plan, _GATHER, {"x": Values(), "indices": Index()})
-def gather(x: ArrayLike, indices: ArrayLike, axis: int = 0, *, check_indices: bool = False) -> Array:
+def gather(
+    x: ArrayLike, indices: ArrayLike, axis: int = 0, *, indices_are_sorted: bool = False, check_indices: bool = False
+) -> Array:
     """Return the slices of `x` at `indices` along `axis`. An index out of range, or negative, gives 0.
 
-    The result has shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`.
+    The result has shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`. `indices_are_sorted` is as in
+    `segment_sum`.
 
     Gradient:
         Add each slice of `grad` into zeros shaped like `x`, at its index.
@@ -64,4 +84,22 @@ def gather_nd(x: ArrayLike, indices: ArrayLike, *, check_indices: bool = False) 
         [3, 0]
         >>> gather_nd_bp([[0.0, 0.0], [0.0, 0.0]], [[1, 0], [1, 0]], [1.0, 2.0]).tolist()
         [[0.0, 0.0], [3.0, 0.0]]
+    """
+
+
+@op(_plan_along, _ALONG, {"x": Values(), "indices": Index()})
+def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, check_indices: bool = False) -> Array:
+    """Return the elements of each line of `x` along `axis` at that line's `indices`, as `jnp.take_along_axis` does.
+
+    The two have one rank, and broadcast along the other axes. None flattens `x`. An index out of range gives 0, and
+    unlike in NumPy so does a negative one.
+
+    Gradient:
+        Add each element of `grad` into zeros shaped like `x`, at its index in its line.
+
+    Examples:
+        >>> take_along_axis([[10, 20], [30, 40]], [[1, 1], [0, -1]]).tolist()
+        [[20, 20], [30, 0]]
+        >>> take_along_axis_bp([[0.0, 0.0]], [[1, 1, 5]], [[1.0, 2.0, 4.0]]).tolist()
+        [[0.0, 3.0]]
     """

@@ -1,10 +1,13 @@
-"""Identity matrices and diagonals. What lies outside a selected diagonal or band is ignored, even if it is NaN."""
+"""Identity matrices and diagonals. What lies outside a selected diagonal or band is ignored, even if it is NaN.
 
+As in NumPy, `offset` picks the diagonal that many columns to the right of the main one, or below it if negative.
+"""
+
+import dataclasses
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
-from jax.core import min_dim
 from jax.typing import DTypeLike
 
 from jaxops._core import validate
@@ -31,32 +34,50 @@ def _plan_eye(name: str, *, rows: int, cols: int | None, batch_shape: Shape, dty
     return Plan(Output(shape, dtype=known), {"shape": shape, "dtype": dtype})
 
 
-def _plan_diag(name: str, x: Array) -> Plan:
-    return Plan(Output(x.shape * 2, mesh_axes(x) + (None,) * x.ndim, weak=True))
+def _as_offset(name: str, offset: int) -> int:
+    if not abs(offset := validate.as_int(name, "offset", offset)) < _WIDEST:
+        raise ValueError(f"{name}: offset must fit an int32, got {offset}")
+    return offset
 
 
-def _plan_diag_part(name: str, x: Array) -> Plan:
+def _plan_diag(name: str, x: Array, *, offset: int) -> Plan:
+    if not _as_offset(name, offset):
+        return Plan(Output(x.shape * 2, mesh_axes(x) + (None,) * x.ndim, weak=True))
+    if x.ndim != 1:
+        raise ValueError(f"{name}: x must be a vector if there is an offset (see matrix_diag), got shape {x.shape}")
+    return dataclasses.replace(_plan_matrix_diag(name, x, offset=offset), method=_MATRIX_DIAG)
+
+
+def _plan_diag_part(name: str, x: Array, *, offset: int) -> Plan:
     half = x.ndim // 2
     if x.shape != x.shape[:half] * 2:
         raise ValueError(f"{name}: x must have a shape with two equal halves, such as (2, 3, 2, 3), got {x.shape}")
-    return Plan(Output(x.shape[:half], mesh_axes(x)[:half], weak=True))
+    if not _as_offset(name, offset):
+        return Plan(Output(x.shape[:half], mesh_axes(x)[:half], weak=True))
+    if x.ndim != 2:
+        raise ValueError(
+            f"{name}: x must be a matrix if there is an offset (see matrix_diag_part), got shape {x.shape}"
+        )
+    return dataclasses.replace(_plan_matrix_diag_part(name, x, offset=offset), method=_MATRIX_DIAG_PART)
 
 
-def _plan_matrix_diag(name: str, x: Array) -> Plan:
+def _plan_matrix_diag(name: str, x: Array, *, offset: int) -> Plan:
     validate.check_rank(name, "x", x, 1)
-    return Plan(Output((*x.shape, x.shape[-1]), (*mesh_axes(x), None), weak=True))
+    size = x.shape[-1] + abs(offset := _as_offset(name, offset))
+    return Plan(Output((*x.shape[:-1], size, size), (*mesh_axes(x), None), weak=True), {"offset": offset})
 
 
-def _plan_matrix_diag_part(name: str, x: Array) -> Plan:
+def _plan_matrix_diag_part(name: str, x: Array, *, offset: int) -> Plan:
     validate.check_rank(name, "x", x, 2)
-    return Plan(Output((*x.shape[:-2], min_dim(*x.shape[-2:])), (*mesh_axes(x)[:-2], None), weak=True))
+    length = forward.diagonal_length(x.shape, offset := _as_offset(name, offset))
+    return Plan(Output((*x.shape[:-2], length), (*mesh_axes(x)[:-2], None), weak=True), {"offset": offset})
 
 
-def _plan_matrix_set_diag(name: str, x: Array, diagonal: Array) -> Plan:
-    expected = _plan_matrix_diag_part(name, x).outputs.shape
-    validate.check_shape(name, "diagonal", diagonal, expected, f"the diagonals of x's shape {x.shape}")
+def _plan_matrix_set_diag(name: str, x: Array, diagonal: Array, *, offset: int) -> Plan:
+    part = _plan_matrix_diag_part(name, x, offset=offset)
+    validate.check_shape(name, "diagonal", diagonal, part.outputs.shape, f"the diagonals of x's shape {x.shape}")
     validate.check_convertible(name, "diagonal", diagonal, x)
-    return Plan(Output.like(x, weak=True))
+    return Plan(Output.like(x, weak=True), part.options)
 
 
 def _plan_matrix_band_part(name: str, x: Array, *, lower: int, upper: int) -> Plan:
@@ -65,12 +86,15 @@ def _plan_matrix_band_part(name: str, x: Array, *, lower: int, upper: int) -> Pl
     return Plan(Output.like(x, weak=True), {side: n if 0 <= n < _WIDEST else _WIDEST for side, n in widths.items()})
 
 
-def _plan_trace(name: str, x: Array) -> Plan:
+def _plan_trace(name: str, x: Array, *, offset: int, dtype: DTypeLike | None) -> Plan:
     validate.check_rank(name, "x", x, 2)
-    return Plan(Output(x.shape[:-2], mesh_axes(x)[:-2]))
+    output, options = Output(x.shape[:-2], mesh_axes(x)[:-2]), {"offset": _as_offset(name, offset)}
+    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype))
 
 
 _selection = partial(Method, linear=True, precision="wide rule")
+_MATRIX_DIAG = _selection(forward.matrix_diag, backward.matrix_diag_bp)
+_MATRIX_DIAG_PART = _selection(forward.matrix_diag_part, backward.matrix_diag_part_bp)
 _X = {"x": Values()}
 
 
@@ -85,10 +109,11 @@ def eye(rows: int, cols: int | None = None, *, batch_shape: Shape = (), dtype: D
 
 
 @op(_plan_diag, _selection(forward.diag, backward.diag_bp), _X)
-def diag(x: ArrayLike) -> Array:
+def diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return an array of shape `x.shape + x.shape` that holds `x[i]` at `[i, i]`, and 0 elsewhere.
 
     Here i runs over all the indices of `x`. Unlike `numpy.diag`, this never extracts a diagonal; `diag_part` does.
+    A vector may take an `offset`, as in `matrix_diag`.
 
     Gradient:
         Return the diagonal of `grad`.
@@ -102,8 +127,10 @@ def diag(x: ArrayLike) -> Array:
 
 
 @op(_plan_diag_part, _selection(forward.diag_part, backward.diag_part_bp), _X)
-def diag_part(x: ArrayLike) -> Array:
+def diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the elements `x[i, i]` of an array of shape `s + s`, in shape `s`. It undoes `diag`.
+
+    A matrix may take an `offset`, as in `matrix_diag_part`.
 
     Gradient:
         Return `grad` on the diagonal of zeros shaped like `x`.
@@ -116,9 +143,11 @@ def diag_part(x: ArrayLike) -> Array:
     """
 
 
-@op(_plan_matrix_diag, _selection(forward.matrix_diag, backward.matrix_diag_bp), _X)
-def matrix_diag(x: ArrayLike) -> Array:
+@op(_plan_matrix_diag, _MATRIX_DIAG, _X)
+def matrix_diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Turn vectors of shape (..., n) into diagonal matrices of shape (..., n, n).
+
+    With an `offset` they lie that far above the main diagonal, or below it if negative, in matrices that much larger.
 
     Gradient:
         Return the diagonal of each matrix in `grad`.
@@ -131,9 +160,11 @@ def matrix_diag(x: ArrayLike) -> Array:
     """
 
 
-@op(_plan_matrix_diag_part, _selection(forward.matrix_diag_part, backward.matrix_diag_part_bp), _X)
-def matrix_diag_part(x: ArrayLike) -> Array:
+@op(_plan_matrix_diag_part, _MATRIX_DIAG_PART, _X)
+def matrix_diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the main diagonals of matrices of shape (..., m, n), in shape (..., min(m, n)).
+
+    With an `offset`, return those that far above the main one, or below it if negative. One outside is empty.
 
     Gradient:
         Return `grad` on the diagonals of zeros shaped like `x`.
@@ -149,10 +180,10 @@ def matrix_diag_part(x: ArrayLike) -> Array:
 @op(
     _plan_matrix_set_diag, _selection(forward.matrix_set_diag, backward.matrix_set_diag_bp), _X | {"diagonal": Values()}
 )
-def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike) -> Array:
-    """Replace the main diagonals of matrices of shape (..., m, n).
+def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike, *, offset: int = 0) -> Array:
+    """Replace the main diagonals of matrices of shape (..., m, n), or those at `offset`.
 
-    `diagonal` has shape (..., min(m, n)). It is not broadcast, and is converted to the dtype of `x`.
+    `diagonal` has the shape that `matrix_diag_part` gives. It is not broadcast, and is converted to the dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them.
@@ -183,10 +214,11 @@ def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
 
 
 @op(_plan_trace, Method(forward.trace, backward.trace_bp, linear=True), {"x": Values(NUMERIC)})
-def trace(x: ArrayLike) -> Array:
+def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Sum the main diagonal of each matrix in an array of shape (..., m, n), giving shape (...).
 
-    Unlike `numpy.trace`, this takes the last two axes.
+    Unlike `numpy.trace`, this takes the last two axes. `offset` is as in `matrix_diag_part`, and `dtype` as in
+    `reduce_sum`.
 
     Gradient:
         Return `grad` along the diagonals of zeros shaped like `x`.

@@ -3,6 +3,9 @@
 A result that fits the dtype is not lost to overflow, underflow or cancellation on the way.
 """
 
+import dataclasses
+import math
+
 from jax import Array
 
 from jaxops._core import validate
@@ -24,6 +27,37 @@ def _plan_deviation(name: str, x: Array, where: Array | None, *, axis: Axes, kee
 
 ASUM = Method(forward.reduce_asum, backward.reduce_asum_bp)
 AMAX, AMIN = (extreme(largest=largest, absolute=True) for largest in (True, False))
+_NORM2 = Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero)
+_NORM = Method(forward.reduce_norm, backward.reduce_norm_bp, residuals=forward.relative_powers)
+
+
+def _plan_norm(name: str, x: Array, where: Array | None, *, p: float, axis: Axes, keepdims: bool) -> Plan:
+    if isinstance(p, bool) or not isinstance(p, int | float):
+        raise TypeError(f"{name}: p must be a number, got {p!r}")
+    if not (p > 0 or p == -math.inf):
+        raise ValueError(f"{name}: p must be above 0, inf or -inf, got {p}")
+    method = {1: ASUM, 2: _NORM2, math.inf: AMAX, -math.inf: AMIN}.get(p, _NORM.given(p=float(p)))
+    return dataclasses.replace(plan(name, x, where, axis=axis, keepdims=keepdims), method=method)
+
+
+@op(_plan_norm, _NORM, FLOAT_X)
+def reduce_norm(
+    x: ArrayLike, p: float = 2, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
+) -> Array:
+    """Return `sum(abs(x) ** p) ** (1 / p)` of floats over `axis`, even where the powers would leave the float range.
+
+    `p` is static, and above 0; inf and -inf give the largest and the smallest magnitude. Several axes count as one
+    vector. The gradient is 0 at each element that is 0.
+
+    Gradient:
+        Return `grad * sign(x) * (abs(x) / norm) ** (p - 1)`.
+
+    Examples:
+        >>> reduce_norm([[3.0, -5.0], [0.0, 0.0]], 64, axis=1).tolist()
+        [5.0, 0.0]
+        >>> reduce_norm_bp([0.0, -2.0], 1.0, 3).tolist()
+        [0.0, -1.0]
+    """
 
 
 @op(plan, ASUM, ANY_X)
@@ -90,7 +124,7 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, whe
     """
 
 
-@op(plan, Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero), FLOAT_X)
+@op(plan, _NORM2, FLOAT_X)
 def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the Euclidean norm of floats over `axis`, even where their squares would leave the float range.
 

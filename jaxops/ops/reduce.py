@@ -11,7 +11,9 @@ slice with nothing left gives 0, but 1 for a product and -inf for `reduce_logsum
 import dataclasses
 
 from jax import Array
+from jax.typing import DTypeLike
 
+from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
@@ -41,11 +43,26 @@ def _plan_same(
     )
 
 
-@op(plan, _SUM, ANY_X)
-def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+def _plan_in_dtype(
+    name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, dtype: DTypeLike | None
+) -> Plan:
+    reduction = plan(name, x, where, axis=axis, keepdims=keepdims)
+    return dataclasses.replace(reduction, dtype=validate.as_accumulator(name, x, dtype))
+
+
+@op(_plan_in_dtype, _SUM, ANY_X)
+def reduce_sum(
+    x: ArrayLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """Sum over `axis`: an int, a sequence of ints, or None for all. An empty sum is 0.
 
-    The result has the dtype of `x`, without the reduced axes unless `keepdims`. Half precision is added in float32.
+    The result lacks the reduced axes unless `keepdims`. It is added in `dtype`, by default that of `x`, but half
+    precision in float32. So `dtype=int` counts bools. An integer `dtype` is refused for floats.
     An element is absent, even if it holds NaN, where the bools `where` are False. All the reductions take them.
 
     Gradient:
@@ -59,9 +76,18 @@ def reduce_sum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where
     """
 
 
-@op(plan, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
-def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
+@op(_plan_in_dtype, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
+def reduce_mean(
+    x: ArrayLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
     """Average floats over `axis`, even where their sum would overflow. An empty mean is NaN, or 0 under a `where`.
+
+    `dtype` is as in `reduce_sum`.
 
     Gradient:
         Return `grad / n` at each of the n elements of its slice.
@@ -74,9 +100,16 @@ def reduce_mean(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
     """
 
 
-@op(plan, _PROD, ANY_X)
-def reduce_prod(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
-    """Multiply over `axis`. An empty product is 1.
+@op(_plan_in_dtype, _PROD, ANY_X)
+def reduce_prod(
+    x: ArrayLike,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Multiply over `axis`, with `dtype` as in `reduce_sum`. An empty product is 1.
 
     Floats cannot overflow or underflow on the way to a result that fits. Derivatives are exact at zeros.
 

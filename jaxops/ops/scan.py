@@ -1,11 +1,14 @@
 """Running sums and products, and linear recurrences."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import FLOAT, NUMERIC
+from jaxops._core.dtypes import ANY, FLOAT, NUMERIC, Dtypes
 from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
@@ -14,22 +17,27 @@ from jaxops.backward import scan as backward
 from jaxops.forward import scan as forward
 
 
-def _plan(name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool) -> Plan:
+def _plan(
+    name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None, allowed: Dtypes = ANY
+) -> Plan:
     options = {
         "axes": validate.as_axes(name, axis, x.shape),
         "exclusive": validate.as_flag(name, "exclusive", exclusive),
         "reverse": validate.as_flag(name, "reverse", reverse),
     }
     flat = Output((x.size,), mesh_axes(x)[:1], kernel_shape=x.shape)
-    return Plan(flat if axis is None else Output.like(x), options)
+    output = flat if axis is None else Output(x.shape, mesh_axes(x))
+    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, allowed))
 
 
-@op(_plan, Method(forward.cumsum, backward.cumsum_bp, linear=True), {"x": Values(NUMERIC)})
-def cumsum(x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
-    """Return the running sums along `axis`, in the shape and dtype of `x`.
+@op(partial(_plan, allowed=NUMERIC), Method(forward.cumsum, backward.cumsum_bp, linear=True), {"x": Values()})
+def cumsum(
+    x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """Return the running sums along `axis`, in the shape of `x`.
 
     Several axes are scanned as one, in C order. None flattens `x`, as in NumPy. `exclusive` leaves each element out of
-    its own sum, and `reverse` starts from the end.
+    its own sum, and `reverse` starts from the end. `dtype` is as in `reduce_sum`; bools need one.
 
     Gradient:
         Return the running sums of `grad` in the opposite direction.
@@ -45,7 +53,9 @@ def cumsum(x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse:
 
 
 @op(_plan, Method(forward.cumprod, backward.cumprod_bp), {"x": Values()})
-def cumprod(x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False) -> Array:
+def cumprod(
+    x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
+) -> Array:
     """Return the running products along `axis`, with the options of `cumsum`.
 
     Derivatives are exact at zeros. As in NumPy, a running product that overflows or underflows need not recover.

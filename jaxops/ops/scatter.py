@@ -1,14 +1,14 @@
 """Combining updates into rows, or into the slices that tuples of indices address.
 
 The ops that index rows take `updates` of shape `indices.shape + x.shape[1:]`; indices of shape (1, n) or (n, 1) may
-also stand for a vector of n. The result has the shape and dtype of `x`. Duplicate indices all take effect.
+also stand for a vector of n. With `axis` they index the slices along that, and `updates` has the shape that `gather`
+gives. The result has the shape and dtype of `x`. Duplicate indices all take effect.
 
 An index outside its axis, a negative one too, is padding: its update is dropped and has gradient 0. With
 `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
 """
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 from jax import Array
@@ -26,14 +26,14 @@ from jaxops.backward import scatter as backward
 from jaxops.forward import scatter as forward
 
 
-def _rows(name: str, x: Array, indices: Array, updates: Array) -> Plan:
-    validate.check_rank(name, "x", x, 1)
+def _rows(name: str, x: Array, indices: Array, updates: Array, axis: int) -> Plan:
     validate.check_convertible(name, "updates", updates, x)
     is_vector = indices.ndim == 2 and indices.shape.count(1) == 1
     batch = (indices.size,) if is_vector and updates.ndim == x.ndim > 1 else indices.shape
-    reason = f"a row of x's shape {x.shape} for each of the indices, of shape {indices.shape}"
-    validate.check_shape(name, "updates", updates, batch + x.shape[1:], reason)
-    return Plan(Output.like(x, weak=True), bounds={"indices": x.shape[0]}, shapes={"indices": (*batch, 1)})
+    part = f"a slice along axis {axis}" if axis else "a row"
+    reason = f"{part} of x's shape {x.shape} for each of the indices, of shape {indices.shape}"
+    validate.check_shape(name, "updates", updates, x.shape[:axis] + batch + x.shape[axis + 1 :], reason)
+    return Plan(Output.like(x, weak=True), bounds={"indices": x.shape[axis]}, shapes={"indices": (*batch, 1)})
 
 
 def _addressed(name: str, shape: tuple[int, ...], indices: Array, updates: Array) -> dict[str, Bounds]:
@@ -43,11 +43,6 @@ def _addressed(name: str, shape: tuple[int, ...], indices: Array, updates: Array
     return {"indices": shape[:k]}
 
 
-def _slices(name: str, x: Array, indices: Array, updates: Array) -> Plan:
-    validate.check_convertible(name, "updates", updates, x)
-    return Plan(Output.like(x, weak=True), bounds=_addressed(name, x.shape, indices, updates))
-
-
 def _into_zeros(name: str, indices: Array, updates: Array, *, shape: Shape) -> Plan:
     shape = validate.as_shape(name, "shape", shape)
     bounds = _addressed(name, shape, indices, updates)
@@ -55,20 +50,43 @@ def _into_zeros(name: str, indices: Array, updates: Array, *, shape: Shape) -> P
     return Plan(output, {"shape": shape}, bounds=bounds)
 
 
-def _scatter(
-    layout: Callable[..., Plan], method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True
-) -> Declaration:
-    """Declare an op whose cost follows its updates. `in_place` says that its kernel's does, unless it widens `x`."""
+def _fitted(method: Method, x: Array, shape: tuple[int, ...], coordinates: tuple[int, ...], in_place: bool) -> Method:
+    """A method whose cost follows its updates. `in_place` says that the kernel's does, unless it widens `x`."""
+    passes_over_x = not in_place or wide_dtype(x.dtype) != x.dtype
+    if not (passes_over_x and forward.touches_few(shape, coordinates)):
+        return method
+    kernel, rule = partial(forward.on_touched_slices, method.kernel), method.rule
+    if rule and method.uses_output:
+        rule = partial(backward.with_own_output, method.kernel, rule)
+    return Method(kernel, rule, linear=method.linear, precision="wide rule")
 
+
+def _by_rows(method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True) -> Declaration:
+    def plan(name: str, x: Array, indices: Array, updates: Array, *, axis: int, indices_are_sorted: bool) -> Plan:
+        validate.check_rank(name, "x", x, 1)
+        axis = validate.as_axis(name, axis, x.shape)
+        whole = _rows(name, x, indices, updates, axis)
+        chosen = _fitted(method, x, x.shape[axis:], whole.shapes["indices"], in_place)
+        if validate.as_flag(name, "indices_are_sorted", indices_are_sorted) and chosen in (_ADD, _SUB):
+            chosen = dataclasses.replace(chosen, kernel=partial(chosen.kernel, in_order=True))
+        if axis and chosen.rule:
+            kernel, rule = (
+                partial(forward.along_axis, chosen.kernel, axis),
+                partial(backward.along_axis, chosen.rule, axis),
+            )
+            chosen = dataclasses.replace(chosen, kernel=kernel, rule=rule)
+        return dataclasses.replace(whole, method=chosen)
+
+    return op(plan, method, {"x": Values(dtypes), "indices": Index(), "updates": Values(dtypes)})
+
+
+def _by_tuples(method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True) -> Declaration:
     def plan(name: str, x: Array, indices: Array, updates: Array) -> Plan:
-        whole = layout(name, x, indices, updates)
-        passes_over_x = not in_place or wide_dtype(x.dtype) != x.dtype
-        if not (passes_over_x and forward.touches_few(x.shape, whole.shapes.get("indices", indices.shape))):
-            return whole
-        kernel, rule = partial(forward.on_touched_slices, method.kernel), method.rule
-        if rule and method.uses_output:
-            rule = partial(backward.with_own_output, method.kernel, rule)
-        return dataclasses.replace(whole, method=Method(kernel, rule, linear=method.linear, precision="wide rule"))
+        validate.check_convertible(name, "updates", updates, x)
+        bounds = _addressed(name, x.shape, indices, updates)
+        return Plan(
+            Output.like(x, weak=True), bounds=bounds, method=_fitted(method, x, x.shape, indices.shape, in_place)
+        )
 
     return op(plan, method, {"x": Values(dtypes), "indices": Index(), "updates": Values(dtypes)})
 
@@ -80,11 +98,20 @@ _EXTREME = Method(forward.scatter_extreme, backward.scatter_extreme_bp, uses_out
 _SET = Method(forward.scatter_upd, backward.scatter_upd_bp, linear=True, precision="wide rule")
 
 
-@_scatter(_rows, _ADD)
-def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
+@_by_rows(_ADD)
+def scatter_add(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
     """Add `updates`, of shape `indices.shape + x.shape[1:]`, to the rows of `x` at `indices`.
 
     Duplicates all count, and an index out of range, or negative, is dropped. Half precision is added in float32.
+    Along another `axis`, `updates` has the shape that `gather` gives. `indices_are_sorted` is as in `segment_sum`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`.
@@ -97,9 +124,17 @@ def scatter_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _SUB)
-def scatter_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Subtract `updates` from the rows of `x` at `indices`, with shapes and padding as in `scatter_add`.
+@_by_rows(_SUB)
+def scatter_sub(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Subtract `updates` from the rows of `x` at `indices`, with arguments and padding as in `scatter_add`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and minus its rows at `indices`.
@@ -112,9 +147,17 @@ def scatter_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _SCALE.given(divide=False), in_place=False)
-def scatter_mul(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Multiply the rows of `x` at `indices` by `updates`, with shapes and padding as in `scatter_add`.
+@_by_rows(_SCALE.given(divide=False), in_place=False)
+def scatter_mul(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Multiply the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
 
     Derivatives are exact at duplicates and zeros.
 
@@ -129,9 +172,17 @@ def scatter_mul(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _SCALE.given(divide=True), in_place=False)
-def scatter_div(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Divide the rows of `x` at `indices` by `updates`, with shapes and padding as in `scatter_add`.
+@_by_rows(_SCALE.given(divide=True), in_place=False)
+def scatter_div(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Divide the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
 
     Integers round towards zero, and an integer divided by 0 is 0.
 
@@ -146,9 +197,17 @@ def scatter_div(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _EXTREME.given(largest=True), ANY)
-def scatter_max(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Raise the rows of `x` at `indices` to `updates`, with shapes and padding as in `scatter_add`.
+@_by_rows(_EXTREME.given(largest=True), ANY)
+def scatter_max(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Raise the rows of `x` at `indices` to `updates`, with arguments and padding as in `scatter_add`.
 
     NaN propagates. `x` and the updates that tie share the gradient evenly; if all are -inf, it is 0.
 
@@ -163,9 +222,17 @@ def scatter_max(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _EXTREME.given(largest=False), ANY)
-def scatter_min(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Lower the rows of `x` at `indices` to `updates`, with shapes and padding as in `scatter_add`.
+@_by_rows(_EXTREME.given(largest=False), ANY)
+def scatter_min(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Lower the rows of `x` at `indices` to `updates`, with arguments and padding as in `scatter_add`.
 
     NaN propagates. `x` and the updates that tie share the gradient evenly; if all are +inf, it is 0.
 
@@ -180,9 +247,17 @@ def scatter_min(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_rows, _SET, ANY, in_place=False)
-def scatter_upd(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Replace the rows of `x` at `indices` by `updates`, with shapes and padding as in `scatter_add`.
+@_by_rows(_SET, ANY, in_place=False)
+def scatter_upd(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    axis: int = 0,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Replace the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
 
     Of duplicates, the last in C order wins on every backend, and alone receives gradient.
 
@@ -197,7 +272,7 @@ def scatter_upd(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_i
     """
 
 
-@_scatter(_slices, _ADD)
+@_by_tuples(_ADD)
 def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Add `updates` to the slices of `x` that the k-tuples along the last axis of `indices` address.
 
@@ -215,7 +290,7 @@ def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
     """
 
 
-@_scatter(_slices, _SUB)
+@_by_tuples(_SUB)
 def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Subtract `updates` from slices of `x`, with shapes and padding as in `scatter_nd_add`.
 
@@ -230,7 +305,7 @@ def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
     """
 
 
-@_scatter(_slices, _SET, ANY, in_place=False)
+@_by_tuples(_SET, ANY, in_place=False)
 def scatter_nd_update(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Replace slices of `x` by `updates`, with shapes and padding as in `scatter_nd_add`.
 

@@ -9,9 +9,14 @@ An id outside `[0, num_segments)`, a negative one too, is padding: its row is dr
 holds. With `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
 """
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core import validate
 from jaxops._core.declare import Declaration, op
@@ -25,22 +30,35 @@ from jaxops.backward import segment as backward
 from jaxops.forward import segment as forward
 
 
-def _plan(name: str, data: Array, segment_ids: Array, *, num_segments: int, fill_value: float | None = None) -> Plan:
+def _plan(
+    name: str,
+    data: Array,
+    segment_ids: Array,
+    *,
+    num_segments: int,
+    indices_are_sorted: bool,
+    fill_value: float | None = None,
+    dtype: DTypeLike | None = None,
+) -> Plan:
     validate.check_rank(name, "data", data, 1)
     n, rank = validate.as_size(name, "num_segments", num_segments), max(segment_ids.ndim, 1)
     reason = f"an id for each row of data's shape {data.shape}"
     validate.check_shape(name, "segment_ids", segment_ids, data.shape[:rank], reason)
     shape = (n, *data.shape[rank:])
     validate.check_size(name, "the segments", shape)
-    fill = None if fill_value is None else validate.as_scalar(name, "fill_value", fill_value, data.dtype)
-    return Plan(
-        Output(shape, (None, *mesh_axes(data)[rank:])), {"shape": shape, "fill": fill}, bounds={"segment_ids": n}
-    )
+    dtype = validate.as_accumulator(name, data, dtype)
+    fill = None if fill_value is None else validate.as_scalar(name, "fill_value", fill_value, dtype)
+    segments = forward.Segments(shape, fill, validate.as_flag(name, "indices_are_sorted", indices_are_sorted))
+    output = Output(shape, (None, *mesh_axes(data)[rank:]))
+    return Plan(output, {"segments": segments}, bounds={"segment_ids": n}, dtype=dtype)
 
 
-def _plan_softmax(name: str, data: Array, segment_ids: Array, *, num_segments: int) -> Plan:
-    segments = _plan(name, data, segment_ids, num_segments=num_segments)
-    return Plan(Output.like(data), {"shape": segments.outputs.shape}, bounds=segments.bounds)
+def _plan_softmax(name: str, data: Array, segment_ids: Array, **options: Any) -> Plan:
+    return dataclasses.replace(_plan(name, data, segment_ids, **options), outputs=Output.like(data))
+
+
+def _plan_deviation(name: str, data: Array, segment_ids: Array, *, ddof: int, **options: Any) -> Plan:
+    return _plan(name, data, segment_ids, **options).with_options(ddof=validate.as_size(name, "ddof", ddof))
 
 
 def _count_segments(call: Call) -> int:
@@ -56,13 +74,14 @@ def _count_segments(call: Call) -> int:
 _COUNTED = {"num_segments": _count_segments}
 
 
-def _reduction(method: Method, dtypes: Dtypes = ANY) -> Declaration:
+def _reduction(method: Method, dtypes: Dtypes = ANY, plan: Callable[..., Plan] = _plan) -> Declaration:
     implied = {"num_segments": lambda call: (*call.shape_of_grad(), 0)[0]}
-    return op(_plan, method, {"data": Values(dtypes), "segment_ids": Index()}, implied=implied, defaults=_COUNTED)
+    return op(plan, method, {"data": Values(dtypes), "segment_ids": Index()}, implied=implied, defaults=_COUNTED)
 
 
 _MEAN = Method(forward.segment_mean, backward.segment_mean_bp, linear=True)
 _EXTREME = Method(forward.segment_extreme, backward.segment_extreme_bp, uses_output=True)
+_DEVIATION = Method(forward.segment_deviation, backward.segment_deviation_bp, residuals=forward.moments)
 _SOFTMAX = Method(forward.segment_softmax, backward.segment_softmax_bp, uses_inputs=False, uses_output=True)
 
 
@@ -73,12 +92,17 @@ def segment_sum(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
+    dtype: DTypeLike | None = None,
     check_indices: bool = False,
 ) -> Array:
     """Sum the rows of `data` that share an id, giving shape `(num_segments, *data.shape[1:])`.
 
     Ids come in any order, and one out of range, or negative, is dropped. An empty segment holds 0, or `fill_value`.
-    `num_segments` is static, and must be given when the ids are traced. Half precision is added in float32.
+    `num_segments` is static, and must be given when the ids are traced. `dtype` is as in `reduce_sum`.
+
+    `indices_are_sorted` promises XLA that the ids do not decrease, padding included, which may save time on an
+    accelerator. As in `jax.ops`, the promise is not checked.
 
     Gradient:
         Return, for each row, `grad` of its segment; 0 for padding.
@@ -98,6 +122,7 @@ def segment_mean(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Average the float rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
@@ -120,6 +145,7 @@ def segment_sqrt_n(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Divide `segment_sum` of floats by the square root of each segment's size. An empty segment holds 0.
@@ -135,6 +161,59 @@ def segment_sqrt_n(
     """
 
 
+@_reduction(_DEVIATION.given(root=False), FLOAT, _plan_deviation)
+def segment_variance(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    ddof: int = 0,
+    fill_value: float | None = None,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Return the variance of the float rows that share an id, with arguments as in `segment_sum`.
+
+    The divisor is `n - ddof`. Nothing is lost to cancellation, and equal rows give exactly 0. So do one row and none,
+    whatever `ddof` is; from 2 to `ddof` rows give NaN.
+
+    Gradient:
+        Return, for each row, `2 * grad * (row - mean) / (n - ddof)` of its segment.
+
+    Examples:
+        >>> segment_variance([1e7, 5.0, 1e7 + 1], [0, 2, 0]).tolist()
+        [0.25, 0.0, 0.0]
+        >>> segment_variance_bp([1.0, 3.0], [0, 0], [1.0]).tolist()
+        [-1.0, 1.0]
+    """
+
+
+@_reduction(_DEVIATION.given(root=True), FLOAT, _plan_deviation)
+def segment_stdev(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    ddof: int = 0,
+    fill_value: float | None = None,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
+) -> Array:
+    """Return the square root of `segment_variance`, even where the variance itself would leave the float range.
+
+    A segment of equal rows, of one row or of none gives 0, with gradient 0.
+
+    Gradient:
+        Return, for each row, `grad * (row - mean) / ((n - ddof) * stdev)` of its segment; 0 where the deviation is 0.
+
+    Examples:
+        >>> segment_stdev([1.0, 5.0, 0.1, 0.1], [0, 0, 1, 1]).tolist()
+        [2.0, 0.0]
+        >>> abs(segment_stdev_bp([5.0, 5.0, 7.0], [0, 0, 1], [1.0, 1.0])).tolist()
+        [0.0, 0.0, 0.0]
+    """
+
+
 @_reduction(_EXTREME.given(largest=True))
 def segment_max(
     data: ArrayLike,
@@ -142,6 +221,7 @@ def segment_max(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Return the largest of the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
@@ -166,6 +246,7 @@ def segment_min(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Return the least of the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
@@ -190,6 +271,7 @@ def segment_prod(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Multiply the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 1.
@@ -214,6 +296,7 @@ def segment_logsumexp(
     num_segments: int | None = None,
     *,
     fill_value: float | None = None,
+    indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
     """Return `log(sum(exp(row)))` over the float rows that share an id, with arguments as in `segment_sum`.
@@ -233,7 +316,12 @@ def segment_logsumexp(
 
 @op(_plan_softmax, _SOFTMAX, {"data": Values(FLOAT), "segment_ids": Index()}, defaults=_COUNTED)
 def segment_softmax(
-    data: ArrayLike, segment_ids: ArrayLike, num_segments: int | None = None, *, check_indices: bool = False
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int | None = None,
+    *,
+    indices_are_sorted: bool = False,
+    check_indices: bool = False,
 ) -> Array:
     """Normalise `exp(data)` to sum to 1 over the rows that share an id. The result has the shape of `data`.
 

@@ -64,11 +64,12 @@ def test_values_and_half_precision_gradients(record):
     with jax.enable_x64(False), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         found = run(lambda points: jax.tree.map(results, points), points)
     for dtype, (out, gradient) in found.items():
-        assert out.dtype == {None: "float32" if record.widens else dtype, int: "int32"}.get(
-            record.result, record.result
-        )
+        widened = record.widens or (record.floats_only and not jnp.issubdtype(dtype, jnp.floating))
+        assert out.dtype == {None: "float32" if widened else dtype, int: "int32"}.get(record.result, record.result)
         with np.errstate(over="ignore"):
-            assert_close(out, record.expected(points[dtype]).astype(out.dtype), TOLERANCE.get(dtype, 0), dtype)
+            assert_close(
+                out, record.expected(points[dtype]).astype(out.dtype), TOLERANCE.get(dtype, 1e-6 * widened), dtype
+            )
         if gradient is not None:
             assert gradient.dtype == dtype
             expected = differences(record.expected_loss, points[dtype].astype(float))

@@ -6,12 +6,16 @@ Nothing here imports pytest or, until it is timed, PyTorch or Optax.
 from tests.ops.records import (
     activation,
     attention,
+    conv,
     ctc,
+    distance,
     gather,
+    graph,
     loss,
     matrix,
     norm,
     normalise,
+    pool,
     position,
     reduce,
     scan,
@@ -23,6 +27,6 @@ from tests.ops.records import (
 )
 
 _FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, sparse)
-_FAMILIES += (softmax, activation, normalise, attention, loss, ctc)
+_FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}

@@ -53,6 +53,7 @@ class Record:
         dtypes: The dtypes that the values may have.
         result: The dtype of the result, if not that of the values.
         widens: Whether half precision values give a float32 result.
+        floats_only: Whether integers and bools do.
         bad: Changes that make the call invalid, each with words from the ValueError.
         edges: Changes that put a size on each side of every block size and threshold of the op.
         padding: How many indices are out of range, and the first of them.
@@ -75,6 +76,7 @@ class Record:
     dtypes: tuple[str, ...] = ANY
     result: type | str | None = None
     widens: bool = False
+    floats_only: bool = False
     bad: tuple[tuple[dict, str], ...] = ()
     edges: tuple[dict, ...] = ()
     padding: tuple[int, int] | None = None

@@ -1,7 +1,10 @@
+import math
+
+import jax.numpy as jnp
 import numpy as np
 
 from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, addresses, cells, many_ids, rows
-from tests.ops.records._record import Record, Timed, values
+from tests.ops.records._record import Record, Timed, normal, values
 from tests.ops.records._slices import NO_AXIS
 
 
@@ -16,6 +19,16 @@ def _gather(x, indices, axis=0):
     axis %= x.ndim
     taken = _gather_nd(np.moveaxis(x, axis, 0), indices[..., None])
     return np.moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
+
+
+def _along(x, indices, axis=-1):
+    inside = (indices >= 0) & (indices < x.shape[axis])
+    return np.where(inside, np.take_along_axis(x, np.where(inside, indices, 0), axis), 0)
+
+
+def _shuffled_rows(rng, elements):
+    side = math.isqrt(elements)
+    return [normal(rng, side, side), rng.integers(0, side, (side, side), np.int32)], {"axis": 1}
 
 
 def _timed(arrays, plain, peer):
@@ -43,5 +56,16 @@ RECORDS = (
         split=(1,),
         fixed_sizes=(2,),
         timed=_timed(cells, lambda x, i: x[*i.T], lambda x, i: x[*i.T]),
+    ),
+    Record(
+        "take_along_axis",
+        _along,
+        (values(4, 5, 3), IDS.reshape(4, 2, 1)),
+        {"axis": 1},
+        bad=(({1: IDS}, "indices must have the rank"), ({1: IDS.reshape(2, 4, 1)}, "broadcast with it")),
+        edges=({0: values(1, 4, 1)}, {0: values(4, 1, 3)}, {1: many_ids(1280, 5).reshape(1, -1, 1)}),
+        padding=PADDED_IDS,
+        split=(0, 1),
+        timed=(Timed(_shuffled_rows, jnp.take_along_axis, lambda x, i, axis: x.gather(axis, i)),),
     ),
 )

@@ -3,8 +3,8 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import FLOAT, torch
-from tests.ops.records._slices import by_rows, extreme, reduction
+from tests.ops.records._record import FLOAT, Timed, torch
+from tests.ops.records._slices import by_rows, extreme, reduction, square
 
 
 def _variance(v, ddof=0):
@@ -23,6 +23,13 @@ def _norm(order, arithmetic=True):
     )
 
 
+_CUBIC = Timed(
+    square(p=3),
+    lambda x, p, axis: jnp.linalg.norm(x, p, axis),
+    lambda x, p, axis: torch().linalg.vector_norm(x, p, axis),
+    arithmetic=True,
+)
+
 RECORDS = (
     reduction("reduce_asum", lambda v: abs(v).sum(), _norm(1, arithmetic=False)),
     extreme("reduce_amax", _amax, _norm(math.inf, arithmetic=False), options={"axis": 1, "keepdims": True}),
@@ -30,6 +37,19 @@ RECORDS = (
     reduction("reduce_norm1", lambda v: abs(v).sum(), _norm(1), options={"axis": None}),
     extreme("reduce_norm_max", _amax, _norm(math.inf), options={"axis": None}),
     reduction("reduce_norm2", np.linalg.norm, _norm(2), dtypes=FLOAT, smooth_at_zero=True),
+    *(
+        reduction(
+            "reduce_norm",
+            lambda v, p: (abs(v) ** p).sum() ** (1 / p),
+            *timed,
+            options={"p": p},
+            label=f"p={p}",
+            dtypes=FLOAT,
+            bad=(({"p": 0}, "p must be above 0"), ({"p": np.nan}, "p must be above 0")),
+            smooth_at_zero=p == 4,
+        )
+        for p, timed in [(4, [_CUBIC]), (1.5, [])]
+    ),
     reduction(
         "reduce_sqnorm",
         lambda v: v @ v,

@@ -62,6 +62,21 @@ def _peer_exponentials(x, i, num_segments, softmax):
     return terms / total.index_select(0, i) if softmax else peak + total.log()
 
 
+def _deviation(data, ids, num_segments, power, ddof=0, fill_value=None):
+    def combine(stack):
+        return stack.var(0, ddof=ddof) ** power if len(stack) > 1 else 0 * stack[0]
+
+    return _over_segments(combine)(data, ids, num_segments, fill_value)
+
+
+def _plain_deviation(x, i, num_segments, power):
+    return _plain_mean((x - _plain_mean(x, i, num_segments)[i]) ** 2, i, num_segments) ** power
+
+
+def _peer_deviation(x, i, num_segments, power):
+    return _peer_mean((x - _peer_mean(x, i, num_segments).index_select(0, i)) ** 2, i, num_segments) ** power
+
+
 def _timed(plain, peer, fill=normal, **fields):
     def case(rng, elements):
         table, ids, data = rows(rng, elements, fill)
@@ -93,6 +108,21 @@ RECORDS = (
         _over_segments(lambda stack: stack.sum(0) / np.sqrt(len(stack))),
         _both(_plain_mean, _peer_mean, power=0.5),
         dtypes=FLOAT,
+    ),
+    _segment(
+        "segment_variance",
+        partial(_deviation, power=1),
+        _both(_plain_deviation, _peer_deviation, arithmetic=True, power=1),
+        dtypes=FLOAT,
+        edges=({"ddof": 1}, _MANY[1]),
+        smooth_at_zero=True,
+    ),
+    _segment(
+        "segment_stdev",
+        partial(_deviation, power=0.5),
+        _both(_plain_deviation, _peer_deviation, arithmetic=True, power=0.5),
+        dtypes=FLOAT,
+        edges=({"ddof": 1},),
     ),
     _segment(
         "segment_prod",

@@ -1,0 +1,1 @@
+"""The benchmark of the vision, graph and distance ops: `python -m benchmarks.vision`."""

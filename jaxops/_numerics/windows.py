@@ -1,0 +1,192 @@
+"""A window that slides over arrays of shape (..., places..., channels), as in a pool or a convolution.
+
+Each place of the window is a tap. Going forward, a tap is a strided slice of the padded input. Going back, each input
+looks up the few windows that cover it. Both are elementwise, so XLA fuses them, and nothing is scattered.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import max_dim
+
+from jaxops._core.sharding import vary_like
+from jaxops._numerics.blocks import is_known, pad
+from jaxops._numerics.indexing import trailing
+
+T = TypeVar("T")
+# For each spatial axis, a number or, inside a loop, a traced one.
+Offsets = Sequence[int] | Array
+
+# Up to this many terms are written out, which covers a window of 7 x 7. More would compile slowly, and go in a loop.
+MOST_UNROLLED = 49
+_TERMS_IN_A_STEP = 8
+
+
+class Slide(NamedTuple):
+    """How the window moves along one axis of the input. A negative padding, `low` or `high`, crops that."""
+
+    length: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+
+    @property
+    def extent(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return max_dim((self.low + self.length + self.high - self.extent) // self.stride + 1, 0)
+
+    def inside(self) -> Array:
+        """For each window, how many of its taps lie in the input."""
+        start = lax.iota(jnp.int32, self.outputs) * self.stride - self.low
+        first, end = (jnp.clip(-((start - edge) // self.dilation), 0, self.size) for edge in (0, self.length))
+        return end - first
+
+    def lags(self) -> list[int]:
+        """The padded input is in blocks of one stride. These are the blocks that a window reaches, from its first."""
+        return sorted({tap * self.dilation // self.stride for tap in range(self.size)})
+
+    def covered(self, lag: int | Array) -> Array:
+        """For each input, whether it is a tap of the window that starts `lag` blocks before its own."""
+        place = lax.iota(jnp.int32, self.length) + self.low
+        window, offset = place // self.stride - lag, place % self.stride + lag * self.stride
+        return (window >= 0) & (window < self.outputs) & (offset < self.extent) & (offset % self.dilation == 0)
+
+    def blocks(self) -> tuple[int, int]:
+        """The first block that holds an input, and how many do."""
+        first = self.low // self.stride if is_known(self.low) else 0
+        return first, (self.low + self.length - 1) // self.stride + 1 - first
+
+
+class Window(NamedTuple):
+    """A slide for each spatial axis. Those are the last axes but one of every array."""
+
+    slides: tuple[Slide, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(slide.size for slide in self.slides)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(slide.outputs for slide in self.slides)
+
+    def is_known(self) -> bool:
+        return is_known(*itertools.chain(*self.slides))
+
+    def axes(self, x: Array) -> range:
+        return range(x.ndim - 1 - len(self.slides), x.ndim - 1)
+
+    def across(self, vectors: Sequence[Array]) -> list[Array]:
+        """A vector for each spatial axis, shaped to broadcast along it."""
+        return [trailing(vector, len(vectors) + 1 - i) for i, vector in enumerate(vectors)]
+
+    def inside(self) -> Array:
+        """For each window, how many of its taps lie in the input."""
+        return math.prod(self.across([slide.inside() for slide in self.slides]), start=jnp.int32(1))
+
+    def padded(self, x: Array, fill: float | np.integer) -> Array:
+        widths = [(0, 0, 0)] * self.axes(x).start + [(slide.low, slide.high, 0) for slide in self.slides] + [(0, 0, 0)]
+        return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
+
+    def tap(self, padded: Array, tap: Offsets) -> Array:
+        """What one tap sees in all the windows."""
+        for axis, slide, index in zip(self.axes(padded), self.slides, tap, strict=True):
+            padded = _part(padded, axis, index * slide.dilation, (slide.outputs - 1) * slide.stride + 1)
+            padded = lax.slice_in_dim(padded, 0, None, slide.stride, axis)
+        return padded
+
+    def over_taps(self, step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
+        """Call `step(state, taps)` with some of the taps at a time, in C order."""
+        return _in_runs([range(slide.size) for slide in self.slides], step, state)
+
+    def zeros(self, x: Array, sizes: Sequence[int]) -> Array:
+        """Like `x`, but for the sizes of its spatial axes."""
+        return vary_like(jnp.zeros((*x.shape[: self.axes(x).start], *sizes, x.shape[-1]), x.dtype), x)
+
+    def summed(self, term: Callable[[Array, Offsets], Array], x: Array, fill: float) -> Array:
+        """For each window, the sum of `term(seen, tap)` over its taps. One in the padding sees `fill`."""
+        zeros, padded = self.zeros(x, self.outputs), self.padded(x, fill)
+        if 0 in zeros.shape:
+            return zeros
+        return self.over_taps(lambda total, taps: sum((term(self.tap(padded, tap), tap) for tap in taps), total), zeros)
+
+    def spread(self, term: Callable[..., Array], *arrays: Array, kernel: Array | None = None) -> Array:
+        """For each input, the sum of a term for each window that may cover it.
+
+        `term(covered, *values)` receives whether it does, and that window's element of each of `arrays`. With a
+        `kernel` of shape (taps..., channels), the last of the values is the weight of the tap.
+        """
+        lags, zeros = (
+            [slide.lags() for slide in self.slides],
+            self.zeros(arrays[0], [slide.length for slide in self.slides]),
+        )
+        if 0 in zeros.shape or 0 in self.outputs:
+            return zeros
+        widths = [(0, 0, 0)] * zeros.ndim
+        for axis, slide, (*_, longest) in zip(self.axes(zeros), self.slides, lags, strict=True):
+            first, count = slide.blocks()
+            widths[axis] = (longest - first, first + count - slide.outputs, 0)
+        padded = [lax.pad(x, jnp.zeros((), x.dtype), widths) for x in arrays]
+        if kernel is not None:
+            gaps = [(0, -slide.extent % slide.stride, slide.dilation - 1) for slide in self.slides]
+            kernel = lax.pad(kernel, jnp.zeros((), kernel.dtype), [*gaps, (0, 0, 0)])
+
+        def of_windows(x: Array, lag: Offsets) -> Array:
+            for axis, slide, (*_, longest), own in zip(self.axes(x), self.slides, lags, lag, strict=True):
+                x = _by_input(slide, axis, jnp.expand_dims(_part(x, axis, longest - own, slide.blocks()[1]), axis + 1))
+            return x
+
+        def of_taps(kernel: Array, lag: Offsets) -> Array:
+            for axis, (slide, own) in enumerate(zip(self.slides, lag, strict=True)):
+                kernel = _part(kernel, axis, own * slide.stride, slide.stride)
+                kernel = kernel if slide.stride == 1 else _by_input(slide, axis, jnp.expand_dims(kernel, axis))
+            return kernel
+
+        def step(total: Array, some: Sequence[Offsets]) -> Array:
+            for lag in some:
+                masks = self.across([slide.covered(own) for slide, own in zip(self.slides, lag, strict=True)])
+                values = [of_windows(x, lag) for x in padded] + ([] if kernel is None else [of_taps(kernel, lag)])
+                total += term(math.prod(masks, start=jnp.bool_(True)), *values)
+            return total
+
+        return _in_runs(lags, step, zeros)
+
+
+def _by_input(slide: Slide, axis: int, x: Array) -> Array:
+    """Broadcast two axes to the blocks and the places in a block, and join them into that of the inputs."""
+    first, count = slide.blocks()
+    x = jnp.broadcast_to(x, (*x.shape[:axis], count, slide.stride, *x.shape[axis + 2 :]))
+    return _part(lax.collapse(x, axis, axis + 2), axis, slide.low - first * slide.stride, slide.length)
+
+
+def _part(x: Array, axis: int, start: int | Array, size: int) -> Array:
+    if isinstance(start, Array):
+        return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+    if is_known(start, size):
+        return lax.slice_in_dim(x, start, start + size, axis=axis)
+    return pad(x, axis, -start, start + size - x.shape[axis], 0)  # a slice would need proof that it fits
+
+
+def _in_runs(choices: Sequence[Sequence[int]], step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
+    """Hand every combination of the choices to `step`: all at once if they are few, and else in a loop."""
+    offsets = list(itertools.product(*choices))
+    if len(offsets) > MOST_UNROLLED:
+        looped = len(offsets) - len(offsets) % _TERMS_IN_A_STEP
+        runs, offsets = (
+            np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices)),
+            offsets[looped:],
+        )
+        again = jax.checkpoint(lambda state, run: (step(state, list(run)), None), prevent_cse=False)
+        state, _ = lax.scan(again, state, runs)
+    return step(state, offsets) if offsets else state

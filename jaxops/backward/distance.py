@@ -1,0 +1,106 @@
+"""Distance rules."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import shortcut
+from jaxops._numerics import tiles
+from jaxops._numerics.moments import Moments, inverse_root, square_limits
+from jaxops._numerics.rows import PRECISE
+from jaxops.forward.distance import Metric, contracted, in_passes, lengths, unit
+
+Gradients = tuple[Array, Array]
+
+# The points whose pull is added in one pass over a gradient.
+_POINTS = 32
+# Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
+_CLOSEST = 2.0**-5
+
+
+def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Array:
+    """For each point of `y`, the sum over those of `x` of `term(y - x, weight)`. Only `x` is cut, within its shards."""
+    shards, rows = tiles.by_device(x.shape[-2])
+    x, weights = (array.reshape(*x.shape[:-2], shards, rows, array.shape[-1]) for array in (x, weights))
+    y = y[..., None, :, :]
+
+    def step(total: Array, start: Array, size: int) -> Array:
+        a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))
+        return total + sum(term(y - a[..., i, None, :], w[..., i, :, None]) for i in range(size))
+
+    return in_passes(rows, _POINTS, step, jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))).sum(-3)
+
+
+def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Gradients:
+    return _pulls(y, x, weights.mT, term), _pulls(x, y, weights, term)
+
+
+def _springs(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
+    """The sums of `weights * (x - y)` for each point. `squares` are the squared distances."""
+
+    def exact(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
+        return _by_differences(x, y, weights, jnp.multiply)
+
+    def fastest(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
+        centre = y.mean(-2, keepdims=True)
+        a, b = x - centre, y - centre
+        radii = (a * a).sum(-1, keepdims=True) + (b * b).sum(-1, keepdims=True).mT
+
+        def by_products() -> Gradients:
+            apart, product = jnp.where(squares == 0, 0, weights), partial(jnp.matmul, precision=PRECISE)
+            return (
+                a * apart.sum(-1)[..., None] - product(apart, b),
+                b * apart.sum(-2)[..., None] - product(apart.mT, a),
+            )
+
+        in_range = (radii > square_limits(x.dtype)[0]) & (radii < jnp.inf)
+        safe = in_range & ((squares == 0) | (squares >= _CLOSEST**2 * radii))
+        return shortcut(safe, by_products, lambda: exact(x, y, weights, squares), costly=True)
+
+    return with_derivatives_of(exact, fastest)(x, y, weights, squares)
+
+
+def _signed(gap: Array, weight: Array) -> Array:
+    return jnp.sign(gap) * weight
+
+
+def _of_directions(x: Array, of_x: Moments, grad: Array) -> Array:
+    """Pull `grad` back through `unit`."""
+    u = unit(x, of_x)
+    return (grad - u * (u * grad).sum(-1, keepdims=True)) * inverse_root(of_x.squares) * of_x.scale
+
+
+def _both(x: Array, y: Array, grad: Array, out: Array, metric: Metric) -> Gradients:
+    if metric == "manhattan":
+        return _by_differences(x, y, grad, _signed)
+    if metric == "sqeuclidean":
+        return _springs(x, y, 2 * grad, out)
+    if metric == "euclidean":
+        # A square that underflows must not pass for that of equal points.
+        squares = jnp.where(out == 0, 0, jnp.maximum(out * out, jnp.finfo(out.dtype).tiny))
+        return _springs(x, y, jnp.where(out == 0, 0, grad) / jnp.where(out == 0, 1, out), squares)
+    of_x, of_y = (lengths(points, (x.ndim - 1,)) for points in (x, y))
+    grad = jnp.where((of_x.squares == 0) | (of_y.squares.mT == 0), 0, grad)
+    of_u, of_v = _springs(unit(x, of_x), unit(y, of_y), grad, 2 * out)
+    return _of_directions(x, of_x, of_u), _of_directions(y, of_y, of_v)
+
+
+def pairwise_distances_bp(
+    x: Array, y: Array | None, grad: Array, *, out: Array, metric: Metric
+) -> tuple[Array, Array | None]:
+    of_x, of_y = _both(x, x if y is None else y, grad, out, metric)
+    return (of_x + of_y, None) if y is None else (of_x, of_y)
+
+
+def cosine_similarity_bp(x: Array, y: Array, grad: Array, *, saved: tuple[Moments, Moments], axis: int) -> Gradients:
+    u, v = unit(x, saved[0]), unit(y, saved[1])
+    cosine = contracted(u, v, grad.shape)
+
+    def of(own: Array, other: Array, length: Moments) -> Array:
+        along = tiles.summed_to(grad * cosine, length.squares.shape)
+        return (contracted(grad, other, own.shape) - own * along) * inverse_root(length.squares) * length.scale
+
+    return of(u, v, saved[0]), of(v, u, saved[1])

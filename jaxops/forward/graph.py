@@ -1,0 +1,178 @@
+"""Kernels that pass messages along edges, or from a table into bags. They meet a run of the edges at a time.
+
+Rows have the shape (heads, features), and weights (heads,). All that belongs to a dropped edge is read as 0.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxops._core.backend import ByBackend
+from jaxops._core.dtypes import wide_dtype
+from jaxops._core.sharding import vary_like
+from jaxops._numerics import indexing, tiles
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.rows import PRECISE
+from jaxops._numerics.tiles import Cut, Span
+
+T = TypeVar("T")
+Reduce = Literal["sum", "mean", "max", "min"]
+
+# The elements in the messages of a run.
+_RUN = ByBackend(cpu=2**17, accelerator=2**24)
+
+
+class Run(NamedTuple):
+    """Some of the edges: a span of the last axis of their arrays. The sender and receiver of a dropped one are -1.
+
+    Without `receivers`, the leading axes are the bags that receive them.
+    """
+
+    span: Span
+    senders: Array
+    receivers: Array | None
+    dtype: DTypeLike
+
+    @property
+    def axis(self) -> int:
+        return self.senders.ndim - 1
+
+    def kept(self, x: Array, otherwise: float = 0) -> Array:
+        return jnp.where(indexing.trailing(self.senders >= 0, x.ndim), x, otherwise)
+
+    def of(self, by_edge: Array) -> Array:
+        return self.kept(_part(by_edge, self.span, self.axis).astype(self.dtype))
+
+    def added(self, by_edge: Array, part: Array) -> Array:
+        part = _part(by_edge, self.span, self.axis) + self.kept(part)
+        return lax.dynamic_update_slice_in_dim(by_edge, part, self.span.start, self.axis, allow_negative_indices=False)
+
+    def at_senders(self, x: Array) -> Array:
+        return indexing.take(x, self.senders[..., None]).astype(self.dtype)
+
+    def at_receivers(self, x: Array) -> Array:
+        if self.receivers is None:
+            return self.kept(jnp.expand_dims(x, self.axis).astype(self.dtype))
+        return indexing.take(x, self.receivers[..., None]).astype(self.dtype)
+
+    def weighted(self, rows: Array, weights: Array | None) -> Array:
+        return rows if weights is None else rows * self.of(weights)[..., None]
+
+    def to_senders(self, total: Array, messages: Array) -> Array:
+        return _add(total, self.senders, messages)
+
+    def to_receivers(self, total: Array, messages: Array, reduce: Reduce = "sum") -> Array:
+        if reduce in ("sum", "mean"):
+            if self.receivers is None:
+                return total + self.kept(messages).sum(self.axis, dtype=total.dtype)
+            return _add(total, self.receivers, messages)
+        if self.receivers is not None:
+            scatter = lax.scatter_max if reduce == "max" else lax.scatter_min
+            return indexing.put(scatter, total, self.receivers[..., None], messages)
+        # XLA's CPU library may overlook a NaN in an extreme, but not in a sum.
+        messages = self.kept(messages, -jnp.inf if reduce == "max" else jnp.inf)
+        nan = jnp.where(jnp.isnan(messages), messages, 0).sum(self.axis)
+        if reduce == "max":
+            return jnp.maximum(total, messages.max(self.axis) + nan)
+        return jnp.minimum(total, messages.min(self.axis) + nan)
+
+
+def _part(x: Array, span: Span, axis: int) -> Array:
+    return lax.dynamic_slice_in_dim(x, span.start, span.size, axis, allow_negative_indices=False)
+
+
+def _add(total: Array, ids: Array, messages: Array) -> Array:
+    # Few rows receive many terms each. Summing a run by itself keeps the rounding small, and costs less than the run.
+    if is_known(total.shape[0], ids.size) and total.shape[0] <= ids.size:
+        return total + indexing.accumulate(total.shape, ids[..., None], messages)
+    return indexing.put(lax.scatter_add, total, ids[..., None], messages)
+
+
+class Edges(NamedTuple):
+    """All the edges from the rows of `x`, to `targets` rows or else to bags. They are summed in `dtype`.
+
+    Attributes:
+        senders: Of shape (shards, edges), as `tiles.by_device` splits them; or (bags..., edges).
+    """
+
+    x: Array
+    senders: Array
+    receivers: Array | None
+    targets: tuple[int, ...]
+    dtype: DTypeLike
+
+    @classmethod
+    def of(cls, x: Array, senders: Array, receivers: Array | None, count: int | None, *more: Array | None) -> "Edges":
+        """`more` are the other floats that have a say in the dtype."""
+        dtype = wide_dtype(jnp.result_type(x, *(array for array in more if array is not None)))
+        return cls(x, senders, receivers, senders.shape[:-1] if count is None else (count,), dtype)
+
+    def full(self, shape: tuple[int, ...], fill: float = 0, dtype: DTypeLike | None = None) -> Array:
+        return vary_like(jnp.full(shape, fill, dtype or self.dtype), self.x)
+
+    def in_runs(self, step: Callable[[Run, T], T], state: T, width: int | None = None) -> T:
+        """`step(run, state)` for each run. A message has `width` elements, by default those of a row."""
+        if not self.senders.size:
+            return state
+        across = math.prod(self.senders.shape[:-1]) * (width or math.prod(self.x.shape[1:]))
+
+        def loop(elements: int) -> T:
+            cut = Cut.even(self.senders.shape[-1], max(elements // max(across, 1), 1) if is_known(across) else 1024)
+            return tiles.loop(cut.runs, lambda index, state: step(self._run(cut.span(index)), state), state)
+
+        return _RUN.apply(loop)
+
+    def _run(self, span: Span) -> Run:
+        senders = indexing.signed(_part(self.senders, span, self.senders.ndim - 1))
+        kept = (span.places() >= span.fresh) & (senders >= 0) & (senders < self.x.shape[0])
+        if self.receivers is None:
+            return Run(span, jnp.where(kept, senders, -1), None, self.dtype)
+        receivers = indexing.signed(_part(self.receivers, span, 1))
+        kept &= (receivers >= 0) & (receivers < self.targets[0])
+        return Run(span, jnp.where(kept, senders, -1), jnp.where(kept, receivers, -1), self.dtype)
+
+    def degrees(self) -> Array:
+        """How many edges each target receives, ready to broadcast against its row."""
+
+        def step(run: Run, total: Array) -> Array:
+            return run.to_receivers(total, jnp.ones(run.senders.shape, jnp.int32))
+
+        return self.in_runs(step, self.full(self.targets, 0, jnp.int32), width=1)[..., None, None]
+
+
+def dots(a: Array, b: Array) -> Array:
+    """Along the features. As a matrix product, XLA's CPU backend runs it twice as fast as a sum of products."""
+    return jnp.einsum("...f,...f->...", a, b, precision=PRECISE)
+
+
+def aggregate(
+    x: Array, senders: Array, receivers: Array | None, weights: Array | None, *, count: int | None, reduce: Reduce
+) -> Array:
+    edges = Edges.of(x, senders, receivers, count, weights)
+
+    def step(run: Run, total: Array) -> Array:
+        return run.to_receivers(total, run.weighted(run.at_senders(x), weights), reduce)
+
+    total = edges.in_runs(
+        step, edges.full(edges.targets + x.shape[1:], {"max": -jnp.inf, "min": jnp.inf}.get(reduce, 0))
+    )
+    if reduce == "mean":
+        return total / jnp.maximum(edges.degrees(), 1).astype(total.dtype)
+    return total if reduce == "sum" else jnp.where(edges.degrees() == 0, 0, total)
+
+
+def embedding_bag(table: Array, ids: Array, weights: Array | None, *, reduce: Reduce) -> Array:
+    return aggregate(table, ids, None, weights, count=None, reduce=reduce)
+
+
+def edge_dot(a: Array, b: Array, senders: Array, receivers: Array) -> Array:
+    edges = Edges.of(a, senders, receivers, b.shape[0], b)
+
+    def step(run: Run, products: Array) -> Array:
+        return run.added(products, dots(run.at_senders(a), run.at_receivers(b)))
+
+    return edges.in_runs(step, edges.full((*senders.shape, a.shape[1])))

@@ -1,0 +1,73 @@
+"""Pooling kernels."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core.backend import ByBackend, shortcut
+from jaxops._numerics import powers
+from jaxops._numerics.ties import identity
+from jaxops._numerics.windows import MOST_UNROLLED, Slide, Window
+
+# A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
+_BY_TAPS = ByBackend(cpu=True, accelerator=False)
+
+
+def stages(window: Window) -> list[Window]:
+    """A small window as it is, and a large one as a window along each axis in turn."""
+    if window.taps <= MOST_UNROLLED:
+        return [window]
+    done, waiting = [Slide(size, 1) for size in window.outputs], [Slide(slide.length, 1) for slide in window.slides]
+    return [Window((*done[:i], slide, *waiting[i + 1 :])) for i, slide in enumerate(window.slides)]
+
+
+def _fold(window: Window, combine: Callable[[Array, Array], Array], x: Array, fill: float | np.integer) -> Array:
+    """Combine the elements of each window, in any order. Padding holds `fill`, the identity of `combine`."""
+
+    def run(window: Window, x: Array, by_taps: bool) -> Array:
+        if by_taps and window.taps <= MOST_UNROLLED and 0 not in window.outputs:
+            taps = np.ndindex(*(slide.size for slide in window.slides))
+            return reduce(combine, map(partial(window.tap, window.padded(x, fill)), taps))
+        slides = [*[Slide(1, 1)] * window.axes(x).start, *window.slides, Slide(1, 1)]
+        _, sizes, strides, dilations, lows, highs = zip(*slides, strict=True)
+        padding = list(zip(lows, highs, strict=True))
+        return lax.reduce_window(x, np.asarray(fill, x.dtype), combine, sizes, strides, padding, None, dilations)
+
+    for stage in stages(window):
+        x = _BY_TAPS.apply(partial(run, stage, x))
+    return x
+
+
+def _larger(a: Array, b: Array) -> Array:
+    """Not `lax.max`, whose reductions XLA's CPU backend may hand to a library that overlooks NaN."""
+    return lax.select((a > b) | (a != a), a, b)
+
+
+def max_pool(x: Array, *, window: Window) -> Array:
+    largest = _fold(window, _larger, x, identity(x.dtype, largest=True))
+    return jnp.where(window.inside() == 0, jnp.zeros((), x.dtype), largest)
+
+
+def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Array:
+    return jnp.asarray(window.taps, dtype) if count_include_pad else jnp.maximum(window.inside(), 1).astype(dtype)
+
+
+def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
+    return _fold(window, lax.add, x, 0) / divisor(window, x.dtype, count_include_pad=count_include_pad)
+
+
+def pnorm_pool(x: Array, *, window: Window, p: float) -> Array:
+    def plain() -> Array:
+        return powers.root(_fold(window, lax.add, powers.power(x, p), 0), p)
+
+    def careful() -> Array:
+        peak = _fold(window, _larger, abs(x), 0)
+        return peak * powers.root(window.summed(lambda seen, _: powers.power(powers.ratio(seen, peak), p), x, 0), p)
+
+    info = jnp.finfo(x.dtype)
+    # Halving and doubling leaves room for the rounding of the bounds, which a large p would magnify.
+    low, high = 2 * float(info.tiny) ** (1 / p), (float(info.max) / window.taps) ** (1 / p) / 2
+    return shortcut((x == 0) | ((abs(x) > low) & (abs(x) < high)), plain, careful)

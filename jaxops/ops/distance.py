@@ -1,0 +1,97 @@
+"""Distances and angles between points, which are right for points that are close, equal or far from the origin."""
+
+from typing import get_args
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Values
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike
+from jaxops.backward import distance as backward
+from jaxops.forward import distance as forward
+from jaxops.forward.distance import Metric
+
+
+def _plan_pairs(name: str, x: Array, y: Array | None, *, metric: Metric) -> Plan:
+    if metric not in get_args(Metric):
+        raise ValueError(f"{name}: metric must be one of {', '.join(map(repr, get_args(Metric)))}, got {metric!r}")
+    validate.check_rank(name, "x", x, 2)
+    y = x if y is None else y
+    validate.check_rank(name, "y", y, 2)
+    expected = (*x.shape[:-2], y.shape[-2], x.shape[-1])
+    validate.check_shape(name, "y", y, expected, f"the batch and the features of x's shape {x.shape}")
+    output = Output((*x.shape[:-1], y.shape[-2]), (*mesh_axes(x)[:-1], mesh_axes(y)[-2]))
+    return Plan(output, {"metric": metric}, dtype=jnp.result_type(x, y))
+
+
+def _plan_cosine(name: str, x: Array, y: Array, *, axis: int) -> Plan:
+    rank = max(x.ndim, y.ndim)
+    a, b = ((1,) * (rank - array.ndim) + array.shape for array in (x, y))
+    axis = validate.as_axis(name, axis, a)
+    if a[axis] != b[axis] or any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a, b, strict=True)):
+        raise ValueError(f"{name}: y must match x's shape {x.shape} along axis, and else broadcast, got {y.shape}")
+    shape = jnp.broadcast_shapes(a, b)
+    of_x, of_y = ((None,) * (rank - array.ndim) + mesh_axes(array) for array in (x, y))
+    kept = [i for i in range(rank) if i != axis]
+    output = Output(
+        tuple(shape[i] for i in kept),
+        tuple(of_x[i] or of_y[i] for i in kept),
+        kernel_shape=(*shape[:axis], 1, *shape[axis + 1 :]),
+    )
+    return Plan(output, {"axis": axis}, shapes={"x": a, "y": b}, dtype=jnp.result_type(x, y))
+
+
+@op(
+    _plan_pairs,
+    Method(forward.pairwise_distances, backward.pairwise_distances_bp, uses_output=True),
+    {"x": Values(FLOAT), "y": Values(FLOAT, optional=True)},
+)
+def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric = "euclidean") -> Array:
+    """Return the distance from each point of `x` to each of `y`, without holding their differences.
+
+    Equal points are at a distance of exactly 0, with gradient 0. So is each equal feature in the Manhattan distance.
+
+    Args:
+        x: Floats of shape (..., n, features).
+        y: Floats of shape (..., m, features); by default `x`.
+        metric: "euclidean", "sqeuclidean", "manhattan" or "cosine", which is `1 - cosine_similarity`.
+
+    Returns:
+        An array of shape (..., n, m), in the common dtype of `x` and `y`.
+
+    Gradient:
+        Return the gradients of `x` and `y`, with None for a `y` that is not given.
+
+    Examples:
+        >>> pairwise_distances([[1e4, 0.0], [1e4 + 3, 4.0]]).tolist()
+        [[0.0, 5.0], [5.0, 0.0]]
+        >>> pairwise_distances_bp([[1.0, 2.0]], [[1.0, 5.0]], [[1.0]], "manhattan")[0].tolist()
+        [[0.0, -1.0]]
+    """
+
+
+@op(
+    _plan_cosine,
+    Method(forward.cosine_similarity, backward.cosine_similarity_bp, residuals=forward.both_lengths),
+    {"x": Values(FLOAT), "y": Values(FLOAT)},
+)
+def cosine_similarity(x: ArrayLike, y: ArrayLike, axis: int = -1) -> Array:
+    """Return the cosine of the angle between the vectors along `axis`, in the common dtype of `x` and `y`.
+
+    The other axes broadcast. The result is right at any scale, needs no epsilon, and never leaves [-1, 1]. If either
+    vector is 0 it is 0, with gradient 0.
+
+    Gradient:
+        Return the gradients of `x` and `y`.
+
+    Examples:
+        >>> cosine_similarity([2.0, 3.0], [[2.0, 3.0], [-2e30, -3e30], [0.0, 0.0]]).tolist()
+        [1.0, -1.0, 0.0]
+        >>> [g.tolist() for g in cosine_similarity_bp([2.0, 0.0], [0.0, 4.0], 1.0)]
+        [[0.0, 0.5], [0.25, 0.0]]
+    """
