@@ -11,6 +11,7 @@ from typing import Generic, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad
 
 from jaxops._core.context import Setting
 
@@ -58,6 +59,20 @@ def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, c
     # Where branching is not allowed the predicate is a constant, and XLA keeps only the careful form.
     allowed = _BRANCHES.apply(lambda branches: jnp.asarray(costly or branches))
     return lax.cond(allowed & _everywhere(safe), plain, careful)
+
+
+def apart(function: Callable[[], Array]) -> Array:
+    """Return `function()`, which on a CPU reads stored arrays, stores its result and shares nothing with other code.
+
+    XLA's CPU backend would repeat a long elementwise expression for each of its uses, and store the parts that it has in
+    common with another. A barrier is gone by the time that it fuses, but it never looks through a branch.
+    """
+
+    def zeros() -> Array:
+        return ad.zeros_like_aval(jax.make_jaxpr(function)().out_avals[0])
+
+    function = jax.jit(function)
+    return _BRANCHES.apply(lambda cpu: lax.cond(lax.optimization_barrier(True), function, zeros) if cpu else function())
 
 
 @jax.custom_batching.custom_vmap

@@ -23,9 +23,11 @@ T = TypeVar("T")
 # For each spatial axis, a number or, inside a loop, a traced one.
 Offsets = Sequence[int] | Array
 
-# Up to this many terms are written out, which covers a window of 7 x 7. More would compile slowly, and go in a loop.
-MOST_UNROLLED = 49
+# Up to this many terms are written out, and this many along one axis. More would compile slowly, and go in a loop.
+_UNROLLED, _UNROLLED_ALONG = 49, 16
 _TERMS_IN_A_STEP = 8
+# A padded copy of the input costs less than padding each tap, if the taps read an element more often than this.
+_READS = 3
 
 
 class Slide(NamedTuple):
@@ -51,6 +53,11 @@ class Slide(NamedTuple):
         start = lax.iota(jnp.int32, self.outputs) * self.stride - self.low
         first, end = (jnp.clip(-((start - edge) // self.dilation), 0, self.size) for edge in (0, self.length))
         return end - first
+
+    def without_overlap(self) -> "Slide":
+        """If there is only one window, as in a global pool, the same with a stride that leaves each input one lag."""
+        alone = is_known(*self) and self.outputs == 1
+        return self._replace(stride=self.low + self.length + self.high) if alone else self
 
     def lags(self) -> list[int]:
         """The padded input is in blocks of one stride. These are the blocks that a window reaches, from its first."""
@@ -84,6 +91,9 @@ class Window(NamedTuple):
     def is_known(self) -> bool:
         return is_known(*itertools.chain(*self.slides))
 
+    def is_small(self) -> bool:
+        return _are_few([slide.size for slide in self.slides])
+
     def axes(self, x: Array) -> range:
         return range(x.ndim - 1 - len(self.slides), x.ndim - 1)
 
@@ -99,12 +109,30 @@ class Window(NamedTuple):
         widths = [(0, 0, 0)] * self.axes(x).start + [(slide.low, slide.high, 0) for slide in self.slides] + [(0, 0, 0)]
         return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
 
-    def tap(self, padded: Array, tap: Offsets) -> Array:
-        """What one tap sees in all the windows."""
-        for axis, slide, index in zip(self.axes(padded), self.slides, tap, strict=True):
-            padded = _part(padded, axis, index * slide.dilation, (slide.outputs - 1) * slide.stride + 1)
-            padded = lax.slice_in_dim(padded, 0, None, slide.stride, axis)
-        return padded
+    def reader(self, x: Array, fill: float | np.integer) -> Callable[[Offsets], Array]:
+        """A function that gives what a tap sees in all the windows. In the padding it sees `fill`."""
+
+        def from_padded(tap: Offsets) -> Array:
+            seen = padded
+            for axis, slide, index in zip(self.axes(x), self.slides, tap, strict=True):
+                seen = _part(seen, axis, index * slide.dilation, (slide.outputs - 1) * slide.stride + 1)
+                seen = lax.slice_in_dim(seen, 0, None, slide.stride, axis)
+            return seen
+
+        def padded_after(tap: Offsets) -> Array:
+            seen, widths = x, [(0, 0, 0)] * x.ndim
+            for axis, slide, index in zip(self.axes(x), self.slides, tap, strict=True):
+                places = range(int(index) * slide.dilation - slide.low, slide.length, slide.stride)[: slide.outputs]
+                before = len(range(places.start, min(places.stop, 0), slide.stride))
+                inside = places[before:] or range(0)
+                seen = lax.slice_in_dim(seen, inside.start, min(inside.stop, slide.length), slide.stride, axis)
+                widths[axis] = (before, slide.outputs - before - len(inside), 0)
+            return lax.pad(seen, jnp.asarray(fill, x.dtype), widths)
+
+        if self.is_known() and self.is_small() and self.taps <= _READS * math.prod(s.stride for s in self.slides):
+            return padded_after
+        padded = self.padded(x, fill)
+        return from_padded
 
     def over_taps(self, step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
         """Call `step(state, taps)` with some of the taps at a time, in C order."""
@@ -114,12 +142,14 @@ class Window(NamedTuple):
         """Like `x`, but for the sizes of its spatial axes."""
         return vary_like(jnp.zeros((*x.shape[: self.axes(x).start], *sizes, x.shape[-1]), x.dtype), x)
 
-    def summed(self, term: Callable[[Array, Offsets], Array], x: Array, fill: float) -> Array:
-        """For each window, the sum of `term(seen, tap)` over its taps. One in the padding sees `fill`."""
-        zeros, padded = self.zeros(x, self.outputs), self.padded(x, fill)
-        if 0 in zeros.shape:
-            return zeros
-        return self.over_taps(lambda total, taps: sum((term(self.tap(padded, tap), tap) for tap in taps), total), zeros)
+    def summed(self, term: Callable[..., Array], *arrays: Array, fill: float = 0) -> Array:
+        """For each window, the sum of `term(tap, *seen)` over its taps, with what the tap sees of each array."""
+        zeros, readers = self.zeros(arrays[0], self.outputs), [self.reader(x, fill) for x in arrays]
+
+        def step(total: Array, taps: Sequence[Offsets]) -> Array:
+            return sum((term(tap, *(read(tap) for read in readers)) for tap in taps), total)
+
+        return zeros if 0 in zeros.shape else self.over_taps(step, zeros)
 
     def spread(self, term: Callable[..., Array], *arrays: Array, kernel: Array | None = None) -> Array:
         """For each input, the sum of a term for each window that may cover it.
@@ -127,6 +157,8 @@ class Window(NamedTuple):
         `term(covered, *values)` receives whether it does, and that window's element of each of `arrays`. With a
         `kernel` of shape (taps..., channels), the last of the values is the weight of the tap.
         """
+        if (simpler := Window(tuple(slide.without_overlap() for slide in self.slides))) != self:
+            return simpler.spread(term, *arrays, kernel=kernel)
         lags, zeros = (
             [slide.lags() for slide in self.slides],
             self.zeros(arrays[0], [slide.length for slide in self.slides]),
@@ -137,7 +169,8 @@ class Window(NamedTuple):
         for axis, slide, (*_, longest) in zip(self.axes(zeros), self.slides, lags, strict=True):
             first, count = slide.blocks()
             widths[axis] = (longest - first, first + count - slide.outputs, 0)
-        padded = [lax.pad(x, jnp.zeros((), x.dtype), widths) for x in arrays]
+        # Without the barrier, XLA would read one term from the array itself, and so keep that beside its padded copy.
+        padded = [lax.optimization_barrier(lax.pad(x, jnp.zeros((), x.dtype), widths)) for x in arrays]
         if kernel is not None:
             gaps = [(0, -slide.extent % slide.stride, slide.dilation - 1) for slide in self.slides]
             kernel = lax.pad(kernel, jnp.zeros((), kernel.dtype), [*gaps, (0, 0, 0)])
@@ -178,10 +211,14 @@ def _part(x: Array, axis: int, start: int | Array, size: int) -> Array:
     return pad(x, axis, -start, start + size - x.shape[axis], 0)  # a slice would need proof that it fits
 
 
+def _are_few(counts: Sequence[int]) -> bool:
+    return math.prod(counts) <= _UNROLLED and max(counts, default=0) <= _UNROLLED_ALONG
+
+
 def _in_runs(choices: Sequence[Sequence[int]], step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
     """Hand every combination of the choices to `step`: all at once if they are few, and else in a loop."""
     offsets = list(itertools.product(*choices))
-    if len(offsets) > MOST_UNROLLED:
+    if not _are_few([len(choice) for choice in choices]):
         looped = len(offsets) - len(offsets) % _TERMS_IN_A_STEP
         runs, offsets = (
             np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices)),

@@ -63,24 +63,30 @@ def _pointwise(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradi
     return pullback(grad @ kernel.reshape(kernel.shape[-2:]).T)[0], of_kernel
 
 
-def _depthwise(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
-    seen, pullback = jax.vjp(lambda x: call.depthwise_input(x, kernel.shape[-1]), x)
-    window, padded = call.window, call.window.padded(seen, 0)
+def _by_tap(window: Window, x: Array, factors: Array) -> Array:
+    """For each tap and channel, the sum of what the tap sees times a factor for each window."""
+    read = window.reader(x, 0)
 
     def step(state: tuple[Array, Array], taps: Sequence[Offsets]) -> tuple[Array, Array]:
         rows, start = state
         # The batch is summed apart, since a reduction of several arrays gathers an axis that is sharded.
-        sums = fused_sums([window.tap(padded, tap) * grad for tap in taps], *window.axes(grad))
+        sums = fused_sums([read(tap) * factors for tap in taps], *window.axes(x))
         return lax.dynamic_update_slice_in_dim(rows, jnp.stack(sums).sum(1), start, 0), start + len(taps)
 
-    rows = vary_like(jnp.zeros((window.taps, kernel.shape[-1]), grad.dtype), grad)
-    rows, _ = window.over_taps(step, (rows, jnp.int32(0)))
-    of_seen = window.spread(
-        lambda covered, grad, weight: jnp.where(covered, grad * weight, 0),
-        grad,
-        kernel=kernel[..., 0, :],
-    )
-    return pullback(of_seen)[0], rows.reshape(kernel.shape)
+    return window.over_taps(step, (vary_like(jnp.zeros((window.taps, x.shape[-1]), x.dtype), x), jnp.int32(0)))[0]
+
+
+def _depthwise(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
+    def term(covered: Array, grad: Array, weight: Array) -> Array:
+        return jnp.where(covered, grad * weight, 0)
+
+    seen, pullback = jax.vjp(lambda x: call.depthwise_input(x, kernel.shape[-1]), x)
+    if all(slide.stride == 1 for slide in call.window.slides):  # then one padded copy, of `grad`, serves both
+        back = _transposed(dataclasses.replace(call, input_dilation=(1,) * len(call.input_dilation)))
+        rows = _by_tap(back.window, grad, seen)[::-1]
+    else:
+        rows = _by_tap(call.window, seen, grad)
+    return pullback(call.window.spread(term, grad, kernel=kernel[..., 0, :]))[0], rows.reshape(kernel.shape)
 
 
 _RULES = {"dense": _dense, "grouped": _grouped, "pointwise": _pointwise, "depthwise": _depthwise}

@@ -16,7 +16,7 @@ from jaxops.forward.distance import Metric, contracted, in_passes, lengths, unit
 Gradients = tuple[Array, Array]
 
 # The points whose pull is added in one pass over a gradient.
-_POINTS = 32
+_POINTS = 16
 # Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
 _CLOSEST = 2.0**-5
 
@@ -25,42 +25,44 @@ def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Ar
     """For each point of `y`, the sum over those of `x` of `term(y - x, weight)`. Only `x` is cut, within its shards."""
     shards, rows = tiles.by_device(x.shape[-2])
     x, weights = (array.reshape(*x.shape[:-2], shards, rows, array.shape[-1]) for array in (x, weights))
-    y = y[..., None, :, :]
+    y = lax.optimization_barrier(y.mT)[
+        ..., None, :, :
+    ]  # the points last, since the features may be too few to vectorise
 
     def step(total: Array, start: Array, size: int) -> Array:
         a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))
-        return total + sum(term(y - a[..., i, None, :], w[..., i, :, None]) for i in range(size))
+        return total + sum(term(y - a[..., i, :, None], w[..., i, None, :]) for i in range(size))
 
-    return in_passes(rows, _POINTS, step, jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))).sum(-3)
+    return in_passes(rows, _POINTS, step, jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))).sum(-3).mT
 
 
 def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Gradients:
     return _pulls(y, x, weights.mT, term), _pulls(x, y, weights, term)
 
 
-def _springs(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
-    """The sums of `weights * (x - y)` for each point. `squares` are the squared distances."""
+def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: bool) -> Gradients:
+    """The sums of `weights * (x - y)` for each point."""
 
-    def exact(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
+    def exact(x: Array, y: Array, weights: Array, distances: Array) -> Gradients:
         return _by_differences(x, y, weights, jnp.multiply)
 
-    def fastest(x: Array, y: Array, weights: Array, squares: Array) -> Gradients:
+    def fastest(x: Array, y: Array, weights: Array, distances: Array) -> Gradients:
         centre = y.mean(-2, keepdims=True)
         a, b = x - centre, y - centre
         radii = (a * a).sum(-1, keepdims=True) + (b * b).sum(-1, keepdims=True).mT
 
         def by_products() -> Gradients:
-            apart, product = jnp.where(squares == 0, 0, weights), partial(jnp.matmul, precision=PRECISE)
+            apart, product = jnp.where(distances == 0, 0, weights), partial(jnp.matmul, precision=PRECISE)
             return (
                 a * apart.sum(-1)[..., None] - product(apart, b),
-                b * apart.sum(-2)[..., None] - product(apart.mT, a),
+                b * apart.sum(-2)[..., None] - product(a.mT, apart).mT,
             )
 
-        in_range = (radii > square_limits(x.dtype)[0]) & (radii < jnp.inf)
-        safe = in_range & ((squares == 0) | (squares >= _CLOSEST**2 * radii))
-        return shortcut(safe, by_products, lambda: exact(x, y, weights, squares), costly=True)
+        far = (distances if squared else distances * distances) >= _CLOSEST**2 * radii
+        safe = (radii > square_limits(x.dtype)[0]) & (radii < jnp.inf) & (far | (distances == 0))
+        return shortcut(safe, by_products, lambda: exact(x, y, weights, distances), costly=True)
 
-    return with_derivatives_of(exact, fastest)(x, y, weights, squares)
+    return with_derivatives_of(exact, fastest)(x, y, weights, distances)
 
 
 def _signed(gap: Array, weight: Array) -> Array:
@@ -77,14 +79,12 @@ def _both(x: Array, y: Array, grad: Array, out: Array, metric: Metric) -> Gradie
     if metric == "manhattan":
         return _by_differences(x, y, grad, _signed)
     if metric == "sqeuclidean":
-        return _springs(x, y, 2 * grad, out)
+        return _springs(x, y, 2 * grad, out, squared=True)
     if metric == "euclidean":
-        # A square that underflows must not pass for that of equal points.
-        squares = jnp.where(out == 0, 0, jnp.maximum(out * out, jnp.finfo(out.dtype).tiny))
-        return _springs(x, y, jnp.where(out == 0, 0, grad) / jnp.where(out == 0, 1, out), squares)
+        return _springs(x, y, jnp.where(out == 0, 0, grad) / jnp.where(out == 0, 1, out), out, squared=False)
     of_x, of_y = (lengths(points, (x.ndim - 1,)) for points in (x, y))
     grad = jnp.where((of_x.squares == 0) | (of_y.squares.mT == 0), 0, grad)
-    of_u, of_v = _springs(unit(x, of_x), unit(y, of_y), grad, 2 * out)
+    of_u, of_v = _springs(unit(x, of_x), unit(y, of_y), grad, out, squared=True)
     return _of_directions(x, of_x, of_u), _of_directions(y, of_y, of_v)
 
 

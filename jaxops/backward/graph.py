@@ -1,10 +1,10 @@
-"""Rules of message passing. One loop over the edges gathers `grad` once for all the gradients."""
+"""Rules of message passing. Each gradient has its own loop over the edges, which XLA drops if no one reads it."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics.ties import reaches, tie_weight
-from jaxops.forward.graph import Edges, Reduce, Run, dots
+from jaxops.forward.graph import Edges, Reduce, Run, aggregate
 
 Gradients = tuple[Array, Array | None]
 
@@ -26,13 +26,14 @@ def aggregate_bp(
     def winners(run: Run, extremes: Array) -> Array:
         return reaches(run.weighted(run.at_senders(x), weights), run.at_receivers(extremes), largest=largest)
 
-    def step(run: Run, gradients: Gradients) -> Gradients:
-        (of_x, of_weights), rows = gradients, run.at_senders(x)
-        shares = jnp.broadcast_to(run.at_receivers(grad), rows.shape)
-        if out is not None:
-            shares, rows = (jnp.where(winners(run, out), part, 0) for part in (shares, rows))
-        of_weights = None if of_weights is None else run.added(of_weights, dots(shares, rows))
-        return run.to_senders(of_x, run.weighted(shares, weights)), of_weights
+    def won(run: Run, rows: Array) -> Array:
+        return rows if out is None else jnp.where(winners(run, out), rows, 0)
+
+    def step(run: Run, of_x: Array) -> Array:
+        return run.to_senders(of_x, run.weighted(won(run, run.at_receivers(grad)), weights))
+
+    def products(run: Run) -> Array:
+        return won(run, run.at_senders(x)) * won(run, run.at_receivers(grad))
 
     if out is not None:
         extremes = lax.stop_gradient(out)
@@ -43,7 +44,8 @@ def aggregate_bp(
         grad = grad * tie_weight(extremes, ties, largest=largest)
     elif reduce == "mean":
         grad = grad / jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
-    return edges.in_runs(step, (edges.full(x.shape), None if weights is None else edges.full(weights.shape)))
+    of_weights = None if weights is None else edges.sums_by_head(products, weights.shape[-1])
+    return edges.in_runs(step, edges.full(x.shape)), of_weights
 
 
 def embedding_bag_bp(
@@ -52,13 +54,10 @@ def embedding_bag_bp(
     return aggregate_bp(table, ids, None, weights, grad, count=None, reduce=reduce, out=out)
 
 
-def edge_dot_bp(a: Array, b: Array, senders: Array, receivers: Array, grad: Array) -> tuple[Array, Array]:
-    edges = Edges.of(a, senders, receivers, b.shape[0], b)
-
-    def step(run: Run, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
-        return (
-            run.to_senders(gradients[0], run.weighted(run.at_receivers(b), grad)),
-            run.to_receivers(gradients[1], run.weighted(run.at_senders(a), grad)),
-        )
-
-    return edges.in_runs(step, (edges.full(a.shape), edges.full(b.shape)))
+def edge_dot_bp(
+    a: Array, b: Array, senders: Array, receivers: Array, grad: Array, *, heads: int
+) -> tuple[Array, Array]:
+    return (
+        aggregate(b, receivers, senders, grad, count=a.shape[0], reduce="sum"),
+        aggregate(a, senders, receivers, grad, count=b.shape[0], reduce="sum"),
+    )

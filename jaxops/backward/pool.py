@@ -1,12 +1,28 @@
 """Pooling rules. Each input sums what it gets from the windows that cover it."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import powers
 from jaxops._numerics.ties import reaches, tie_weight
-from jaxops._numerics.windows import Window
+from jaxops._numerics.windows import Offsets, Window
 from jaxops.forward import pool as forward
+
+
+def _ties(x: Array, out: Array, window: Window) -> Array:
+    """How many elements of each window equal its maximum, if that is above -inf."""
+
+    def count(largest: Array, _: Offsets, seen: Array, ties: Array | None = None) -> Array:
+        return (seen == largest).astype(x.dtype) if ties is None else jnp.where(seen == largest, ties, 0)
+
+    *early, last = forward.stages(window)
+    found = [x]
+    for stage in early:
+        largest = jnp.where(stage.inside() == 0, -jnp.inf, forward.max_pool(found[0], window=stage))
+        found = [largest, stage.summed(partial(count, largest), *found, fill=-jnp.inf)]
+    return last.summed(partial(count, out), *found, fill=-jnp.inf)
 
 
 def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
@@ -15,8 +31,7 @@ def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
     def term(covered: Array, largest: Array, share: Array) -> Array:
         return jnp.where(covered & reaches(x, largest, largest=True), share, 0)
 
-    ties = window.summed(lambda seen, _: (seen == out).astype(x.dtype), x, -jnp.inf)
-    return window.spread(term, out, grad * tie_weight(out, ties, largest=True))
+    return window.spread(term, out, grad * tie_weight(out, _ties(x, out, window), largest=True))
 
 
 def avg_pool_bp(x: Array, grad: Array, *, window: Window, count_include_pad: bool) -> Array:

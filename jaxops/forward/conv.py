@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backend import ByBackend
+from jaxops._core.backend import ByBackend, apart
 from jaxops._core.dtypes import wide_dtype
 from jaxops._numerics.windows import Window
 
@@ -108,7 +108,7 @@ class Convolution:
 
     def pointwise_input(self, x: Array) -> Array:
         """What the one tap sees."""
-        return self.window.tap(self.window.padded(x, 0), [0] * len(self.window.slides))
+        return self.window.reader(x, 0)([0] * len(self.window.slides))
 
     def depthwise_input(self, x: Array, channels: int) -> Array:
         """Dilated, and with a copy of each channel for each output that it feeds."""
@@ -136,8 +136,7 @@ def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
         wide = [array.astype(wide_dtype(jnp.promote_types(x.dtype, call.dtype))) for array in (x, kernel)]
         if form == "pointwise":
             return jnp.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))
-        return call.window.summed(
-            lambda seen, tap: seen * wide[1][*tap, 0], call.depthwise_input(wide[0], kernel.shape[-1]), 0
-        )
+        seen = call.depthwise_input(wide[0], kernel.shape[-1])
+        return apart(lambda: call.window.summed(lambda tap, seen: seen * wide[1][*tap, 0], seen))
 
     return restored(call.choose(x, kernel, lambda form: run(form).astype(call.dtype)), call.layout.out)

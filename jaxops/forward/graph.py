@@ -1,6 +1,7 @@
 """Kernels that pass messages along edges, or from a table into bags. They meet a run of the edges at a time.
 
-Rows have the shape (heads, features), and weights (heads,). All that belongs to a dropped edge is read as 0.
+A row is flat, and holds the features of one head after another. An edge has a weight for each head. All that belongs
+to a dropped edge is read as 0. XLA's CPU backend gathers fast only into arithmetic, so each loop has one product.
 """
 
 import math
@@ -23,7 +24,7 @@ T = TypeVar("T")
 Reduce = Literal["sum", "mean", "max", "min"]
 
 # The elements in the messages of a run.
-_RUN = ByBackend(cpu=2**17, accelerator=2**24)
+_RUN = ByBackend(cpu=2**16, accelerator=2**24)
 
 
 class Run(NamedTuple):
@@ -51,16 +52,23 @@ class Run(NamedTuple):
         part = _part(by_edge, self.span, self.axis) + self.kept(part)
         return lax.dynamic_update_slice_in_dim(by_edge, part, self.span.start, self.axis, allow_negative_indices=False)
 
+    def _rows(self, x: Array, ids: Array) -> Array:
+        # On a CPU, rows that are only copied take three times as long to arrive as rows that meet some arithmetic.
+        return indexing.take(x, ids[..., None]).astype(self.dtype) * lax.optimization_barrier(jnp.ones((), self.dtype))
+
     def at_senders(self, x: Array) -> Array:
-        return indexing.take(x, self.senders[..., None]).astype(self.dtype)
+        return self._rows(x, self.senders)
 
     def at_receivers(self, x: Array) -> Array:
         if self.receivers is None:
             return self.kept(jnp.expand_dims(x, self.axis).astype(self.dtype))
-        return indexing.take(x, self.receivers[..., None]).astype(self.dtype)
+        return self._rows(x, self.receivers)
 
     def weighted(self, rows: Array, weights: Array | None) -> Array:
-        return rows if weights is None else rows * self.of(weights)[..., None]
+        if weights is None:
+            return rows
+        own, heads = self.of(weights), weights.shape[-1]
+        return rows * (own if heads in (0, 1) else jnp.repeat(own, rows.shape[-1] // heads, -1))
 
     def to_senders(self, total: Array, messages: Array) -> Array:
         return _add(total, self.senders, messages)
@@ -118,7 +126,7 @@ class Edges(NamedTuple):
         """`step(run, state)` for each run. A message has `width` elements, by default those of a row."""
         if not self.senders.size:
             return state
-        across = math.prod(self.senders.shape[:-1]) * (width or math.prod(self.x.shape[1:]))
+        across = math.prod(self.senders.shape[:-1]) * (width or self.x.shape[1])
 
         def loop(elements: int) -> T:
             cut = Cut.even(self.senders.shape[-1], max(elements // max(across, 1), 1) if is_known(across) else 1024)
@@ -135,18 +143,24 @@ class Edges(NamedTuple):
         kept &= (receivers >= 0) & (receivers < self.targets[0])
         return Run(span, jnp.where(kept, senders, -1), jnp.where(kept, receivers, -1), self.dtype)
 
+    def sums_by_head(self, products: Callable[[Run], Array], heads: int) -> Array:
+        """For each edge and head, the sum of `products(run)` over the features."""
+        # As a matrix product it is several times as fast on a CPU, and the barrier keeps it one.
+        ones = lax.optimization_barrier(jnp.ones(self.x.shape[1] // max(heads, 1), self.dtype))
+
+        def step(run: Run, sums: Array) -> Array:
+            by_head = products(run).reshape(*run.senders.shape, heads, ones.size)
+            return run.added(sums, jnp.matmul(by_head, ones, precision=PRECISE))
+
+        return self.in_runs(step, self.full((*self.senders.shape, heads)))
+
     def degrees(self) -> Array:
         """How many edges each target receives, ready to broadcast against its row."""
 
         def step(run: Run, total: Array) -> Array:
             return run.to_receivers(total, jnp.ones(run.senders.shape, jnp.int32))
 
-        return self.in_runs(step, self.full(self.targets, 0, jnp.int32), width=1)[..., None, None]
-
-
-def dots(a: Array, b: Array) -> Array:
-    """Along the features. As a matrix product, XLA's CPU backend runs it twice as fast as a sum of products."""
-    return jnp.einsum("...f,...f->...", a, b, precision=PRECISE)
+        return self.in_runs(step, self.full(self.targets, 0, jnp.int32), width=1)[..., None]
 
 
 def aggregate(
@@ -169,10 +183,6 @@ def embedding_bag(table: Array, ids: Array, weights: Array | None, *, reduce: Re
     return aggregate(table, ids, None, weights, count=None, reduce=reduce)
 
 
-def edge_dot(a: Array, b: Array, senders: Array, receivers: Array) -> Array:
+def edge_dot(a: Array, b: Array, senders: Array, receivers: Array, *, heads: int) -> Array:
     edges = Edges.of(a, senders, receivers, b.shape[0], b)
-
-    def step(run: Run, products: Array) -> Array:
-        return run.added(products, dots(run.at_senders(a), run.at_receivers(b)))
-
-    return edges.in_runs(step, edges.full((*senders.shape, a.shape[1])))
+    return edges.sums_by_head(lambda run: run.at_senders(a) * run.at_receivers(b), heads)

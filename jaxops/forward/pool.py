@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.backend import ByBackend, shortcut
+from jaxops._core.backend import ByBackend, apart, shortcut
 from jaxops._numerics import powers
 from jaxops._numerics.ties import identity
-from jaxops._numerics.windows import MOST_UNROLLED, Slide, Window
+from jaxops._numerics.windows import Slide, Window
 
 # A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
 _BY_TAPS = ByBackend(cpu=True, accelerator=False)
@@ -18,7 +18,7 @@ _BY_TAPS = ByBackend(cpu=True, accelerator=False)
 
 def stages(window: Window) -> list[Window]:
     """A small window as it is, and a large one as a window along each axis in turn."""
-    if window.taps <= MOST_UNROLLED:
+    if window.is_small():
         return [window]
     done, waiting = [Slide(size, 1) for size in window.outputs], [Slide(slide.length, 1) for slide in window.slides]
     return [Window((*done[:i], slide, *waiting[i + 1 :])) for i, slide in enumerate(window.slides)]
@@ -28,13 +28,14 @@ def _fold(window: Window, combine: Callable[[Array, Array], Array], x: Array, fi
     """Combine the elements of each window, in any order. Padding holds `fill`, the identity of `combine`."""
 
     def run(window: Window, x: Array, by_taps: bool) -> Array:
-        if by_taps and window.taps <= MOST_UNROLLED and 0 not in window.outputs:
+        if by_taps and window.is_small() and 0 not in window.outputs:
             taps = np.ndindex(*(slide.size for slide in window.slides))
-            return reduce(combine, map(partial(window.tap, window.padded(x, fill)), taps))
+            return reduce(combine, map(window.reader(x, fill), taps))
         slides = [*[Slide(1, 1)] * window.axes(x).start, *window.slides, Slide(1, 1)]
         _, sizes, strides, dilations, lows, highs = zip(*slides, strict=True)
         padding = list(zip(lows, highs, strict=True))
-        return lax.reduce_window(x, np.asarray(fill, x.dtype), combine, sizes, strides, padding, None, dilations)
+        step = _larger if combine is lax.max else combine
+        return lax.reduce_window(x, np.asarray(fill, x.dtype), step, sizes, strides, padding, None, dilations)
 
     for stage in stages(window):
         x = _BY_TAPS.apply(partial(run, stage, x))
@@ -42,13 +43,16 @@ def _fold(window: Window, combine: Callable[[Array, Array], Array], x: Array, fi
 
 
 def _larger(a: Array, b: Array) -> Array:
-    """Not `lax.max`, whose reductions XLA's CPU backend may hand to a library that overlooks NaN."""
+    """`lax.max` in disguise, for XLA's CPU backend hands its reductions to a library that overlooks NaN."""
     return lax.select((a > b) | (a != a), a, b)
 
 
 def max_pool(x: Array, *, window: Window) -> Array:
-    largest = _fold(window, _larger, x, identity(x.dtype, largest=True))
-    return jnp.where(window.inside() == 0, jnp.zeros((), x.dtype), largest)
+    def largest() -> Array:
+        found = _fold(window, lax.max, x, identity(x.dtype, largest=True))
+        return jnp.where(window.inside() == 0, jnp.zeros((), x.dtype), found)
+
+    return apart(largest)
 
 
 def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Array:
@@ -64,8 +68,8 @@ def pnorm_pool(x: Array, *, window: Window, p: float) -> Array:
         return powers.root(_fold(window, lax.add, powers.power(x, p), 0), p)
 
     def careful() -> Array:
-        peak = _fold(window, _larger, abs(x), 0)
-        return peak * powers.root(window.summed(lambda seen, _: powers.power(powers.ratio(seen, peak), p), x, 0), p)
+        peak = _fold(window, lax.max, abs(x), 0)
+        return peak * powers.root(window.summed(lambda _, seen: powers.power(powers.ratio(seen, peak), p), x), p)
 
     info = jnp.finfo(x.dtype)
     # Halving and doubling leaves room for the rounding of the bounds, which a large p would magnify.

@@ -54,13 +54,14 @@ def _messages(
     if weights is not None and weights.shape not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ValueError(f"{name}: weights must have shape {expected} for {key}'s shape {x.shape}, got {weights.shape}")
-    end = 1 if weights is None else 1 + weights.ndim - len(given)
-    row = math.prod(x.shape[1:end]), math.prod(x.shape[end:])
+    width, heads = math.prod(x.shape[1:]), 1 if weights is None else math.prod(weights.shape[len(given) :])
     dtype = x.dtype if weights is None else jnp.result_type(x, weights)
-    output = Output(targets[0] + x.shape[1:], targets[1] + mesh_axes(x)[1:], dtype=dtype, kernel_shape=targets[0] + row)
+    output = Output(
+        targets[0] + x.shape[1:], targets[1] + mesh_axes(x)[1:], dtype=dtype, kernel_shape=(*targets[0], width)
+    )
     method = dataclasses.replace(method, uses_output=True, linear=False) if reduce in ("max", "min") else method
     return Plan(
-        output, {"reduce": reduce}, shapes={key: (x.shape[0], *row), "weights": (*split, row[0])}, method=method
+        output, {"reduce": reduce}, shapes={key: (x.shape[0], width), "weights": (*split, heads)}, method=method
     )
 
 
@@ -85,15 +86,15 @@ def _plan_bag(name: str, table: Array, ids: Array, weights: Array | None, *, red
 def _plan_dot(name: str, a: Array, b: Array, senders: Array, receivers: Array) -> Plan:
     validate.check_rank(name, "a", a, 2)
     validate.check_shape(name, "b", b, b.shape[:1] + a.shape[1:], f"rows like those of a's shape {a.shape}")
-    shapes, row = _edge_list(name, senders, receivers), (math.prod(a.shape[1:-1]), a.shape[-1])
+    shapes, heads = _edge_list(name, senders, receivers), math.prod(a.shape[1:-1])
     output = Output(
         senders.shape + a.shape[1:-1],
         mesh_axes(senders) + mesh_axes(a)[1:-1],
         dtype=jnp.result_type(a, b),
-        kernel_shape=(*shapes["senders"], row[0]),
+        kernel_shape=(*shapes["senders"], heads),
     )
-    shapes |= {"a": (a.shape[0], *row), "b": (b.shape[0], *row)}
-    return Plan(output, bounds={"senders": a.shape[0], "receivers": b.shape[0]}, shapes=shapes)
+    shapes |= {"a": (a.shape[0], heads * a.shape[-1]), "b": (b.shape[0], heads * a.shape[-1])}
+    return Plan(output, {"heads": heads}, bounds={"senders": a.shape[0], "receivers": b.shape[0]}, shapes=shapes)
 
 
 _ENDS = {"senders": Index(), "receivers": Index()}

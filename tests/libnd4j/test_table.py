@@ -14,6 +14,7 @@ INT_MAX = 2**31 - 1
 BIG = float(np.finfo(np.float32).max)
 M = np.float32([[1, 2, 3], [4, 5, 6]])
 F = np.float32
+ROW = F([[[1], [2], [4]]])
 
 
 def call(name, *inputs, i=(), t=(), b=(), op=None):
@@ -58,6 +59,21 @@ CONVENTIONS = [
     ),
     (call("log_softmax_bp", F([0, np.log(3)]), F([1, 0])), [[0.75, -0.75]]),
     (call("softplus_bp", F([100]), F([1])), [[1]]),
+    (call("max_pool", ROW, i=[2, 2, 0, 1, 1]), [[[[2], [4]]]]),
+    (call("avg_pool", ROW, i=[2, 2, 1, 1, 0, 0]), [[[[1], [3]]]]),
+    (call("pnorm_pool_bp", ROW, F([[[1]]]), i=[2, 1, 0, 2, 0, 1]), [[[[1], [0], [1]]]]),
+    (call("conv", ROW, F([[[1]], [[10]]]), i=[-1, 1, 0, 1, 2]), [[[[10], [21], [42]]]]),
+    (call("conv_transpose", ROW[:, :2], ROW[0, :, None], i=[3, 2, 1, 1, 0]), [[[[2], [6], [4]]]]),
+    (call("conv_general_dilated", ROW.mT, F([[[1, 10]]]), i=[2, 1, 0, 1, 1]), [[[[10, 42]]]]),
+    (call("aggregate", F([1, 4]), [0, 1], [1, 1], F([9, 2]), i=[2, 2]), [[0, 9]]),
+    (call("aggregate_bp", F([1, 4]), [0, 1], [1, 1], F([0, 2]), i=[2, 1]), [[1, 1]]),
+    (call("edge_dot", M, M, [0], [1]), [[32]]),
+    (call("embedding_bag", M, [[0, 1]], i=[3]), [M[:1]]),
+    (call("pairwise_distances", M, i=[2]), [[[0, 9], [9, 0]]]),
+    (call("cosine_similarity", M, -M, i=[0]), [[-1, -1, -1]]),
+    (call("take_along_axis", M, [[1, 0, 1]], i=[0]), [[[4, 2, 6]]]),
+    (call("reduce_norm", M, i=[1], t=[inf]), [[3, 6]]),
+    (call("unsorted_segment_variance", M, [0, 0], i=[1]), [[[2.25] * 3]]),
     (call("gelu", F([-1]), b=[False]), [[-0.15865525]]),
     (call("layer_norm", F([[[1, 3], [5, 9]]]), F([1, 2]), F([0, 1]), i=[2]), [[[[-1, 1], [-1, 3]]]]),
     (call("layer_norm_bp", F([[[1, 3]]]), F([1, 2]), F([[[1, 4]]]), i=[2], b=[False]), [[[[0, 0]]], [-1, 4]]),

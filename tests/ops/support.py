@@ -37,6 +37,12 @@ def for_each(records):
     return parametrize
 
 
+def seeds(quick, count):
+    """Run a test with `count` seeds, of which all but the first few are slow."""
+    marks = [[pytest.mark.slow] * (seed >= quick) for seed in range(count)]
+    return pytest.mark.parametrize("seed", [pytest.param(seed, marks=own) for seed, own in enumerate(marks)])
+
+
 def run(function, *args):
     return jax.jit(function, compiler_options=HURRY)(*args)
 

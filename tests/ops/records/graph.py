@@ -92,7 +92,7 @@ def _bags(rng, elements):
 
 def _runs(nodes):
     """Rows so wide that a run holds 256 edges: one run, and two that overlap. Few nodes are summed run by run."""
-    return [(factors(nodes, 1, 512), many_ids(count, nodes), many_ids(count + 1, nodes)[1:]) for count in (256, 257)]
+    return [(factors(nodes, 1, 256), many_ids(count, nodes), many_ids(count + 1, nodes)[1:]) for count in (256, 257)]
 
 
 def _aggregate(reduce, weights, **fields):
@@ -164,7 +164,7 @@ RECORDS = (
         "sum",
         bad=(({2: values(4)}, r"weights must have shape \(4, 2\)"), ({1: np.array(0)}, "ids must have rank 1")),
         edges=tuple(
-            {0: factors(3, 512), 1: many_ids(2 * n, 3).reshape(2, n), 2: factors(2, n) / 8} for n in (128, 129)
+            {0: factors(3, 256), 1: many_ids(2 * n, 3).reshape(2, n), 2: factors(2, n) / 8} for n in (128, 129)
         ),
         smooth_at_zero=True,
         timed=(Timed(_bags, plain_bag, peer_bag, arithmetic=True),),
