@@ -11,6 +11,7 @@ import numpy as np
 
 import jaxops
 from benchmarks.language import transformer
+from benchmarks.vision import graph_net, mobilenet
 from tests.ops.records._record import normal
 
 _WIDTH = 64
@@ -79,4 +80,21 @@ def language(rng, elements: int) -> Model:
     )
 
 
-MODELS = {"transformer": language, "classifier": classifier, "graph attention": graph_attention}
+def vision(rng, elements: int) -> Model:
+    """A MobileNet, whose first layer has about that many results."""
+    weights, *batch = mobilenet.arguments(8, max(math.isqrt(elements // 64), 64))
+    return Model(*(partial(mobilenet.loss, layers) for layers in (mobilenet.OURS, mobilenet.PLAIN)), weights, batch)
+
+
+def gated_graph(rng, elements: int) -> Model:
+    weights, *batch = graph_net.arguments(elements // _WIDTH // 20, elements // _WIDTH)
+    return Model(*(partial(graph_net.loss, layers) for layers in (graph_net.OURS, graph_net.PLAIN)), weights, batch)
+
+
+MODELS = {
+    "transformer": language,
+    "MobileNet": vision,
+    "graph net": gated_graph,
+    "classifier": classifier,
+    "graph attention": graph_attention,
+}

@@ -5,10 +5,11 @@ import re
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from examples import distilgpt2
+from examples import distilgpt2, resnet18
 
 
 @pytest.fixture
@@ -58,3 +59,41 @@ def test_bad_input_is_named(gpt2, tmp_path, text, more, cause):
     (tmp_path / "text").write_bytes(text)
     with pytest.raises(SystemExit, match=cause):
         distilgpt2.main([*gpt2, *more])
+
+
+@pytest.fixture
+def resnet(tmp_path):
+    """The arguments for a ResNet of two blocks and three classes."""
+    rng, shapes = np.random.default_rng(0), {"fc.weight": (3, 4), "fc.bias": (3,)}
+    layers = {("conv1", "bn1"): (4, 3, 7, 7), ("layer2.0.downsample.0", "layer2.0.downsample.1"): (4, 4, 1, 1)}
+    layers |= {(f"layer{i}.0.conv{j}", f"layer{i}.0.bn{j}"): (4, 4, 3, 3) for i in (1, 2) for j in (1, 2)}
+    for (conv, norm), shape in layers.items():
+        shapes |= {f"{conv}.weight": shape} | {f"{norm}.{key}": (4,) for key in ("weight", "bias", "running_mean")}
+    arrays = {name: rng.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+    arrays |= {f"{norm}.running_var": 1 + rng.random(4, np.float32) for _, norm in layers}
+    save_file(arrays | {"bn1.num_batches_tracked": np.array(7)}, tmp_path / "model.safetensors")
+    config = {"architecture": "resnet18", "pretrained_cfg": {"crop_pct": 0.95, "mean": [0.5] * 3, "std": [0.25] * 3}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return ["--model", str(tmp_path), "--size", "16", "--steps", "1"]
+
+
+@pytest.mark.slow
+def test_both_versions_of_a_resnet_agree_on_grey_and_transparent_pictures(resnet, tmp_path, capsys):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (20, 30), np.uint8))
+    for mode in ("L", "RGBA"):
+        picture.convert(mode).save(tmp_path / f"{mode}.png")
+    resnet18.main([str(tmp_path / "L.png"), str(tmp_path / "RGBA.png"), *resnet])
+    out = capsys.readouterr().out
+    assert float(re.search(r"at most (\S+)\.", out)[1]) < 1e-2
+    assert out.count("MB of temporaries") == 2
+    first, second = re.findall(r"png: (class.*)", out)
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("config.json", "cannot identify image"), ("deep.png", "8 bits"), ("no.png", "No such")]
+)
+def test_a_bad_picture_is_named(resnet, tmp_path, name, cause):
+    Image.fromarray(np.full((4, 4), 999, np.uint16)).save(tmp_path / "deep.png")
+    with pytest.raises(SystemExit, match=cause):
+        resnet18.main([str(tmp_path / name), *resnet])

@@ -11,9 +11,9 @@ from typing import Generic, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad
 
 from jaxops._core.context import Setting
+from jaxops._core.sharding import vary_like
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,18 +61,19 @@ def shortcut(safe: Array, plain: Callable[[], T], careful: Callable[[], T], *, c
     return lax.cond(allowed & _everywhere(safe), plain, careful)
 
 
-def apart(function: Callable[[], Array]) -> Array:
-    """Return `function()`, which on a CPU reads stored arrays, stores its result and shares nothing with other code.
+def apart(function: Callable[[Array], Array], x: Array) -> Array:
+    """Return `function(x)`. On a CPU, `x` and the result are stored, and nothing between is shared with other code.
 
-    XLA's CPU backend would repeat a long elementwise expression for each of its uses, and store the parts that it has in
-    common with another. A barrier is gone by the time that it fuses, but it never looks through a branch.
+    XLA's CPU backend would repeat a long elementwise expression for each of its uses, and store the parts that it has
+    in common with another. A barrier is gone by the time that it fuses, but it never looks through a branch.
     """
+    traced = jax.jit(function)
 
-    def zeros() -> Array:
-        return ad.zeros_like_aval(jax.make_jaxpr(function)().out_avals[0])
+    def never(x: Array) -> Array:
+        result = traced.eval_shape(x)
+        return vary_like(jnp.zeros(result.shape, result.dtype), x)
 
-    function = jax.jit(function)
-    return _BRANCHES.apply(lambda cpu: lax.cond(lax.optimization_barrier(True), function, zeros) if cpu else function())
+    return _BRANCHES.apply(lambda cpu: lax.cond(lax.optimization_barrier(True), traced, never, x) if cpu else traced(x))
 
 
 @jax.custom_batching.custom_vmap

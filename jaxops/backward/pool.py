@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -35,10 +36,16 @@ def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
 
 
 def avg_pool_bp(x: Array, grad: Array, *, window: Window, count_include_pad: bool) -> Array:
-    grad = grad / forward.divisor(window, grad.dtype, count_include_pad=count_include_pad)
-    for stage in reversed(forward.stages(window)):
-        grad = stage.spread(lambda covered, share: jnp.where(covered, share, 0), grad)
-    return grad
+    def run(by_taps: bool) -> Array:
+        shares = grad / forward.divisor(window, grad.dtype, count_include_pad=count_include_pad)
+        if not by_taps and window.is_known() and 0 not in shares.shape:
+            zeros = window.zeros(shares, [slide.length for slide in window.slides])
+            return jax.vjp(lambda x: forward.reduce_window(window, lax.add, x, 0), zeros)[1](shares)[0]
+        for stage in reversed(forward.stages(window)):
+            shares = stage.spread(lambda covered, share: jnp.where(covered, share, 0), shares)
+        return shares
+
+    return forward.BY_TAPS.apply(run)
 
 
 def pnorm_pool_bp(x: Array, grad: Array, *, out: Array, window: Window, p: float) -> Array:

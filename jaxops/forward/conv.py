@@ -5,6 +5,7 @@ That layout is (batch, places..., channels), and (taps..., inputs / groups, outp
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal, NamedTuple, TypeVar
 
 import jax
@@ -137,6 +138,6 @@ def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
         if form == "pointwise":
             return jnp.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))
         seen = call.depthwise_input(wide[0], kernel.shape[-1])
-        return apart(lambda: call.window.summed(lambda tap, seen: seen * wide[1][*tap, 0], seen))
+        return apart(partial(call.window.summed, lambda tap, seen: seen * wide[1][*tap, 0]), seen)
 
     return restored(call.choose(x, kernel, lambda form: run(form).astype(call.dtype)), call.layout.out)

@@ -1,7 +1,7 @@
 """Pooling kernels."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,9 @@ from jaxops._numerics.ties import identity
 from jaxops._numerics.windows import Slide, Window
 
 # A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
-_BY_TAPS = ByBackend(cpu=True, accelerator=False)
+BY_TAPS = ByBackend(cpu=True, accelerator=False)
+
+Combine = Callable[[Array, Array], Array]
 
 
 def stages(window: Window) -> list[Window]:
@@ -24,22 +26,24 @@ def stages(window: Window) -> list[Window]:
     return [Window((*done[:i], slide, *waiting[i + 1 :])) for i, slide in enumerate(window.slides)]
 
 
-def _fold(window: Window, combine: Callable[[Array, Array], Array], x: Array, fill: float | np.integer) -> Array:
+def reduce_window(window: Window, combine: Combine, x: Array, fill: float | np.integer) -> Array:
+    slides = [*[Slide(1, 1)] * window.axes(x).start, *window.slides, Slide(1, 1)]
+    _, sizes, strides, dilations, lows, highs = zip(*slides, strict=True)
+    padding = list(zip(lows, highs, strict=True))
+    return lax.reduce_window(x, np.asarray(fill, x.dtype), combine, sizes, strides, padding, None, dilations)
+
+
+def _fold(window: Window, combine: Combine, x: Array, fill: float | np.integer) -> Array:
     """Combine the elements of each window, in any order. Padding holds `fill`, the identity of `combine`."""
 
-    def run(window: Window, x: Array, by_taps: bool) -> Array:
-        if by_taps and window.is_small() and 0 not in window.outputs:
-            taps = np.ndindex(*(slide.size for slide in window.slides))
-            return reduce(combine, map(window.reader(x, fill), taps))
-        slides = [*[Slide(1, 1)] * window.axes(x).start, *window.slides, Slide(1, 1)]
-        _, sizes, strides, dilations, lows, highs = zip(*slides, strict=True)
-        padding = list(zip(lows, highs, strict=True))
-        step = _larger if combine is lax.max else combine
-        return lax.reduce_window(x, np.asarray(fill, x.dtype), step, sizes, strides, padding, None, dilations)
+    def step(x: Array, stage: Window) -> Array:
+        if not stage.is_small() or 0 in stage.outputs:
+            return reduce_window(stage, _larger if combine is lax.max else combine, x, fill)
+        return reduce(combine, map(stage.reader(x, fill), np.ndindex(*(slide.size for slide in stage.slides))))
 
-    for stage in stages(window):
-        x = _BY_TAPS.apply(partial(run, stage, x))
-    return x
+    return BY_TAPS.apply(
+        lambda own: reduce(step, stages(window), x) if own else reduce_window(window, combine, x, fill)
+    )
 
 
 def _larger(a: Array, b: Array) -> Array:
@@ -48,11 +52,11 @@ def _larger(a: Array, b: Array) -> Array:
 
 
 def max_pool(x: Array, *, window: Window) -> Array:
-    def largest() -> Array:
+    def largest(x: Array) -> Array:
         found = _fold(window, lax.max, x, identity(x.dtype, largest=True))
         return jnp.where(window.inside() == 0, jnp.zeros((), x.dtype), found)
 
-    return apart(largest)
+    return apart(largest, x)
 
 
 def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Array:

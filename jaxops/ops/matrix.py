@@ -89,7 +89,7 @@ def _plan_matrix_band_part(name: str, x: Array, *, lower: int, upper: int) -> Pl
 def _plan_trace(name: str, x: Array, *, offset: int, dtype: DTypeLike | None) -> Plan:
     validate.check_rank(name, "x", x, 2)
     output, options = Output(x.shape[:-2], mesh_axes(x)[:-2]), {"offset": _as_offset(name, offset)}
-    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype))
+    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, NUMERIC))
 
 
 _selection = partial(Method, linear=True, precision="wide rule")
@@ -213,7 +213,7 @@ def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
     """
 
 
-@op(_plan_trace, Method(forward.trace, backward.trace_bp, linear=True), {"x": Values(NUMERIC)})
+@op(_plan_trace, Method(forward.trace, backward.trace_bp, linear=True), _X)
 def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Sum the main diagonal of each matrix in an array of shape (..., m, n), giving shape (...).
 

@@ -165,6 +165,10 @@ BUGS = [
 ]
 
 REFUSALS = [
+    (call("max_pool", ROW, i=[2, 2, 0, 1]), "iargs must hold 4 numbers"),
+    (call("max_pool", ROW, i=[2, 2, 0, 1, 3]), "padding mode must be"),
+    (call("conv", ROW, F([[[1]], [[10]]]), i=[3, 1, 0, 1, 0]), "must be the kernel's"),
+    (call("embedding_bag", M, [0], i=[4]), "must be one of 0 sum"),
     (call("tile_to_shape", [1, 2], i=[4]), "only broadcasts"),
     (call("tile_to_shape", [1, 2, 3], i=[1]), "only broadcasts"),
     (call("tile_to_shape_bp", F([0]), F([0])), "iargs must hold the target"),

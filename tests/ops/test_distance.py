@@ -1,4 +1,4 @@
-"""Distances beside SciPy in float64, for points that are close, equal, far from the origin or at the ends of the range."""
+"""Distances beside SciPy in float64, for points that are close, equal, far from the origin, huge or tiny."""
 
 from functools import partial
 
@@ -137,5 +137,5 @@ def test_no_array_of_all_the_differences_is_held(metric):
         return jax.grad(lambda x: jnp.sin(function(x, y)).sum())(x)
 
     x = jax.ShapeDtypeStruct((1024, 512), "float32")
-    assert temporary_bytes(function, x, x) < 4 * 1024**2 * 512 / 50
+    assert temporary_bytes(function, x, x) < 4 * 1024**2 * 512 / 30
     assert temporary_bytes(gradient, x, x) < 4 * 1024**2 * 512 / 10

@@ -1,4 +1,4 @@
-"""`axis` on scatters, `dtype` on sums, `offset` on diagonals, sorted indices; and the ops that complete those families."""
+"""Options of the basic families (`axis`, `dtype`, `offset`, sorted indices), and their p-norms and deviations."""
 
 from functools import partial
 

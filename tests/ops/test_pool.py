@@ -28,7 +28,8 @@ def random_window(rng):
     rank = rng.integers(1, 4)
     sizes = rng.integers(1, [20, 9, 4][rank - 1], rank)
     padding = [*["VALID", "SAME", "SAME_LOWER"], rng.integers(0, sizes, (2, rank)).T.tolist()][rng.integers(4)]
-    shape = (*rng.integers(1, 3, rng.integers(3)), *(sizes + rng.integers(0, 6, rank)), rng.integers(1, 4))
+    batch = rng.integers(1, 3, rng.integers(3 if isinstance(padding, str) else 2))  # Flax pads only one batch axis
+    shape = (*batch, *(sizes + rng.integers(0, 6, rank)), rng.integers(1, 4))
     return shape, {
         "window_shape": (*sizes.tolist(),),
         "strides": (*rng.integers(1, 5, rank).tolist(),),
@@ -89,7 +90,7 @@ def test_windows_of_minus_infinity_have_no_derivative_in_either_mode():
     assert not np.any(jax.jacfwd(pool)(x))
 
 
-def test_a_large_window_finds_nan(tuning):
+def test_a_large_window_finds_nan():
     """XLA's own `reduce_window` overlooks it on a CPU."""
     x = np.zeros((16, 96, 96, 16), np.float32)
     x[:, 5, 5] = nan
