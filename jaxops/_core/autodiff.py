@@ -19,7 +19,7 @@ from jax.extend.core import primitives
 from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
-from jaxops._core.sealed import Flat, Sealed, of_only, seal
+from jaxops._core.sealed import Flat, Mapped, Sealed, of_only, seal
 from jaxops._core.sharding import vary_like
 
 R = TypeVar("R")
@@ -153,6 +153,13 @@ def _push(
 
     linear = (False,) * fixed + (True,) * len(tangents)
     return _shown(Sealed(f"{name}_jvp", push, types, linear, push, pull)(*residuals, *tangents))
+
+
+def mapped_by(
+    mapped: Mapped, name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool]
+) -> list[Array]:
+    """Call a differentiable `function`, so that a vmap meets `mapped` before it meets the rule."""
+    return _shown(dataclasses.replace(seal(name, function, operands, linear), mapped=mapped)(*operands))
 
 
 def _shown(results: Sequence[Array]) -> list[Array]:

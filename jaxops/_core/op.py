@@ -154,7 +154,10 @@ class Op:
             with standard_promotion():
                 plan = self.plan(name, *arrays, **dict(static[0]))
                 program = Program(self.name, self.inputs, self.method, plan, arrays)
-                return program.forward() if name == self.name else program.backward(grad)
+                if name != self.name:
+                    return program.backward(grad)
+                larger = (static[0] + (plan.batch.options if plan.batch else ()), static[1])
+                return program.forward(functools.partial(self._forward, larger, None))
 
         function.__name__ = function.__qualname__ = name
         return jax.jit(function, static_argnums=0)

@@ -87,6 +87,22 @@ class Output:
         return cls(x.shape, mesh_axes(x), dtype=x.dtype, weak=weak)
 
 
+class Batch(NamedTuple):
+    """The arrays of an op with one output that may all take one more leading axis, while the others stay as they are.
+
+    A vmap of just those becomes one larger call. Otherwise the rule would give each member its own gradient of the
+    others, such as a table or a kernel, only for JAX to add them up.
+
+    Attributes:
+        axis: Where the result has the new axis.
+        options: What the plan of the larger call takes beside the op's options.
+    """
+
+    inputs: tuple[str, ...]
+    axis: int = 0
+    options: tuple[tuple[str, Hashable], ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """What a family makes of one call, from its shapes, dtypes and options alone.
@@ -98,6 +114,7 @@ class Plan:
         shapes: For an array by name, the shape in which the kernel takes it, if not its own.
         dtype: That in which the `Values` are taken, and so that of the outputs, if not that of the first.
         method: The method for this call, if not the declared one.
+        batch: How a vmap joins the op's own batch, if it can.
         axis_name: The named axis, of a vmap or a `shard_map`, along which the kernel and the rule communicate.
         replicated: Whether there is no axis to shard by, so that every device of a mesh does all the work.
     """
@@ -109,6 +126,7 @@ class Plan:
     shapes: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     dtype: DTypeLike | None = None
     method: Method | None = None
+    batch: Batch | None = None
     axis_name: Hashable | None = None
     replicated: bool = False
 

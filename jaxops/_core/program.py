@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxops._core import sharding, validate
-from jaxops._core.autodiff import Joined, Optionals, weakened, with_derivatives_of
+from jaxops._core.autodiff import Joined, Optionals, mapped_by, weakened, with_derivatives_of
 from jaxops._core.dtypes import is_float, wide_dtype
 from jaxops._core.plan import Method, Output, Plan, Tree
 from jaxops._core.roles import Labels, Role, Values
@@ -30,7 +31,8 @@ class Program:
         self.outputs, self.outputs_tree = jax.tree.flatten(plan.outputs)
         self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
 
-    def forward(self) -> Tree:
+    def forward(self, again: Callable[..., Array]) -> Tree:
+        """`again(*arrays)` calls the op on a larger batch."""
         for output in self.outputs:
             validate.check_size(self.name, "the result", output.shape)
 
@@ -40,10 +42,30 @@ class Program:
         def run(*leaves: Array) -> list[Array]:
             return list(map(finish, self._joined(self._alike(leaves)).forward(), self.outputs, self.dtypes))
 
-        results = self._on_mesh(run, self.leaves, self.outputs)
+        def whole(*leaves: Array) -> Sequence[Array]:
+            return self._on_mesh(run, leaves, self.outputs)
+
+        if self.plan.batch is None:
+            results = whole(*self.leaves)
+        else:
+            results = mapped_by(partial(self._as_batch, again), self.name, whole, self.leaves, self._linear())
         if self.values and all(jax.typeof(self.leaves[i]).weak_type for i in self.values):
             results = [weakened(x) if output.weak else x for x, output in zip(results, self.outputs, strict=True)]
         return jax.tree.unflatten(self.outputs_tree, results)
+
+    def _as_batch(
+        self, again: Callable[..., Array], leaves: Sequence[Array], axes: Sequence[int | None]
+    ) -> tuple[list[Array], list[int | None]] | None:
+        assert self.plan.batch is not None
+        if [axis is not None for axis in axes] != [owner in self.plan.batch.inputs for owner in self.owners]:
+            return None
+        leaves = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
+        result = again(*jax.tree.unflatten(self.inputs_tree, leaves))
+        return [result.astype(result.dtype)], [self.plan.batch.axis]
+
+    def _linear(self) -> list[bool]:
+        names = self.roles if self.method.linear is True else self.method.linear or ()
+        return [is_float(x) and owner in names for x, owner in zip(self.leaves, self.owners, strict=True)]
 
     def backward(self, grad: Tree) -> Tree:
         """The gradient of the one `Values`, or a tuple with one for each."""
@@ -117,7 +139,6 @@ class Program:
                 extras["saved"] = jax.tree.unflatten(saved_trees[-1], results[count:])
             return self._run_rule(self._arrays(leaves, wide=wide), self._as_outputs(grads, wide=wide), extras)
 
-        linear = self.roles if method.linear is True else method.linear or ()
         return Joined(
             self.name,
             leaves,
@@ -126,7 +147,7 @@ class Program:
             residuals if method.residuals else None,
             outputs=len(self.outputs),
             kept=[not is_float(x) or (method.uses_inputs and method.linear is not True) for x in leaves],
-            linear=[is_float(x) and owner in linear for x, owner in zip(leaves, self.owners, strict=True)],
+            linear=self._linear(),
             uses_outputs=method.uses_output,
         )
 

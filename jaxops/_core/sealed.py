@@ -21,6 +21,8 @@ R = TypeVar("R")
 Flat = Callable[..., Sequence[Array]]
 # Takes the operands that are not linear and a cotangent, or None, for each result. Gives one for each linear operand.
 Transpose = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array | None]]
+# Takes the operands of a vmap and the mapped axis of each. Gives the results and theirs, or None to be mapped as usual.
+Mapped = Callable[[Sequence[Array], Sequence[int | None]], tuple[list[Array], list[int | None]] | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +34,7 @@ class Sealed:
         linear: For each operand, whether the function is linear in it.
         twin: The same function in the form to differentiate.
         transpose: The transpose, if it is not to come from the twin.
+        mapped: A better way to run some vmaps.
     """
 
     name: str
@@ -40,6 +43,7 @@ class Sealed:
     linear: tuple[bool, ...]
     twin: Flat
     transpose: Transpose | None = None
+    mapped: Mapped | None = None
 
     def __call__(self, *operands: Array) -> list[Array]:
         return _sealed_p.bind(*operands, sealed=self)
@@ -117,6 +121,8 @@ def _batch(
 ) -> tuple[list[Array], list[int | None]]:
     if all(dim is None for dim in dims):
         return sealed(*given), [None] * len(sealed.types)
+    if sealed.mapped and (found := sealed.mapped(given, dims)):
+        return found
 
     def vmap(function: Callable[..., Any], in_axes: Sequence[object], out_axes: object = 0) -> Callable[..., Any]:
         return jax.vmap(function, in_axes, out_axes, axis.name, axis.size, axis.spmd_name)
@@ -150,6 +156,7 @@ def _batch(
         function=vmap(sealed.function, in_axes, out_axes),
         twin=vmap(sealed.twin, in_axes, out_axes),
         transpose=sealed.transpose and vmap(sealed.transpose, (fixed_axes, 0)),
+        mapped=None,
         types=tuple(t if dim is None else with_batch_axis(t) for t, dim in zip(sealed.types, out_axes, strict=True)),
     )
     return batched(*operands), out_axes

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
@@ -17,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.plan import Batch, Method, Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
@@ -90,7 +91,7 @@ def _plan(
     call = _convolution(name, operands, padding, (strides, (1,) * rank, dilation), ("groups", groups), **fields)
     image, sharded = (*call.window.outputs, kernel.shape[-1]), (*mesh_axes(x)[:-1], mesh_axes(kernel)[-1])
     output = Output(batch + image, sharded, dtype=call.dtype, kernel_shape=(operands.x[0], *image), weak=True)
-    return Plan(output, {"call": call}, shapes={"x": operands.x})
+    return Plan(output, {"call": call}, shapes={"x": operands.x}, batch=Batch(("x",)))
 
 
 def _numerics(op: str, x: Array, kernel: Array, precision: object, preferred: DTypeLike | None) -> dict[str, Any]:
@@ -100,7 +101,10 @@ def _numerics(op: str, x: Array, kernel: Array, precision: object, preferred: DT
     return {"dtype": dtype, "precision": validate.as_precision(op, precision)}
 
 
-def _laid_out(op: str, lhs: Array, rhs: Array, numbers: Any) -> _Operands:
+def _laid_out(op: str, lhs: Any, rhs: Array, numbers: Any, mapped: int) -> _Operands:
+    """Vmaps have put `mapped` axes before the batch of `lhs`, which count as part of it."""
+    if mapped:
+        lhs = jax.ShapeDtypeStruct((math.prod(lhs.shape[: mapped + 1]), *lhs.shape[mapped + 1 :]), lhs.dtype)
     validate.check_rank(op, "lhs", lhs, 2)
     if rhs.ndim != lhs.ndim:
         raise ValueError(f"{op}: rhs must have the rank of lhs, whose shape is {lhs.shape}, got shape {rhs.shape}")
@@ -120,17 +124,27 @@ def _laid_out(op: str, lhs: Array, rhs: Array, numbers: Any) -> _Operands:
     return _Operands(("lhs", "rhs"), layout, *shapes)
 
 
-def _planned(lhs: Array, rhs: Array, operands: _Operands, call: Convolution) -> Plan:
-    shape = (operands.x[0] // call.batch_groups, *call.window.outputs, operands.kernel[-1])
-    sharded = [mesh_axes(lhs)[axis] for axis in call.layout.x[:-1]]
-    sharded.append(mesh_axes(rhs)[call.layout.kernel[-1 - call.flipped]])
-    order = [call.layout.out.index(axis) for axis in range(lhs.ndim)]
-    output = Output(tuple(shape[i] for i in order), tuple(sharded[i] for i in order), dtype=call.dtype, weak=True)
-    return Plan(output, {"call": call})
+def _planned(lhs: Array, rhs: Array, operands: _Operands, call: Convolution, mapped: int) -> Plan:
+    layout, front, of_lhs = call.layout, lhs.shape[:mapped], mesh_axes(lhs)
+    sizes = (lhs.shape[mapped + layout.x[0]] // call.batch_groups, *call.window.outputs, operands.kernel[-1])
+    sharded = (*(of_lhs[mapped + axis] for axis in layout.x[:-1]), mesh_axes(rhs)[layout.kernel[-1 - call.flipped]])
+    order = [layout.out.index(axis) for axis in range(rhs.ndim)]
+    shape = tuple(sizes[i] for i in order)
+    output = Output(
+        front + shape,
+        of_lhs[:mapped] + tuple(sharded[i] for i in order),
+        dtype=call.dtype,
+        kernel_shape=(math.prod(front) * shape[0], *shape[1:]),
+        weak=True,
+    )
+    joins = layout.x[0] == layout.out[0] == 0 and call.batch_groups == 1
+    batch = Batch(("lhs",), options=(("mapped", mapped + 1),)) if joins else None
+    shapes = {"lhs": (math.prod(lhs.shape[: mapped + 1]), *lhs.shape[mapped + 1 :])}
+    return Plan(output, {"call": call}, shapes=shapes, batch=batch)
 
 
-def _plan_general(name: str, lhs: Array, rhs: Array, **options: Any) -> Plan:
-    operands, padding = _laid_out(name, lhs, rhs, options["dimension_numbers"]), options["padding"]
+def _plan_general(name: str, lhs: Array, rhs: Array, *, padding: Padding, mapped: int = 0, **options: Any) -> Plan:
+    operands = _laid_out(name, lhs, rhs, options["dimension_numbers"], mapped)
     keys = "window_strides", "lhs_dilation", "rhs_dilation"
     steps = [as_steps(name, key, options[key], operands.rank) for key in keys]
     if isinstance(padding, str) and max(steps[1], default=1) > 1:
@@ -144,14 +158,14 @@ def _plan_general(name: str, lhs: Array, rhs: Array, **options: Any) -> Plan:
             f"{name}: batch_group_count must divide the batch of {operands.x[0]} and the {operands.kernel[-1]} output "
             f"channels, and be 1 if feature_group_count is not, got {parts}"
         )
-    plan, wanted = _planned(lhs, rhs, operands, call), options["out_sharding"]
+    plan, wanted = _planned(lhs, rhs, operands, call, mapped), options["out_sharding"]
     if wanted is None:
         return plan
     spec = wanted.spec if isinstance(wanted, NamedSharding) else wanted
     if not isinstance(spec, PartitionSpec) or len(spec) > lhs.ndim:
         raise ValueError(f"{name}: out_sharding must be a sharding or a spec of up to {lhs.ndim} axes, got {wanted!r}")
     sharded = (*spec, *[None] * (lhs.ndim - len(spec)))
-    return dataclasses.replace(plan, outputs=dataclasses.replace(plan.outputs, mesh_axes=sharded))
+    return dataclasses.replace(plan, outputs=dataclasses.replace(plan.outputs, mesh_axes=sharded), batch=None)
 
 
 def _transposed_padding(extent: int, stride: int, same: bool) -> tuple[int, int]:
@@ -163,9 +177,9 @@ def _transposed_padding(extent: int, stride: int, same: bool) -> tuple[int, int]
     return low, total - low
 
 
-def _plan_transpose(name: str, lhs: Array, rhs: Array, *, padding: Padding, **options: Any) -> Plan:
+def _plan_transpose(name: str, lhs: Array, rhs: Array, *, padding: Padding, mapped: int = 0, **options: Any) -> Plan:
     numbers = options["dimension_numbers"]
-    operands = _laid_out(name, lhs, rhs, channels_last(max(lhs.ndim - 2, 0)) if numbers is None else numbers)
+    operands = _laid_out(name, lhs, rhs, channels_last(max(rhs.ndim - 2, 0)) if numbers is None else numbers, mapped)
     *taps, inputs, outputs = operands.kernel
     if flipped := validate.as_flag(name, "transpose_kernel", options["transpose_kernel"]):
         operands = operands._replace(kernel=(*taps, outputs, inputs))
@@ -179,7 +193,8 @@ def _plan_transpose(name: str, lhs: Array, rhs: Array, *, padding: Padding, **op
             pairs = [(n - 1 - low, n - 1 - high) for n, (low, high) in zip(extents, pairs, strict=True)]
     fields = _numerics(name, lhs, rhs, options["precision"], options["preferred_element_type"])
     steps = (1,) * operands.rank, strides, dilation
-    return _planned(lhs, rhs, operands, _convolution(name, operands, tuple(pairs), steps, flipped=flipped, **fields))
+    call = _convolution(name, operands, tuple(pairs), steps, flipped=flipped, **fields)
+    return _planned(lhs, rhs, operands, call, mapped)
 
 
 _CONV = Method(forward.conv, backward.conv_bp, linear=("x", "kernel", "lhs", "rhs"), precision="own")

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.plan import Batch, Method, Output, Plan
 from jaxops._core.roles import Index, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
@@ -22,13 +22,19 @@ def _plan(name: str, x: Array, indices: Array, *, axis: int, indices_are_sorted:
     shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
     output = Output(shape, mesh_axes(x)[:axis] + mesh_axes(indices) + mesh_axes(x)[axis + 1 :], weak=True)
     options = {"axis": axis, "in_order": validate.as_flag(name, "indices_are_sorted", indices_are_sorted)}
-    return Plan(output, options, bounds={"indices": x.shape[axis]}, shapes={"indices": (*indices.shape, 1)})
+    return Plan(
+        output,
+        options,
+        bounds={"indices": x.shape[axis]},
+        shapes={"indices": (*indices.shape, 1)},
+        batch=Batch(("indices",), axis),
+    )
 
 
 def _plan_nd(name: str, x: Array, indices: Array) -> Plan:
     k = validate.tuple_length(name, indices, x.shape)
     output = Output(indices.shape[:-1] + x.shape[k:], mesh_axes(indices)[:-1] + mesh_axes(x)[k:], weak=True)
-    return Plan(output, {"axis": 0}, bounds={"indices": x.shape[:k]})
+    return Plan(output, {"axis": 0}, bounds={"indices": x.shape[:k]}, batch=Batch(("indices",)))
 
 
 def _plan_along(name: str, x: Array, indices: Array, *, axis: int | None) -> Plan:

@@ -14,7 +14,7 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.plan import Batch, Method, Output, Plan
 from jaxops._core.roles import Index, Values
 from jaxops._core.sharding import MeshAxes, mesh_axes
 from jaxops._core.validate import ArrayLike
@@ -80,7 +80,7 @@ def _plan_bag(name: str, table: Array, ids: Array, weights: Array | None, *, red
     validate.check_rank(name, "ids", ids, 1)
     bags = ids.shape[:-1], mesh_axes(ids)[:-1]
     plan = _messages(name, _BAG, ("table", table), (ids.shape, ids.shape), weights, bags, reduce)
-    return dataclasses.replace(plan, bounds={"ids": table.shape[0]})
+    return dataclasses.replace(plan, bounds={"ids": table.shape[0]}, batch=Batch(("ids", "weights")))
 
 
 def _plan_dot(name: str, a: Array, b: Array, senders: Array, receivers: Array) -> Plan:

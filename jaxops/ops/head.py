@@ -6,7 +6,7 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT, wide_dtype
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.plan import Batch, Method, Output, Plan
 from jaxops._core.roles import Index, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
@@ -39,7 +39,7 @@ def _plan(
     if bias is not None:
         validate.check_shape(name, "bias", bias, (classes,), "a term for each class")
     output = Output(labels.shape, mesh_axes(x)[:-1], dtype=wide_dtype(jnp.result_type(x, w)))
-    return Plan(output, {"options": options}, bounds={"labels": classes})
+    return Plan(output, {"options": options}, bounds={"labels": classes}, batch=Batch(("x", "labels")))
 
 
 @op(

@@ -5,10 +5,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
-from tests.ops.support import temporary_bytes
+from tests.ops.records import BY_NAME
+from tests.ops.support import assert_like, pulled, temporary_bytes
 
 X = jax.ShapeDtypeStruct((1024, 512), "float32")
 IDS = jax.ShapeDtypeStruct((1024,), "int32")
@@ -87,3 +89,32 @@ def test_a_hessian_product_of_attention_holds_no_matrix_of_scores():
 def test_a_layer_keeps_its_input_and_a_few_numbers_for_each_row(name):
     pullback = jax.eval_shape(lambda x: jax.vjp(getattr(jaxops, name), x)[1], X)
     assert sum(leaf.size for leaf in jax.tree.leaves(pullback)) <= X.size + 4 * X.shape[0]
+
+
+# For each op: which of its arrays a vmap maps, as a batch of examples would be.
+EXAMPLES = {"conv dense": (0,), "conv_transpose": (0,), "conv_general_dilated": (0,), "embedding_bag sum": (1, 2)}
+EXAMPLES |= {"gather": (1,), "gather_nd": (1,), "linear_cross_entropy": (0, 2)}
+
+
+@pytest.mark.parametrize("title", EXAMPLES)
+def test_a_vmap_over_examples_gives_no_member_its_own_gradient_of_the_weights(title):
+    record, mapped = BY_NAME[title], EXAMPLES[title]
+    rng, shared = np.random.default_rng(0), min(set(record.floats) - set(mapped))
+    # Two nested vmaps, over the last axes.
+    arrays = [
+        np.stack([np.stack([rng.permutation(x) for _ in range(7)], -1) for _ in range(11)], -1) if i in mapped else x
+        for i, x in enumerate(record.narrow)
+    ]
+    axes = [-1 if i in mapped else None for i in range(len(arrays))]
+
+    def one_by_one(*arrays):
+        def member(j):
+            return record.op(*(x[..., j % 7, j // 7] if i in mapped else x for i, x in enumerate(arrays)))
+
+        results = jax.lax.map(member, jnp.arange(77))
+        return results.reshape(11, 7, *results.shape[1:])
+
+    together = jax.vmap(jax.vmap(record.op, axes), axes)
+    assert_like(together, one_by_one, arrays)
+    own = ",".join(map(str, (11, 7, *arrays[shared].shape)))
+    assert f"f32[{own}]" not in str(jax.make_jaxpr(partial(pulled, together))(*arrays))
