@@ -1,18 +1,19 @@
 """The work that the benchmark times, each piece in every library."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from flax import linen
 from jax import lax
 
 import jaxops
-from benchmarks.vision import graph_net, mobilenet
+from benchmarks.vision import graph_net, mobilenet, sparse
 from tests.ops.records import conv, distance, graph
-from tests.ops.records._record import normal, torch
+from tests.ops.records._record import normal
 from tests.ops.records._windows import channels_first
 
 
@@ -31,8 +32,8 @@ def _times(*sizes: int) -> str:
 
 
 def _step(title: str, model, *sizes: int) -> Case:
-    ours, plain, peer = (partial(model.loss, layers) for layers in (model.OURS, model.PLAIN, model.pytorch()))
-    return Case(f"step, {title}", lambda rng: model.arguments(*sizes), ours, [plain], [peer])
+    ours, plain, *peers = (partial(model.loss, layers) for layers in (model.OURS, model.PLAIN, *model.PEERS))
+    return Case(f"step, {title}", lambda rng: model.arguments(*sizes), ours, [plain], peers)
 
 
 def _pool(kind: str, shape: tuple[int, ...], size: int, stride: int) -> Case:
@@ -43,7 +44,7 @@ def _pool(kind: str, shape: tuple[int, ...], size: int, stride: int) -> Case:
         lambda rng: [np.float32(rng.permutation(np.prod(shape)).reshape(shape))],  # the others do not share ties
         partial(getattr(jaxops, f"{kind}_pool"), **options),
         [partial(getattr(linen, f"{kind}_pool"), **options)],
-        [lambda x: channels_first(getattr(torch().nn.functional, f"{kind}_pool2d"), x, size, stride, margin)],
+        [lambda x: channels_first(getattr(torch.nn.functional, f"{kind}_pool2d"), x, size, stride, margin)],
     )
 
 
@@ -86,54 +87,24 @@ def _scanned(label: str, shape: tuple[int, ...], size: int, groups: int = 1) -> 
     )
 
 
-def _edges(rng: np.random.Generator, nodes: int, edges: int) -> np.ndarray:
-    """Distinct ones in no order."""
-    return np.int32(np.divmod(rng.choice(nodes**2, edges, replace=False), nodes))
-
-
-@lru_cache(maxsize=1)
-def _by_receiver(senders, receivers, nodes: int) -> tuple:
-    """The order of the edges in a CSR matrix, its row offsets and its columns. A fixed graph pays for this once."""
-    order = (receivers * nodes + senders).argsort()
-    return order, torch().nn.functional.pad(receivers.bincount(minlength=nodes).cumsum(0), (1, 0)), senders[order]
-
-
-class _Matrix(torch().autograd.Function):
-    """A CSR matrix of these values. PyTorch's own constructor has a dense gradient."""
-
-    @staticmethod
-    def forward(context, values, offsets, columns):
-        return torch().sparse_csr_tensor(offsets, columns, values, (len(offsets) - 1,) * 2)
-
-    @staticmethod
-    def backward(context, grad):
-        return grad.values(), None, None
-
-
-def _sparse_product(x, senders, receivers, weights, how: str):
-    order, *pattern = _by_receiver(senders, receivers, len(x))
-    matrix = _Matrix.apply(weights[order], *pattern)
-    return torch().sparse.mm(matrix, x, {"max": "amax", "min": "amin"}.get(how, how))
-
-
 def _aggregate(how: str, nodes: int, edges: int, width: int) -> Case:
     options = {"num_nodes": nodes, "reduce": how}
     return Case(
         f"aggregate, {how}, {nodes:,} x {width}, {edges:,} edges",
-        lambda rng: [normal(rng, nodes, width), *_edges(rng, nodes, edges), normal(rng, edges)],
+        lambda rng: [normal(rng, nodes, width), *graph_net.edges(rng, nodes, edges), normal(rng, edges)],
         lambda *arrays: jaxops.aggregate(*arrays[:3], weights=arrays[3], **options),
         [partial(graph.plain_aggregate, **options)],
-        [partial(graph.peer_aggregate, **options), partial(_sparse_product, how=how)],
+        [partial(graph.peer_aggregate, **options), partial(sparse.aggregate, **options)],
     )
 
 
 def _edge_dot(nodes: int, edges: int, *row: int) -> Case:
     return Case(
         f"edge_dot, {_times(nodes, *row)}, {edges:,} edges",
-        lambda rng: [*normal(rng, 2, nodes, *row), *_edges(rng, nodes, edges)],
+        lambda rng: [*normal(rng, 2, nodes, *row), *graph_net.edges(rng, nodes, edges)],
         jaxops.edge_dot,
         [graph.plain_dot],
-        [graph.peer_dot],
+        [graph.peer_dot, *([sparse.edge_dot] if len(row) == 1 else [])],
     )
 
 

@@ -1,15 +1,18 @@
 """One graph net with learnt edge weights, whose layers come from jaxops, from plain JAX or from PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
+import torch
 
 import jaxops
+from benchmarks.vision import sparse
 from tests.ops.records import graph
-from tests.ops.records._record import normal, torch
+from tests.ops.records._record import normal
 
 CLASSES = 16
 
@@ -26,21 +29,23 @@ OURS = Layers(jaxops.edge_dot, jaxops.aggregate, jax.nn.sigmoid, jax.nn.relu, ja
 PLAIN = Layers(
     graph.plain_dot, graph.plain_aggregate, jax.nn.sigmoid, jax.nn.relu, optax.softmax_cross_entropy_with_integer_labels
 )
+PEERS = [
+    Layers(*passing, torch.sigmoid, torch.relu, partial(torch.nn.functional.cross_entropy, reduction="none"))
+    for passing in [(graph.peer_dot, graph.peer_aggregate), (sparse.edge_dot, sparse.aggregate)]
+]
 
 
-def pytorch() -> Layers:
-    def losses(logits, labels):
-        return torch().nn.functional.cross_entropy(logits, labels, reduction="none")
-
-    return Layers(graph.peer_dot, graph.peer_aggregate, torch().sigmoid, torch().relu, losses)
+def edges(rng: np.random.Generator, nodes: int, count: int) -> np.ndarray:
+    """Senders and receivers: distinct pairs in no order."""
+    return np.int32(np.divmod(rng.choice(nodes**2, count, replace=False), nodes))
 
 
-def arguments(nodes: int, edges: int, width: int = 64, depth: int = 3) -> tuple:
+def arguments(nodes: int, count: int, width: int = 64, depth: int = 3) -> tuple:
     """The weights, the nodes' features, the senders, the receivers and the nodes' labels."""
     rng = np.random.default_rng(0)
     weights = [[normal(rng, width, width) / np.float32(width**0.5) for _ in range(2)] for _ in range(depth)]
     weights = [weights, normal(rng, width, CLASSES) / np.float32(width**0.5)]
-    ends = rng.integers(0, nodes, (2, edges), np.int32)
+    ends = edges(rng, nodes, count)
     return weights, normal(rng, nodes, width), *ends, rng.integers(0, CLASSES, nodes, np.int32)
 
 

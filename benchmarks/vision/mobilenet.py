@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import optax
 from flax import linen
+from torch.nn import functional
 
 import jaxops
 from tests.ops.records import conv
-from tests.ops.records._record import normal, torch
+from tests.ops.records._record import normal
 from tests.ops.records._windows import channels_first
 
 # The outputs and the stride of each depthwise block.
@@ -45,11 +46,8 @@ OURS = Layers(
 PLAIN = Layers(
     conv.plain, linen.max_pool, linen.avg_pool, _flax_norm, jax.nn.relu, optax.softmax_cross_entropy_with_integer_labels
 )
-
-
-def pytorch() -> Layers:
-    functional = torch().nn.functional
-    return Layers(
+PEERS = [
+    Layers(
         conv.peer,
         lambda x, window, strides, padding: channels_first(functional.max_pool2d, x, window, strides, 1),
         lambda x, window, strides: channels_first(functional.avg_pool2d, x, window, strides),
@@ -57,6 +55,7 @@ def pytorch() -> Layers:
         functional.relu,
         lambda logits, labels: functional.cross_entropy(logits, labels, reduction="none"),
     )
+]
 
 
 def arguments(batch: int, side: int) -> tuple:

@@ -159,13 +159,10 @@ class Window(NamedTuple):
         """
         if (simpler := Window(tuple(slide.without_overlap() for slide in self.slides))) != self:
             return simpler.spread(term, *arrays, kernel=kernel)
-        lags, zeros = (
-            [slide.lags() for slide in self.slides],
-            self.zeros(arrays[0], [slide.length for slide in self.slides]),
-        )
+        zeros = self.zeros(arrays[0], [slide.length for slide in self.slides])
         if 0 in zeros.shape or 0 in self.outputs:
             return zeros
-        widths = [(0, 0, 0)] * zeros.ndim
+        lags, widths = [slide.lags() for slide in self.slides], [(0, 0, 0)] * zeros.ndim
         for axis, slide, (*_, longest) in zip(self.axes(zeros), self.slides, lags, strict=True):
             first, count = slide.blocks()
             widths[axis] = (longest - first, first + count - slide.outputs, 0)
@@ -220,10 +217,7 @@ def _in_runs(choices: Sequence[Sequence[int]], step: Callable[[T, Sequence[Offse
     offsets = list(itertools.product(*choices))
     if not _are_few([len(choice) for choice in choices]):
         looped = len(offsets) - len(offsets) % _TERMS_IN_A_STEP
-        runs, offsets = (
-            np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices)),
-            offsets[looped:],
-        )
+        runs = np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices))
         again = jax.checkpoint(lambda state, run: (step(state, list(run)), None), prevent_cse=False)
-        state, _ = lax.scan(again, state, runs)
+        state, offsets = lax.scan(again, state, runs)[0], offsets[looped:]
     return step(state, offsets) if offsets else state

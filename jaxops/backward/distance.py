@@ -25,9 +25,8 @@ def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Ar
     """For each point of `y`, the sum over those of `x` of `term(y - x, weight)`. Only `x` is cut, within its shards."""
     shards, rows = tiles.by_device(x.shape[-2])
     x, weights = (array.reshape(*x.shape[:-2], shards, rows, array.shape[-1]) for array in (x, weights))
-    y = lax.optimization_barrier(y.mT)[
-        ..., None, :, :
-    ]  # the points last, since the features may be too few to vectorise
+    # The points go last, since the features may be too few to vectorise.
+    y = lax.optimization_barrier(y.mT)[..., None, :, :]
 
     def step(total: Array, start: Array, size: int) -> Array:
         a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))

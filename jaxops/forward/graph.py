@@ -1,7 +1,7 @@
 """Kernels that pass messages along edges, or from a table into bags. They meet a run of the edges at a time.
 
 A row is flat, and holds the features of one head after another. An edge has a weight for each head. All that belongs
-to a dropped edge is read as 0. XLA's CPU backend gathers fast only into arithmetic, so each loop has one product.
+to a dropped edge is read as 0.
 """
 
 import math
@@ -53,7 +53,7 @@ class Run(NamedTuple):
         return lax.dynamic_update_slice_in_dim(by_edge, part, self.span.start, self.axis, allow_negative_indices=False)
 
     def _rows(self, x: Array, ids: Array) -> Array:
-        # On a CPU, rows that are only copied take three times as long to arrive as rows that meet some arithmetic.
+        # On a CPU, rows that are only copied are slower to arrive than rows that meet some arithmetic.
         return indexing.take(x, ids[..., None]).astype(self.dtype) * lax.optimization_barrier(jnp.ones((), self.dtype))
 
     def at_senders(self, x: Array) -> Array:
@@ -171,9 +171,8 @@ def aggregate(
     def step(run: Run, total: Array) -> Array:
         return run.to_receivers(total, run.weighted(run.at_senders(x), weights), reduce)
 
-    total = edges.in_runs(
-        step, edges.full(edges.targets + x.shape[1:], {"max": -jnp.inf, "min": jnp.inf}.get(reduce, 0))
-    )
+    start = {"max": -jnp.inf, "min": jnp.inf}.get(reduce, 0)
+    total = edges.in_runs(step, edges.full(edges.targets + x.shape[1:], start))
     if reduce == "mean":
         return total / jnp.maximum(edges.degrees(), 1).astype(total.dtype)
     return total if reduce == "sum" else jnp.where(edges.degrees() == 0, 0, total)

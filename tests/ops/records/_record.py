@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 
@@ -191,8 +190,12 @@ def near_one(rng, *shape):
 
 
 def optax():
-    return importlib.import_module("optax")
+    import optax
+
+    return optax
 
 
 def torch():
-    return importlib.import_module("torch")
+    import torch  # a statement, since `torch.compile` ends its graph at `importlib`
+
+    return torch

@@ -50,7 +50,9 @@ def peer_aggregate(x, senders, receivers, weights=None, *, num_nodes, reduce="su
     if reduce in ("max", "min"):
         return peer_reduce(zeros, receivers, messages, f"a{reduce}", include_self=False)
     total = zeros.index_add(0, receivers, messages)
-    return total if reduce == "sum" else total / receivers.bincount(minlength=num_nodes).clamp(min=1)[:, None]
+    if reduce == "sum":
+        return total
+    return total / x.new_zeros(num_nodes).index_add(0, receivers, x.new_ones(len(receivers))).clamp(min=1)[:, None]
 
 
 def plain_dot(a, b, senders, receivers):
