@@ -87,7 +87,8 @@ def vision(rng, elements: int) -> Model:
 
 
 def gated_graph(rng, elements: int) -> Model:
-    weights, *batch = graph_net.arguments(elements // _WIDTH // 20, elements // _WIDTH)
+    nodes = max(elements // _WIDTH // 20, 40)
+    weights, *batch = graph_net.arguments(nodes, 20 * nodes)
     return Model(*(partial(graph_net.loss, layers) for layers in (graph_net.OURS, graph_net.PLAIN)), weights, batch)
 
 

@@ -21,9 +21,12 @@ def test_an_op_and_its_plain_version_do_the_same_work(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_and_its_plain_version_have_the_same_gradients(name):
+    """In float64, where rounding switches no ReLU. `jax.nn`'s attention takes its softmax in float32 even so."""
     model = MODELS[name](np.random.default_rng(0), 2**13)
-    steps = [run(jax.value_and_grad(loss), model.weights, *model.batch) for loss in (model.ours, model.plain)]
-    accelerator.difference(*steps, 1e-3)
+    arguments = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind in "fu" else x, (model.weights, *model.batch))
+    with jax.enable_x64(True):
+        steps = [run(jax.value_and_grad(loss), *arguments) for loss in (model.ours, model.plain)]
+    accelerator.difference(*steps, 1e-5 if name == "transformer" else 1e-9)
 
 
 def test_the_report_of_one_op(tmp_path):

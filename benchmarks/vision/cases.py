@@ -11,7 +11,7 @@ from flax import linen
 from jax import lax
 
 import jaxops
-from benchmarks.vision import graph_net, mobilenet, sparse
+from benchmarks.vision import graph_net, mobilenet, pytorch, sparse
 from tests.ops.records import conv, distance, graph
 from tests.ops.records._record import normal
 from tests.ops.records._windows import channels_first
@@ -31,8 +31,8 @@ def _times(*sizes: int) -> str:
     return " x ".join(f"{size:,}" for size in sizes)
 
 
-def _step(title: str, model, *sizes: int) -> Case:
-    ours, plain, *peers = (partial(model.loss, layers) for layers in (model.OURS, model.PLAIN, *model.PEERS))
+def _step(title: str, model, in_pytorch: Sequence, *sizes: int) -> Case:
+    ours, plain, *peers = (partial(model.loss, layers) for layers in (model.OURS, model.PLAIN, *in_pytorch))
     return Case(f"step, {title}", lambda rng: model.arguments(*sizes), ours, [plain], peers)
 
 
@@ -136,9 +136,9 @@ def _distances(metric: str, points: int, width: int, spread: float = 0) -> Case:
 
 def cases() -> Iterator[Case]:
     for batch, side in [(16, 224), (32, 96)]:
-        yield _step(f"MobileNet, {batch} images of {side} x {side}", mobilenet, batch, side)
+        yield _step(f"MobileNet, {batch} images of {side} x {side}", mobilenet, pytorch.MOBILENET, batch, side)
     for nodes, edges in [(25_000, 500_000), (50_000, 1_000_000)]:
-        yield _step(f"graph net, {nodes:,} nodes, {edges:,} edges", graph_net, nodes, edges)
+        yield _step(f"graph net, {nodes:,} nodes, {edges:,} edges", graph_net, pytorch.GRAPH_NET, nodes, edges)
     images, small, wide = (16, 56, 56, 64), (8, 32, 32, 32), (16, 14, 14, 512)
     for kind in ("max", "avg"):
         yield from (_pool(kind, *sizes) for sizes in [(images, 3, 2), (images, 2, 2), (images, 3, 1), (wide, 3, 2)])

@@ -1,16 +1,13 @@
 """One graph net with learnt edge weights, whose layers come from jaxops, from plain JAX or from PyTorch."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
-import torch
 
 import jaxops
-from benchmarks.vision import sparse
 from tests.ops.records import graph
 from tests.ops.records._record import normal
 
@@ -29,10 +26,6 @@ OURS = Layers(jaxops.edge_dot, jaxops.aggregate, jax.nn.sigmoid, jax.nn.relu, ja
 PLAIN = Layers(
     graph.plain_dot, graph.plain_aggregate, jax.nn.sigmoid, jax.nn.relu, optax.softmax_cross_entropy_with_integer_labels
 )
-PEERS = [
-    Layers(*passing, torch.sigmoid, torch.relu, partial(torch.nn.functional.cross_entropy, reduction="none"))
-    for passing in [(graph.peer_dot, graph.peer_aggregate), (sparse.edge_dot, sparse.aggregate)]
-]
 
 
 def edges(rng: np.random.Generator, nodes: int, count: int) -> np.ndarray:

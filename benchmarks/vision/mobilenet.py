@@ -8,12 +8,10 @@ import jax
 import numpy as np
 import optax
 from flax import linen
-from torch.nn import functional
 
 import jaxops
 from tests.ops.records import conv
 from tests.ops.records._record import normal
-from tests.ops.records._windows import channels_first
 
 # The outputs and the stride of each depthwise block.
 BLOCKS = ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1))
@@ -46,16 +44,6 @@ OURS = Layers(
 PLAIN = Layers(
     conv.plain, linen.max_pool, linen.avg_pool, _flax_norm, jax.nn.relu, optax.softmax_cross_entropy_with_integer_labels
 )
-PEERS = [
-    Layers(
-        conv.peer,
-        lambda x, window, strides, padding: channels_first(functional.max_pool2d, x, window, strides, 1),
-        lambda x, window, strides: channels_first(functional.avg_pool2d, x, window, strides),
-        lambda x, scale, bias: channels_first(functional.batch_norm, x, None, None, scale, bias, training=True),
-        functional.relu,
-        lambda logits, labels: functional.cross_entropy(logits, labels, reduction="none"),
-    )
-]
 
 
 def arguments(batch: int, side: int) -> tuple:

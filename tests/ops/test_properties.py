@@ -20,7 +20,7 @@ def shapes(least=0, most=3):
 
 
 def names(*families):
-    return st.sampled_from([record.name for family in families for record in family.RECORDS if record.floats])
+    return st.sampled_from([record.title for family in families for record in family.RECORDS if record.floats])
 
 
 def _call(name, arrays, options=()):
@@ -83,6 +83,7 @@ def reductions(draw):
     options = {"axis": _axes(draw, x.ndim), "keepdims": draw(st.booleans())}
     options |= {"ddof": draw(st.integers(0, 1))} if name in ("reduce_variance", "reduce_stdev") else {}
     options |= {"op": draw(st.sampled_from(["sum", "prod", "amin"]))} if name == "reduce_same" else {}
+    options |= {"p": BY_NAME[name].options["p"]} if "p" in BY_NAME[name].options else {}
     options |= {"where": _mask(draw, x.shape)} if draw(st.booleans()) and BY_NAME[name].differentiable else {}
     return _call(name, (x,), options)
 
