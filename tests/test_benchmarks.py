@@ -19,9 +19,18 @@ def test_an_op_and_its_plain_version_do_the_same_work(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "MobileNet"])
 def test_a_model_and_its_plain_version_have_the_same_gradients(name):
-    """In float64, where rounding switches no ReLU. `jax.nn`'s attention takes its softmax in float32 even so."""
+    """In float32, rounding switches some of the MobileNet's ReLUs in one version only."""
+    model = MODELS[name](np.random.default_rng(0), 2**13)
+    steps = [run(jax.value_and_grad(loss), model.weights, *model.batch) for loss in (model.ours, model.plain)]
+    accelerator.difference(*steps, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_and_its_plain_version_have_the_same_gradients_in_float64(name):
+    """`jax.nn`'s attention takes its softmax in float32 even so."""
     model = MODELS[name](np.random.default_rng(0), 2**13)
     arguments = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind in "fu" else x, (model.weights, *model.batch))
     with jax.enable_x64(True):
