@@ -7,9 +7,9 @@ import torch
 
 @lru_cache(maxsize=1)
 def _by_receiver(senders, receivers, nodes: int) -> tuple:
-    """The order of the edges in a CSR matrix, its row offsets and its columns."""
+    """The row offsets and the columns of the CSR matrix of the edges."""
     order = (receivers * nodes + senders).argsort()
-    return order, torch.nn.functional.pad(receivers.bincount(minlength=nodes).cumsum(0), (1, 0)), senders[order]
+    return torch.nn.functional.pad(receivers.bincount(minlength=nodes).cumsum(0), (1, 0)), senders[order]
 
 
 class _Matrix(torch.autograd.Function):
@@ -42,10 +42,10 @@ class _Dots(torch.autograd.Function):
 
 def edge_dot(a, b, senders, receivers):
     """The results are in the order of the matrix."""
-    return _Dots.apply(a, b, *_by_receiver(senders, receivers, len(a))[1:])
+    return _Dots.apply(a, b, *_by_receiver(senders, receivers, len(a)))
 
 
 def aggregate(x, senders, receivers, weights, *, num_nodes: int, reduce: str):
     """The weights are in the order of the matrix."""
-    matrix = _Matrix.apply(weights, *_by_receiver(senders, receivers, num_nodes)[1:])
+    matrix = _Matrix.apply(weights, *_by_receiver(senders, receivers, num_nodes))
     return torch.sparse.mm(matrix, x, {"max": "amax", "min": "amin"}.get(reduce, reduce))

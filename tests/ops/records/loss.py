@@ -43,7 +43,7 @@ def _plain(logits, labels):
     return optax().softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
-def _peer(logits, labels):
+def peer(logits, labels):
     return torch().nn.functional.cross_entropy(logits, labels, reduction="none")
 
 
@@ -57,7 +57,7 @@ RECORDS = (
         cross_entropy,
         (values(4, 3), _LABELS),
         {"label_smoothing": 0.25},
-        timed=(Timed(_rows, _plain, _peer, arithmetic=True),),
+        timed=(Timed(_rows, _plain, peer, arithmetic=True),),
         bad=(
             ({1: np.zeros((4, 3), int)}, r"labels must have shape \(4,\)"),
             ({1: np.zeros(4)}, r"labels must have shape \(4, 3\)"),
@@ -104,7 +104,7 @@ RECORDS = (
             Timed(
                 _head,
                 lambda x, w, labels, bias: _plain(x @ w + bias, labels),
-                lambda x, w, labels, bias: _peer(x @ w + bias, labels),
+                lambda x, w, labels, bias: peer(x @ w + bias, labels),
                 arithmetic=True,
             ),
         ),
