@@ -12,7 +12,7 @@ from jaxops._core.declare import FUNCTIONS, OPS
 STUB = Path(_api.__file__).with_suffix(".pyi")
 WITH_NONE = ("None", "Axes", "PrecisionLike", "Steps", "DimensionNumbers")  # how an annotation ends that allows None
 HEAD = """# Written by .ci/stubs.py from the ops' declarations.
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 from jax import Array, lax
@@ -22,6 +22,7 @@ from jax.typing import DTypeLike
 from jaxops._core.validate import ArrayLike, Axes, Shape
 from jaxops.forward.distance import Metric
 from jaxops.forward.graph import Reduce
+from jaxops.forward.linalg import Side
 from jaxops.ops._window import Padding, Steps
 from jaxops.ops.conv import DimensionNumbers
 """

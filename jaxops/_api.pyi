@@ -1,5 +1,5 @@
 # Written by .ci/stubs.py from the ops' declarations.
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal
 
 from jax import Array, lax
@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxops._core.validate import ArrayLike, Axes, Shape
 from jaxops.forward.distance import Metric
 from jaxops.forward.graph import Reduce
+from jaxops.forward.linalg import Side
 from jaxops.ops._window import Padding, Steps
 from jaxops.ops.conv import DimensionNumbers
 from jaxops import tsne as tsne
@@ -42,6 +43,11 @@ from jaxops.ops.graph import aggregate as aggregate
 from jaxops.ops.graph import edge_dot as edge_dot
 from jaxops.ops.graph import embedding_bag as embedding_bag
 from jaxops.ops.head import linear_cross_entropy as linear_cross_entropy
+from jaxops.ops.linalg import det as det
+from jaxops.ops.linalg import slogdet as slogdet
+from jaxops.ops.linalg import matrix_function as matrix_function
+from jaxops.ops.linalg import sqrtm as sqrtm
+from jaxops.ops.linalg import polar as polar
 from jaxops.ops.loss import cross_entropy as cross_entropy
 from jaxops.ops.loss import sigmoid_cross_entropy as sigmoid_cross_entropy
 from jaxops.ops.matrix import eye as eye
@@ -184,6 +190,27 @@ def embedding_bag_bp(table: ArrayLike, ids: ArrayLike, grad: ArrayLike, *, weigh
 
 def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
+
+def det_bp(a: ArrayLike, grad: ArrayLike) -> Array:
+    """Return `grad` times the matrix of cofactors."""
+
+def slogdet_bp(a: ArrayLike, grad: ArrayLike, *, method: Literal['lu', 'qr'] | None = None) -> Array:
+    """Return `grad`, which is that of `logabsdet`, times the transposed inverse; or 0 for a singular matrix."""
+
+def matrix_function_bp(a: ArrayLike, grad: ArrayLike, f: Callable[[Array], Array]) -> Array:
+    """Return the gradient of `a`, which is symmetric.
+
+    In the basis of the eigenvectors it is `grad` times the divided differences of `f` (Daleckii and Krein, 1965)."""
+
+def sqrtm_bp(a: ArrayLike, grad: ArrayLike) -> Array:
+    """Return the symmetric `y` with `x @ y + y @ x` equal to the symmetric part of `grad`, where `x` is the root.
+
+    If `x` is singular, it is the least-squares solution of least norm."""
+
+def polar_bp(a: ArrayLike, grad: ArrayLike | tuple[ArrayLike | None, ...], side: Side = 'right', *, method: Literal['svd', 'qdwh'] = 'svd') -> Array:
+    """Return the gradient of `a`.
+
+    `grad` is that of `u`, or a pair for both outputs in which None is a zero."""
 
 def cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, label_smoothing: float = 0.0, where: ArrayLike | None = None, check_indices: bool = False) -> tuple[Array, Array | None]:
     """Return the gradients of `logits` and `labels`, with None for integer labels.

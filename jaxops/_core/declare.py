@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._core.eager import remembering
 from jaxops._core.op import Extras, Op
 from jaxops._core.plan import Method, Plan, Tree
-from jaxops._core.roles import Labels, Role, Values
+from jaxops._core.roles import Captured, Labels, Role, Values
 from jaxops._core.validate import ArrayLike
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -89,7 +89,7 @@ def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[
 
     several = "grad" in core.extras
     upstream = ArrayLike | tuple[ArrayLike | None, ...] if several else ArrayLike
-    values = [role for role in core.inputs.values() if isinstance(role, Values)]
+    values = [role for role in core.inputs.values() if isinstance(role, Values) and not isinstance(role, Captured)]
     gradients = [Array | None if role.optional or isinstance(role, Labels) else Array for role in values]
     function.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [

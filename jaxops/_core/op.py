@@ -118,7 +118,7 @@ class Op:
 
     def _accept(self, name: str, inputs: Mapping[str, Role], arguments: dict[str, Any]) -> Call:
         arrays = [
-            None if (x := arguments.pop(key)) is None and role.optional else role.accept(name, key, x)
+            None if (x := arguments.pop(key, None)) is None and role.optional else role.accept(name, key, x)
             for key, role in inputs.items()
         ]
         return Call(name, arrays, arguments, None, arguments.pop("check_indices", False) or checking.is_checking())

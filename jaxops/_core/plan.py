@@ -72,6 +72,7 @@ class Output:
         kernel_shape: The shape in which the kernel gives it and the rule takes its gradient, if not `shape`.
         weak: Whether it is weakly typed when all the `Values` are, as the result of `jnp.tile` is and a sum is not.
         shared: Whether it is the same for all the members of the plan's named axis.
+        discrete: Whether it is a float without a gradient, such as a sign. A lone `grad` is that of another output.
     """
 
     shape: tuple[int, ...]
@@ -81,6 +82,7 @@ class Output:
     kernel_shape: tuple[int, ...] | None = None
     weak: bool = False
     shared: bool = False
+    discrete: bool = False
 
     @classmethod
     def like(cls, x: Array, *, weak: bool = False) -> Self:

@@ -14,7 +14,7 @@ from jaxops._core import sharding, validate
 from jaxops._core.autodiff import Joined, Optionals, mapped_by, weakened, with_derivatives_of
 from jaxops._core.dtypes import is_float, wide_dtype
 from jaxops._core.plan import Method, Output, Plan, Tree
-from jaxops._core.roles import Labels, Role, Values
+from jaxops._core.roles import Captured, Labels, Role, Values
 from jaxops._core.sealed import Flat
 
 
@@ -78,12 +78,14 @@ class Program:
         results = self._on_mesh(run, operands, [Output.like(self.leaves[i]) for i in self.values])
         by_leaf = dict(zip(self.values, results, strict=True))
         arrays = jax.tree.unflatten(self.inputs_tree, map(by_leaf.get, range(len(self.leaves))))
-        gradients = tuple(x for x, role in zip(arrays, self.roles.values(), strict=True) if isinstance(role, Values))
+        pairs = zip(arrays, self.roles.values(), strict=True)
+        gradients = tuple(x for x, role in pairs if isinstance(role, Values) and not isinstance(role, Captured))
         return gradients if len(gradients) > 1 else gradients[0]
 
     def _upstream(self, grad: Tree) -> Optionals:
         """A gradient, or None, for each output. `grad` is a tree like the outputs, or like the first of them."""
-        op, floats = f"{self.name}_bp", [jax.dtypes.issubdtype(dtype, np.floating) for dtype in self.dtypes]
+        op, pairs = f"{self.name}_bp", zip(self.outputs, self.dtypes, strict=True)
+        floats = [jax.dtypes.issubdtype(dtype, np.floating) and not output.discrete for output, dtype in pairs]
         grads: list[Array | None] | None
         first = self.plan.outputs[0] if isinstance(self.plan.outputs, tuple) else self.plan.outputs
         if isinstance(grad, Array) and (isinstance(first, Output) or first is self.plan.outputs):

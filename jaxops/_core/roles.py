@@ -55,6 +55,13 @@ def _is_one_array(value: object) -> bool:
     return hasattr(value, "__jax_array__")
 
 
+class Captured(Values):
+    """Floats that a function among the options closes over, which the op's `before` finds.
+
+    They are no parameter of the op. Autodiff gets their gradients from the rule, and the `_bp` leaves those out.
+    """
+
+
 class Index(Role):
     """Positions. One outside the bound that the plan gives is padding or, on request, an error."""
 

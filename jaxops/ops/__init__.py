@@ -13,6 +13,7 @@ from jaxops.ops import (  # noqa: F401
     gather,
     graph,
     head,
+    linalg,
     loss,
     matrix,
     norm,

@@ -11,6 +11,7 @@ from tests.ops.records import (
     distance,
     gather,
     graph,
+    linalg,
     loss,
     matrix,
     norm,
@@ -27,6 +28,6 @@ from tests.ops.records import (
 )
 
 _FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, sparse)
-_FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance)
+_FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance, linalg)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}

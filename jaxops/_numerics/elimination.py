@@ -1,0 +1,139 @@
+"""Gaussian elimination with partial pivoting, for determinants and inverses without spurious overflow or underflow."""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._numerics import floats
+from jaxops._numerics.blocks import is_known
+
+MATRIX = (-2, -1)
+
+
+def is_small(a: Array) -> bool:
+    """Whether the arithmetic is written out, which for these sizes is many times as fast as a solver."""
+    return is_known(a.shape[-1]) and a.shape[-1] <= 3
+
+
+def _minor(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """`a * d - b * c`. Equal products cancel, where a fused multiply-add would leave the rounding error of one."""
+    return jnp.where(a * d == b * c, a * d * 0, a * d - b * c)
+
+
+def _entries(a: Array) -> list[list[Array]]:
+    return [[a[..., i, j] for j in range(a.shape[-1])] for i in range(a.shape[-1])]
+
+
+def _small_determinant(a: Array) -> tuple[Array, Array | bool]:
+    """The determinant, and whether underflow on the way is too slight to matter."""
+    rows = _entries(a)
+    if len(rows) < 2:
+        return a.prod(MATRIX), True
+    if len(rows) == 2:
+        return _minor(*rows[0], *rows[1]), True
+    # Turning the rows keeps the sign. Dividing by the pivot last (Bareiss, 1968) keeps small whole numbers exact.
+    x, y, z = (abs(row[0]) for row in rows)
+    first, second = (x >= y) & (x >= z), y >= z
+    top, *rest = (
+        [jnp.where(first, rows[i][j], jnp.where(second, rows[i - 2][j], rows[i - 1][j])) for j in range(3)]
+        for i in range(3)
+    )
+    reduced = [_minor(top[0], top[j], row[0], row[j]) for row in rest for j in (1, 2)]
+    scaled, info = _minor(*reduced), jnp.finfo(a.dtype)
+    kept = abs(scaled) > info.tiny / info.eps * sum(map(abs, reduced), 1)
+    return scaled / jnp.where(top[0] == 0, 1, top[0]), kept
+
+
+def small_cofactors(a: Array) -> Array:
+    """The cofactors up to 3 x 3, as the polynomials that they are."""
+    n, x = a.shape[-1], _entries(a)
+    if n < 2:
+        return jnp.ones_like(a)
+    if n == 2:
+        cofactors = [x[1][1], -x[1][0], -x[0][1], x[0][0]]
+    else:
+        cofactors = [
+            x[i - 2][j - 2] * x[i - 1][j - 1] - x[i - 2][j - 1] * x[i - 1][j - 2] for i in range(3) for j in range(3)
+        ]
+    return jnp.stack(cofactors, -1).reshape(a.shape)
+
+
+def product_of(factors: Array) -> tuple[Array, Array]:
+    """The product along the last axis, as a mantissa and an exponent of 2. It compiles far faster than `product`'s."""
+
+    def times(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        mantissa = a[0] * b[0]
+        high, low = abs(mantissa) > 2, abs(mantissa) < 0.5
+        step = high.astype(mantissa.dtype) - low.astype(mantissa.dtype)
+        return jnp.where(high, mantissa / 2, jnp.where(low, mantissa * 2, mantissa)), a[1] + b[1] + step
+
+    number = factors.dtype.type
+    return lax.reduce(floats.split(factors), (number(1), number(0)), times, (factors.ndim - 1,))
+
+
+class Factors(NamedTuple):
+    """What elimination leaves of a batch of square matrices.
+
+    Attributes:
+        pivots: Numbers along the last axis whose product is the determinant.
+        safe: For each matrix, whether it is regular and nothing was lost at the ends of the float range.
+        lu: The triangular factors in one matrix, unless it is small.
+        order: The rows that they are the factors of.
+    """
+
+    pivots: Array
+    safe: Array
+    lu: Array | None = None
+    order: Array | None = None
+
+    @classmethod
+    def of(cls, a: Array) -> Self:
+        if is_small(a):
+            determinant, kept = _small_determinant(a)
+            return cls(determinant[..., None], floats.is_normal(determinant) & kept)
+        lu, swaps, order = lax.linalg.lu(a)
+        pivots = jnp.diagonal(lu, 0, *MATRIX)
+        # Within these bounds, a multiplier that underflows changes no pivot by as much as its last digit.
+        least = float(jnp.finfo(a.dtype).tiny) ** (1 / 4)
+        safe = (abs(pivots) > least).all(-1) & (abs(lu) < 1 / least).all(MATRIX)
+        return cls(jnp.where(swaps == lax.iota(swaps.dtype, a.shape[-1]), pivots, -pivots), safe, lu, order)
+
+    def inverse_transposed(self, a: Array) -> Array:
+        if self.lu is None or self.order is None:
+            return small_cofactors(a) / self.pivots[..., None]
+        x = (self.order[..., None] == lax.iota(self.order.dtype, a.shape[-1])).astype(a.dtype)
+        x = lax.linalg.triangular_solve(self.lu, x, left_side=True, lower=True, unit_diagonal=True)
+        return lax.linalg.triangular_solve(self.lu, x, left_side=True, lower=False).mT
+
+
+class Balanced(NamedTuple):
+    """A matrix as `matrix * 2 ** exponents`, where the largest entry of each row and each column is near 1.
+
+    Attributes:
+        matrix: Zeros if it is not `finite`, since a solver may never return from an infinity.
+        exponents: For each entry, the sum of one for its row and one for its column.
+        total: The exponent that the determinant has lost.
+    """
+
+    matrix: Array
+    exponents: Array
+    total: Array
+    finite: Array
+
+    @classmethod
+    def of(cls, a: Array) -> Self:
+        finite = jnp.isfinite(a).all(MATRIX)
+        a = jnp.where(finite[..., None, None], a, 0)
+        mantissas, own = floats.split(a)
+
+        def largest(exponents: Array, axis: int) -> Array:
+            found = jnp.where(a == 0, -jnp.inf, exponents).max(axis, keepdims=True, initial=-jnp.inf)
+            # A line of zeros takes the least scale, so that rounding errors in it weigh least.
+            least = jnp.where(found == -jnp.inf, jnp.inf, found).min(MATRIX, keepdims=True, initial=jnp.inf)
+            return jnp.where(found > -jnp.inf, found, jnp.where(least < jnp.inf, least, 0))
+
+        rows = largest(own, -1)
+        columns = largest(own - rows, -2)
+        exponents = rows + columns
+        return cls(floats.join(mantissas, own - exponents), exponents, rows.sum(MATRIX) + columns.sum(MATRIX), finite)

@@ -1,0 +1,103 @@
+"""Eigenvalue and singular value decompositions, and the Sylvester equation of a square root or a polar factor."""
+
+from functools import partial, reduce
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.backend import shortcut
+from jaxops._core.higher import linear_map
+from jaxops._numerics.rows import PRECISE
+
+# How many roundings of the largest eigenvalue a solver may leave in one that should be 0.
+_NOISE = 4
+
+
+def chain(*matrices: Array) -> Array:
+    """The matrix product, at full precision on every backend."""
+    return reduce(partial(jnp.matmul, precision=PRECISE), matrices)
+
+
+def symmetric(a: Array) -> Array:
+    return a / 2 + a.mT / 2
+
+
+def identity_like(a: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape)
+
+
+def _finite(a: Array) -> tuple[Array, Array]:
+    """`a` without what a solver may never return from, and for each matrix whether that is all of it."""
+    finite = jnp.isfinite(a)
+    return jnp.where(finite, a, 0), finite.all((-2, -1))[..., None]
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues of symmetric matrices, and their eigenvectors as columns."""
+
+    values: Array
+    vectors: Array
+
+    @classmethod
+    def of(cls, a: Array) -> Self:
+        """That of the symmetric part of `a`, in ascending order. The values are NaN if an entry is not finite."""
+        a, finite = _finite(symmetric(a))
+        vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
+        return cls(jnp.where(finite, values, jnp.nan), vectors)
+
+    def matrix(self, values: Array) -> Array:
+        """The symmetric matrix with these eigenvectors and other eigenvalues."""
+        return symmetric(chain(self.vectors * values[..., None, :], self.vectors.mT))
+
+    def inward(self, x: Array) -> Array:
+        """`x` in the basis of the eigenvectors."""
+        return chain(self.vectors.mT, x, self.vectors)
+
+    def outward(self, x: Array) -> Array:
+        return chain(self.vectors, x, self.vectors.mT)
+
+    def resolved(self) -> Array:
+        """The values of a positive semidefinite matrix, with 0 for those that rounding alone could have made.
+
+        That depends on the diagonal entries that an eigenvector meets, so that diag(1, 1e-20) keeps both.
+        """
+        sizes, shares = abs(self.values), self.vectors**2
+        met = (shares * (shares * sizes[..., None, :]).sum(-1, keepdims=True)).sum(-2)
+        scale = jnp.minimum(sizes.shape[-1] * met, sizes.max(-1, keepdims=True, initial=0))
+        return jnp.where(self.values <= _NOISE * jnp.finfo(sizes.dtype).eps * scale, 0, self.values)
+
+
+def svd(a: Array) -> tuple[Array, Array, Array]:
+    """The thin `u, s, v` with `a = u * s @ v.T`, in descending order. `s` is NaN if an entry is not finite."""
+    a, finite = _finite(a)
+    u, s, vt = lax.linalg.svd(a, full_matrices=False)
+    return u, jnp.where(finite, s, jnp.nan), vt.mT
+
+
+def sylvester(x: Array, spectrum: Spectrum, c: Array) -> Array:
+    """The `y` with `x @ y + y @ x = c` for a positive semidefinite `x` with this spectrum.
+
+    If `x` is singular it is the least-squares solution of least norm. Its derivatives solve the same equation.
+    """
+    return linear_map("sylvester", _solution, _slope, x, spectrum, c)
+
+
+def _solution(x: Array, spectrum: Spectrum, c: Array) -> Array:
+    sums = spectrum.values[..., None] + spectrum.values[..., None, :]
+    return spectrum.outward(spectrum.inward(c) / jnp.where(sums == 0, jnp.inf, sums))
+
+
+def _slope(x: Array, spectrum: Spectrum, c: Array, dx: Array) -> Array:
+    solve = partial(sylvester, x, spectrum)
+    y = solve(c)
+
+    def moved(z: Array) -> Array:
+        return chain(dx, z) + chain(z, dx)
+
+    def singular() -> Array:
+        """The null space turns too, which adds two terms to a pseudo-inverse's slope (Golub and Pereyra, 1973)."""
+        null = identity_like(x) - solve(2 * x)
+        return solve(solve(moved(chain(null, c, null))) - moved(y)) + chain(null, moved(solve(y)), null)
+
+    return shortcut(spectrum.values != 0, lambda: -solve(moved(y)), singular, costly=True)

@@ -1,0 +1,99 @@
+"""Linear algebra kernels. Each saves its factorisation, which its rule holds still and never differentiates."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.backend import shortcut
+from jaxops._core.closure import Opened
+from jaxops._core.dtypes import widen
+from jaxops._numerics import floats, spectra
+from jaxops._numerics.differences import each
+from jaxops._numerics.elimination import Balanced, Factors, product_of
+from jaxops._numerics.spectra import Spectrum
+
+T = TypeVar("T")
+Side = Literal["right", "left"]
+
+# How many roundings of its largest eigenvalue the sums that made a covariance may have cost.
+_SUMMING = 64
+
+
+class SlogdetResult(NamedTuple):
+    """The sign of a determinant and the logarithm of its magnitude."""
+
+    sign: Array
+    logabsdet: Array
+
+
+def saved_by(kernel: Callable[..., tuple[object, T]]) -> Callable[..., T]:
+    """What a kernel saves, as a constant."""
+    return lambda *arrays, **options: kernel(*lax.stop_gradient(arrays), **options)[1]
+
+
+def _by_pivots(a: Array, finish: Callable[[Array, Array | None], T]) -> tuple[T, Factors]:
+    """`finish(pivots, exponent)`, where the determinant is the product of the pivots and of any `2 ** exponent`."""
+    factors = Factors.of(a)
+
+    def careful() -> T:
+        balanced = Balanced.of(a)
+        pivots = jnp.where(balanced.finite[..., None], Factors.of(balanced.matrix).pivots, jnp.nan)
+        return jax.tree.map(partial(jnp.where, factors.safe), plain, finish(pivots, balanced.total))
+
+    plain = finish(factors.pivots, None)
+    return shortcut(factors.safe, lambda: plain, careful, costly=True), factors
+
+
+def det(a: Array) -> tuple[Array, Factors]:
+    def finish(pivots: Array, exponent: Array | None) -> Array:
+        if exponent is None and pivots.shape[-1] == 1:
+            return pivots[..., 0]
+        mantissa, own = product_of(pivots)
+        return floats.join(mantissa, own if exponent is None else own + exponent)
+
+    return _by_pivots(a, finish)
+
+
+def slogdet(a: Array) -> tuple[SlogdetResult, Factors]:
+    def finish(pivots: Array, exponent: Array | None) -> SlogdetResult:
+        logarithm = jnp.log(abs(pivots)).sum(-1)
+        return SlogdetResult(
+            jnp.sign(pivots).prod(-1), logarithm if exponent is None else logarithm + exponent * math.log(2)
+        )
+
+    return _by_pivots(a, finish)
+
+
+def matrix_function(
+    a: Array, captured: list[Array], constants: list[Array], *, f: Opened, dtype: jnp.dtype
+) -> tuple[Array, Spectrum]:
+    spectrum = Spectrum.of(widen(a.astype(dtype)))
+    values = each(f.closed(captured, constants), spectrum.values)
+    return spectrum.matrix(jnp.where(jnp.isnan(spectrum.values), jnp.nan, values)), spectrum
+
+
+def sqrtm(a: Array, *, rounding: float) -> tuple[Array, Spectrum]:
+    """`rounding` is the relative error of the entries as they arrived."""
+    spectrum = Spectrum.of(a)
+    slack = (_SUMMING * jnp.finfo(a.dtype).eps + rounding) * jnp.sqrt(jnp.asarray(a.shape[-1], a.dtype))
+    semidefinite = spectrum.values[..., :1] >= -slack * spectrum.values[..., -1:]
+    roots = jnp.where(semidefinite, jnp.sqrt(spectrum.resolved()), jnp.nan)
+    return spectrum.matrix(roots), spectrum._replace(values=roots)
+
+
+def polar(a: Array, *, side: Side) -> tuple[tuple[Array, Array], Spectrum]:
+    """It saves the spectrum of the smaller of the two symmetric factors."""
+    left, s, right = spectra.svd(a)
+    u = spectra.chain(jnp.where(jnp.isnan(s)[..., None, :], jnp.nan, left), right.mT)
+    smaller = Spectrum(s, left if is_wide(a) else right)
+    p = Spectrum(s, left if side == "left" else right).matrix(s)
+    return (u, p), smaller._replace(values=smaller.resolved())
+
+
+def is_wide(a: Array) -> bool:
+    return a.shape[-2] != a.shape[-1] and a.shape[-2] < a.shape[-1]

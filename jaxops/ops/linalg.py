@@ -1,0 +1,229 @@
+"""Determinants and functions of matrices, whose derivatives are right at singular matrices and repeated eigenvalues."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core import validate
+from jaxops._core.closure import Opened, opened
+from jaxops._core.declare import op
+from jaxops._core.dtypes import FLOAT, wide_dtype
+from jaxops._core.op import Call
+from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.roles import Captured, Role, Values
+from jaxops._core.sharding import mesh_axes
+from jaxops._core.validate import ArrayLike, Data
+from jaxops.backward import linalg as backward
+from jaxops.forward import linalg as forward
+from jaxops.forward.linalg import Side, SlogdetResult, saved_by
+
+
+def _float_dtype(a: Data) -> np.dtype:
+    """Integers and bools become floats as they do in `jax.numpy`."""
+    if a.dtype in FLOAT.members:
+        return a.dtype
+    return jax.dtypes.canonicalize_dtype(np.float64 if a.dtype.itemsize == 8 else np.float32)
+
+
+def _check_square(name: str, a: Array) -> None:
+    if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
+        raise ValueError(f"{name}: a must have shape (..., n, n), got {a.shape}")
+
+
+def _check_choice(name: str, option: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}: {option} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def _plan_det(name: str, a: Array) -> Plan:
+    _check_square(name, a)
+    return Plan(Output(a.shape[:-2], mesh_axes(a)[:-2]), dtype=_float_dtype(a))
+
+
+def _plan_slogdet(name: str, a: Array, *, method: str | None) -> Plan:
+    _check_square(name, a)
+    _check_choice(name, "method", method, (None, "lu", "qr"))
+    sign, logarithm = (Output(a.shape[:-2], mesh_axes(a)[:-2], discrete=flag) for flag in (True, False))
+    return Plan(SlogdetResult._make([sign, logarithm]), dtype=_float_dtype(a))
+
+
+def _open_the_function(call: Call) -> None:
+    a = validate.with_shape(call.arrays[0])
+    number = jax.ShapeDtypeStruct((), wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(a))))
+    call.options["f"], *call.arrays[1:] = opened(call.name, "f", call.options["f"], number)
+
+
+def _plan_function(name: str, a: Array, captured: list[Array], constants: list[Array], *, f: Opened) -> Plan:
+    _check_square(name, a)
+    dtype = _float_dtype(a)
+    return Plan(Output(a.shape, mesh_axes(a), weak=True), {"f": f, "dtype": dtype}, dtype=dtype)
+
+
+def _plan_sqrtm(name: str, a: Array) -> Plan:
+    _check_square(name, a)
+    dtype = _float_dtype(a)
+    return Plan(Output(a.shape, mesh_axes(a), weak=True), {"rounding": float(jnp.finfo(dtype).eps)}, dtype=dtype)
+
+
+def _plan_polar(name: str, a: Array, *, side: Side, method: str) -> Plan:
+    validate.check_rank(name, "a", a, 2)
+    _check_choice(name, "side", side, get_args(Side))
+    _check_choice(name, "method", method, ("svd", "qdwh"))
+    size = a.shape[-1 if side == "right" else -2]
+    p = Output((*a.shape[:-2], size, size), (*mesh_axes(a)[:-2], None, None), weak=True)
+    return Plan((Output(a.shape, mesh_axes(a), weak=True), p), {"side": side}, dtype=_float_dtype(a))
+
+
+@op(_plan_det, Method(forward.det, backward.det_bp, residuals=saved_by(forward.det)), {"a": Values()})
+def det(a: ArrayLike) -> Array:
+    """Return the determinant, as `jnp.linalg.det` does, with first and second derivatives that are right at any rank.
+
+    It overflows or underflows only if the result does. A matrix with an entry that is not finite gives NaN. Beyond
+    3 x 3, a third derivative raises NotImplementedError.
+
+    Args:
+        a: Matrices of shape (..., n, n). Integers and bools become floats.
+
+    Returns:
+        An array of shape (...).
+
+    Gradient:
+        Return `grad` times the matrix of cofactors.
+
+    Examples:
+        >>> det(jnp.eye(3) + 1000).tolist()
+        3001.0
+        >>> det_bp([[1.0, 2.0], [2.0, 4.0]], 1.0).tolist()
+        [[4.0, -2.0], [-2.0, 1.0]]
+    """
+
+
+@op(_plan_slogdet, Method(forward.slogdet, backward.slogdet_bp, residuals=saved_by(forward.slogdet)), {"a": Values()})
+def slogdet(a: ArrayLike, *, method: Literal["lu", "qr"] | None = None) -> SlogdetResult:
+    """Return the sign of the determinant and the logarithm of its magnitude, as `jnp.linalg.slogdet` does.
+
+    A singular matrix gives 0 and -inf, and all its derivatives are 0. One with an entry that is not finite gives NaN.
+
+    Args:
+        a: Matrices of shape (..., n, n). Integers and bools become floats.
+        method: Accepted as in JAX. Either way the factorisation is LU.
+
+    Returns:
+        A named tuple of `sign` and `logabsdet`, both of shape (...).
+
+    Gradient:
+        Return `grad`, which is that of `logabsdet`, times the transposed inverse; or 0 for a singular matrix.
+
+    Examples:
+        >>> [x.tolist() for x in slogdet([[[0.0, 2.0], [0.5, 0.0]], [[1.0, 2.0], [2.0, 4.0]]])]
+        [[-1.0, 0.0], [0.0, -inf]]
+        >>> slogdet_bp([[[4.0]], [[0.0]]], [1.0, 1.0]).tolist()
+        [[[0.25]], [[0.0]]]
+    """
+
+
+@op(
+    _plan_function,
+    Method(
+        forward.matrix_function,
+        backward.matrix_function_bp,
+        residuals=saved_by(forward.matrix_function),
+        precision="own",
+    ),
+    {"a": Values(), "captured": Captured(optional=True), "constants": Role(optional=True)},
+    before=_open_the_function,
+)
+def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
+    """Return the symmetric matrix with the eigenvectors of `a`, and `f` of each of its eigenvalues.
+
+    First and second derivatives are right at equal and nearly equal eigenvalues, wherever `f` has them. A third
+    derivative raises NotImplementedError. A matrix with an entry that is not finite gives NaN.
+
+    Args:
+        a: Matrices of shape (..., n, n), of which only the symmetric part counts. Integers and bools become floats.
+        f: A JAX function from one number to one number, in float32 or wider. It may close over traced arrays, and
+            they get their gradients. Outside jit, each new function object is compiled anew.
+
+    Returns:
+        An array with the shape of `a`.
+
+    Gradient:
+        Return the gradient of `a`, which is symmetric.
+
+        In the basis of the eigenvectors it is `grad` times the divided differences of `f` (Daleckii and Krein, 1965).
+
+    Examples:
+        >>> matrix_function([[0.0, 2.0], [2.0, 0.0]], jax.nn.relu).round(4).tolist()
+        [[1.0, 1.0], [1.0, 1.0]]
+        >>> matrix_function_bp(jnp.eye(2), jnp.ones((2, 2)), jnp.sqrt).round(4).tolist()
+        [[0.5, 0.5], [0.5, 0.5]]
+    """
+
+
+@op(
+    _plan_sqrtm,
+    Method(forward.sqrtm, backward.sqrtm_bp, residuals=saved_by(forward.sqrtm), uses_output=True),
+    {"a": Values()},
+)
+def sqrtm(a: ArrayLike) -> Array:
+    """Return the positive semidefinite square root of a positive semidefinite matrix.
+
+    Eigenvalues that are 0 but for rounding count as 0. A matrix with a clearly negative eigenvalue, or an entry that
+    is not finite, gives NaN. Derivatives of every order are right at repeated eigenvalues. At a singular matrix they
+    are finite, and right for the changes that keep its rank.
+
+    Args:
+        a: Matrices of shape (..., n, n), of which only the symmetric part counts. Integers and bools become floats.
+
+    Returns:
+        An array with the shape of `a`.
+
+    Gradient:
+        Return the symmetric `y` with `x @ y + y @ x` equal to the symmetric part of `grad`, where `x` is the root.
+
+        If `x` is singular, it is the least-squares solution of least norm.
+
+    Examples:
+        >>> sqrtm(jnp.ones((4, 4)))[0].round(4).tolist()
+        [0.5, 0.5, 0.5, 0.5]
+        >>> sqrtm_bp([[1.0, 0.0], [0.0, 0.0]], jnp.ones((2, 2))).tolist()
+        [[0.5, 1.0], [1.0, 0.0]]
+    """
+
+
+@op(
+    _plan_polar,
+    Method(forward.polar, backward.polar_bp, residuals=saved_by(forward.polar), uses_output=True),
+    {"a": Values()},
+    grad=Values(FLOAT, tree=True),
+)
+def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] = "svd") -> tuple[Array, Array]:
+    """Return the polar decomposition, as `jax.scipy.linalg.polar` does, for any shape and with batch axes.
+
+    Derivatives of every order are right at repeated singular values. Below full rank `u` is one of many, and the
+    derivatives are finite. A matrix with an entry that is not finite gives NaN.
+
+    Args:
+        a: Matrices of shape (..., m, n). Integers and bools become floats.
+        side: "right" for `a = u @ p`, or "left" for `a = p @ u`.
+        method: Accepted as in JAX. Either way the factors come from an SVD.
+
+    Returns:
+        `u`, with the shape of `a` and orthonormal columns, or rows if there are fewer of those; and the positive
+        semidefinite `p`, of shape (..., n, n) on the right and (..., m, m) on the left.
+
+    Gradient:
+        Return the gradient of `a`.
+
+        `grad` is that of `u`, or a pair for both outputs in which None is a zero.
+
+    Examples:
+        >>> [(x + 0).tolist() for x in polar([[0.0, -3.0], [2.0, 0.0]])]
+        [[[0.0, -1.0], [1.0, 0.0]], [[2.0, 0.0], [0.0, 3.0]]]
+        >>> polar_bp(jnp.eye(2), [[0.0, 1.0], [0.0, 0.0]]).tolist()
+        [[0.0, 0.5], [-0.5, 0.0]]
+    """
