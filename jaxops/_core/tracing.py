@@ -80,8 +80,8 @@ def record(name: str, inputs: object, outputs: object) -> None:
         _log(OpRecord(name, _shapes(inputs), _shapes(outputs)))
 
 
-def recording_the_rule(name: str, inputs: Tree, outputs: Tree) -> Tree:
-    """`outputs`, which log the op's rule when a gradient reaches them.
+def recording_the_rule(name: str, inputs: Tree, outputs: Tree, rule: str = "") -> Tree:
+    """`outputs`, which log the op's rule, by default `NAME_bp`, when a gradient reaches them.
 
     The rule cannot log itself: it lies inside a jit, whose transpose JAX traces only once.
     """
@@ -91,7 +91,7 @@ def recording_the_rule(name: str, inputs: Tree, outputs: Tree) -> Tree:
 
     def transpose(_: object, grads: Sequence[Array | None]) -> Sequence[Array | None]:
         if is_recording():
-            _log(OpRecord(f"{name}_bp", shapes[0] + _shapes(grads), shapes[1]))
+            _log(OpRecord(rule or f"{name}_bp", shapes[0] + _shapes(grads), shapes[1]))
         return grads
 
     def same(*arrays: Array) -> list[Array]:

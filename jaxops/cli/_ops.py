@@ -5,8 +5,12 @@ import re
 import shutil
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 
 from jaxops.libnd4j import table
+from jaxops.libnd4j._entry import Entry
+
+_NAME_WIDTH = 28  # a few names are far longer, and would push every summary off the screen
 
 
 def run(args: Namespace) -> None:
@@ -16,15 +20,15 @@ def run(args: Namespace) -> None:
 
 
 def _listing() -> str:
-    """A line for each op, on which its `_bp` is a mark."""
-    names = {entry.name for entry in table.ENTRIES}
-    width = max(len(name) for name in names if not name.endswith("_bp"))
-    lines = [f"{'NAME':<{width}}  _BP  SUMMARY"]
-    for entry in sorted(table.ENTRIES, key=lambda entry: entry.name):
-        if not entry.name.endswith("_bp"):
-            synonyms = f" (also {', '.join(entry.synonyms)})" if entry.synonyms else ""
-            rule = "yes" if f"{entry.name}_bp" in names else "-"
-            lines.append(f"{entry.name:<{width}}  {rule:<3}  {entry.summary}{synonyms}")
+    """A line for each op, on which its `_bp` is a mark. A gradient op of another name has a line of its own."""
+    entries = {entry.name: entry for entry in table.entries()}
+    marks = {name: entries[entry.gradient] for name, entry in entries.items() if entry.gradient == f"{name}_bp"}
+    names = sorted(entries.keys() - {rule.name for rule in marks.values()}, key=str.lower)
+    lines = [f"{'NAME':<{_NAME_WIDTH}}  _BP  SUMMARY"]
+    for name in names:
+        synonyms = ", ".join(entries[name].synonyms + (marks[name].synonyms if name in marks else ()))
+        summary = entries[name].summary + (synonyms and f" (also {synonyms})")
+        lines.append(f"{name:<{_NAME_WIDTH}}  {'yes' if name in marks else '-':<3}  {summary}")
     if sys.stdout.isatty():
         columns = shutil.get_terminal_size().columns
         lines = [line if len(line) <= columns else f"{line[: columns - 3]}..." for line in lines]
@@ -36,17 +40,22 @@ def _description(name: str) -> str:
         entry = table.lookup(name)
     except ValueError as error:
         raise ValueError(str(error).replace("list_ops()", "'jaxops ops'")) from error
-    signature = inspect.signature(entry.function)
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    parameters = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(inspect.Signature(bare)))
-    rule = f"{entry.name}_bp"
     facts = {
         "synonyms": ", ".join(entry.synonyms),
         "inputs": entry.inputs,
         "arguments": entry.arguments,
-        "gradient": rule if rule in table.list_ops() else "",
-        "function": f"jaxops.{entry.function.__name__}{parameters}",
-        "except": entry.differences,
+        "gradient": entry.gradient,
     }
-    rows = [f"  {key:<10} {value}" for key, value in facts.items() if value]
-    return "\n".join([entry.name, *rows, "", inspect.getdoc(entry.function) or ""])
+    if isinstance(entry, Entry):
+        facts |= {"function": _signature(entry.function), "except": entry.differences}
+        text = inspect.getdoc(entry.function) or ""
+    else:
+        facts |= {"concrete": ", ".join(name for name in entry.concrete if name in entry.inputs)}
+        text = entry.summary
+    return "\n".join([entry.name, *(f"  {key:<10} {value}" for key, value in facts.items() if value), "", text])
+
+
+def _signature(function: Callable[..., object]) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters])
+    return f"jaxops.{function.__name__}" + re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(bare))

@@ -88,7 +88,7 @@ def _clip(call: Call) -> list[Array]:
         return call.run(arrays, call.targs[0])
     count, odd = divmod(len(arrays), 2)
     call.require(not odd, "inputs must be the arrays, and then a gradient for each", f"{len(arrays)} arrays")
-    return call.entry.function(arrays[:count], arrays[count:], call.targs[0])  # type: ignore[return-value]
+    return call.run(arrays[:count], grad=arrays[count:], max_norm=call.targs[0])
 
 
 _FORWARD = (

@@ -14,15 +14,11 @@ from jaxops.ops import norm, position, reduce, scan, softmax
 from jaxops.ops.reduce import ALL_AXES
 
 
-def _axes(call: Call, listed: tuple[int, ...]) -> tuple[int, ...]:
+def distinct_axes(call: Call, listed: tuple[int, ...]) -> tuple[int, ...]:
     """The distinct axes in `listed`; an empty list means all of them."""
     shape = call["x"].shape
     call.require(len(listed) <= len(shape), f"axes must number at most the {len(shape)} of shape {shape}", listed)
     return tuple(sorted({validate.as_axis(call.entry.name, axis, shape) for axis in listed} or range(len(shape))))
-
-
-def _listed(call: Call) -> tuple[int, ...]:
-    return call.integers("axes", NUMERIC) if "axes" in call else call.iargs
 
 
 def _run(call: Call, axes: tuple[int, ...], keepdims: bool, **options: Any) -> list[Array]:
@@ -38,39 +34,39 @@ def _run(call: Call, axes: tuple[int, ...], keepdims: bool, **options: Any) -> l
     return call.run(x, grad=grad.reshape(shape), axis=axes, keepdims=True, **options)
 
 
-def _flags(call: Call) -> list[bool]:
+def keepdims_and_correction(call: Call) -> list[bool]:
     """keepDims and biasCorrected: from bargs or, only if there are none, from targs."""
     return [*(call.bargs or map(bool, call.targs)), False, False]
 
 
 def _reduction(call: Call) -> list[Array]:
-    return _run(call, _axes(call, _listed(call)), _flags(call)[0])
+    return _run(call, distinct_axes(call, call.listed("axes")), keepdims_and_correction(call)[0])
 
 
 def _deviation(call: Call) -> list[Array]:
-    keepdims, corrected, *_ = _flags(call)
-    return _run(call, _axes(call, _listed(call)), keepdims, ddof=int(corrected))
+    keepdims, corrected, *_ = keepdims_and_correction(call)
+    return _run(call, distinct_axes(call, call.listed("axes")), keepdims, ddof=int(corrected))
 
 
 def _norm(call: Call) -> list[Array]:
-    return _run(call, _axes(call, _listed(call)), call.flag(0), p=(*call.targs, 2)[0])
+    return _run(call, distinct_axes(call, call.listed("axes")), call.flag(0), p=(*call.targs, 2)[0])
 
 
 def _logsumexp(call: Call) -> list[Array]:
-    return _run(call, _axes(call, _listed(call)), any(call.targs[:1]))
+    return _run(call, distinct_axes(call, call.listed("axes")), any(call.targs[:1]))
 
 
 def _position(call: Call) -> list[Array]:
-    listed = _listed(call)
+    listed = call.listed("axes")
     if listed in ((), (ALL_AXES,)):
         return call.run(call["x"])
-    return _run(call, _axes(call, listed), call.flag(0))
+    return _run(call, distinct_axes(call, listed), call.flag(0))
 
 
 def _reduce_same(call: Call) -> list[Array]:
     call.require(call.op_num is not None, "op_num must number the reduction, from 0 to 6", None)
     listed = call.integers("axes", NUMERIC) if "axes" in call else ()
-    axes = _axes(call, listed)
+    axes = distinct_axes(call, listed)
     if call.iargs == (ALL_AXES,):
         call.require(len(axes) == call["x"].ndim, "with iargs [INT_MAX], axes must be empty or name every axis", listed)
     else:
@@ -80,7 +76,7 @@ def _reduce_same(call: Call) -> list[Array]:
 
 def _scan(call: Call) -> list[Array]:
     call.require(len(call.iargs) >= 2, "iargs must begin with the flags exclusive and reverse", call.iargs)
-    axes = _axes(call, call.integers("axes") if "axes" in call else call.iargs[2:])
+    axes = distinct_axes(call, call.integers("axes") if "axes" in call else call.iargs[2:])
     outputs = call.run(call["x"], axis=axes, exclusive=call.iargs[0] == 1, reverse=call.iargs[1] == 1)
     if call.is_bp and "axes" in call:
         outputs.append(jnp.ones(call["axes"].shape, outputs[0].dtype))

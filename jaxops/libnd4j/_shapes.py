@@ -7,7 +7,7 @@ from jaxops._core.dtypes import FLOAT, NUMERIC
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import matrix, tile
 
-_C_ORDER, _FORTRAN_ORDER = -99, -102
+C_ORDER, FORTRAN_ORDER = -99, -102
 _DTYPE_CODES = {1: "bool", 3: "float16", 5: "float32", 6: "float64", 17: "bfloat16"} | {
     first + i: f"{kind}{8 << i}" for first, kind in ((7, "int"), (11, "uint")) for i in range(4)
 }
@@ -49,7 +49,7 @@ def _eye(call: Call) -> list[Array]:
     for name, x in call.inputs.items():
         call.require(x.ndim == 1, f"{name} must have rank 1", f"shape {x.shape}")
     sizes = tuple(size for name in call.inputs for size in call.integers(name)) if call.inputs else call.iargs
-    if sizes[:1] in ((_C_ORDER,), (_FORTRAN_ORDER,)):  # JAX arrays have no memory order to choose
+    if sizes[:1] in ((C_ORDER,), (FORTRAN_ORDER,)):  # JAX arrays have no memory order to choose
         sizes = sizes[1:]
     call.require(sizes, "iargs or the inputs must hold at least the number of rows", "no size")
     code = call.targs[0] if call.targs else 5

@@ -1,4 +1,4 @@
-"""Decoders of the pools and the convolutions, which describe their window as libnd4j's do."""
+"""Decoders of the public pools and convolutions, which describe their window as libnd4j's do."""
 
 from typing import Any
 

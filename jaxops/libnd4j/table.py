@@ -1,6 +1,8 @@
 """Runs ops by their libnd4j names."""
 
 import difflib
+import functools
+import importlib
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,23 +11,36 @@ import jax
 from jax import Array
 
 from jaxops._core import tracing, validate
-from jaxops.libnd4j import _barnes, _graphs, _indexed, _layers, _normalise, _reductions, _shapes, _windows
-from jaxops.libnd4j._entry import Call, Entry
+from jaxops.libnd4j._entry import Call, Row
 
-_FAMILIES = _shapes, _reductions, _normalise, _layers, _windows, _indexed, _graphs, _barnes
-ENTRIES: tuple[Entry, ...] = tuple(entry for family in _FAMILIES for entry in family.ENTRIES)
-_BY_NAME = {name: entry for entry in ENTRIES for name in (entry.name, *entry.synonyms)}
+# A module for each, imported when the table is first used.
+FAMILIES = (
+    *("elementwise", "special", "activations", "losses", "normalise", "statistics", "reductions"),
+    *("convolutions", "pools", "patches", "resize", "attention", "lstm", "recurrent", "products", "linalg"),
+    *("shapes", "layout", "slices", "lookups", "indexed", "barnes", "layers", "windows", "graphs"),
+)
 
 
-def lookup(name: str) -> Entry:
+def entries(family: str | None = None) -> list[Row]:
+    """Return the rows of one family, or of all."""
+    modules = (importlib.import_module(f"{__package__}._{name}") for name in ([family] if family else FAMILIES))
+    return [entry for module in modules for entry in module.ENTRIES]
+
+
+@functools.cache
+def _by_name() -> dict[str, Row]:
+    return {name: entry for entry in entries() for name in (entry.name, *entry.synonyms)}
+
+
+def lookup(name: str) -> Row:
     """Return the entry for a name or synonym. Case matters, as it does in libnd4j."""
     if not isinstance(name, str):
         raise TypeError(f"the name of an op must be a string, got {name!r}")
-    if name not in _BY_NAME:
-        folded = {known.lower(): known for known in _BY_NAME}
+    if name not in _by_name():
+        folded = {known.lower(): known for known in _by_name()}
         nearest = " or ".join(repr(folded[match]) for match in difflib.get_close_matches(name.lower(), folded))
         raise ValueError(f"no op is named {name!r}; " + (f"did you mean {nearest}?" if nearest else "see list_ops()"))
-    return _BY_NAME[name]
+    return _by_name()[name]
 
 
 def list_ops() -> list[str]:
@@ -35,7 +50,7 @@ def list_ops() -> list[str]:
         >>> [name for name in list_ops() if name.lower().replace("_", "").startswith("scatteradd")]
         ['ScatterAdd', 'scatter_add', 'scatter_add_bp']
     """
-    return sorted(_BY_NAME)
+    return sorted(_by_name())
 
 
 def execute(
@@ -65,7 +80,8 @@ def execute(
     """
     entry = lookup(name)
     arrays = [validate.as_numbers(name, f"inputs[{i}]", x) for i, x in enumerate(_input_list(name, inputs))]
-    named = entry.bind(arrays)
+    flags = tuple(validate.as_flag(name, "each of bargs", value) for value in _arguments(name, "bargs", bargs))
+    named = entry.bind(arrays, flags)
     if entry.dtypes:
         validate.check_dtype(name, next(iter(named)), arrays[0].dtype, entry.dtypes)
     call = Call(
@@ -73,10 +89,16 @@ def execute(
         named,
         tuple(validate.as_int(name, "each of iargs", value) for value in _arguments(name, "iargs", iargs)),
         tuple(map(float, _arguments(name, "targs", targs))),
-        tuple(validate.as_flag(name, "each of bargs", value) for value in _arguments(name, "bargs", bargs)),
+        flags,
         op_num,
     )
-    return entry.decode(call)
+    try:
+        return entry.run(call)
+    except (IndexError, TypeError, ValueError) as error:
+        # A public op names itself, and the caller may know it only by the table's name.
+        if type(error) in (IndexError, TypeError, ValueError) and not str(error).startswith(f"{entry.name}: "):
+            error.args = (f"{entry.name}: {error}",)
+        raise
 
 
 def output_shapes(

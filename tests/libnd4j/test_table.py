@@ -267,7 +267,7 @@ def test_output_shapes_computes_nothing():
 def test_the_table_names_every_public_op():
     renamed = {"batch_norm", "batch_norm_bp"}  # libnd4j writes "batchnorm"
     assert (set(FUNCTIONS) - renamed) | {"ScatterAdd", "unsorted_segment_sum_bp"} <= set(jaxops.list_ops())
-    assert all(entry.summary.endswith(".") for entry in table.ENTRIES)
+    assert all(entry.summary.endswith(".") for entry in table.entries())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from pathlib import Path
 import jaxops
 from jaxops._core.declare import OPS
 from jaxops.libnd4j import table
+from jaxops.libnd4j._entry import Entry
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import DIFFERENTIABLE
 
@@ -29,13 +30,13 @@ def test_every_op_has_a_timed_case():
 
 
 def test_every_op_is_in_the_manual():
-    pages = (Path(__file__).parents[2] / "docs" / name for name in ("ops.md", "layers.md", "vision.md"))
+    pages = (Path(__file__).parents[2] / "docs" / name for name in ("ops.md", "layers.md", "vision.md", "linalg.md"))
     manual = "".join(page.read_text("utf-8").partition("## Speed")[0] for page in pages)
     assert set(OPS) - set(re.findall(r"`(\w+)[`(]", manual)) == set()
 
 
 def test_every_op_is_in_the_op_table():
-    called = {entry.function.__name__ for entry in table.ENTRIES}
+    called = {entry.function.__name__ if isinstance(entry, Entry) else entry.name for entry in table.entries()}
     assert set(jaxops.__all__) - TOOLS - called == set()
 
 
