@@ -15,7 +15,7 @@ import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_primal
-from jax.extend.core import primitives
+from jax.extend.core import Jaxpr, primitives
 from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
@@ -39,6 +39,7 @@ class Joined:
         outputs: How many outputs there are.
         kept: For each input, whether the rule reads its values. If not, it receives the type in their place.
         linear: For each input, whether the outputs are linear in it.
+        exposed: Whether JAX must see what the kernel and the rule are made of, as it must for a vendor's primitives.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Joined:
     kept: Sequence[bool]
     linear: Sequence[bool]
     uses_outputs: bool
+    exposed: bool = False
 
     def __post_init__(self) -> None:
         self._types = [jax.typeof(x) for x in self.inputs]
@@ -70,7 +72,7 @@ class Joined:
             return [vary_like(x, *inputs) for x in self.kernel(*inputs)]
 
         twin = self._differentiable(with_residuals=True) if self.rule else None
-        return seal(self.name, kernel, self.inputs, self.linear, twin)
+        return seal(self.name, kernel, self.inputs, self.linear, twin, exposed=self.exposed)
 
     def _differentiable(self, *, with_residuals: bool) -> Flat:
         """Residuals are left out where no one reads them, so that a first derivative does not differentiate them."""
@@ -83,7 +85,8 @@ class Joined:
             slopes = [zero_from_primal(x, symbolic_zeros=True) for x in results]
             floats = [i for i in range(self.outputs) if is_float(results[i])]
             types = tuple(jax.typeof(results[i]) for i in floats)
-            for i, slope in zip(floats, _push(self.name, linearized, directions, floats, types), strict=True):
+            pushed = _push(self.name, linearized, directions, floats, types, self._kernel.exposed)
+            for i, slope in zip(floats, pushed, strict=True):
                 slopes[i] = slope
             if with_residuals and self.residuals is not None:
                 _, moved = jax.jvp(of_only(moving, self.residuals, primals), points, directions)
@@ -125,13 +128,19 @@ class Joined:
             return [_cast_like(gradients[i], self._types[i]) for i in floats]
 
         fixed = len(jax.tree.leaves(saved))
-        run = seal(f"{self.name}_bp", rule, operands, linear=[i >= fixed for i in range(len(operands))])
+        linear = [i >= fixed for i in range(len(operands))]
+        run = seal(f"{self.name}_bp", rule, operands, linear, exposed=self.exposed)
         gradients = dict(zip(floats, _shown(run(*operands)), strict=True))
         return [gradients.get(i) for i in range(len(self._types))]
 
 
 def _push(
-    name: str, linearized: Flat, tangents: Sequence[Array], outputs: Sequence[int], types: tuple[ShapedArray, ...]
+    name: str,
+    linearized: Flat,
+    tangents: Sequence[Array],
+    outputs: Sequence[int],
+    types: tuple[ShapedArray, ...],
+    exposed: Jaxpr | None,
 ) -> list[Array]:
     """Apply the linearisation of a `custom_vjp`, which JAX can transpose but not evaluate, for some of its outputs."""
     residuals, tree = jax.tree.flatten(linearized)
@@ -152,7 +161,7 @@ def _push(
         return transpose(list(operands[fixed:]))[0]
 
     linear = (False,) * fixed + (True,) * len(tangents)
-    return _shown(Sealed(f"{name}_jvp", push, types, linear, push, pull)(*residuals, *tangents))
+    return _shown(Sealed(f"{name}_jvp", push, types, linear, push, pull, exposed=exposed)(*residuals, *tangents))
 
 
 def mapped_by(

@@ -151,6 +151,7 @@ class Program:
             kept=[not is_float(x) or (method.uses_inputs and method.linear is not True) for x in leaves],
             linear=self._linear(),
             uses_outputs=method.uses_output,
+            exposed=bool(method.fast),
         )
 
     def _run_rule(self, arrays: list[Tree], grad: Tree, extras: Mapping[str, Tree]) -> Optionals:

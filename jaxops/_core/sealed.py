@@ -35,6 +35,8 @@ class Sealed:
         twin: The same function in the form to differentiate.
         transpose: The transpose, if it is not to come from the twin.
         mapped: A better way to run some vmaps.
+        exposed: Code for JAX to see beside the equation. It looks through a program before lowering it, for primitives
+            that need to know their devices, such as cuDNN's attention.
     """
 
     name: str
@@ -44,23 +46,31 @@ class Sealed:
     twin: Flat
     transpose: Transpose | None = None
     mapped: Mapped | None = None
+    exposed: core.Jaxpr | None = None
 
     def __call__(self, *operands: Array) -> list[Array]:
-        return _sealed_p.bind(*operands, sealed=self)
+        return _sealed_p.bind(*operands, sealed=self, **({} if self.exposed is None else {"exposed": self.exposed}))
 
     def __repr__(self) -> str:
         return self.name
 
 
 def seal(
-    name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool], twin: Flat | None = None
+    name: str,
+    function: Flat,
+    operands: Sequence[Array],
+    linear: Sequence[bool],
+    twin: Flat | None = None,
+    *,
+    exposed: bool = False,
 ) -> Sealed:
     """Trace `function` now, under the caller's settings, for operands of these types."""
     with standard_promotion():
         # Behind a jit it is one equation, so that lowering and batching do not replay it equation by equation.
         traced = jax.make_jaxpr(jax.jit(function))(*operands)
     replay = core.jaxpr_as_fun(traced)
-    return Sealed(name, replay, tuple(traced.out_avals), tuple(linear), twin or replay)
+    shown = traced.jaxpr if exposed else None
+    return Sealed(name, replay, tuple(traced.out_avals), tuple(linear), twin or replay, exposed=shown)
 
 
 def contents(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
@@ -81,13 +91,15 @@ def of_only(positions: Sequence[int], function: Callable[..., R], operands: Sequ
     return restricted
 
 
-def _evaluate(*operands: Array, sealed: Sealed) -> Sequence[Array]:
+def _evaluate(*operands: Array, sealed: Sealed, **params: object) -> Sequence[Array]:
     with standard_promotion(), jax.debug_nans(False), jax.debug_infs(False):
         return sealed.function(*operands)
 
 
 @standard_promotion()
-def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, sealed: Sealed) -> tuple[list[Array], list[object]]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, sealed: Sealed, **params: object
+) -> tuple[list[Array], list[object]]:
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
     function = of_only(moving, sealed.twin, primals)
     results, slopes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
@@ -97,7 +109,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, sealed: Sealed)
 
 
 @standard_promotion()
-def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed, **params: object) -> list[Array | None]:
     unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if not all(sealed.linear[i] for i in unknown):
         raise ValueError(f"{sealed.name}: only a linear function can be transposed, and this op is not linear")
@@ -117,7 +129,7 @@ def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed) -> l
 
 
 def _batch(
-    axis: Any, given: Sequence[Array], dims: Sequence[int | None], *, sealed: Sealed
+    axis: Any, given: Sequence[Array], dims: Sequence[int | None], *, sealed: Sealed, **params: object
 ) -> tuple[list[Array], list[int | None]]:
     if all(dim is None for dim in dims):
         return sealed(*given), [None] * len(sealed.types)
@@ -179,7 +191,7 @@ def _is_batched(x: Array) -> bool:
 _sealed_p = core.Primitive("jaxops")
 _sealed_p.multiple_results = True
 _sealed_p.def_impl(_evaluate)
-_sealed_p.def_abstract_eval(lambda *operands, sealed: sealed.types)
+_sealed_p.def_abstract_eval(lambda *operands, sealed, **_: sealed.types)
 mlir.register_lowering(_sealed_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transpose

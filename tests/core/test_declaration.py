@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxops
 from jaxops._core.dtypes import FLOAT
@@ -113,6 +114,24 @@ def test_a_fast_kernel_takes_its_other_derivatives_from_the_plain_rule():
         op, _ = toy(Method(lambda x: x**3, lambda x, grad: 3 * x**2 * grad, fast={platform: fast}))
         results = jax.jit(lambda x, op=op: (*jax.value_and_grad(op)(x), jax.jacfwd(op)(x), jax.hessian(op)(x)))(2.0)
         assert results == (8 + off, 12 + off, 12, 12)
+
+
+def test_a_fast_kernel_may_need_to_know_its_devices():
+    """As cuDNN's attention does. JAX hands them over only if it sees such a primitive in the program."""
+    same = custom_partitioning(lambda x: x)
+    same.def_partition(partition=None, sharding_rule="->")
+    fast = Fast(lambda x: x**3 * same(1.0), lambda x, grad: 3 * x**2 * grad * same(1.0))
+    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    op, bp = toy(Method(lambda x: x**3, lambda x, grad: 3 * x**2 * grad, fast={here: fast}))
+    for function, expected in [
+        (op, 8),
+        (jax.grad(op), 12),
+        (lambda x: bp(x, grad=1.0), 12),
+        (jax.jacfwd(op), 12),
+        (jax.hessian(op), 12),
+        (lambda x: jax.vmap(jax.grad(jax.checkpoint(op)))(x[None])[0], 12),
+    ]:
+        assert jax.jit(function)(2.0) == expected
 
 
 def test_a_bp_has_the_signature_of_its_op_with_grad_after_the_arrays():
