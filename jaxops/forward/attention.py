@@ -1,5 +1,6 @@
 """The attention kernel: a softmax that runs over tiles of keys (Milakov and Gimelshein, 2018; Dao et al., 2022)."""
 
+import math
 from functools import partial
 
 import jax
@@ -77,15 +78,37 @@ def without_residuals(*arrays: Array, options: Options) -> Array:
 
 
 def by_cudnn(*arrays: Array, options: Options) -> Array:
-    """NVIDIA's kernel, which has a window only to the left."""
+    """NVIDIA's kernel. It has one batch axis, a window only to the left, and a bias for every query and key."""
     inputs = Inputs(*arrays)
-    query_lengths, key_lengths = (None if x is None else x.astype(jnp.int32) for x in inputs[6:8])
-    return jax.nn.dot_product_attention(
-        *inputs[:5],
+    *batch, queries, heads, _ = inputs.query.shape
+    count, keys = math.prod(batch), inputs.key.shape[-3]
+
+    def as_scores(x: Array | None) -> Array | None:
+        if x is None:
+            return None
+        own = batch if any(size != 1 for size in x.shape[:-3]) else x.shape[:-3]
+        return jnp.broadcast_to(x, (*own, x.shape[-3], queries, keys)).reshape(-1, x.shape[-3], queries, keys)
+
+    def as_lengths(x: Array | None, most: int) -> Array | None:
+        return None if x is None else jnp.clip(x.astype(jnp.int32), 0, most).reshape(count)
+
+    out = jax.nn.dot_product_attention(
+        *(x.reshape(count, *x.shape[-3:]) for x in (inputs.query, inputs.key, inputs.value)),
+        *map(as_scores, (inputs.bias, inputs.mask)),
         scale=options.scale,
         is_causal=options.right == 0,
-        query_seq_lengths=query_lengths,
-        key_value_seq_lengths=key_lengths,
+        query_seq_lengths=as_lengths(inputs.query_lengths, queries),
+        key_value_seq_lengths=as_lengths(inputs.key_lengths, keys),
         local_window_size=None if options.left is None else (options.left, 0),
         implementation="cudnn",
     )
+    return out.reshape(*batch, queries, heads, out.shape[-1])
+
+
+def by_cudnn_for_training(*arrays: Array, options: Options) -> Array:
+    """The very call with which the rule begins, so that XLA makes it once for both."""
+    inputs = Inputs(*arrays)
+    odd = inputs.query.shape[-3] % 2 != 0 or inputs.key.shape[-3] % 2 != 0
+    if odd and (inputs.bias is not None or inputs.mask is not None):  # cuDNN then has a result, but no gradient
+        return by_cudnn(*arrays, options=options)
+    return jax.vjp(lambda *floats: by_cudnn(*floats, *arrays[4:], options=options), *arrays[:4])[0]

@@ -28,7 +28,7 @@ _CUDNN = Method(
     forward.without_residuals,
     backward.without_residuals,
     precision="own",
-    fast={"cuda": Fast(forward.by_cudnn, backward.by_cudnn)},
+    fast={"cuda": Fast(forward.by_cudnn_for_training, backward.by_cudnn)},
 )
 _FLOATS = {**dict.fromkeys(("query", "key", "value"), Values(FLOAT)), "bias": Values(FLOAT, optional=True)}
 # A window this wide hides nothing, and still leaves room in an int32 for a position.

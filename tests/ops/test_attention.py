@@ -268,12 +268,16 @@ def test_cudnn_is_refused_where_it_does_not_apply(monkeypatch):
             call(**options)
 
 
-@pytest.mark.slow
-def test_the_call_to_cudnn_with_xla_standing_in(monkeypatch):
+@pytest.fixture
+def asked(monkeypatch):
+    """XLA stands in for cuDNN, and insists on cuDNN's shapes. This lists the calls."""
     real, asked = jax.nn.dot_product_attention, []
 
-    def stand_in(*arrays, implementation, **options):
-        asked.append(implementation)
+    def stand_in(*arrays, implementation=None, **options):
+        if implementation == "cudnn":
+            asked.append(implementation)
+            query, key, _, *terms = arrays
+            assert all(x is None or x.shape[2:] == (query.shape[1], key.shape[1]) for x in terms)
         return real(*arrays, **options)
 
     def on_cuda(run, plain, fast, choose=program._by_platform):
@@ -282,6 +286,23 @@ def test_the_call_to_cudnn_with_xla_standing_in(monkeypatch):
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(program, "_by_platform", on_cuda)
+    return asked
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+def test_cudnn_takes_any_batch_axes_and_a_mask_that_broadcasts(asked, batch):
+    rng = np.random.default_rng(0)
+    arrays = [*rng.normal(size=(3, *batch, 6, 2, 8)), rng.normal(size=(2, 1, 6))]
+    mask = (np.arange(6) == 0) | (rng.random((*batch[-1:], 1, 1, 6)) < 0.5)
+    call = partial(attend, mask=mask, key_value_seq_lengths=rng.integers(1, 9, batch))
+    assert_like(partial(call, implementation="cudnn"), call, arrays, "bfloat16")
+    assert asked
+
+
+@pytest.mark.slow
+def test_the_call_to_cudnn_with_xla_standing_in(asked):
+    real = jax.nn.dot_product_attention
     options = {"is_causal": True, "local_window_size": 5, "query_seq_lengths": LENGTHS, "scale": 0.3}
     ours, arrays = partial(attend, implementation="cudnn", **options), _arrays(bias=(1, 4, LENGTH, LENGTH))
     assert_like(ours, partial(real, **options), arrays, "bfloat16")
