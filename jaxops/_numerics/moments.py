@@ -110,14 +110,18 @@ def _about_zero(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
     return jnp.zeros_like(squares), jnp.zeros_like(squares), squares
 
 
-def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
-    # Differences from the pivot are exact for nearby values, and all 0 for equal ones.
-    n, pivot = slices.size(x), slices.pivot(x)
-    offset = slices.sum(x - pivot) / n
+def _offset(x: Array, slices: Slices) -> tuple[Array, Array]:
+    """A pivot, and how far the mean is from it. Nearby values differ from it exactly, and equal ones by 0."""
+    pivot = slices.pivot(x)
+    return pivot, slices.sum(x - pivot) / slices.size(x)
+
+
+def _about_mean(x: Array, slices: Slices, found: tuple[Array, Array] | None = None) -> tuple[Array, Array, Array]:
+    pivot, offset = found or _offset(x, slices)
     mean = pivot + offset
     remainder = (pivot - mean) + offset
     # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
-    return mean, remainder, slices.sum(jnp.square(x - mean)) - n * jnp.square(remainder)
+    return mean, remainder, slices.sum(jnp.square(x - mean)) - slices.size(x) * jnp.square(remainder)
 
 
 def square_limits(dtype: np.dtype) -> tuple[float, float]:
@@ -138,30 +142,38 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
     about = _about_mean if centred else _about_zero
     floor, up = square_limits(x.dtype)
 
-    def measure(x: Array, where: Array | None) -> Moments:
-        chosen = slices._replace(where=where)
+    def in_turn(x: Array, chosen: Slices) -> Moments:
         mean, remainder, squares = about(x, chosen)
         plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
 
-        def rescaled(scale: Array, needed: Array, otherwise: Moments) -> Moments:
-            again = Moments(scale, *about(x * scale, chosen))
-            # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
-            return jax.tree.map(partial(jnp.where, needed & jnp.isfinite(again.squares)), again, otherwise)
-
-        def careful(side_by_side: bool) -> Moments:
+        def careful() -> Moments:
             small, large = squares + eps < floor, ~jnp.isfinite(squares)
-            if not side_by_side:
-                # Values far from 0 with squares that small are equal, and would only overflow when scaled up.
-                scale = jnp.where(large, 1 / up, jnp.where(small & (abs(mean) < 1), up, plain.scale))
-                return Moments(scale, *about(x * scale, chosen))
-            # The barrier stops XLA from gathering constant factors into one that is out of range.
-            scales = lax.optimization_barrier(jnp.asarray([up, 1 / up], x.dtype))
-            lowered = rescaled(scales[1], large, plain)
-            return rescaled(scales[0], small, lowered) if eps < floor else lowered
+            # Values far from 0 with squares that small are equal, and would only overflow when scaled up.
+            scale = jnp.where(large, 1 / up, jnp.where(small & (abs(mean) < 1), up, plain.scale))
+            return Moments(scale, *about(x * scale, chosen))
 
-        return shortcut(
-            (squares + eps >= floor) & jnp.isfinite(squares), lambda: plain, lambda: _SCALES_SIDE_BY_SIDE.apply(careful)
-        )
+        return shortcut((squares + eps >= floor) & jnp.isfinite(squares), lambda: plain, careful)
+
+    def side_by_side(x: Array, chosen: Slices) -> Moments:
+        # This barrier stops XLA from gathering constant factors into one that is out of range.
+        scales = lax.optimization_barrier(jnp.asarray([1 / up, up] if eps < floor else [1 / up], x.dtype))
+        copies = [x, *(x * scale for scale in scales)]
+        if centred:
+            # This one puts all the means in one pass. XLA would pair one scale's mean with another's squares.
+            offsets = lax.optimization_barrier([_offset(copy, chosen) for copy in copies])
+            plain, *others = (_about_mean(copy, chosen, found) for copy, found in zip(copies, offsets, strict=True))
+        else:
+            plain, *others = (_about_zero(copy, chosen) for copy in copies)
+        best = Moments(jnp.ones_like(plain[-1]), *plain)
+        needs = ~jnp.isfinite(best.squares), best.squares + eps < floor
+        for scale, other, needed in zip(scales, others, needs, strict=False):
+            # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
+            best = jax.tree.map(partial(jnp.where, needed & jnp.isfinite(other[-1])), Moments(scale, *other), best)
+        return best
+
+    def measure(x: Array, where: Array | None) -> Moments:
+        chosen = slices._replace(where=where)
+        return _SCALES_SIDE_BY_SIDE.apply(lambda together: (side_by_side if together else in_turn)(x, chosen))
 
     def at_chosen_scale(x: Array, where: Array | None) -> Moments:
         scale = measure(lax.stop_gradient(x), where).scale
