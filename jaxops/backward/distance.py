@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 from jaxops._numerics import tiles
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.moments import Moments, inverse_root, square_limits
 from jaxops._numerics.rows import PRECISE
 from jaxops.forward.distance import Metric, contracted, in_passes, lengths, unit
@@ -17,6 +18,8 @@ Gradients = tuple[Array, Array]
 
 # The points whose pull is added in one pass over a gradient.
 _POINTS = 16
+# An accelerator takes as many more as make this number of terms, in a reduction that does not store them.
+_TERMS = ByBackend[int | None](cpu=None, accelerator=2**28)
 # Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
 _CLOSEST = 2.0**-5
 
@@ -28,11 +31,19 @@ def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Ar
     # The points go last, since the features may be too few to vectorise.
     y = lax.optimization_barrier(y.mT)[..., None, :, :]
 
-    def step(total: Array, start: Array, size: int) -> Array:
-        a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))
-        return total + sum(term(y - a[..., i, :, None], w[..., i, None, :]) for i in range(size))
+    zeros = jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))
 
-    return in_passes(rows, _POINTS, step, jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))).sum(-3).mT
+    def step(total: Array, start: Array, size: int, *, written_out: bool) -> Array:
+        a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))
+        if written_out:
+            return total + sum(term(y - a[..., i, :, None], w[..., i, None, :]) for i in range(size))
+        return total + term(y[..., None, :, :] - a[..., None], w[..., None, :]).sum(-3)
+
+    def run(terms: int | None) -> Array:
+        points = max(terms // max(zeros.size, 1), _POINTS) if terms and is_known(zeros.size) else _POINTS
+        return in_passes(rows, points, partial(step, written_out=terms is None), zeros)
+
+    return _TERMS.apply(run).sum(-3).mT
 
 
 def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Gradients:

@@ -11,11 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backend import ByBackend
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import floats
 from jaxops._numerics.blocks import pad, shift
 from jaxops._numerics.exponentials import Exponentials, below, exponentials
 from jaxops.forward.loss import at_label, in_range
+
+# The frames in one turn of a loop. On an accelerator a turn costs several launches, however little they do.
+UNROLLED = ByBackend(cpu=1, accelerator=8)
 
 
 class _Wide(NamedTuple):
@@ -113,7 +117,8 @@ def ctc_loss(
         _Wide(ones, jnp.where(lax.iota(jnp.int32, ones.shape[1]) == 0, 0, ones * -jnp.inf)),
         _Wide(ones, ones * -jnp.inf),
     )
-    (blank, label), shares = lax.scan(step, start, [x.swapaxes(0, 1) for x in (*emissions, logit_paddings[..., None])])
+    by_frame = [x.swapaxes(0, 1) for x in (*emissions, logit_paddings[..., None])]
+    (blank, label), shares = UNROLLED.apply(lambda count: lax.scan(step, start, by_frame, unroll=count))
     (mantissa, exponent), at_end = jax.tree.map(lambda x: at_label(x, target.length), blank.plus(label.shifted()))
     loss = jnp.maximum(-(jnp.log(mantissa) + exponent * math.log(2)), 0)
     return loss, Shares(*shares, at_end, exponent != -jnp.inf)  # type: ignore[call-arg]

@@ -13,7 +13,7 @@ from tests.ops.support import PRECISIONS, assert_close, assert_like, summed
 
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
-def test_it_gives_the_values_and_gradients_of_optax(dtype):
+def test_it_gives_the_values_and_gradients_of_optax(dtype, tuning):
     rng = np.random.default_rng(0)
     frames, places = np.arange(13) >= np.c_[[13, 9, 11]], np.arange(5) >= np.c_[[5, 0, 3]]
     given = {

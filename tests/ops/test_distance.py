@@ -10,6 +10,8 @@ from numpy import nan
 from scipy.spatial.distance import cdist
 
 import jaxops
+from jaxops._core import backend
+from jaxops.backward.distance import _TERMS
 from tests.ops.records import distance
 from tests.ops.records._record import normal
 from tests.ops.support import assert_like, check, run, seeds, summed, temporary_bytes
@@ -26,6 +28,14 @@ def test_random_batches_beside_broadcasting(metric, seed):
     assert_like(
         partial(jaxops.pairwise_distances, metric=metric), jax.vmap(partial(distance.broadcast, metric=metric)), arrays
     )
+
+
+@pytest.mark.slow
+def test_an_accelerator_adds_the_pull_of_many_points_in_several_passes(monkeypatch):
+    monkeypatch.setitem(vars(_TERMS), "accelerator", 20 * 3 * 50 * jax.device_count())
+    arrays = [normal(np.random.default_rng(size), size, 3) for size in (188, 50)]
+    with backend.forced("accelerator"):
+        assert_like(*(partial(f, metric="manhattan") for f in (jaxops.pairwise_distances, distance.broadcast)), arrays)
 
 
 @pytest.mark.parametrize("metric", METRICS[:2])
