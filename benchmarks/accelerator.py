@@ -27,31 +27,33 @@ from scipy.spatial import KDTree
 
 import jaxops
 from benchmarks import timing
-from benchmarks.models import MODELS
+from benchmarks.models import IN_BFLOAT16, MODELS, Model
 from jaxops import _files
 from jaxops._core import backend
 from tests.ops.records import RECORDS
 from tests.ops.records._record import Record
 
-# Beside the largest element. It allows for another order of summation, and in a model for TF32 products.
-OP_TOLERANCE, MODEL_TOLERANCE = 1e-4, 1e-2
-HALF_TOLERANCE = 3e-2
+# Beside the largest element. It allows for another order of summation.
+OP_TOLERANCE, HALF_TOLERANCE = 1e-4, 3e-2
 CHECKED_ELEMENTS = 2**16
 SECONDS = 0.1  # for each timing
+
+Cells = Sequence[object]
+Row = Callable[[], "Cells | Row"]
 
 
 class Section(NamedTuple):
     """A table. Each row is a function that gives its cells, or raises.
 
+    Several rows run at once. One that times something only prepares, and gives another function, which runs alone.
+
     Attributes:
-        parallel: Whether the rows may run at once, as they can if they time nothing.
         footer: Gives the text below the table.
     """
 
     title: str
     columns: Sequence[str]
-    rows: dict[str, Callable[[], Sequence[object]]]
-    parallel: bool = False
+    rows: dict[str, Row]
     footer: Callable[[], str] = str
 
 
@@ -78,7 +80,8 @@ def program(call: Record, function: Callable) -> tuple[Callable, tuple[np.ndarra
 def agreement(build: Callable[[], Record]) -> list[str]:
     call = build()
     function, arrays = program(call, call.op)
-    with backend.forced("accelerator") if jax.default_backend() == "cpu" else contextlib.nullcontext():
+    stand_in = backend.forced("accelerator") if jax.default_backend() == "cpu" else contextlib.nullcontext()
+    with stand_in, jax.default_matmul_precision("highest"):
         on_device = function(*arrays)
     with jax.default_device(jax.devices("cpu")[0]):
         return [difference(on_device, function(*arrays), OP_TOLERANCE)]
@@ -121,45 +124,65 @@ def tsne(points: int) -> list[str]:
     return [*seconds, f"{result.kl_divergence:.3f}", f"{kept:.1%}"]
 
 
-def race(functions: dict[str, Callable], arrays: Sequence[object]) -> tuple[float, list[str]]:
-    """Our time over plain JAX's, and the cells of a row."""
-    arrays = jax.device_put(arrays)
-    with ThreadPoolExecutor() as pool:
-        programs = dict(zip(functions, pool.map(lambda f: f.lower(*arrays).compile(), functions.values()), strict=True))
-    times = timing.medians({name: partial(compiled, *arrays) for name, compiled in programs.items()}, SECONDS)
+def race(functions: dict[str, Callable], arrays: Sequence[object]) -> Callable[[], tuple[float, list[str]]]:
+    """Compile now. The result times them, and gives our time over plain JAX's and the cells of a row."""
+    programs = {name: function.lower(*arrays).compile() for name, function in functions.items()}
     memory = {name: compiled.memory_analysis().temp_size_in_bytes / 1e6 for name, compiled in programs.items()}
-    ratio = times["ours"] / times.get("plain", np.nan)
-    return ratio, [
-        f"{1e3 * times['ours']:.3g}",
-        *map(timing.figure, (ratio, memory["ours"], memory.get("plain", np.nan))),
-    ]
+
+    def measure() -> tuple[float, list[str]]:
+        placed = jax.device_put(arrays)
+        times = timing.medians({name: partial(compiled, *placed) for name, compiled in programs.items()}, SECONDS)
+        ratio = times["ours"] / times.get("plain", np.nan)
+        sizes = (timing.figure(memory.get(name, np.nan), ",.0f") for name in ("ours", "plain"))
+        return ratio, [f"{1e3 * times['ours']:.3g}", timing.figure(ratio), *sizes]
+
+    return measure
 
 
-def op_speed(case: timing.Case, ratios: dict[str, float]) -> list[str]:
+def op_speed(case: timing.Case, ratios: dict[str, float]) -> Callable[[], Cells]:
     call = case.build()
     ours, arrays = program(call, call.op)
     comparable = case.timed.plain and case.timed.autodiff
-    ratio, cells = race(
+    measure = race(
         {"ours": ours} | ({"plain": program(call, call.using(case.timed.plain))[0]} if comparable else {}), arrays
     )
-    ratios |= {case.title: ratio} if comparable else {}
-    return cells
+
+    def finish() -> Cells:
+        ratio, cells = measure()
+        ratios.update({case.title: ratio} if comparable else {})
+        return cells
+
+    return finish
 
 
-def step_speed(build: Callable, elements: int) -> list[str]:
+def steps(model: Model) -> dict[str, Callable]:
+    return {"ours": jax.jit(jax.value_and_grad(model.ours)), "plain": jax.jit(jax.value_and_grad(model.plain))}
+
+
+def step_agreement(build: Callable[..., Model]) -> list[str]:
+    """In float64, since rounding would switch some ReLUs in one version only."""
+    model = build(np.random.default_rng(0), CHECKED_ELEMENTS)
+    arrays = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind in "fu" else x, (model.weights, *model.batch))
+    with jax.enable_x64(True):
+        return [difference(*(step(*arrays) for step in steps(model).values()), OP_TOLERANCE)]
+
+
+def step_speed(build: Callable[..., Model], elements: int) -> Callable[[], Cells]:
     model = build(np.random.default_rng(0), elements)
-    steps = {"ours": jax.jit(jax.value_and_grad(model.ours)), "plain": jax.jit(jax.value_and_grad(model.plain))}
-    _, cells = race(steps, arrays := (model.weights, *model.batch))
-    return [*cells, difference(*(step(*arrays) for step in steps.values()), MODEL_TOLERANCE)]
+    measure = race(steps(model), (model.weights, *model.batch))
+    return lambda: measure()[1]
 
 
 def sections(elements: int, points: int) -> Iterator[Section]:
     """In the order of their importance."""
     small = {record.title: partial(agreement, lambda record=record: record) for record in RECORDS}
     large = {f"{case.title}, large": partial(agreement, case.build) for case in timing.cases(CHECKED_ELEMENTS)}
-    yield Section("Values and gradients beside the CPU's", ["op", "difference"], small | large, parallel=True)
-    if "NVIDIA" in jax.devices()[0].device_kind:
+    yield Section("Values and gradients beside the CPU's", ["op", "difference"], small | large)
+    models = {f"{name}, float64": partial(step_agreement, build) for name, build in MODELS.items()}
+    yield Section("Training steps beside plain JAX's", ["model", "difference"], models)
+    if nvidia := "NVIDIA" in jax.devices()[0].device_kind:
         masks = {"causal": {}, "window": {"local_window_size": 100}, "lengths": {"query_seq_lengths": [9, 700]}}
+        masks["keys"] = {"mask": np.arange(1024) % 3 != 1}
         calls = {f"cuDNN, {name}": partial(cudnn, is_causal=True, **options) for name, options in masks.items()}
         yield Section("cuDNN's attention beside the tiles", ["mask", "difference"], calls)
     checks = {
@@ -169,10 +192,13 @@ def sections(elements: int, points: int) -> Iterator[Section]:
     }
     yield Section("The gradient checker", ["function", "verdict"], checks)
     columns = ["run", "first, s", "again, s", "KL divergence", "neighbours in their cluster"]
-    yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": partial(tsne, points)})
+    yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": lambda: partial(tsne, points)})
     columns = ["ms", "/ JAX", "temporaries, MB", "JAX's, MB"]
-    steps = {name: partial(step_speed, build, elements) for name, build in MODELS.items()}
-    yield Section(f"Training steps, {elements:,} elements a layer", ["model", *columns, "difference"], steps)
+    speeds = {name: partial(step_speed, build, elements) for name, build in MODELS.items()}
+    yield Section(f"Training steps, {elements:,} elements a layer", ["model", *columns], speeds)
+    if nvidia:
+        speeds = {name: partial(step_speed, build, elements) for name, build in IN_BFLOAT16.items()}
+        yield Section(f"In bfloat16, {elements:,} elements a layer", ["work", *columns], speeds)
     ratios: dict[str, float] = {}
     speeds = {case.title: partial(op_speed, case, ratios) for case in timing.cases(elements)}
     footer = partial(timing.summary, "Over JAX", ratios)
@@ -181,10 +207,10 @@ def sections(elements: int, points: int) -> Iterator[Section]:
 
 def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
     """Fill in the report, row by row. Return whether all is well."""
-    start, device = time.perf_counter(), jax.devices()[0]
+    start, device, cores = time.perf_counter(), jax.devices()[0], os.cpu_count() or 1
     results = [dict.fromkeys(section.rows, ("NOT RUN",)) for section in chosen]
 
-    def attempt(row: Callable[[], Sequence[object]]) -> Sequence[object]:
+    def attempt(row: Row) -> Cells | Row:
         if time.perf_counter() - start >= seconds:
             return ("NOT RUN",)
         try:
@@ -209,11 +235,12 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
 
     write()
     for section, found in zip(chosen, results, strict=True):
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            for name, cells in zip(
-                found, (pool.map if section.parallel else map)(attempt, section.rows.values()), strict=True
-            ):
-                found[name] = cells
+        for first in range(0, len(found), 2 * cores):
+            names = list(found)[first : first + 2 * cores]
+            with ThreadPoolExecutor(cores) as pool:
+                prepared = list(pool.map(attempt, map(section.rows.get, names)))
+            for name, cells in zip(names, prepared, strict=True):
+                found[name] = attempt(cells) if callable(cells) else cells
                 write()
         print(f"{section.title}: done at {time.perf_counter() - start:.0f} s", flush=True)
     print(f"{(outcome := write())}; see {output}")

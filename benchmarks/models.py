@@ -99,3 +99,34 @@ MODELS = {
     "classifier": classifier,
     "graph attention": graph_attention,
 }
+
+
+def half_language(ours: str, plain: str, rng, elements: int) -> Model:
+    """A wider transformer on four shorter sequences, with these implementations of attention."""
+
+    def loss(layers: transformer.Layers, form: str) -> Callable:
+        return partial(transformer.loss, layers._replace(attend=partial(layers.attend, implementation=form)))
+
+    length = 2 ** (elements.bit_length() // 2 - 2)
+    weights, *batch = transformer.arguments(4, length, 16 * length, depth=2, width=768)
+    weights = jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights)
+    return Model(loss(transformer.OURS, ours), loss(transformer.PLAIN, plain), weights, batch)
+
+
+def half_attention(ours: str, plain: str, rng, elements: int) -> Model:
+    """Causal attention alone, on two sequences with eight heads."""
+
+    def loss(attend: Callable, form: str, arrays, grad):
+        return jnp.vdot(attend(*arrays, is_causal=True, implementation=form), grad)
+
+    *arrays, grad = normal(rng, 4, 2, 2 ** (elements.bit_length() // 2 - 1), 8, _WIDTH).astype(jnp.bfloat16)
+    return Model(
+        partial(loss, transformer.OURS.attend, ours), partial(loss, transformer.PLAIN.attend, plain), arrays, (grad,)
+    )
+
+
+IN_BFLOAT16 = {
+    f"{name}, {ours} beside {plain}": partial(build, ours, plain)
+    for name, build in (("transformer", half_language), ("attention", half_attention))
+    for ours, plain in (("xla", "xla"), ("xla", "cudnn"), ("cudnn", "cudnn"))
+}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import accelerator, timing
-from benchmarks.models import MODELS
+from benchmarks.models import IN_BFLOAT16, MODELS
 from tests.ops.support import assert_close, run
 
 
@@ -52,6 +52,25 @@ def test_a_failure_and_a_lack_of_time_are_reported(tmp_path):
     assert "| wrong | FAILED: AssertionError: differs by 9.1e-02 |\n| right | 0 |" in report.read_text()
     assert not accelerator.run(sections, report, 0)
     assert "0 passed, 0 failed, 2 not run" in report.read_text()
+
+
+def test_a_timing_waits_until_the_rows_beside_it_are_prepared(tmp_path):
+    events = []
+
+    def row():
+        events.append("prepared")
+        return lambda: events.append("timed") or ["1"]
+
+    assert accelerator.run([accelerator.Section("Ops", ["op", "ms"], {"a": row, "b": row})], tmp_path / "report.md", 60)
+    assert events == ["prepared", "prepared", "timed", "timed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in IN_BFLOAT16 if "cudnn" not in name])
+def test_the_two_versions_in_bfloat16_do_the_same_work(name):
+    model = IN_BFLOAT16[name](np.random.default_rng(0), 2**10)
+    ours, plain = (run(jax.grad(loss), model.weights, *model.batch) for loss in (model.ours, model.plain))
+    accelerator.difference(ours, plain, 0.1)
 
 
 @pytest.mark.parametrize(("actual", "expected"), [(np.nan, 1.0), (1.0, np.nan), (np.inf, -np.inf)])

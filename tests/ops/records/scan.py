@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -29,6 +30,14 @@ def linear_recurrence(a, b, initial=0.0, axis=0, reverse=False):
 
 def by_scan(a, b, initial):
     return lax.scan(lambda state, step: (step[0] * state + step[1],) * 2, initial, (a, b))[1]
+
+
+def _plain_recurrence(a, b, initial):
+    """The faster form for the backend. On a GPU each step of a loop costs several launches."""
+    if jax.default_backend() == "cpu":
+        return by_scan(a, b, initial)
+    gates, terms = lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b))
+    return gates * initial + terms
 
 
 def _steps(rng, elements):
@@ -70,6 +79,6 @@ RECORDS = (
         edges=tuple({0: factors(n, 17) / 2, 1: factors(n, 17), 2: np.ones(1)} for n in (2**17 // 17, 2**17 // 17 + 1)),
         split=(0, 1, 2),
         smooth_at_zero=True,
-        timed=(Timed(_steps, by_scan, None, arithmetic=True),),
+        timed=(Timed(_steps, _plain_recurrence, None, arithmetic=True),),
     ),
 )
