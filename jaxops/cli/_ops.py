@@ -8,9 +8,10 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from jaxops.libnd4j import table
+from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Entry
 
-_NAME_WIDTH = 28  # a few names are far longer, and would push every summary off the screen
+_NAME_WIDTH = 32  # a few names are far longer, and would push every summary off the screen
 
 
 def run(args: Namespace) -> None:
@@ -43,15 +44,16 @@ def _description(name: str) -> str:
     facts = {
         "synonyms": ", ".join(entry.synonyms),
         "inputs": entry.inputs,
-        "arguments": entry.arguments,
+        "arguments": re.sub(r"; (?=\w+args\b)", "\n" + " " * 13, entry.arguments),
         "gradient": entry.gradient,
     }
     if isinstance(entry, Entry):
         facts |= {"function": _signature(entry.function), "except": entry.differences}
         text = inspect.getdoc(entry.function) or ""
     else:
+        assert isinstance(entry, Composite)
         facts |= {"concrete": ", ".join(name for name in entry.concrete if name in entry.inputs)}
-        text = entry.summary
+        text = entry.about
     return "\n".join([entry.name, *(f"  {key:<10} {value}" for key, value in facts.items() if value), "", text])
 
 

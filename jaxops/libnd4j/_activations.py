@@ -41,8 +41,8 @@ def hard_sigmoid(x: Data) -> Array:
 
 def softsign(x: Data) -> Array:
     """Beyond 1 it divides by x, so that neither infinity nor the slope's cancellation gives a wrong number."""
-    far = abs(x) > 1
-    near, large = jnp.where(far, 0, x), jnp.where(far, abs(x), 1)
+    far = jnp.abs(x) > 1
+    near, large = jnp.where(far, 0, x), jnp.where(far, jnp.abs(x), 1)
     return jnp.where(far, jnp.sign(x) / (1 + 1 / large), near / (1 + abs(near)))
 
 
@@ -86,7 +86,7 @@ def _kept(call: Call) -> Array:
     shape = call.listed("noise_shape") if "noise_shape" in call else x.shape
     fits = len(shape) <= x.ndim and all(n in (1, size) for n, size in zip(shape[::-1], x.shape[::-1], strict=False))
     call.require(fits, f"noise_shape must broadcast to {x.shape}", shape)
-    key = jax.random.wrap_key_data(np.array(divmod(seed % 2**64, 2**32), np.uint32), impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.array(divmod(seed % 2**64, 2**32), np.uint32), impl="threefry2x32")
     return jax.random.bernoulli(key, np.float32(p), shape)
 
 

@@ -33,11 +33,11 @@ class Composite(Row):
     """An op that its decoder composes of public ops and JAX's, and that is compiled whole.
 
     The decoder gets its values, which are the inputs that are neither `concrete` nor `discrete`, in their common dtype.
-    The concrete ones come as NumPy arrays.
 
     Attributes:
-        about: What it computes, in a sentence.
+        about: What it computes, in a line; further lines give details.
         floats: Whether that dtype is always a float. Half precision then comes as float32, and the results are rounded.
+        concrete: The inputs that decide a shape, and come as NumPy arrays.
         discrete: The indices, lengths and masks, which may be traced but have no gradient.
         arrange: Amends the slots, for an op whose flags or shapes say which inputs it has.
         of: The inputs for which a gradient op has an output, if not just the values.
@@ -60,7 +60,7 @@ class Composite(Row):
 
     @property
     def summary(self) -> str:
-        return self.about
+        return self.about.partition("\n")[0]
 
     def slots(self, arrays: Sequence[Data], bargs: Sequence[bool]) -> list[str]:
         slots = super().slots(arrays, bargs)
@@ -75,6 +75,7 @@ class Composite(Row):
         inputs = inputs or f"{self.inputs}, grad"
         summed = "" if "grad" in inputs else "the sum of "
         about = f"Return the gradients of {summed}{self.name} for {', '.join(changes.get('of', ['its inputs']))}."
+        about = f"{changes.pop('about', about)}\n\n{self.name}: {self.about}"
         fields: dict[str, Any] = {"name": f"{self.name}_bp", "about": about, "synonyms": (), **changes}
         rule = dataclasses.replace(self, inputs=inputs, floats=True, is_bp=True, **fields)
         return dataclasses.replace(self, gradient=rule.name), rule

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core import validate
@@ -68,12 +69,22 @@ def _lone_bias(slots: list[str], arrays: Sequence[Data], _: Sequence[bool]) -> l
 
 
 def _transposed(y: Data, w: Data, window: Window) -> Array:
-    """The transpose of the convolution with this window. The far padding makes up for places that it does not reach."""
+    """The transpose of the convolution with this window. The far padding makes up for places that it does not reach.
+
+    XLA adds all the products of a result in one running sum, where libnd4j has a sum for each tap. With three axes
+    of taps that costs digits, so each plane of them is summed on its own.
+    """
     pairs = [(s.low, (s.outputs - 1) * s.stride + s.extent - s.low - s.length) for s in window.slides]
-    steps = _sliding.options(window)
-    return conv_transpose(
-        y, w, steps["strides"], pairs, steps["dilation"], transpose_kernel=True, use_consistent_padding=True
-    )
+    steps, planes = _sliding.options(window), np.split(np.arange(len(w)), len(w) if len(pairs) == 3 else 1)
+
+    def part(taps: np.ndarray) -> Array:
+        skipped = np.multiply((taps[0], len(w) - 1 - taps[-1]), steps["dilation"][0])
+        padding = [(pairs[0] - skipped).tolist(), *pairs[1:]]
+        return conv_transpose(
+            y, w[taps], steps["strides"], padding, steps["dilation"], transpose_kernel=True, use_consistent_padding=True
+        )
+
+    return functools.reduce(jnp.add, map(part, planes))
 
 
 def _deconvolve(call: Call, rank: int) -> Array:

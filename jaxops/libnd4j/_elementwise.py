@@ -113,7 +113,7 @@ _XY, _MERGE = "x, y", "x..."
 _FORWARD = (
     pointwise("add", "x + y", jnp.add, _XY),
     pointwise("subtract", "x - y", jnp.subtract, _XY, "Sub", "sub"),
-    pointwise("multiply", "x * y", jnp.multiply, _XY, "Mul"),
+    pointwise("multiply", "x * y", jnp.multiply, _XY, "Mul", dtypes=None),
     pointwise("divide", "x / y", jnp.divide, _XY, "Div", floats=True),
     pointwise("realdiv", "x / y", jnp.divide, _XY, "RealDiv", floats=True),
     pointwise("reversesubtract", "y - x", lambda x, y: y - x, _XY, "RSub"),

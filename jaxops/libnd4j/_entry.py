@@ -28,7 +28,6 @@ class Row(abc.ABC):
         arguments: What `iargs`, `targs`, `bargs` and `op_num` mean.
         dtypes: The dtypes that the first input may have, if not all that the decoder takes.
         gradient: The name of its gradient op, if it has one.
-        concrete: The inputs that it declares to decide a shape, and that therefore cannot be traced.
     """
 
     name: str
@@ -38,7 +37,6 @@ class Row(abc.ABC):
     dtypes: Dtypes | None
     gradient: str
     is_bp: bool
-    concrete: tuple[str, ...] = ()
 
     @property
     @abc.abstractmethod

@@ -80,7 +80,7 @@ def _principal_root(x: Data) -> Array:
 
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
     root = lax.scan(step, jnp.stack([x, identity]), length=_ROOT_STEPS)[0][0]
-    error, size = (abs(y).max((-2, -1), keepdims=True) for y in (_product(root, root) - x, x))
+    error, size = (jnp.abs(y).max((-2, -1), keepdims=True) for y in (_product(root, root) - x, x))
     return root * jnp.where(error <= jnp.finfo(x.dtype).eps ** 0.5 * size, 1, jnp.nan)
 
 

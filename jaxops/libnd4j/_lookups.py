@@ -18,7 +18,7 @@ from jaxops.ops.scatter import scatter_upd
 def _ids(call: Call, name: str, bound: int) -> np.ndarray:
     """Concrete ids, flat."""
     call.require(np.isfinite(call[name]).all(), f"{name} must be finite", call[name])
-    ids = call[name].astype(np.int64)
+    ids = np.asarray(call[name], np.int64)
     checking.check_indices(call.entry.name, name, ids, bound)
     return ids.ravel()
 
@@ -81,9 +81,7 @@ ENTRIES = (
         "x, ids",
         "iargs: count",
         concrete=("ids",),
-    ).with_vjp(
-        "x, ids, grad...", of=("x", "ids"), about="Return the gradient of dynamic_partition for x, and the ids."
-    ),
+    ).with_vjp("x, ids, grad...", of=("x", "ids"), about="Return the gradient for x, and the ids."),
     Composite(
         "dynamic_stitch",
         "Put each slice of each x at its id; of duplicates the last wins. All the ids come first.",

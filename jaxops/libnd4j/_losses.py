@@ -11,7 +11,7 @@ from jaxops._core import validate
 from jaxops._core.dtypes import INTEGER
 from jaxops._core.validate import Data
 from jaxops.libnd4j._activations import relu
-from jaxops.libnd4j._composite import Composite
+from jaxops.libnd4j._composite import Composite, Decoder
 from jaxops.libnd4j._elementwise import is_scalar
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import ctc
@@ -22,7 +22,7 @@ from jaxops.ops.norm import reduce_variance
 _MODE = "iargs: mode (0 each, 1 sum, 2 over the weights' sum, 3 over the count of those that are not 0)"
 
 
-def _reduced(call: Call, losses: Array, weights: Data) -> Array:
+def _reduced(call: Call, losses: Data, weights: Data) -> Data:
     mode = call.choice(0, "the mode", 4, default=None)
     if is_scalar(weights):
         weights = weights.reshape(())
@@ -37,14 +37,14 @@ def _reduced(call: Call, losses: Array, weights: Data) -> Array:
 
 
 def _huber(call: Call, p: Data, labels: Data) -> Array:
-    delta, d = call.targ(0, "delta"), p - labels
+    delta, d = call.targ(0, "delta"), jnp.subtract(p, labels)
     call.require(delta >= 0, "targs[0], delta, must be 0 or more", delta)
     far = abs(d) > delta
     return jnp.where(far, delta * (jnp.where(far, abs(d), 0) - delta / 2), jnp.where(far, 0, d) ** 2 / 2)
 
 
-def _log_loss(call: Call, p: Data, labels: Data) -> Array:
-    def term(share: Data, chance: Data) -> Array:
+def _log_loss(call: Call, p: Data, labels: Data) -> Data:
+    def term(share: Data, chance: Data) -> Data:
         return share * jnp.log(jnp.where((share == 0) & (chance == 0), 1, chance))
 
     epsilon = call.targ(0, "epsilon")
@@ -82,11 +82,11 @@ def _pairwise(call: Call, p: Data, labels: Data) -> Array:
 
 
 def _weighted(
-    name: str, value: str, loss: Callable[[Call, Data, Data], Array], arguments: str = "", *, column: bool = False
+    name: str, value: str, loss: Callable[[Call, Data, Data], Data], arguments: str = "", *, column: bool = False
 ) -> tuple[Composite, ...]:
     """`column` says that the losses of a matrix are a column, for which the weights may be a vector."""
 
-    def decode(call: Call) -> Array:
+    def decode(call: Call) -> Data:
         p, weights, labels = call["predictions"], call["weights"], call["labels"]
         validate.check_shape(call.entry.name, "labels", labels, p.shape, "that of predictions")
         if column and (p.ndim, weights.ndim) == (2, 1):
@@ -98,7 +98,7 @@ def _weighted(
 
 
 def _with_grad(
-    name: str, about: str, decode: Callable[[Call], Array], inputs: str, arguments: str = "", **fields: Any
+    name: str, about: str, decode: Decoder, inputs: str, arguments: str = "", **fields: Any
 ) -> tuple[Composite, ...]:
     forward = Composite(name, about, decode, inputs, arguments, floats=True, **fields)
     return forward.with_vjp(inputs, name=f"{name}_grad")

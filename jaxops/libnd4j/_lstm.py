@@ -86,7 +86,7 @@ def _chosen_cell(call: Call, start: int) -> _Cell:
     return _Cell(bound, 0.0, *itertools.starmap(activation, enumerate(("gateAct", "cellAct", "outAct"), start)))
 
 
-def _advance(cell: _Cell, weights: dict[str, Data], projected: Array, h: Data, c: Data) -> _Step:
+def _advance(cell: _Cell, weights: dict[str, Data], projected: Data, h: Data, c: Data) -> _Step:
     return cell(jnp.split(projected + h @ weights["wr"] + weights.get("bias", 0), 4, -1), c, weights.get("peepholes"))
 
 
@@ -193,7 +193,10 @@ _GATES = "the input gate, c, the forget and output gates, the candidate, tanh(c)
 ENTRIES = (
     *Composite(
         "lstmLayer",
-        "Run an LSTM in one direction or both, and return those chosen of every h, the last h and the last c.",
+        "Run an LSTM in one direction or both, and return those chosen of every h, the last h and the last c.\n"
+        "wx is (inputs, 4 units) and wr (units, 4 units), in the order input, forget, candidate, output; the peepholes\n"
+        "are input, forget, output. With both directions, all but x and lengths have a first axis of 2. An unused step\n"
+        "gives 0, and so does a length of 0. Direction 1 takes the last steps of a sequence, and the others the first.",
         lambda call: list(_layer(call)),
         _LAYER,
         "iargs: format (0 time, batch, inputs; 1 batch first; 2 time last; 3 as 0, for direction 4), "
@@ -218,7 +221,8 @@ ENTRIES = (
     ).with_vjp("x, wx, wr, [bias], h, c, [peepholes], grad_h", name="lstmLayerCellBp"),
     Composite(
         "lstmCell",
-        "Return h and c after one step of an LSTM with peepholes and a projection.",
+        "Return h and c after one step of an LSTM with peepholes and a projection.\n"
+        "The columns of wx and wh go input, forget, candidate, output; the projection is (units, projected).",
         lambda call: _projected(call, sequence=False),
         *_PROJECTED,
         floats=True,
@@ -232,7 +236,7 @@ ENTRIES = (
     ),
     Composite(
         "lstmBlockCell",
-        f"Return {_GATES} of one step. The columns of w go input, candidate, forget, output.",
+        f"Return {_GATES} of one step.\nw is (inputs + units, 4 units), in the order input, candidate, forget, output.",
         lambda call: _block(call, sequence=False),
         _BLOCK,
         "iargs: usePeepholes; targs: forgetBias, clip",

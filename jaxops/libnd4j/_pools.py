@@ -18,6 +18,8 @@ from jaxops.libnd4j._entry import Call
 from jaxops.ops.gather import take_along_axis
 from jaxops.ops.pool import avg_pool, pnorm_pool
 
+Pool = Callable[[Call, Data, Window], Array]
+
 
 def _first_maximum(x: Data, window: Window) -> tuple[Array, Array]:
     """The maximum of each window, and its flat place among the spatial axes; 0 and their size for padding alone.
@@ -59,7 +61,7 @@ def _norm(call: Call, x: Data, window: Window) -> Array:
     return pnorm_pool(x, [slide.size for slide in window.slides], p=call.count(9, "p"), **_sliding.options(window))
 
 
-def _pooled(call: Call, rank: int, pool: Callable[[Call, Data, Window], Array]) -> Array:
+def _pooled(call: Call, rank: int, pool: Pool) -> Array:
     last = call.choice(4 * rank + 2, "the layout")
     x = _sliding.channels_last(call, "x", rank, last)
     return _sliding.restored(pool(call, x, _sliding.fitted(call, _sliding.window(call, x.shape[1:-1]))), last)
@@ -73,14 +75,14 @@ def _with_argmax(call: Call) -> list[Array]:
     return [_sliding.restored(y, last=False) for y in (values, places)]
 
 
-_KINDS = {
+_KINDS: dict[Pool, tuple[str, str]] = {
     _maximum: ("Return the maximum of each window; in a tie the first element takes the gradient.", "[unused]"),
     _average: ("Return the mean of each window.", "divisor (0 the taps inside x, 1 all taps, otherwise none)"),
     _norm: ("Return the p-norm of each window.", "p"),
 }
 
 
-def _row(name: str, rank: int, pool: Callable[[Call, Data, Window], Array], *synonyms: str) -> Composite:
+def _row(name: str, rank: int, pool: Pool, *synonyms: str) -> Composite:
     about, extra = _KINDS[pool]
     arguments = f"{_sliding.described(rank)}, {extra}, {_sliding.LAYOUT}"
     decode = functools.partial(_pooled, rank=rank, pool=pool)

@@ -123,26 +123,39 @@ def _rnn_row(kind: str, both: bool) -> Composite:
 ENTRIES = (
     *Composite(
         "gruCell",
-        "Return the reset and update gates, the candidate and the new h. The reset comes before the product with wc.",
+        "Return the reset and update gates, the candidate and the new h.\n"
+        "w is (inputs + units, 2 units), and wc (inputs + units, units). The reset comes before the product with wc.",
         _gru_cell,
         "x, h, w, wc, bias, bias_c",
         floats=True,
     ).with_vjp("x, h, w, wc, bias, bias_c, grad_reset, grad_update, grad_candidate, grad_h"),
     *Composite(
         "gru",
-        "Return every h of a GRU over (time, batch, inputs). The reset comes after the product with wh.",
+        "Return every h of a GRU over (time, batch, inputs).\n"
+        "The columns of wx and wh go reset, update, candidate. The reset comes after the product with wh.",
         _gru,
         "x, h0, wx, wh, bias",
         floats=True,
     ).with_vjp(),
-    Composite("sruCell", "Return h and c after one step of an SRU.", _sru_cell, "x, c, w, bias", floats=True),
+    Composite(
+        "sruCell",
+        "Return h and c after one step of an SRU.\nw is (units, 3 units): candidate, forget, reset; the bias is forget, reset.",
+        _sru_cell,
+        "x, c, w, bias",
+        floats=True,
+    ),
     *(
         entry
         for name, about, decode in (
-            ("sru", "Return every h and c of an SRU over (batch, units, time).", _sru),
+            (
+                "sru",
+                "Return every h and c of an SRU over (batch, units, time).\nw is the transpose of sruCell's. The mask multiplies x.",
+                _sru,
+            ),
             (
                 "sru_bi",
-                "Return every h and c of an SRU over (time, batch, units), half of them backward.",
+                "Return every h and c of an SRU over (time, batch, units), half of them backward.\n"
+                "w interleaves the candidate, forget and reset of each unit. The mask multiplies x and tanh(c).",
                 _sru_both_ways,
             ),
         )

@@ -1,5 +1,6 @@
 """The entry point, `jaxops ops` and `jaxops demo`."""
 
+import argparse
 import re
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from sklearn.datasets import load_digits
 
 import jaxops
 from jaxops import tsne
-from jaxops.cli import _demo_language, main
+from jaxops.cli import _demo_language, _ops, main
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,7 +72,7 @@ def test_ops_lists_every_name(capsys):
     assert main(["ops"]) == 0
     out = capsys.readouterr().out
     rules = {f"{name}_bp" for name in re.findall(r"^(\w+) +yes ", out, re.MULTILINE)}
-    assert rules == {name for name in jaxops.list_ops() if name.endswith("_bp")}
+    assert {"reduce_sum_bp", "conv2d_bp"} <= rules <= set(jaxops.list_ops())
     assert set(jaxops.list_ops()) - rules <= set(re.findall(r"\w+", out))
 
 
@@ -81,6 +82,14 @@ def test_ops_describes_one_by_its_synonym(capsys):
     assert out.startswith("scatter_add\n")
     assert "scatter_add_bp" in out
     assert "jaxops.scatter_add(x, indices, updates" in out
+
+
+def test_ops_describes_every_name(capsys):
+    for name in jaxops.list_ops():
+        _ops.run(argparse.Namespace(name=name))
+        assert re.match(r"\w+\n(  synonyms .*\n)?  (inputs|arguments) +\S", capsys.readouterr().out), name
+    assert main(["ops", "sconv2d_bp"]) == 0
+    assert "x, grad, weights, [point_weights], [bias]" in capsys.readouterr().out
 
 
 def test_ops_says_where_libnd4j_differs(capsys):

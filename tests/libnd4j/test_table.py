@@ -9,20 +9,13 @@ from numpy import inf, nan
 import jaxops
 from jaxops._core.declare import FUNCTIONS
 from jaxops.libnd4j import table
+from tests.libnd4j.support import assert_outputs, call, cases
 
 INT_MAX = 2**31 - 1
 BIG = float(np.finfo(np.float32).max)
 M = np.float32([[1, 2, 3], [4, 5, 6]])
 F = np.float32
 ROW = F([[[1], [2], [4]]])
-
-
-def call(name, *inputs, i=(), t=(), b=(), op=None):
-    return {"name": name, "inputs": list(inputs), "iargs": i, "targs": t, "bargs": b, "op_num": op}
-
-
-def cases(rows):
-    return pytest.mark.parametrize(("arguments", "expected"), rows, ids=[row[0]["name"] for row in rows])
 
 
 CONVENTIONS = [
@@ -225,10 +218,7 @@ REFUSALS = [
 
 @cases(CONVENTIONS + BUGS)
 def test_outputs_and_their_shapes(arguments, expected):
-    outputs = jaxops.execute(**arguments)
-    for output, values in zip(outputs, expected, strict=True):
-        np.testing.assert_allclose(np.asarray(output, float), np.asarray(values, float), rtol=1e-6, strict=True)
-    assert jaxops.output_shapes(**arguments) == [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outputs]
+    assert_outputs(arguments, expected)
 
 
 @cases(REFUSALS)
