@@ -194,9 +194,10 @@ ENTRIES = (
     *Composite(
         "lstmLayer",
         "Run an LSTM in one direction or both, and return those chosen of every h, the last h and the last c.\n"
-        "wx is (inputs, 4 units) and wr (units, 4 units), in the order input, forget, candidate, output; the peepholes\n"
-        "are input, forget, output. With both directions, all but x and lengths have a first axis of 2. An unused step\n"
-        "gives 0, and so does a length of 0. Direction 1 takes the last steps of a sequence, and the others the first.",
+        "wx is (inputs, 4 units) and wr (units, 4 units), in the order input, forget, candidate, output;\n"
+        "the peepholes go input, forget, output. With both directions, all but x and lengths have a first\n"
+        "axis of 2. An unused step gives 0, and so does a length of 0. Direction 1 takes the last steps of\n"
+        "a sequence, and the others the first.",
         lambda call: list(_layer(call)),
         _LAYER,
         "iargs: format (0 time, batch, inputs; 1 batch first; 2 time last; 3 as 0, for direction 4), "

@@ -139,7 +139,8 @@ ENTRIES = (
     ).with_vjp(),
     Composite(
         "sruCell",
-        "Return h and c after one step of an SRU.\nw is (units, 3 units): candidate, forget, reset; the bias is forget, reset.",
+        "Return h and c after one step of an SRU.\n"
+        "w is (units, 3 units): candidate, forget, reset; the bias is forget, reset.",
         _sru_cell,
         "x, c, w, bias",
         floats=True,
@@ -149,7 +150,8 @@ ENTRIES = (
         for name, about, decode in (
             (
                 "sru",
-                "Return every h and c of an SRU over (batch, units, time).\nw is the transpose of sruCell's. The mask multiplies x.",
+                "Return every h and c of an SRU over (batch, units, time).\n"
+                "w is the transpose of sruCell's. The mask multiplies x.",
                 _sru,
             ),
             (
