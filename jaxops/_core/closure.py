@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import is_float
+from jaxops._core.sharding import number_beside, vary_like
 from jaxops._core.validate import is_traced
 
 
@@ -33,8 +35,10 @@ class Opened:
         return lambda x: jax.core.eval_jaxpr(self.jaxpr, arrays, x)[0]
 
 
-def opened(op: str, name: str, function: object, like: jax.ShapeDtypeStruct) -> tuple[Opened, list[Array], list[Array]]:
-    """Trace `function` on one number of the type of `like`. Return it, and the floats and the others that it holds."""
+def opened(
+    op: str, name: str, function: object, dtype: DTypeLike, *beside: object
+) -> tuple[Opened, list[Array], list[Array]]:
+    """Trace `function` on a number that is computed from `beside`. Return it, and its floats and other arrays."""
     if not callable(function):
         raise TypeError(f"{op}: {name} must be a function, got {function!r:.60}")
 
@@ -47,9 +51,11 @@ def opened(op: str, name: str, function: object, like: jax.ShapeDtypeStruct) -> 
             )
         if jnp.iscomplexobj(y):
             raise TypeError(f"{op}: {name} must give a real number, got {y.dtype}")
-        return y.astype(x.dtype)
+        return vary_like(y.astype(x.dtype), x)
 
-    trace = jax.make_jaxpr(checked)(like)
+    trace = jax.make_jaxpr(checked)(number := number_beside(dtype, *beside))
+    if (varying := number_beside(dtype, *beside, *trace.consts)) != number:
+        trace = jax.make_jaxpr(checked)(varying)
     arrays = list(trace.consts)
     # A function that holds tracers lasts for one trace, and must not be kept beyond it.
     key, owner = (object(), None) if is_traced(arrays) else ((id(function), str(trace.jaxpr)), function)

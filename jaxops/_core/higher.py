@@ -78,5 +78,5 @@ def no_further(message: str, arrays: Tree, point: Tree) -> Tree:
         raise NotImplementedError(message)
 
     types, linear = tuple(map(jax.typeof, leaves)), (False,) * len(operands)
-    same = Sealed("no_further", lambda *operands: operands[:count], types, linear, refuse)
+    same = Sealed("no_further", lambda *operands: list(operands[:count]), types, linear, refuse)
     return jax.tree.unflatten(tree, same(*operands))

@@ -119,6 +119,8 @@ class Plan:
         batch: How a vmap joins the op's own batch, if it can.
         axis_name: The named axis, of a vmap or a `shard_map`, along which the kernel and the rule communicate.
         replicated: Whether there is no axis to shard by, so that every device of a mesh does all the work.
+        verbatim: The arrays that a trace of the caller's code takes, and whose types must stay as they are. The kernel
+            and the rule then meet JAX's own sharding rules under an explicit mesh.
     """
 
     outputs: Tree
@@ -131,6 +133,7 @@ class Plan:
     batch: Batch | None = None
     axis_name: Hashable | None = None
     replicated: bool = False
+    verbatim: tuple[str, ...] = ()
 
     def with_options(self, **options: object) -> Self:
         return dataclasses.replace(self, options={**self.options, **options})

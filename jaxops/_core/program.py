@@ -105,6 +105,8 @@ class Program:
         def shardings(mesh: AbstractMesh) -> list[NamedSharding]:
             return [sharding.sharding_for(mesh, () if self.plan.replicated else o.mesh_axes, o.shape) for o in outputs]
 
+        if self.plan.verbatim:
+            return function(*arrays)
         return sharding.partitioned(
             sharding.replicated(function) if self.plan.replicated else function, arrays, shardings
         )
@@ -114,7 +116,8 @@ class Program:
         arrays = [x.astype(x.dtype) if jax.typeof(x).weak_type else x for x in arrays]
         if self.plan.axis_name is not None:
             arrays = [sharding.member_of(self.plan.axis_name, x) if is_float(x) else x for x in arrays]
-        return [sharding.vary_like(x, *arrays) for x in arrays]
+        kept = [i for i, owner in enumerate(self.owners) if owner in self.plan.verbatim]
+        return [x if i in kept else sharding.vary_like(x, *arrays) for i, x in enumerate(arrays)]
 
     def _joined(self, leaves: Sequence[Array]) -> Joined:
         method, options = self.method, self.plan.options

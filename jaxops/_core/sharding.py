@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import is_float
 from jaxops._core.sealed import Flat
 
+T = TypeVar("T")
 # For each axis of an array, the explicit mesh axes that shard it, or None.
 MeshAxes = tuple[str | tuple[str, ...] | None, ...]
 
@@ -62,6 +65,21 @@ def replicated(function: Flat) -> Flat:
         return pin(function(*pin(arrays)))
 
     return whole
+
+
+def whole_along(x: T, last: int) -> T | Array:
+    """`x`, gathered if it is an array and an explicit mesh shards one of its `last` axes."""
+    if not (isinstance(x, Array) and any(mesh_axes(x)[-last:])):
+        return x
+    return jax.sharding.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec(*mesh_axes(x)[:-last])))
+
+
+def number_beside(dtype: DTypeLike, *arrays: object) -> ShapedArray:
+    """The type of a number that is computed from `arrays`: on their explicit mesh, and varying as they do."""
+    types = [jax.typeof(x) for x in arrays if isinstance(x, Array)]
+    mesh = next((aval.sharding.mesh for aval in types if aval.sharding.mesh.explicit_axes), None)
+    zero = partial(jnp.zeros, (), dtype, out_sharding=None if mesh is None else NamedSharding(mesh, PartitionSpec()))
+    return jax.make_jaxpr(lambda: vary_like(zero(), *types))().out_avals[0]
 
 
 def vary_like(x: Array, *others: Array | ShapedArray) -> Array:

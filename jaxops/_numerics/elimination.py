@@ -25,13 +25,25 @@ def _entries(a: Array) -> list[list[Array]]:
     return [[a[..., i, j] for j in range(a.shape[-1])] for i in range(a.shape[-1])]
 
 
-def _small_determinant(a: Array) -> tuple[Array, Array | bool]:
-    """The determinant, and whether underflow on the way is too slight to matter."""
+def two_by_two(a: Array) -> tuple[Array, Array]:
+    """The determinant as `x * 4 ** exponent`, with `x` in range. A branch would cost more than all of this."""
+    info, entries = jnp.finfo(a.dtype), [x for row in _entries(a) for x in row]
+    size = abs(entries[0] * entries[3]) + abs(entries[1] * entries[2])
+    # These bring the product of the two largest floats into range, and that of the two smallest clear of its end.
+    high, low = info.maxexp // 2 + 2, (info.minexp - info.nmant) // 2 - 1
+    small = size < info.tiny / info.eps
+    exponent = jnp.where(size > 1 / info.tiny, high, jnp.where(small, low, jnp.zeros_like(size)))
+    # Where the products are small, an entry too large to scale up is multiplied by 0.
+    factor, limit = floats.power_of_two(-exponent), jnp.where(small, info.max * 2.0**low, jnp.inf)
+    x = _minor(*(jnp.where(abs(x) > limit, x, x * factor) for x in entries))
+    return x + 0 * x, exponent  # NaN for an infinite entry
+
+
+def _small_determinant(a: Array, *, wary: bool) -> Array:
+    """If `wary`, it is NaN where an underflow on the way may have cost digits."""
     rows = _entries(a)
     if len(rows) < 2:
-        return a.prod(MATRIX), True
-    if len(rows) == 2:
-        return _minor(*rows[0], *rows[1]), True
+        return a.prod(MATRIX)
     # Turning the rows keeps the sign. Dividing by the pivot last (Bareiss, 1968) keeps small whole numbers exact.
     x, y, z = (abs(row[0]) for row in rows)
     first, second = (x >= y) & (x >= z), y >= z
@@ -41,21 +53,21 @@ def _small_determinant(a: Array) -> tuple[Array, Array | bool]:
     )
     reduced = [_minor(top[0], top[j], row[0], row[j]) for row in rest for j in (1, 2)]
     scaled, info = _minor(*reduced), jnp.finfo(a.dtype)
-    kept = abs(scaled) > info.tiny / info.eps * sum(map(abs, reduced), 1)
-    return scaled / jnp.where(top[0] == 0, 1, top[0]), kept
+    if wary:
+        scaled = jnp.where(abs(scaled) > info.tiny / info.eps * sum(map(abs, reduced), 1), scaled, jnp.nan)
+    return scaled / jnp.where(top[0] == 0, 1, top[0])
 
 
 def small_cofactors(a: Array) -> Array:
     """The cofactors up to 3 x 3, as the polynomials that they are."""
-    n, x = a.shape[-1], _entries(a)
-    if n < 2:
+    if a.shape[-1] < 2:
         return jnp.ones_like(a)
-    if n == 2:
-        cofactors = [x[1][1], -x[1][0], -x[0][1], x[0][0]]
-    else:
-        cofactors = [
-            x[i - 2][j - 2] * x[i - 1][j - 1] - x[i - 2][j - 1] * x[i - 1][j - 2] for i in range(3) for j in range(3)
-        ]
+    if a.shape[-1] == 2:
+        (w, x), (y, z) = _entries(a[..., None, :, :])
+        place = jnp.arange(4)  # on a CPU, selecting is twice as fast as stacking or flipping
+        return jnp.where(place < 2, jnp.where(place == 0, z, -y), jnp.where(place == 2, -x, w)).reshape(a.shape)
+    e, places = _entries(a), [(i, j) for i in range(3) for j in range(3)]
+    cofactors = [e[i - 2][j - 2] * e[i - 1][j - 1] - e[i - 2][j - 1] * e[i - 1][j - 2] for i, j in places]
     return jnp.stack(cofactors, -1).reshape(a.shape)
 
 
@@ -72,8 +84,14 @@ def product_of(factors: Array) -> tuple[Array, Array]:
     return lax.reduce(floats.split(factors), (number(1), number(0)), times, (factors.ndim - 1,))
 
 
+def sign_of(factors: Array) -> Array:
+    """That of the product along the last axis, and never -0."""
+    sign = jnp.sign(factors).prod(-1)
+    return jnp.where(sign == 0, 0, sign)
+
+
 class Factors(NamedTuple):
-    """What elimination leaves of a batch of square matrices.
+    """What elimination leaves of a batch of square matrices, of any size but 2 x 2.
 
     Attributes:
         pivots: Numbers along the last axis whose product is the determinant.
@@ -88,10 +106,11 @@ class Factors(NamedTuple):
     order: Array | None = None
 
     @classmethod
-    def of(cls, a: Array) -> Self:
+    def of(cls, a: Array, *, balanced: bool = False) -> Self:
+        """Unless `a` is `balanced`, the pivots mean nothing where they are not safe."""
         if is_small(a):
-            determinant, kept = _small_determinant(a)
-            return cls(determinant[..., None], floats.is_normal(determinant) & kept)
+            determinant = _small_determinant(a, wary=not balanced)
+            return cls(determinant[..., None], floats.is_normal(determinant))
         lu, swaps, order = lax.linalg.lu(a)
         pivots = jnp.diagonal(lu, 0, *MATRIX)
         # Within these bounds, a multiplier that underflows changes no pivot by as much as its last digit.

@@ -60,12 +60,18 @@ class Spectrum(NamedTuple):
     def resolved(self) -> Array:
         """The values of a positive semidefinite matrix, with 0 for those that rounding alone could have made.
 
-        That depends on the diagonal entries that an eigenvector meets, so that diag(1, 1e-20) keeps both.
+        One that is small beside the largest still counts if it is not beside the diagonal entries that its eigenvector
+        meets. So diag(1, 1e-20) keeps both.
         """
-        sizes, shares = abs(self.values), self.vectors**2
-        met = (shares * (shares * sizes[..., None, :]).sum(-1, keepdims=True)).sum(-2)
-        scale = jnp.minimum(sizes.shape[-1] * met, sizes.max(-1, keepdims=True, initial=0))
-        return jnp.where(self.values <= _NOISE * jnp.finfo(sizes.dtype).eps * scale, 0, self.values)
+        values, eps = self.values, float(jnp.finfo(self.values.dtype).eps)
+        noise = _NOISE * eps * jnp.maximum(values[..., :1], values[..., -1:])  # sorted one way or the other
+
+        def careful() -> Array:
+            shares = self.vectors**2
+            met = (shares * (shares * abs(values)[..., None, :]).sum(-1, keepdims=True)).sum(-2)
+            return jnp.where(values <= jnp.minimum(noise, eps**0.5 * met), 0, values)
+
+        return shortcut(values > noise, lambda: values, careful)
 
 
 def svd(a: Array) -> tuple[Array, Array, Array]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
 from jaxops._core.backend import shortcut
 from jaxops._core.closure import Opened
@@ -15,7 +16,16 @@ from jaxops._core.dtypes import widen
 from jaxops._core.higher import linear_map, no_further
 from jaxops._numerics import differences, floats, spectra
 from jaxops._numerics.differences import Function, each
-from jaxops._numerics.elimination import MATRIX, Balanced, Factors, is_small, product_of, small_cofactors
+from jaxops._numerics.elimination import (
+    MATRIX,
+    Balanced,
+    Factors,
+    is_small,
+    product_of,
+    sign_of,
+    small_cofactors,
+    two_by_two,
+)
 from jaxops._numerics.spectra import Spectrum, chain, identity_like, sylvester, symmetric
 from jaxops.forward.linalg import Side, SlogdetResult, is_wide
 
@@ -30,10 +40,9 @@ def _for_matrices(x: Array) -> Array:
     return x[..., None, None]
 
 
-def _where_safe(factors: Factors, inverse: Array, plain: Array, careful: Callable[[], Array]) -> Array:
+def _where_safe(safe: Array, plain: Callable[[], Array], careful: Callable[[], Array]) -> Array:
     """Each matrix gets the same result whatever else is in its batch."""
-    safe = factors.safe & jnp.isfinite(inverse).all(MATRIX)
-    return shortcut(safe, lambda: plain, lambda: jnp.where(_for_matrices(safe), plain, careful()), costly=True)
+    return shortcut(safe, plain, lambda: jnp.where(_for_matrices(safe), plain(), careful()), costly=True)
 
 
 def _total(terms: Sequence[T]) -> T:
@@ -53,7 +62,7 @@ def _by_singular_values(a: Array, order: int) -> tuple[Array, Array, Array, Call
     balanced = Balanced.of(a)
     u, s, v = spectra.svd(balanced.matrix)
     mantissa, exponent = product_of(jnp.where(jnp.arange(s.shape[-1]) < s.shape[-1] - order, s, 1))
-    sign = jnp.sign(Factors.of(chain(u, v.mT)).pivots).prod(-1)
+    sign = sign_of(Factors.of(chain(u, v.mT)).pivots)
     mantissa = _for_matrices(jnp.where(balanced.finite, sign * mantissa, jnp.nan))
     exponents = jnp.where(mantissa == 0, 0, _for_matrices(exponent + balanced.total) - balanced.exponents)
     return u, s, v, lambda x: floats.join(mantissa * x, exponents), balanced.exponents
@@ -67,9 +76,12 @@ def _cofactors(a: Array, factors: Factors) -> Array:
         u, s, v, finish, _ = _by_singular_values(a, 1)
         return finish(chain(u * _ratio(s[..., -1:], s)[..., None, :], v.mT))
 
-    (mantissa, exponent), inverse = product_of(factors.pivots), factors.inverse_transposed(a)
-    plain = floats.join(_for_matrices(mantissa) * inverse, _for_matrices(exponent))
-    return _where_safe(factors, inverse, plain, careful)
+    def plain() -> Array:
+        mantissa, exponent = map(_for_matrices, product_of(factors.pivots))
+        return floats.join(mantissa * inverse, exponent)
+
+    inverse = factors.inverse_transposed(a)
+    return _where_safe(factors.safe & jnp.isfinite(inverse).all(MATRIX), plain, careful)
 
 
 @_cofactors.defjvp
@@ -89,18 +101,24 @@ def det_bp(a: Array, grad: Array, *, saved: Factors) -> Array:
 
 
 @jax.custom_jvp
-def _inverse_transposed(a: Array, factors: Factors) -> Array:
+def _inverse_transposed(a: Array, factors: Factors | None) -> Array:
     """Zeros for a singular matrix."""
+    if factors is None:
+        x, exponent = two_by_two(a)
+        over, factor = (_for_matrices(1 / jnp.where(x == 0, jnp.inf, y)) for y in (x, floats.power_of_two(exponent)))
+        return small_cofactors(a) * factor * over * factor
 
     def careful() -> Array:
         balanced = Balanced.of(a)
-        factors = Factors.of(balanced.matrix)
+        factors = Factors.of(balanced.matrix, balanced=True)
         inverse = floats.join(factors.inverse_transposed(balanced.matrix), -balanced.exponents)
         inverse = jnp.where(_for_matrices((factors.pivots == 0).any(-1)), 0, inverse)
         return jnp.where(_for_matrices(balanced.finite), inverse, jnp.nan)
 
-    plain = factors.inverse_transposed(a)
-    return _where_safe(factors, plain, plain, careful)
+    safe = factors.safe
+    if a.shape[-1] == 3:  # its cofactors are products of two entries
+        safe &= ((a == 0) | floats.is_normal(a * a)).all(MATRIX)
+    return _where_safe(safe, lambda: factors.inverse_transposed(a), careful)
 
 
 @_inverse_transposed.defjvp
@@ -109,7 +127,7 @@ def _(primals: tuple[Array, Factors], tangents: tuple[Array, Factors]) -> tuple[
     return x, -chain(x, tangents[0].mT, x)
 
 
-def slogdet_bp(a: Array, grad: SlogdetResult, *, saved: Factors) -> Array | None:
+def slogdet_bp(a: Array, grad: SlogdetResult, *, saved: Factors | None) -> Array | None:
     if grad.logabsdet is None:
         return None
     return floats.times(_for_matrices(grad.logabsdet), _inverse_transposed(a, saved))
@@ -139,13 +157,8 @@ def _probe(f: Opened, captured: list[Array], constants: Sequence[Array]) -> Func
     `f` itself can be far smoother, as `t * log(w)` is at t = 0.
     """
     rng = np.random.default_rng(0)
-    direction = [rng.uniform(0.5, 1, x.shape).astype(x.dtype) for x in captured]
-
-    def probe(w: Array) -> Array:
-        gradients = jax.grad(lambda captured: f.closed(captured, constants)(w))(captured)
-        return sum(((g * step).sum().astype(w.dtype) for g, step in zip(gradients, direction, strict=True)), 0 * w)
-
-    return probe
+    direction = [jnp.zeros_like(x) + rng.uniform(0.5, 1, x.shape).astype(x.dtype) for x in captured]
+    return lambda w: jax.jvp(lambda captured: f.closed(captured, constants)(w), (captured,), (direction,))[1]
 
 
 def _daleckii_krein_slope(f: Opened, point: Point, cache: Cache, grad: Array, direction: Point) -> Point:
@@ -190,7 +203,7 @@ def matrix_function_bp(
     return linear_map("daleckii_krein", rule, slope, (a, captured), (saved, constants), widen(grad))
 
 
-def sqrtm_bp(a: object, grad: Array, *, out: Array, saved: Spectrum, rounding: float) -> Array:
+def sqrtm_bp(a: ShapedArray, grad: Array, *, out: Array, saved: Spectrum, rounding: float) -> Array:
     return symmetric(sylvester(out, saved, grad))
 
 

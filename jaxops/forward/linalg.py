@@ -14,7 +14,7 @@ from jaxops._core.closure import Opened
 from jaxops._core.dtypes import widen
 from jaxops._numerics import floats, spectra
 from jaxops._numerics.differences import each
-from jaxops._numerics.elimination import Balanced, Factors, product_of
+from jaxops._numerics.elimination import Balanced, Factors, product_of, sign_of, two_by_two
 from jaxops._numerics.spectra import Spectrum
 
 T = TypeVar("T")
@@ -42,14 +42,18 @@ def _by_pivots(a: Array, finish: Callable[[Array, Array | None], T]) -> tuple[T,
 
     def careful() -> T:
         balanced = Balanced.of(a)
-        pivots = jnp.where(balanced.finite[..., None], Factors.of(balanced.matrix).pivots, jnp.nan)
+        pivots = jnp.where(balanced.finite[..., None], Factors.of(balanced.matrix, balanced=True).pivots, jnp.nan)
         return jax.tree.map(partial(jnp.where, factors.safe), plain, finish(pivots, balanced.total))
 
     plain = finish(factors.pivots, None)
     return shortcut(factors.safe, lambda: plain, careful, costly=True), factors
 
 
-def det(a: Array) -> tuple[Array, Factors]:
+def det(a: Array) -> tuple[Array, Factors | None]:
+    if a.shape[-1] == 2:
+        x, exponent = two_by_two(a)
+        return x * floats.power_of_two(exponent) * floats.power_of_two(exponent), None
+
     def finish(pivots: Array, exponent: Array | None) -> Array:
         if exponent is None and pivots.shape[-1] == 1:
             return pivots[..., 0]
@@ -59,12 +63,14 @@ def det(a: Array) -> tuple[Array, Factors]:
     return _by_pivots(a, finish)
 
 
-def slogdet(a: Array) -> tuple[SlogdetResult, Factors]:
+def slogdet(a: Array) -> tuple[SlogdetResult, Factors | None]:
+    if a.shape[-1] == 2:
+        x, exponent = two_by_two(a)
+        return SlogdetResult(sign_of(x[..., None]), jnp.log(abs(x)) + exponent * math.log(4)), None
+
     def finish(pivots: Array, exponent: Array | None) -> SlogdetResult:
         logarithm = jnp.log(abs(pivots)).sum(-1)
-        return SlogdetResult(
-            jnp.sign(pivots).prod(-1), logarithm if exponent is None else logarithm + exponent * math.log(2)
-        )
+        return SlogdetResult(sign_of(pivots), logarithm if exponent is None else logarithm + exponent * math.log(2))
 
     return _by_pivots(a, finish)
 

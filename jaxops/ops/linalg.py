@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import sharding, validate
 from jaxops._core.closure import Opened, opened
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT, wide_dtype
@@ -52,15 +52,20 @@ def _plan_slogdet(name: str, a: Array, *, method: str | None) -> Plan:
 
 
 def _open_the_function(call: Call) -> None:
-    a = validate.with_shape(call.arrays[0])
-    number = jax.ShapeDtypeStruct((), wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(a))))
-    call.options["f"], *call.arrays[1:] = opened(call.name, "f", call.options["f"], number)
+    call.arrays[0], call.grad = a, grad = [sharding.whole_along(x, 2) for x in (call.arrays[0], call.grad)]
+    dtype = wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(validate.with_shape(a))))
+    call.options["f"], *call.arrays[1:] = opened(call.name, "f", call.options["f"], dtype, a, grad)
 
 
 def _plan_function(name: str, a: Array, captured: list[Array], constants: list[Array], *, f: Opened) -> Plan:
     _check_square(name, a)
     dtype = _float_dtype(a)
-    return Plan(Output(a.shape, mesh_axes(a), weak=True), {"f": f, "dtype": dtype}, dtype=dtype)
+    return Plan(
+        Output(a.shape, mesh_axes(a), weak=True),
+        {"f": f, "dtype": dtype},
+        dtype=dtype,
+        verbatim=("captured", "constants"),
+    )
 
 
 def _plan_sqrtm(name: str, a: Array) -> Plan:
@@ -166,7 +171,7 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
 
 @op(
     _plan_sqrtm,
-    Method(forward.sqrtm, backward.sqrtm_bp, residuals=saved_by(forward.sqrtm), uses_output=True),
+    Method(forward.sqrtm, backward.sqrtm_bp, residuals=saved_by(forward.sqrtm), uses_inputs=False, uses_output=True),
     {"a": Values()},
 )
 def sqrtm(a: ArrayLike) -> Array:

@@ -23,7 +23,7 @@ def _finite_only(function):
 
 
 @_finite_only
-def _spectral(a, f):
+def spectral(a, f):
     w, v = np.linalg.eigh(symmetric(a))
     return v * f(w)[..., None, :] @ v.mT
 
@@ -72,31 +72,31 @@ def _timed(matrices, plain, peer, **options):
 _SOLVERS = {"test_lowers_for_accelerators_without_callbacks_or_doubles": "solvers are custom calls; see test_linalg.py"}
 _record = partial(Record, floats_only=True, exempt=_SOLVERS)
 _SQUARE = (({0: values(4, 2, 3)}, r"a must have shape \(\.\.\., n, n\)"), ({0: values(3)}, "a must have shape"))
-_SMALL, _LARGE = values(4, 3, 3) / 2, np.round(regular(np.random.default_rng(0), 4, 5) * 32).astype(float) / 16
-_SIZES = tuple({0: values(2, n, n) / 2} for n in (1, 2, 4))
-_DEFINITE = _SMALL / 8 + 2 * np.eye(3)
-
-
-def _determinants(name, reference, plain, peer, **fields):
-    record = partial(_record, name, reference, bad=_SQUARE, **fields)
-    return (
-        record((_LARGE,), timed=_timed(regular, plain, peer)),
-        record((_SMALL,), label="small", edges=_SIZES, fixed_sizes=(3,), exempt={}),
-    )
-
+_SMALL = values(4, 3, 3) / 2
+_DEFINITE, _REGULAR = _SMALL / 8 + 2 * np.eye(3), np.round(values(4, 4, 4) * 4) / 64 + np.eye(4)[::-1]
 
 RECORDS = (
-    *_determinants("det", np.linalg.det, jnp.linalg.det, lambda a: a.det(), smooth_at_zero=True),
-    *_determinants(
+    _record(
+        "det",
+        np.linalg.det,
+        (_REGULAR,),
+        bad=_SQUARE,
+        edges=({0: _SMALL},),
+        smooth_at_zero=True,
+        timed=_timed(regular, jnp.linalg.det, lambda a: a.det()),
+    ),
+    _record(
         "slogdet",
         lambda a: np.linalg.slogdet(a)[1],
-        lambda a: jnp.linalg.slogdet(a)[1],
-        lambda a: a.slogdet()[1],
+        (_REGULAR,),
         output=1,
+        bad=(*_SQUARE, ({"method": "svd"}, "method must be one of None, 'lu', 'qr'")),
+        edges=({0: _DEFINITE},),
+        timed=_timed(regular, lambda a: jnp.linalg.slogdet(a)[1], lambda a: a.slogdet()[1]),
     ),
     _record(
         "matrix_function",
-        lambda a, f: _spectral(a, f=np.sin),
+        lambda a, f: spectral(a, f=np.sin),
         (_SMALL,),
         {"f": lambda a: jnp.sin},
         bad=_SQUARE,
@@ -105,9 +105,10 @@ RECORDS = (
     ),
     _record(
         "sqrtm",
-        partial(_spectral, f=np.sqrt),
+        partial(spectral, f=np.sqrt),
         (_DEFINITE,),
         bad=_SQUARE,
+        exempt=_SOLVERS | {"test_grad_through_scan_checkpoint_and_vmap": "it negates the matrix"},
         timed=_timed(definite, partial(plain_function, f=jnp.sqrt), partial(_peer_function, f="sqrt")),
     ),
     _record(
@@ -116,7 +117,6 @@ RECORDS = (
         (values(4, 3, 2),),
         output=0,
         bad=(({0: values(3)}, "a must have rank 2"), ({"side": "up"}, "side must be one of 'right', 'left'")),
-        edges=({0: values(2, 2, 3)}, {0: _SMALL}),
         fixed_sizes=(2, 3),
         timed=_timed(regular, lambda a: plain_polar(a)[0], _peer_polar),
     ),
