@@ -1,4 +1,8 @@
-"""Gaussian elimination with partial pivoting, for determinants and inverses without spurious overflow or underflow."""
+"""Gaussian elimination with partial pivoting, for determinants and inverses without spurious overflow or underflow.
+
+Each call of a solver is made to depend on the one before it. On a CPU, JAX 0.10 can deadlock when as many batched
+LAPACK calls run at once as there are cores.
+"""
 
 from typing import NamedTuple, Self
 
@@ -107,21 +111,23 @@ class Factors(NamedTuple):
 
     @classmethod
     def of(cls, a: Array, *, balanced: bool = False) -> Self:
-        """Unless `a` is `balanced`, the pivots mean nothing where they are not safe."""
+        """A `balanced` matrix is safe if it is regular. The pivots of any other mean nothing unless it is safe."""
         if is_small(a):
             determinant = _small_determinant(a, wary=not balanced)
-            return cls(determinant[..., None], floats.is_normal(determinant))
+            return cls(determinant[..., None], determinant != 0 if balanced else floats.is_normal(determinant))
         lu, swaps, order = lax.linalg.lu(a)
         pivots = jnp.diagonal(lu, 0, *MATRIX)
         # Within these bounds, a multiplier that underflows changes no pivot by as much as its last digit.
         least = float(jnp.finfo(a.dtype).tiny) ** (1 / 4)
-        safe = (abs(pivots) > least).all(-1) & (abs(lu) < 1 / least).all(MATRIX)
+        safe = (pivots != 0).all(-1) if balanced else (abs(pivots) > least).all(-1) & (abs(lu) < 1 / least).all(MATRIX)
         return cls(jnp.where(swaps == lax.iota(swaps.dtype, a.shape[-1]), pivots, -pivots), safe, lu, order)
 
     def inverse_transposed(self, a: Array) -> Array:
+        """It means nothing where the factors are not safe."""
         if self.lu is None or self.order is None:
             return small_cofactors(a) / self.pivots[..., None]
-        x = (self.order[..., None] == lax.iota(self.order.dtype, a.shape[-1])).astype(a.dtype)
+        order = jnp.where(self.safe[..., None], self.order, -1)
+        x = (order[..., None] == lax.iota(order.dtype, a.shape[-1])).astype(a.dtype)
         x = lax.linalg.triangular_solve(self.lu, x, left_side=True, lower=True, unit_diagonal=True)
         return lax.linalg.triangular_solve(self.lu, x, left_side=True, lower=False).mT
 

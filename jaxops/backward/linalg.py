@@ -40,9 +40,14 @@ def _for_matrices(x: Array) -> Array:
     return x[..., None, None]
 
 
-def _where_safe(safe: Array, plain: Callable[[], Array], careful: Callable[[], Array]) -> Array:
-    """Each matrix gets the same result whatever else is in its batch."""
-    return shortcut(safe, plain, lambda: jnp.where(_for_matrices(safe), plain(), careful()), costly=True)
+def _where_safe(safe: Array, plain: Array, careful: Callable[[Array], Array], a: Array) -> Array:
+    """`careful(a)` where `plain` is not safe, so each matrix gets the same result whatever else is in its batch."""
+
+    def mixed() -> Array:
+        keep = partial(jnp.where, _for_matrices(safe), plain)
+        return keep(careful(keep(a)))  # the inner one makes the solvers wait for each other
+
+    return shortcut(safe, lambda: plain, mixed, costly=True)
 
 
 def _total(terms: Sequence[T]) -> T:
@@ -72,28 +77,27 @@ def _by_singular_values(a: Array, order: int) -> tuple[Array, Array, Array, Call
 def _cofactors(a: Array, factors: Factors) -> Array:
     """The determinant times the inverse is accurate even if both are not, as their errors cancel (Stewart, 1998)."""
 
-    def careful() -> Array:
+    def careful(a: Array) -> Array:
         u, s, v, finish, _ = _by_singular_values(a, 1)
         return finish(chain(u * _ratio(s[..., -1:], s)[..., None, :], v.mT))
 
-    def plain() -> Array:
-        mantissa, exponent = map(_for_matrices, product_of(factors.pivots))
-        return floats.join(mantissa * inverse, exponent)
-
-    inverse = factors.inverse_transposed(a)
-    return _where_safe(factors.safe & jnp.isfinite(inverse).all(MATRIX), plain, careful)
+    (mantissa, exponent), inverse = map(_for_matrices, product_of(factors.pivots)), factors.inverse_transposed(a)
+    safe = factors.safe & jnp.isfinite(inverse).all(MATRIX)
+    return _where_safe(safe, floats.join(mantissa * inverse, exponent), careful, a)
 
 
 @_cofactors.defjvp
 def _(primals: tuple[Array, Factors], tangents: tuple[Array, Factors]) -> tuple[Array, Array]:
     message = "det: derivatives above the second are not implemented beyond 3 x 3; for a regular matrix, use slogdet"
-    u, s, v, finish, exponents = _by_singular_values(no_further(message, primals[0], ()), 2)
+    cofactors = _cofactors(*primals)
+    a = no_further(message, jnp.where(jnp.isnan(cofactors), jnp.nan, primals[0]), ())  # the SVD waits for the solvers
+    u, s, v, finish, exponents = _by_singular_values(a, 2)
     # Each product of all singular values but two, over the largest one.
     others = jnp.triu(_ratio(s[..., -2:-1], s)[..., None] * _ratio(s[..., -1:], s)[..., None, :], 1)
     others += others.mT
     e, eye = chain(u.mT, floats.join(tangents[0], -exponents), v), identity_like(u)
     diagonal = chain(others, (eye * e).sum(-1, keepdims=True))
-    return _cofactors(*primals), finish(chain(u, eye * diagonal - others * e.mT, v.mT))
+    return cofactors, finish(chain(u, eye * diagonal - others * e.mT, v.mT))
 
 
 def det_bp(a: Array, grad: Array, *, saved: Factors) -> Array:
@@ -108,17 +112,17 @@ def _inverse_transposed(a: Array, factors: Factors | None) -> Array:
         over, factor = (_for_matrices(1 / jnp.where(x == 0, jnp.inf, y)) for y in (x, floats.power_of_two(exponent)))
         return small_cofactors(a) * factor * over * factor
 
-    def careful() -> Array:
+    def careful(a: Array) -> Array:
         balanced = Balanced.of(a)
         factors = Factors.of(balanced.matrix, balanced=True)
         inverse = floats.join(factors.inverse_transposed(balanced.matrix), -balanced.exponents)
-        inverse = jnp.where(_for_matrices((factors.pivots == 0).any(-1)), 0, inverse)
+        inverse = jnp.where(_for_matrices(factors.safe), inverse, 0)
         return jnp.where(_for_matrices(balanced.finite), inverse, jnp.nan)
 
     safe = factors.safe
     if a.shape[-1] == 3:  # its cofactors are products of two entries
         safe &= ((a == 0) | floats.is_normal(a * a)).all(MATRIX)
-    return _where_safe(safe, lambda: factors.inverse_transposed(a), careful)
+    return _where_safe(safe, factors.inverse_transposed(a), careful, a)
 
 
 @_inverse_transposed.defjvp

@@ -46,7 +46,9 @@ def _by_pivots(a: Array, finish: Callable[[Array, Array | None], T]) -> tuple[T,
         return jax.tree.map(partial(jnp.where, factors.safe), plain, finish(pivots, balanced.total))
 
     plain = finish(factors.pivots, None)
-    return shortcut(factors.safe, lambda: plain, careful, costly=True), factors
+    result = shortcut(factors.safe, lambda: plain, careful, costly=True)
+    # This changes nothing, but that the rule's solvers wait for the careful path.
+    return result, factors._replace(safe=factors.safe & ~jnp.isnan(jax.tree.leaves(result)[-1]))
 
 
 def det(a: Array) -> tuple[Array, Factors | None]:

@@ -134,6 +134,22 @@ def test_det_of_a_large_matrix_whose_pivots_leave_the_range_and_return():
 
 
 @slow
+def test_solvers_wait_for_each_other():
+    """Two large batched calls at once can hang a machine with two cores, so each must depend on the one before."""
+    gradient = jax.grad(lambda a: jnp.sin(jaxops.det(a)).sum())
+    a = jax.ShapeDtypeStruct((2, 4, 4), "float32")
+    with jax.default_device(jax.devices("cpu")[0]):
+        text = jax.jit(lambda a: jax.jvp(gradient, (a,), (a,))).lower(a).compile().as_text()
+    needs, solvers = {}, set()
+    for name, rest in re.findall(r"(%\S+) = (.*)", text.partition("ENTRY")[2]):
+        needs[name] = {name}.union(*(needs.get(operand, ()) for operand in re.findall(r"%[\w.-]+", rest)))
+        if re.search(r'"lapack_| conditional\(', rest):
+            solvers.add(name)
+            assert solvers <= needs[name], name
+    assert len(solvers) > 4
+
+
+@slow
 def test_slogdet_of_a_singular_matrix_has_no_derivatives_and_spares_its_batch():
     for n in (1, 2, 3, 4):
         a = np.float32([np.full((n, n), 0.1 * (n > 1)), np.eye(n) + 0.25])
