@@ -4,7 +4,8 @@
 
 The contenders take turns, and the median counts. Ratios are jaxops' time over plain JAX's, so below 1 is better. Plain
 JAX is `jnp.linalg`'s `det` and `slogdet`, and else a few lines on its `eigh` or `svd`: `jax.scipy.linalg`'s `sqrtm` and
-`polar` have no gradient. A row fails if the values disagree.
+`polar` have no gradient. A row fails if the values disagree. On a busy machine set OPENBLAS_NUM_THREADS=1: LAPACK's
+threads spin, and can take a hundred times as long.
 """
 
 import argparse

@@ -44,8 +44,8 @@ def _where_safe(safe: Array, plain: Array, careful: Callable[[Array], Array], a:
     """`careful(a)` where `plain` is not safe, so each matrix gets the same result whatever else is in its batch."""
 
     def mixed() -> Array:
-        keep = partial(jnp.where, _for_matrices(safe), plain)
-        return keep(careful(keep(a)))  # the inner one makes the solvers wait for each other
+        rest = jnp.where(_for_matrices(safe), plain, a)  # so that its solvers wait for those of `plain`
+        return jnp.where(_for_matrices(safe), plain, careful(rest))
 
     return shortcut(safe, lambda: plain, mixed, costly=True)
 

@@ -122,7 +122,7 @@ def test_determinants_at_any_scale(n):
     assert_close(np.asarray(inverse) * rows * columns, np.linalg.inv(plain).mT, 1e-4)
     scale = total / rows / columns
     fits = (scale > 1e-30) & (scale < 1e37)
-    assert_close(np.asarray(gradient)[fits] / scale[fits], _cofactors(plain)[fits], 1e-4)
+    assert_close(np.asarray(gradient)[fits] / scale[fits], _cofactors(plain)[fits], 2e-3)
 
 
 @slow

@@ -114,7 +114,7 @@ RECORDS = (
     _record(
         "polar",
         _polar,
-        (values(4, 3, 2),),
+        (2 * np.eye(3, 2) - abs(values(4, 3, 2)) / 4,),  # of full rank as integers and bools too
         output=0,
         bad=(({0: values(3)}, "a must have rank 2"), ({"side": "up"}, "side must be one of 'right', 'left'")),
         fixed_sizes=(2, 3),
