@@ -186,6 +186,11 @@ def _cast_like(gradient: Array | None, aval: ShapedArray) -> Array:
     return gradient
 
 
+def zeros_of(aval: ShapedArray) -> Array:
+    """Zeros with this type's sharding and varying axes too."""
+    return ad.zeros_like_aval(aval)
+
+
 def weakened(x: Array) -> Array:
     """`x` with the weak type of a Python number, which takes the dtype of the array that it meets."""
     return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

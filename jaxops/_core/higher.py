@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
+from jaxops._core.autodiff import zeros_of
 from jaxops._core.dtypes import standard_promotion
 from jaxops._core.plan import Tree
 from jaxops._core.sealed import Sealed, seal
@@ -51,7 +51,7 @@ def linear_map(
                 return jax.tree.leaves(linear(point, cache, jax.tree.unflatten(operand_tree, leaves), *direction))
 
             # A linear function's pullback, at any point, is its transpose.
-            return list(jax.vjp(of_operand, *map(ad.zeros_like_aval, types))[1](grads))
+            return list(jax.vjp(of_operand, *map(zeros_of, types))[1](grads))
 
         return run
 
@@ -66,7 +66,7 @@ def linear_map(
 
 
 def _or_zeros(arrays: Sequence[Array | None], types: Sequence[jax.core.ShapedArray]) -> list[Array]:
-    return [ad.zeros_like_aval(aval) if x is None else x for x, aval in zip(arrays, types, strict=True)]
+    return [zeros_of(aval) if x is None else x for x, aval in zip(arrays, types, strict=True)]
 
 
 def no_further(message: str, arrays: Tree, point: Tree) -> Tree:

@@ -103,7 +103,8 @@ def test_det_and_its_two_derivatives_at_every_rank(n, x64):
     assert_close(curve, slope(_cofactors, a, direction, 1e-5), 1e-8)
 
 
-@pytest.mark.parametrize("n", [2, pytest.param(3, marks=slow), pytest.param(4, marks=slow)])
+@slow
+@pytest.mark.parametrize("n", [2, 3, 4])
 def test_determinants_at_any_scale(n):
     """Rows and columns are scaled by powers of two, so the reference is that of the ordinary matrix."""
     rng = np.random.default_rng(n)
