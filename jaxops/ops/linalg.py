@@ -164,7 +164,7 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
     Examples:
         >>> matrix_function([[0.0, 2.0], [2.0, 0.0]], jax.nn.relu).round(4).tolist()
         [[1.0, 1.0], [1.0, 1.0]]
-        >>> matrix_function_bp(jnp.eye(2), jnp.ones((2, 2)), jnp.sqrt).round(4).tolist()
+        >>> matrix_function_bp([[1.0, 0.0], [0.0, 1.0]], [[1.0, 1.0], [1.0, 1.0]], lambda w: w**0.5).round(4).tolist()
         [[0.5, 0.5], [0.5, 0.5]]
     """
 
@@ -195,7 +195,7 @@ def sqrtm(a: ArrayLike) -> Array:
     Examples:
         >>> sqrtm(jnp.ones((4, 4)))[0].round(4).tolist()
         [0.5, 0.5, 0.5, 0.5]
-        >>> sqrtm_bp([[1.0, 0.0], [0.0, 0.0]], jnp.ones((2, 2))).tolist()
+        >>> sqrtm_bp([[1.0, 0.0], [0.0, 0.0]], [[1.0, 1.0], [1.0, 1.0]]).tolist()
         [[0.5, 1.0], [1.0, 0.0]]
     """
 
@@ -229,6 +229,6 @@ def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] 
     Examples:
         >>> [(x + 0).tolist() for x in polar([[0.0, -3.0], [2.0, 0.0]])]
         [[[0.0, -1.0], [1.0, 0.0]], [[2.0, 0.0], [0.0, 3.0]]]
-        >>> polar_bp(jnp.eye(2), [[0.0, 1.0], [0.0, 0.0]]).tolist()
+        >>> polar_bp([[1.0, 0.0], [0.0, 1.0]], [[0.0, 1.0], [0.0, 0.0]]).tolist()
         [[0.0, 0.5], [-0.5, 0.0]]
     """
