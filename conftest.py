@@ -1,6 +1,8 @@
-"""Settings that must be in place before JAX starts, for the tests and the doctests alike."""
+"""Settings that must be in place before JAX starts, for the tests and the doctests alike, and their options."""
 
+import collections
 import os
+import zlib
 
 import jax
 import pytest
@@ -11,6 +13,26 @@ import jaxops
 jax.config.update("jax_num_cpu_devices", 4)
 # Parallel test workers share one accelerator, so none of them may claim its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--third", type=int, help="run only this third of the slow cases that go by a record or a seed")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The thirds are staggered: a test's cases take turns, and each test starts at another third."""
+
+    def is_left_out(item):
+        spec = getattr(item, "callspec", None)
+        if third is None or not (spec and spec.params.keys() & {"record", "seed"} and item.get_closest_marker("slow")):
+            return False
+        seen[test := item.nodeid.partition("[")[0]] += 1
+        return (seen[test] + zlib.crc32(test.encode()) + third) % 3 != 0
+
+    third, seen = config.getoption("third"), collections.Counter()
+    left_out = set(filter(is_left_out, items))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):

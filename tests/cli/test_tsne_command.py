@@ -64,6 +64,7 @@ def calls(monkeypatch, fitted):
     return calls
 
 
+@pytest.mark.slow
 def test_every_kind_of_output(jaxops, fitted):
     out, err = jaxops(f"{FIT} -o map.csv -o map.tsv -o map.npy -o map.PNG -o map.svg -o -")
     np.testing.assert_array_equal(np.load("map.npy"), fitted.embedding)

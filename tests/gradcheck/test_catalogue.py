@@ -19,6 +19,7 @@ def cases(catalogue):
     return [pytest.param(case, id=case.name) for case in catalogue if not case.name.startswith(COVERED + SLOW)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(BUGS))
 def test_planted_bug_is_found(case):
     report = check_gradients(case.f, case.argument(SEED), seed=SEED, **case.options)
@@ -26,6 +27,7 @@ def test_planted_bug_is_found(case):
     assert case.pattern in (None, report.failures[0].pattern), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", cases(CORRECT))
 def test_awkward_function_passes(case):
     report = check_gradients(case.f, case.argument(SEED), seed=SEED, **case.options)

@@ -21,6 +21,7 @@ def shifted_max(x):
     return jnp.max(x + jnp.arange(3.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "point", "valid", "invalid"),
     [

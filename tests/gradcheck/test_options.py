@@ -18,6 +18,7 @@ def only_failure(f, x=X, **option):
     return failure
 
 
+@pytest.mark.slow
 def test_a_correct_function_passes_every_option():
     options = {"probe": True, "order": 2, "forward": True, "jit": True, "vmap": True}
     report = assert_gradients(lambda x: jnp.tanh(x) * x.max(), X, **options)

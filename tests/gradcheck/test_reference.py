@@ -14,6 +14,7 @@ X = np.array([0.3, -1.2, 0.8], np.float32)
 quick = settings(max_examples=8, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 
 
+@pytest.mark.slow
 @quick
 @given(st.integers(-12, 12), st.integers(-12, 12), st.floats(0.1, 1.2))
 def test_the_quoted_slope_is_within_its_quoted_error_at_any_scale(height, frequency, phase):
@@ -57,6 +58,7 @@ def host_sin(dtype):
     return f
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "x", "options"),
     [

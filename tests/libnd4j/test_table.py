@@ -216,6 +216,7 @@ REFUSALS = [
 ]
 
 
+@pytest.mark.slow
 @cases(CONVENTIONS + BUGS)
 def test_outputs_and_their_shapes(arguments, expected):
     assert_outputs(arguments, expected)

@@ -153,6 +153,7 @@ def _weights(function, rate, seed=0, length=200, **options):
     return np.asarray(function(zeros, zeros, values, dropout_rate=rate, **key, **options)) * length
 
 
+@pytest.mark.slow
 def test_dropout_is_unbiased_and_independent():
     first, second = (_weights(attend, 0.25, seed) for seed in (0, 1))
     assert_close(np.unique(first), [0, 4 / 3], 1e-6)
@@ -166,6 +167,7 @@ def test_dropout_is_unbiased_and_independent():
     assert not _weights(attend, 1.0).any()
 
 
+@pytest.mark.slow
 def test_flax_shares_its_dropout_between_heads_unless_told_otherwise():
     shared, own = (_weights(jaxops.flax_attention, 0.5, length=6, broadcast_dropout=flag) for flag in (True, False))
     assert (shared == shared[:1, :, :1]).all()
@@ -237,6 +239,7 @@ def test_in_a_linen_layer_with_two_batch_axes(dtype):
     assert_like(ours, theirs, [x], dtype)
 
 
+@pytest.mark.slow
 def test_in_an_nnx_layer_with_grouped_heads():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it may lag behind the newest JAX
     layer = partial(nnx.MultiHeadAttention, 4, 8, num_kv_heads=2, decode=False)

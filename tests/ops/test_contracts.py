@@ -86,6 +86,7 @@ def test_grad_runs_the_rule(record):
     assert [entry.name for entry in log] == [record.name, f"{record.name}_bp"]
 
 
+@pytest.mark.slow
 @for_each([record for record in WITH_VALUES if any(timed.plain for timed in record.timed)])
 def test_a_result_is_weakly_typed_where_that_of_plain_jax_is(record):
     """A weak result takes the dtype of the array that it meets, so a Python number does not widen a bfloat16 model."""

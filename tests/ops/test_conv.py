@@ -137,6 +137,7 @@ def test_as_the_hook_of_linens_conv(options):
     assert_like(*functions, [x, parameters["kernel"]])
 
 
+@pytest.mark.slow
 def test_as_the_hook_of_nnxs_conv():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     x = normal(np.random.default_rng(0), 2, 6, 4)

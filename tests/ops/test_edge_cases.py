@@ -58,6 +58,7 @@ def test_half_precision_gradients_are_added_in_float32(copy):
 PRODUCTS = ["reduce_prod", "cumprod", "segment_prod", "scatter_mul"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_products_at_zeros_and_at_the_ends_of_the_range(name, tuning):
     rows = {
@@ -72,12 +73,14 @@ def test_products_at_zeros_and_at_the_ends_of_the_range(name, tuning):
     check(by_rows(name), list(rows), *zip(*rows.values(), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_the_hessian_of_a_product_at_two_zeros(name):
     hessian = run(jax.hessian(lambda x: by_rows(name)(x[None])[0]), np.array([0.0, 0.0, 4.0]))
     np.testing.assert_array_equal(hessian, [[0, 4, 0], [4, 0, 0], [0, 0, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reduce_prod", "segment_prod", "scatter_mul"])
 def test_a_product_that_fits_survives_any_order_of_its_factors(name, tuning):
     steep = np.float32([1e30] * 2 + [1] * 896 + [1e-30] * 2)
@@ -98,6 +101,7 @@ def test_integer_division_by_divisors_whose_product_wraps():
     assert jaxops.scatter_div(x, ids, np.int8([16, 17, -16, 8, 3, 5, 0])).tolist() == [0, 1, -8, 0, 9]
 
 
+@pytest.mark.slow
 def test_a_running_product_does_not_depend_on_runs_that_leave_the_range(tuning):
     x = np.float32([[1e37] + [1] * 7 + [1e-7] * 8 + [1] * 184, [0.5, 0] + [4] * 198])
     out, pullback = jax.vjp(lambda x: jaxops.cumprod(x, 1), x)
@@ -129,6 +133,7 @@ def test_deviations_of_equal_close_and_extreme_values(tuning):
     check(jaxops.reduce_stdev, [-300, 300], 300, [-0.5, 0.5], dtype="float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["reduce_norm2", "reduce_stdev", "reduce_logsumexp", "segment_logsumexp", "segment_softmax"]
 )
@@ -256,6 +261,7 @@ def test_reductions_over_an_empty_axis(name, expected):
     check(by_rows(f"reduce_{name}"), np.zeros((2, 0)), expected, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cumsum", "cumprod"])
 @pytest.mark.parametrize(("exclusive", "reverse"), [(False, False), (True, True)])
 def test_scans_across_many_blocks(name, exclusive, reverse, tuning, x64):
@@ -267,12 +273,14 @@ def test_scans_across_many_blocks(name, exclusive, reverse, tuning, x64):
     np.testing.assert_allclose(gradient, differences(record.expected_loss, record.point), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_hessian_of_running_products_past_the_first_block():
     places = np.arange(9)
     expected = (9 - np.maximum.outer(places, places)) * (1 - np.eye(9))
     np.testing.assert_array_equal(run(jax.hessian(lambda x: jaxops.cumprod(x).sum()), np.ones(9, np.float32)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [2**15, 2**15 + 9, 2**18 + 67])
 def test_running_sums_by_blocks_of_blocks(length):
     x = np.random.default_rng(0).integers(-9, 9, length, np.int32)

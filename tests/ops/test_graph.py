@@ -97,6 +97,7 @@ def test_a_large_bag_finds_nan():
     assert np.isnan(jaxops.embedding_bag(table, np.arange(4096), reduce="max")).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_no_edges_and_no_nodes(reduce):
     x, none = np.ones((2, 3), np.float32), np.zeros(0, int)

@@ -96,6 +96,7 @@ EXAMPLES = {"conv dense": (0,), "conv_transpose": (0,), "conv_general_dilated": 
 EXAMPLES |= {"gather": (1,), "gather_nd": (1,), "linear_cross_entropy": (0, 2)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", EXAMPLES)
 def test_a_vmap_over_examples_gives_no_member_its_own_gradient_of_the_weights(title):
     record, mapped = BY_NAME[title], EXAMPLES[title]

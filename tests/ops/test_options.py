@@ -17,6 +17,7 @@ SCATTERS = [BY_NAME[f"scatter_{kind}"] for kind in ("add", "sub", "mul", "div", 
 SORTABLE = [record for record in RECORDS if record.name.startswith("segment_")] + [BY_NAME["gather"], *SCATTERS]
 
 
+@pytest.mark.slow
 @for_each(SCATTERS)
 @pytest.mark.parametrize("slots", [4, pytest.param(600, marks=pytest.mark.slow)])
 def test_a_scatter_along_another_axis(record, slots):
@@ -62,6 +63,7 @@ SUMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SUMS)
 def test_a_sum_in_another_dtype(name):
     for given, wanted, value, total in [("bool", int, 1, 3), ("int8", "int32", 100, 300), ("uint8", float, 200, 600)]:
@@ -80,6 +82,7 @@ def test_products_and_means_in_another_dtype(x64):
     assert jaxops.reduce_mean(np.float32([2**25, 1]), dtype="float64") == 2**24 + 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [-4, -2, 1, 3, 7])
 def test_diagonals_at_an_offset(offset):
     x = normal(np.random.default_rng(0), 2, 3, 5)

@@ -150,6 +150,7 @@ def test_no_gradient_is_lost_when_the_input_is_fused_into_the_rule(dtype):
     assert np.float64(gradient).sum() == pytest.approx(a.size / 4, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POOLS)
 def test_a_program_does_not_grow_with_a_large_window(name):
     def size(side):

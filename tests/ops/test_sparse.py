@@ -21,6 +21,7 @@ VAL_P = np.array([np.nan, 1, 2, 3, 4, 5, 6, np.nan], np.float32)
 Y = np.random.default_rng(0).normal(size=(5, 2)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cpu", "accelerator"])
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
@@ -49,6 +50,7 @@ def test_a_large_matrix_with_a_hub_matches_scipy():
     assert abs(scipy.sparse.csr_array((val_p, col_p, row_p)) - want).max() < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "values"),
     [
@@ -97,6 +99,7 @@ def test_malformed_matrices_are_refused(arguments, error, message):
         jaxops.barnes_symmetrized(*arguments)
 
 
+@pytest.mark.slow
 def test_faults_under_jit_are_never_silent():
     with pytest.raises(ValueError, match="size must be at least 9"):
         jaxops.barnes_symmetrized(ROW_P, COL_P, VAL_P, size=8)

@@ -126,6 +126,7 @@ DOORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize("form", [big_endian, Wrapped])
 @pytest.mark.parametrize("door", DOORS)

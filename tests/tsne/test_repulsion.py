@@ -27,6 +27,7 @@ def assert_close(repulsion, y, tolerance):
     assert relative_error(force, true_force) < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dimensions", "dof"), [slow(1, 0.3), (2, 1.0), slow(2, 100.0), slow(3, 1.5)])
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
 def test_force_error_against_the_exact_sum(method, tolerance, dimensions, dof):
