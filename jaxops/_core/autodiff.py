@@ -28,9 +28,10 @@ Optionals = Sequence[Array | None]
 
 @dataclasses.dataclass
 class Joined:
-    """A kernel and its rule on flat lists of arrays, for one call.
+    """A kernel and its rule on flat lists of arrays, for one call. It outlives the call's trace, and so holds no array.
 
     Attributes:
+        types: Those of the inputs.
         kernel: Takes the inputs, and gives the outputs followed by the residuals.
         rule: Takes the inputs, the kernel's results and a cotangent for each output; gives a gradient for each input.
             It is linear in the cotangents. None stands for a zero, and for a result that was not kept.
@@ -43,7 +44,7 @@ class Joined:
     """
 
     name: str
-    inputs: Sequence[Array]
+    types: Sequence[ShapedArray]
     kernel: Flat
     rule: Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals] | None
     residuals: Flat | None
@@ -53,18 +54,15 @@ class Joined:
     uses_outputs: bool
     exposed: bool = False
 
-    def __post_init__(self) -> None:
-        self._types = [jax.typeof(x) for x in self.inputs]
-
-    def forward(self) -> list[Array]:
+    def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, which the rule differentiates in both modes."""
-        return _shown((self._differentiable(with_residuals=False) if self.rule else self._kernel)(*self.inputs))
+        return _shown((self._differentiable(with_residuals=False) if self.rule else self._kernel)(*inputs))
 
-    def backward(self, grads: Optionals) -> Optionals:
+    def backward(self, inputs: Sequence[Array], grads: Optionals) -> Optionals:
         """The gradients of the float inputs, given those of the outputs."""
         needs_kernel = self.uses_outputs or self.residuals is not None
-        results = self._differentiable(with_residuals=True)(*self.inputs) if needs_kernel else []
-        return self._pull(self._saved(self.inputs, results), grads)
+        results = self._differentiable(with_residuals=True)(*inputs) if needs_kernel else []
+        return self._pull(self._saved(inputs, results), grads)
 
     @functools.cached_property
     def _kernel(self) -> Sealed:
@@ -72,7 +70,7 @@ class Joined:
             return [vary_like(x, *inputs) for x in self.kernel(*inputs)]
 
         twin = self._differentiable(with_residuals=True) if self.rule else None
-        return seal(self.name, kernel, self.inputs, self.linear, twin, exposed=self.exposed)
+        return seal(self.name, kernel, self.types, self.linear, twin, exposed=self.exposed)
 
     def _differentiable(self, *, with_residuals: bool) -> Flat:
         """Residuals are left out where no one reads them, so that a first derivative does not differentiate them."""
@@ -118,20 +116,20 @@ class Joined:
 
     def _pull(self, saved: tuple[Optionals, Optionals], grads: Optionals) -> Optionals:
         operands, tree = jax.tree.flatten((saved, grads))
-        floats = [i for i, aval in enumerate(self._types) if is_float(aval)]
+        floats = [i for i, aval in enumerate(self.types) if is_float(aval)]
 
         def rule(*operands: Array) -> list[Array]:
             (inputs, results), grads = jax.tree.unflatten(tree, operands)
-            inputs = [aval if x is None else x for x, aval in zip(inputs, self._types, strict=True)]
+            inputs = [aval if x is None else x for x, aval in zip(inputs, self.types, strict=True)]
             assert self.rule is not None
             gradients = self.rule(inputs, results, grads)
-            return [_cast_like(gradients[i], self._types[i]) for i in floats]
+            return [_cast_like(gradients[i], self.types[i]) for i in floats]
 
         fixed = len(jax.tree.leaves(saved))
         linear = [i >= fixed for i in range(len(operands))]
         run = seal(f"{self.name}_bp", rule, operands, linear, exposed=self.exposed)
         gradients = dict(zip(floats, _shown(run(*operands)), strict=True))
-        return [gradients.get(i) for i in range(len(self._types))]
+        return [gradients.get(i) for i in range(len(self.types))]
 
 
 def _push(

@@ -155,9 +155,9 @@ class Op:
                 plan = self.plan(name, *arrays, **dict(static[0]))
                 program = Program(self.name, self.inputs, self.method, plan, arrays)
                 if name != self.name:
-                    return program.backward(grad)
+                    return program.backward(arrays, grad)
                 larger = (static[0] + (plan.batch.options if plan.batch else ()), static[1])
-                return program.forward(functools.partial(self._forward, larger, None))
+                return program.forward(arrays, functools.partial(self._forward, larger, None))
 
         function.__name__ = function.__qualname__ = name
         return jax.jit(function, static_argnums=0)

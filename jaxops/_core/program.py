@@ -19,19 +19,23 @@ from jaxops._core.sealed import Flat
 
 
 class Program:
-    """Kernels and rules see an op's arrays as trees, and autodiff and sharding as flat lists. This translates."""
+    """Kernels and rules see an op's arrays as trees, and autodiff and sharding as flat lists. This translates.
+
+    JAX keeps the rules after their trace has ended, so this holds only the types of the arrays: a tracer would leak.
+    """
 
     def __init__(self, name: str, roles: Mapping[str, Role], method: Method, plan: Plan, arrays: Sequence[Tree]):
         self.name, self.roles, self.method, self.plan = name, roles, plan.method or method, plan
-        self.leaves, self.inputs_tree = jax.tree.flatten(list(arrays))
+        leaves, self.inputs_tree = jax.tree.flatten(list(arrays))
+        self.types = [jax.typeof(x) for x in leaves]
         self.owners = [owner for owner, x in zip(roles, arrays, strict=True) for _ in jax.tree.leaves(x)]
-        self.values = [i for i, owner in enumerate(self.owners) if _are_values(roles[owner], self.leaves[i])]
-        first = self.leaves[self.values[0]].dtype if self.values else np.float32
+        self.values = [i for i, owner in enumerate(self.owners) if _are_values(roles[owner], leaves[i])]
+        first = leaves[self.values[0]].dtype if self.values else np.float32
         self.dtype = np.dtype(first if plan.dtype is None else plan.dtype)
         self.outputs, self.outputs_tree = jax.tree.flatten(plan.outputs)
         self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
 
-    def forward(self, again: Callable[..., Array]) -> Tree:
+    def forward(self, arrays: Sequence[Tree], again: Callable[..., Array]) -> Tree:
         """`again(*arrays)` calls the op on a larger batch."""
         for output in self.outputs:
             validate.check_size(self.name, "the result", output.shape)
@@ -40,16 +44,18 @@ class Program:
             return (sharding.shared_by(self.plan.axis_name, x) if output.shared else x).astype(dtype)
 
         def run(*leaves: Array) -> list[Array]:
-            return list(map(finish, self._joined(self._alike(leaves)).forward(), self.outputs, self.dtypes))
+            inputs = self._alike(leaves)
+            return list(map(finish, self._joined(inputs).forward(inputs), self.outputs, self.dtypes))
 
         def whole(*leaves: Array) -> Sequence[Array]:
             return self._on_mesh(run, leaves, self.outputs)
 
+        leaves = jax.tree.leaves(arrays)
         if self.plan.batch is None:
-            results = whole(*self.leaves)
+            results = whole(*leaves)
         else:
-            results = mapped_by(partial(self._as_batch, again), self.name, whole, self.leaves, self._linear())
-        if self.values and all(jax.typeof(self.leaves[i]).weak_type for i in self.values):
+            results = mapped_by(partial(self._as_batch, again), self.name, whole, leaves, self._linear())
+        if self.values and all(self.types[i].weak_type for i in self.values):
             results = [weakened(x) if output.weak else x for x, output in zip(results, self.outputs, strict=True)]
         return jax.tree.unflatten(self.outputs_tree, results)
 
@@ -65,20 +71,20 @@ class Program:
 
     def _linear(self) -> list[bool]:
         names = self.roles if self.method.linear is True else self.method.linear or ()
-        return [is_float(x) and owner in names for x, owner in zip(self.leaves, self.owners, strict=True)]
+        return [is_float(x) and owner in names for x, owner in zip(self.types, self.owners, strict=True)]
 
-    def backward(self, grad: Tree) -> Tree:
+    def backward(self, arrays: Sequence[Tree], grad: Tree) -> Tree:
         """The gradient of the one `Values`, or a tuple with one for each."""
-        operands, tree = jax.tree.flatten((self.leaves, self._upstream(grad)))
+        operands, tree = jax.tree.flatten((jax.tree.leaves(arrays), self._upstream(grad)))
 
         def run(*operands: Array) -> list[Array]:
             leaves, grads = jax.tree.unflatten(tree, self._alike(operands))
-            return jax.tree.leaves(self._joined(leaves).backward(grads))
+            return jax.tree.leaves(self._joined(leaves).backward(leaves, grads))
 
-        results = self._on_mesh(run, operands, [Output.like(self.leaves[i]) for i in self.values])
+        results = self._on_mesh(run, operands, [Output.like(operands[i]) for i in self.values])
         by_leaf = dict(zip(self.values, results, strict=True))
-        arrays = jax.tree.unflatten(self.inputs_tree, map(by_leaf.get, range(len(self.leaves))))
-        pairs = zip(arrays, self.roles.values(), strict=True)
+        by_array = jax.tree.unflatten(self.inputs_tree, map(by_leaf.get, range(len(self.types))))
+        pairs = zip(by_array, self.roles.values(), strict=True)
         gradients = tuple(x for x, role in pairs if isinstance(role, Values) and not isinstance(role, Captured))
         return gradients if len(gradients) > 1 else gradients[0]
 
@@ -146,7 +152,7 @@ class Program:
 
         return Joined(
             self.name,
-            leaves,
+            [jax.typeof(x) for x in leaves],
             kernel,
             rule if method.rule else None,
             residuals if method.residuals else None,
@@ -172,7 +178,7 @@ class Program:
             for x, role in zip(arrays, self.roles.values(), strict=True):
                 gradient, count = next(given) if isinstance(role, Values) else None, len(jax.tree.leaves(x))
                 gradients += jax.tree.leaves(gradient) if count and gradient is not None else [None] * count
-            pairs = zip(gradients, self.leaves, strict=True)
+            pairs = zip(gradients, self.types, strict=True)
             return [g.reshape(x.shape).astype(x.dtype) if g is not None and is_float(x) else None for g, x in pairs]
 
         def fastest(operands: Optionals) -> Optionals:

@@ -58,7 +58,7 @@ class Sealed:
 def seal(
     name: str,
     function: Flat,
-    operands: Sequence[Array],
+    operands: Sequence[Array | ShapedArray],
     linear: Sequence[bool],
     twin: Flat | None = None,
     *,

@@ -141,6 +141,7 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
     """
     about = _about_mean if centred else _about_zero
     floor, up = square_limits(x.dtype)
+    unmasked = slices._replace(where=None)  # the derivative outlives this trace, and must not hold its mask
 
     def in_turn(x: Array, chosen: Slices) -> Moments:
         mean, remainder, squares = about(x, chosen)
@@ -172,11 +173,11 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
         return best
 
     def measure(x: Array, where: Array | None) -> Moments:
-        chosen = slices._replace(where=where)
+        chosen = unmasked._replace(where=where)
         return _SCALES_SIDE_BY_SIDE.apply(lambda together: (side_by_side if together else in_turn)(x, chosen))
 
     def at_chosen_scale(x: Array, where: Array | None) -> Moments:
         scale = measure(lax.stop_gradient(x), where).scale
-        return Moments(scale, *about(x * scale, slices._replace(where=where)))
+        return Moments(scale, *about(x * scale, unmasked._replace(where=where)))
 
     return with_derivatives_of(at_chosen_scale, measure)(slices.present(x), slices.where)

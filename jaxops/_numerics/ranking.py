@@ -54,7 +54,7 @@ def number_distinct(keys: Array, offsets: Array) -> Array:
 
     The runs start at `offsets`, and keys are below `len(offsets)`.
     """
-    size = len(keys)
+    size, distinct = len(keys), len(offsets)
     opens_run = jnp.zeros(size, bool).at[offsets].set(True, mode="drop", wrap_negative_indices=False)
 
     def by_loop(keys: Array, opens_run: Array) -> Array:
@@ -66,7 +66,7 @@ def number_distinct(keys: Array, offsets: Array) -> Array:
             return _write(latest, key, given), numbers, first, lax.max(count, given + 1)
 
         zero = jnp.zeros_like(keys, shape=())
-        state: tuple[Array, ...] = jnp.full_like(keys, -1, shape=offsets.shape), keys, zero, zero
+        state: tuple[Array, ...] = jnp.full_like(keys, -1, shape=(distinct,)), keys, zero, zero
         return lax.fori_loop(jnp.int32(0), jnp.int32(size), number, state)[1]
 
     def by_sort(keys: Array, opens_run: Array) -> Array:

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._core.context import Setting
 from tests.ops.records import RECORDS
 from tests.ops.records._record import ANY
-from tests.ops.support import DIFFERENTIABLE, INDEXED, WITH_VALUES, for_each
+from tests.ops.support import DIFFERENTIABLE, INDEXED, WITH_VALUES, for_each, value_and_gradients
+
+AFRESH = Setting(None)
 
 
 class Parameter:
@@ -95,6 +98,15 @@ def test_a_result_is_weakly_typed_where_that_of_plain_jax_is(record):
     weak = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.dtype.kind == "f") for x in large.arrays]
     ours, plain = (jax.eval_shape(f, *weak) for f in (large.op, large.using(timed.plain)))
     assert (ours.shape, ours.dtype, ours.weak_type) == (plain.shape, plain.dtype, plain.weak_type)
+
+
+@pytest.mark.slow
+@for_each(RECORDS)
+def test_no_tracer_outlives_its_trace(record):
+    # JAX checks only what it traces, so jit must not find another test's trace.
+    with AFRESH(record.title), jax.checking_leaks():
+        traced = jax.make_jaxpr(value_and_gradients(record))(*record.narrow)
+    assert traced.out_avals[0].shape == record.expected(record.point).shape
 
 
 def test_a_python_number_stays_weak_through_an_op():
