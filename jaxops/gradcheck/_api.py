@@ -1,15 +1,20 @@
 """The public entry points, and the order in which the checks run."""
 
+import contextlib
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxops.gradcheck._layout import FlatFunction, argument_names
+from jaxops.gradcheck._function import FlatFunction, Mode
 from jaxops.gradcheck._report import GradientReport
 from jaxops.gradcheck._run import Options, Run
+from jaxops.gradcheck._select import leaf_paths, select
+
+_MOST_TANGENTS = 16_384  # Without reverse mode, each of a check's many gradients costs this many `jvp`s at most.
 
 
 def check_gradients(
@@ -17,10 +22,15 @@ def check_gradients(
     /,
     *args: Any,
     argnums: int | Sequence[int] | None = None,
+    wrt: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    has_aux: bool = False,
+    reference: Callable[..., Any] | None = None,
     seed: int = 0,
     probe: bool = False,
     order: int = 1,
     forward: bool = False,
+    reverse: bool = True,
     jit: bool = False,
     vmap: bool = False,
     forward_rule: bool = True,
@@ -35,13 +45,20 @@ def check_gradients(
     settings are left as they were.
 
     Args:
-        f: a pure function from pytrees to pytrees. Bind keyword arguments with `functools.partial`.
+        f: a pure function from pytrees to pytrees.
         *args: its arguments. Floating-point and complex leaves are checked; all others are held fixed.
         argnums: the positions of the arguments to check. The default is all but a custom rule's `nondiff_argnums`.
+        wrt: the leaves to check among those: part of a path such as "layers[0].kernel", a list of such parts, or a
+            boolean mask whose structure is a prefix of the first checked argument's, or of the tuple of arguments.
+        kwargs: keyword arguments for `f`, held fixed.
+        has_aux: `f` returns a pair, whose second item may be anything and is ignored.
+        reference: a plain version of `f`, in JAX or NumPy and called alike. The value and the rule of `f` are then
+            held against it in float64, which suits kernels and callbacks that cannot be widened.
         seed: seeds the cotangents, projections and probes.
         probe: also try variants of the input with ties and zeros, where they are inside the function's domain.
         order: 2 also checks the derivative of the gradient.
         forward: also check `jax.jvp`.
+        reverse: False checks `jax.jvp` alone, for a function such as `lax.while_loop` that has no reverse mode.
         jit: also check that results agree with and without `jax.jit`.
         vmap: also check that results agree under `jax.vmap`.
         forward_rule: check that `f` returns the same value when it is differentiated, as it does not if the forward
@@ -67,8 +84,11 @@ def check_gradients(
         >>> report.status, report.failures[0].message
         ('fail', 'the rule is off by a constant factor of 0.5')
     """
-    if not callable(f):
-        raise TypeError(f"check_gradients: f must be callable, got {type(f).__name__}")
+    for name, given in (("f", f), ("reference", f if reference is None else reference)):
+        if not callable(given):
+            raise TypeError(f"check_gradients: {name} must be callable, got {type(given).__name__}")
+    if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
+        raise TypeError(f"check_gradients: kwargs must map names to values, got {type(kwargs).__name__}")
     for name, value in (("seed", seed), ("max_elements", max_elements)):
         if not _is_integer(value) or value < 0:
             raise ValueError(f"check_gradients: {name} must be a non-negative integer, got {value!r}")
@@ -79,18 +99,39 @@ def check_gradients(
 
     if argnums is None:
         argnums = [i for i in range(len(args)) if i not in getattr(f, "nondiff_argnums", ())]
-    function = FlatFunction(f, args, _positions(argnums, len(args)), argument_names(f, len(args)))
-    float64 = float64 and jax.default_backend() != "tpu"
-    options = Options(int(seed), probe, order, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
-    # Accelerators round float32 products to fewer bits by default, which is no fault of the rule.
-    # Steps that leave the domain make NaN on purpose.
+    paths = leaf_paths(f, args)
+    chosen = select(args, paths, _positions(argnums, len(args)), wrt)
+    mode: Mode = "reverse" if reverse else "forward"
+    forward, float64 = forward or not reverse, float64 and jax.default_backend() != "tpu"
+    options = Options(int(seed), probe, order, mode, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
+
+    def flatten(name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> FlatFunction:
+        def call(*arguments: Any) -> Any:
+            result = function(*arguments, **(kwargs or {}))
+            if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+                raise TypeError(f"check_gradients: with has_aux, {name} must return a pair (value, aux)")
+            return result[0] if has_aux else result
+
+        return FlatFunction(call, arguments, paths, chosen)
+
     with (
-        jax.default_matmul_precision("highest"),
-        np.errstate(all="ignore"),
+        jax.default_matmul_precision("highest"),  # Accelerators round float32 products further, by no fault of a rule.
+        np.errstate(all="ignore"),  # Steps that leave the domain make NaN on purpose.
         jax.debug_nans(False),
         jax.debug_infs(False),
+        jax.debug_key_reuse(False),  # Every evaluation must draw the same numbers.
+        jax.transfer_guard("allow"),  # The differences are taken on the host.
+        _mesh_of(args),
     ):
-        return Run(function, options).report()
+        function = flatten("f", f, args)
+        if not reverse and function.inputs.size**order > _MOST_TANGENTS:
+            raise ValueError(
+                f"check_gradients: with reverse=False at order {order}, {function.inputs.size:,} elements need more "
+                f"than {_MOST_TANGENTS:,} tangents; pick fewer with wrt or argnums, or use a smaller input"
+            )
+        # Traced in half precision, the reference would have its constants rounded.
+        forms = [flatten("reference", reference, x) for x in (jax.tree.map(_single, args), args)] if reference else []
+        return Run(options).report(function, forms)
 
 
 def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> GradientReport:
@@ -109,6 +150,20 @@ def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> Gr
     if not report:
         raise AssertionError(str(report))
     return report
+
+
+def _mesh_of(args: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
+    """Enters the explicit mesh of the arguments, unless a mesh is set."""
+    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(args)]
+    explicit = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes]
+    return (
+        jax.set_mesh(explicit[0]) if explicit and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
+    )
+
+
+def _single(leaf: Any) -> Any:
+    is_half = isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype in (jnp.float16, jnp.bfloat16)
+    return leaf.astype(np.float32) if is_half else leaf
 
 
 def _positions(argnums: int | Sequence[int], count: int) -> list[int]:

@@ -11,6 +11,13 @@ from jaxops.gradcheck._slopes import Site
 from jaxops.gradcheck._subject import Subject
 from jaxops.gradcheck._sweep import sweep_blocks
 
+# These choose the words for a fault, and never the verdict.
+_SAME = 1e-3  # the relative distance within which two numbers count as one
+_NONLINEAR = 0.01  # the share of the error that non-linearity must explain
+_VAGUEST_FACTOR = 0.05  # the relative uncertainty up to which a factor is named
+_EXAMINED, _CANDIDATES = 8, 4  # elements read to find a pattern, and to find where gradient went
+_QUOTED_VALUES, _QUOTED_CHARACTERS = 24, 600  # of a point and of an exception
+
 
 def failure_at(site: Site, position: int, check: str, pattern: str | None, message: str, **values: Any) -> Failure:
     """A failure at an input element. `values` are `output`, `actual`, `expected` and `error`."""
@@ -19,7 +26,7 @@ def failure_at(site: Site, position: int, check: str, pattern: str | None, messa
     leaf = inputs.leaf_at(position)
     point = ""
     if site.where:
-        with np.printoptions(threshold=24, linewidth=10**6, precision=9):
+        with np.printoptions(threshold=_QUOTED_VALUES, precision=9):
             point = f"{path} = " + " ".join(str(site.point[leaf.span].reshape(leaf.shape)).split())
     values = {key: value if isinstance(value, str | None) else float(value) + 0.0 for key, value in values.items()}
     return Failure(
@@ -37,7 +44,8 @@ def weighted(site: Site, row: int = 0, **values: float) -> dict[str, Any]:
 
 
 def raised(check: str, what: str, error: BaseException) -> Failure:
-    return Failure(check, "error", f"{what} raised {type(error).__name__}: {' '.join(str(error).split())[:600]}")
+    text = " ".join(str(error).split())[:_QUOTED_CHARACTERS]
+    return Failure(check, "error", f"{what} raised {type(error).__name__}: {text}")
 
 
 def only(subject: Subject, outputs: np.ndarray | int, weights: np.ndarray | None = None) -> np.ndarray:
@@ -56,7 +64,7 @@ def diagnose(judge: Judge, leaf: Leaf, wrong: list[Reading]) -> Failure:
 
     worst = max(wrong, key=lambda reading: gaps(reading).max())
     position, slope = worst.position, worst.slope
-    row = 0 if gaps(worst)[0] > 1e-3 * gaps(worst)[1] else 1
+    row = 0 if gaps(worst)[0] > _SAME * gaps(worst)[1] else 1
     values = weighted(
         site, row, actual=site.gradients[row, position], expected=slope.value[row], error=slope.error[row]
     )
@@ -88,8 +96,8 @@ def _nonlinearity(judge: Judge, position: int, gap: float) -> str | None:
     gradients = site.gradients[:, position]
     if gradients[0] == gradients[1] != 0:
         return "the rule ignores its cotangent"
-    mixed = site.subject.gradient(site.point, 3 * first - second / 2)[position]
-    if abs(mixed - (3 * gradients[0] - gradients[1] / 2)) > 0.01 * gap + judge.tolerance(abs(mixed), 0 * mixed):
+    mixed = site.subject.gradient(site.point, 2 * first - second / 2)[position]
+    if abs(mixed - (2 * gradients[0] - gradients[1] / 2)) > _NONLINEAR * gap + judge.tolerance(abs(mixed), 0 * mixed):
         return "the rule is not linear in its cotangent"
     return None
 
@@ -98,8 +106,8 @@ def _pattern(judge: Judge, leaf: Leaf, worst: Reading, column: np.ndarray) -> tu
     site, size = judge.site, leaf.span.stop - leaf.span.start
     positions = np.arange(leaf.span.start, leaf.span.stop)
     known = [p for p in judge.readings if leaf.span.start <= p < leaf.span.stop]
-    for candidate in judge.subject.rng.choice(positions, min(size, 8), replace=False).tolist():
-        if candidate not in known and len(known) < 8:
+    for candidate in judge.subject.rng.choice(positions, min(size, _EXAMINED), replace=False).tolist():
+        if candidate not in known and len(known) < _EXAMINED:
             known.append(candidate)
             if len(known) > 2 and not judge.read(candidate).wrong:
                 break  # The fault is not everywhere, so more samples would show no factor.
@@ -113,7 +121,7 @@ def _pattern(judge: Judge, leaf: Leaf, worst: Reading, column: np.ndarray) -> tu
         allowed = 2 * gain * error + 2 * judge.tolerance(np.abs(model), np.asarray(peak(model)))
         return bool(np.all(np.abs(actual - model) <= allowed + np.abs(model) * uncertainty))
 
-    uncertainty = min(abs(worst.slope.error[0] / worst.slope.value[0]), 0.05)
+    uncertainty = min(abs(worst.slope.error[0] / worst.slope.value[0]), _VAGUEST_FACTOR)
     if not site.gradients[:, leaf.span].any():
         return "zero", "the rule returns zero, but the function depends on this argument"
     if fits(-expected):
@@ -128,11 +136,10 @@ def _pattern(judge: Judge, leaf: Leaf, worst: Reading, column: np.ndarray) -> tu
     offset = site.gradients[0, worst.position] - worst.slope.value[0]
     if wrong > 2 and fits(expected + offset):
         return "offset", "the rule is off by the same amount in every element"
-    share = f"{size:,}" if len(known) == size else f"the {len(known):,} elements examined singly, out of {size:,},"
-    return (
-        None,
-        f"{wrong:,} of {share}{' elements' if len(known) == size else ''} {'is' if wrong == 1 else 'are'} wrong",
+    among = (
+        f"{size:,} elements" if len(known) == size else f"the {len(known):,} elements examined singly, out of {size:,},"
     )
+    return None, f"{wrong:,} of {among} {'is' if wrong == 1 else 'are'} wrong"
 
 
 def _rest_agrees(judge: Judge, positions: np.ndarray) -> bool:
@@ -146,18 +153,18 @@ def _misrouting(judge: Judge, position: int, column: np.ndarray) -> str | None:
     if not peak(column):  # The element deserves nothing; see whether another deserves what it got.
         got = site.gradients[0, position]
         for other in judge.readings.values():
-            if other.wrong and abs(other.slope.value[0] - got) <= 1e-3 * abs(got):
+            if other.wrong and abs(other.slope.value[0] - got) <= _SAME * abs(got):
                 return f"misrouted: it gets the gradient that belongs to {subject.inputs.name(other.position)}"
         return None
     output = int(np.nanargmax(np.abs(column)))
     row, owed = subject.gradient(site.point, only(subject, output)), column[output]
-    if abs(row[position] - owed) <= 1e-3 * abs(owed):
+    if abs(row[position] - owed) <= _SAME * abs(owed):
         return None
-    for other in np.argsort(np.where(row == 0, np.inf, np.abs(row - owed)))[:4].tolist():
+    for other in np.argsort(np.where(row == 0, np.inf, np.abs(row - owed)))[:_CANDIDATES].tolist():
         if other == position or row[other] == 0 or not judge.read(other).wrong:
             continue
         deserved = site.central(np.array([other]), np.ones(1), judge.read(other).slope.step)[output]
-        swapped = abs(row[other] - owed) <= 1e-3 * abs(owed) < abs(row[other] - deserved)
+        swapped = abs(row[other] - owed) <= _SAME * abs(owed) < abs(row[other] - deserved)
         if swapped or row[position] == deserved == 0:
             source, target = subject.outputs.name(output), subject.inputs.name(other)
             return f"misrouted: the cotangent of {source} goes to {target} instead"

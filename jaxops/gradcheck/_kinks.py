@@ -12,11 +12,22 @@ from functools import cached_property
 import numpy as np
 
 from jaxops.gradcheck._diagnose import failure_at, only
+from jaxops.gradcheck._judge import SLACK
 from jaxops.gradcheck._layout import descend, peak
-from jaxops.gradcheck._report import Failure
-from jaxops.gradcheck._slopes import Site
+from jaxops.gradcheck._report import LISTED, Failure
+from jaxops.gradcheck._slopes import ULPS, Site
 
-_LARGE = 20_000  # inputs beyond this get fewer samples
+_RADIUS, _WIDEST = 0.55, 0.03  # the power of eps that is far beyond rounding yet nearly free of curvature, and its cap
+_FURTHER, _DRIFT_MARGIN = 3, 4  # radii at which one piece's drift is measured, and the margin on it
+_CURVATURE, _VANISHING = 1e-3, 1e-5  # the share by which a slope may drift, unless it is this small and all drift
+_NOISES = 10  # in an output's second difference, before it counts as a kink
+_ROUNDS, _DIMENSIONS = 10, 256  # of the search for a separating direction, whose cost grows with their cube
+_SETTLED = 0.25  # If this share of fresh samples finds the steepest piece, a steeper one is unlikely.
+_NEGLIGIBLE, _LEVEL = 1e-3, 1e-6  # shares: of a direction's largest component, and of the pieces' largest height
+_LARGE = 20_000  # Inputs beyond this get the second, smaller number of each of these:
+_FIRST_PAIRS, _LAST_PAIRS = (6, 3), (48, 4)  # samples that raise a suspicion, and that confirm it
+_MORE_SAMPLES = (32, 8)  # in which to look for a jump before an element is called wrong
+_SUSPECTS, _KINKED_OUTPUTS = (3, 1), (4, 0)  # directions to follow up, and outputs to try without a suspicion
 
 
 class Neighbourhood:
@@ -24,7 +35,8 @@ class Neighbourhood:
 
     def __init__(self, site: Site) -> None:
         self.site, self.subject, self.size = site, site.subject, site.point.size
-        self.radius = site.scales * min(self.subject.rule_eps**0.55, 0.03)
+        self.radius = site.scales * min(self.subject.rule_eps**_RADIUS, _WIDEST)
+        self.large = self.size > _LARGE
 
     def gradient(self, offset: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
         """The rule's gradient at an offset in radii; NaN outside the domain."""
@@ -44,29 +56,30 @@ class Neighbourhood:
     def tolerance(self, cotangent: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """How far one piece's gradient drifts over these distances, and the gradients that showed it."""
         subject, offset = self.subject, self.random_offset()
-        near, far = ([self.gradient(k * offset, cotangent) for k in pair] for pair in ((1, -1), (3, -3)))
+        near, far = ([self.gradient(k * offset, cotangent) for k in pair] for pair in ((1, -1), (_FURTHER, -_FURTHER)))
         drift = np.nan_to_num(np.fmax.reduce(np.abs(np.subtract(far, near))), posinf=0)
         size = np.nan_to_num(np.fmax.reduce(np.abs(near)), posinf=0)
         # Another offset may drift more, so the leaf's worst is allowed too, up to what curvature can plausibly do.
         largest = subject.inputs.per_leaf(size, peak)
-        drift = np.maximum(drift, np.minimum(subject.inputs.per_leaf(drift, peak), 1e-3 * largest + (largest < 1e-5)))
-        rounding = (min(subject.rtol, 5e-5) + 4 * subject.rule_eps) * largest
+        plausible = _CURVATURE * largest + (largest < _VANISHING)
+        drift = np.maximum(drift, np.minimum(subject.inputs.per_leaf(drift, peak), plausible))
+        rounding = (min(subject.rtol, SLACK) + ULPS * subject.rule_eps) * largest
         noise = np.abs(cotangent) @ self.site.noise * subject.rule_eps / subject.eps / np.maximum(self.site.scales, 1)
-        return subject.rtol * size + rounding + 4 * drift + noise, near
+        return subject.rtol * size + rounding + _DRIFT_MARGIN * drift + noise, near
 
-    def jumps(self, extra_samples: int = 0) -> np.ndarray:
+    def jumps(self, *, thorough: bool = False) -> np.ndarray:
         """Which elements of the rule's gradient are seen to be discontinuous here."""
         cotangent, claim = self.site.cotangents[0], self.site.gradients[0]
         tolerance, near = self.tolerance(cotangent)
         jumps = np.any(np.abs(near - claim) > tolerance, axis=0)
-        for _ in range(extra_samples if self.size <= _LARGE else extra_samples // 4):
+        for _ in range(_MORE_SAMPLES[self.large] if thorough else 0):
             jumps |= np.abs(self.gradient(self.random_offset(), cotangent) - claim) > tolerance
         return jumps
 
     def kinked_outputs(self) -> np.ndarray:
         everything, step = np.arange(self.size), self.radius * self.random_offset()
         up, down = self.site.changes(everything, np.stack([step, -step]))
-        return np.flatnonzero(np.abs(up + down) > 1e-3 * np.abs(up - down) + 10 * self.site.noise)
+        return np.flatnonzero(np.abs(up + down) > _CURVATURE * np.abs(up - down) + _NOISES * self.site.noise)
 
     @cached_property
     def ties(self) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +101,7 @@ class _Hull:
         ramp = np.linspace(0.5, 1, around.size)
         self.sample(ramp)
         self.sample(ramp[::-1])
-        self.sample_randomly(3 if around.size > _LARGE else 6)
+        self.sample_randomly(_FIRST_PAIRS[around.large])
 
     def sample(self, offset: np.ndarray) -> list[np.ndarray]:
         """Adds the pieces on both sides of the site along `offset`."""
@@ -103,7 +116,7 @@ class _Hull:
     def sample_randomly(self, pairs: int) -> list[np.ndarray]:
         return [piece for _ in range(pairs) for piece in self.sample(self.around.random_offset())]
 
-    def suspicious_directions(self, limit: int) -> Iterator[np.ndarray]:
+    def suspicious_directions(self) -> Iterator[np.ndarray]:
         """Single elements, then groups of tied ones, whose claim is outside the range of the samples."""
         labels, signs = self.around.ties
         for groups, weights in ((np.arange(labels.size), np.ones(labels.size)), (labels, signs)):
@@ -112,17 +125,17 @@ class _Hull:
             above, below = claim - sums.max(axis=0), sums.min(axis=0) - claim
             outside = np.flatnonzero(np.maximum(above, below) > tolerance)
             severity = np.maximum(above, below)[outside] / (np.ptp(sums, axis=0) + tolerance)[outside]
-            for group in outside[np.argsort(-severity)[:limit]]:
+            for group in outside[np.argsort(-severity)[: _SUSPECTS[self.around.large]]]:
                 yield (groups == group) * weights * (1 if above[group] > 0 else -1)
 
     def separating_directions(self) -> Iterator[np.ndarray]:
         """From the nearest point of the sampled hull to the claim, for as long as the claim stays outside."""
         from scipy.optimize import nnls
 
-        for _ in range(10):
+        for _ in range(_ROUNDS):
             pieces = np.stack(self.pieces)
             varying = np.flatnonzero(np.ptp(pieces, axis=0) > self.tolerance)
-            if not 1 < varying.size <= 256:
+            if not 1 < varying.size <= _DIMENSIONS:
                 return
             columns = (pieces[:, varying] - self.claim[varying]).T
             system = np.vstack([columns / peak(columns), np.ones(len(pieces))])
@@ -144,17 +157,17 @@ class _Hull:
             return float(self.claim @ direction - max(piece @ direction for piece in self.pieces))
 
         aim = direction / around.radius
-        self.sample(aim / peak(aim) + 1e-3 * around.random_offset())
+        self.sample(aim / peak(aim) + _NEGLIGIBLE * around.random_offset())
         if not excess() > slack:
             return 0.0
-        fresh = np.array([piece @ direction for piece in self.sample_randomly(4 if around.size > _LARGE else 48)])
+        fresh = np.array([piece @ direction for piece in self.sample_randomly(_LAST_PAIRS[around.large])])
         gap, slopes = excess(), np.array([piece @ direction for piece in self.pieces])
         if not gap > slack:
             return 0.0
         if self._curves_one_way():  # Then the steepest piece lies along the direction, and was sampled above.
             return gap
         # Otherwise a steeper piece may have been missed, unless the samples keep finding the same one or none is near.
-        settled = np.mean(fresh >= slopes.max() - slack) >= 0.25 or gap > 2 * np.ptp(slopes)
+        settled = np.mean(fresh >= slopes.max() - slack) >= _SETTLED or gap > 2 * np.ptp(slopes)
         return gap if settled and not self._could_be_a_twin(direction) else 0.0
 
     def _curves_one_way(self) -> bool:
@@ -163,7 +176,7 @@ class _Hull:
         heights = offsets @ np.stack(self.pieces).T
         lead = np.diag(heights)[:, None] - heights
         slack = (np.abs(offsets) * (np.ptp(self.pieces, axis=0) > self.tolerance)) @ self.tolerance
-        slack = np.maximum(slack, 1e-6 * peak(heights))[:, None]
+        slack = np.maximum(slack, _LEVEL * peak(heights))[:, None]
         return bool(np.all(lead >= -slack) or np.all(lead <= slack))
 
     def _could_be_a_twin(self, direction: np.ndarray) -> bool:
@@ -178,22 +191,20 @@ class _Hull:
 
 
 def check_subgradient(around: Neighbourhood) -> Failure | None:
-    small = around.size <= _LARGE
-    suspects = list(_suspect_outputs(around, limit=3 if small else 1))
-    if small:
-        suspects += around.subject.rng.permutation(around.kinked_outputs())[:4].tolist()
+    suspects = list(_suspect_outputs(around))
+    suspects += around.subject.rng.permutation(around.kinked_outputs())[: _KINKED_OUTPUTS[around.large]].tolist()
     for output in dict.fromkeys(suspects):
         hull = _Hull(around, only(around.subject, output))
         if not hull.pieces:
             continue
-        for directions in (hull.suspicious_directions(limit=3 if small else 1), hull.separating_directions()):
+        for directions in (hull.suspicious_directions(), hull.separating_directions()):
             for direction in directions:
                 if gap := hull.gap(direction):
                     return _failure(hull, output, direction, gap)
     return None
 
 
-def _suspect_outputs(around: Neighbourhood, limit: int) -> Iterator[int]:
+def _suspect_outputs(around: Neighbourhood) -> Iterator[int]:
     """Screens all outputs at once with a random cotangent, and bisects for those behind anything suspicious."""
     site, subject = around.site, around.subject
     outputs = np.flatnonzero(site.finite)
@@ -201,7 +212,7 @@ def _suspect_outputs(around: Neighbourhood, limit: int) -> Iterator[int]:
         yield int(outputs[0])
         return
     hull = _Hull(around, site.cotangents[0])
-    for direction in hull.suspicious_directions(limit) if hull.pieces else ():
+    for direction in hull.suspicious_directions() if hull.pieces else ():
         steepest = hull.offsets[int(np.argmax([piece @ direction for piece in hull.pieces]))]
 
         def excess(part: np.ndarray, direction: np.ndarray = direction, steepest: np.ndarray = steepest) -> float:
@@ -213,7 +224,7 @@ def _suspect_outputs(around: Neighbourhood, limit: int) -> Iterator[int]:
 
 def _failure(hull: _Hull, output: int, direction: np.ndarray, gap: float) -> Failure:
     site, inputs = hull.around.site, hull.around.subject.inputs
-    involved = np.flatnonzero(np.abs(direction) > 1e-3)
+    involved = np.flatnonzero(np.abs(direction) > _NEGLIGIBLE)
     position = int(involved[np.argmax((direction * hull.claim)[involved])])
     if involved.size == 1:
         low, high = (extreme(piece[position] for piece in hull.pieces) + 0.0 for extreme in (min, max))
@@ -225,7 +236,7 @@ def _failure(hull: _Hull, output: int, direction: np.ndarray, gap: float) -> Fai
     else:
         # Ties come first in the text, ahead of the elements that share the direction but have nothing to do.
         involved = involved[np.argsort(hull.claim[involved] == 0, kind="stable")]
-        shown, more = involved[:6], ", ..." if involved.size > 6 else ""
+        shown, more = involved[:LISTED], ", ..." if involved.size > LISTED else ""
         names = ", ".join(inputs.name(int(p)) for p in shown) + more
         claims = ", ".join(f"{hull.claim[p] + 0.0:.6g}" for p in shown) + more
         sign = np.sign(direction[involved[0]])

@@ -1,6 +1,5 @@
-"""Turns a function of pytrees into a function of real arrays, and those arrays into one vector on the host."""
+"""Lays several arrays out as one vector on the host."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-ArrayFunction = Callable[..., list[jax.Array]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +79,6 @@ def element_name(path: str, index: tuple[int, ...], part: str) -> str:
     return path + (str(list(index)) if index else "") + (f".{part}" if part else "")
 
 
-def join_rows(arrays: Sequence[Any]) -> np.ndarray:
-    """Like `join`, for each index of the arrays' first axis."""
-    return np.concatenate(
-        [np.asarray(array).reshape(len(array), -1) for array in arrays], axis=1, dtype=np.float64, casting="unsafe"
-    )
-
-
 def join(arrays: Sequence[Any]) -> np.ndarray:
     """The elements of `arrays` as one float64 vector."""
     flat = [np.asarray(array).ravel().astype(np.float64, copy=False) for array in arrays]
@@ -98,87 +88,6 @@ def join(arrays: Sequence[Any]) -> np.ndarray:
 def peak(values: np.ndarray) -> float:
     """The largest finite magnitude, or 0."""
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0.0))
-
-
-class FlatFunction:
-    """`f` as a function from its selected floating-point leaves to those of its result; the rest is held fixed.
-
-    `outputs` is known once the function has been called or traced.
-    """
-
-    outputs: Layout
-
-    def __init__(
-        self,
-        f: Callable[..., Any],
-        args: Sequence[Any],
-        argnums: Sequence[int],
-        names: Sequence[str],
-        result_name: str = "output",
-    ) -> None:
-        self._f, self._result_name = f, result_name
-        entries, self._tree = jax.tree.flatten_with_path(tuple(args))
-        self._leaves: list[Any] = []
-        self._slots: list[int] = []
-        self.skipped: list[str] = []
-        selected = []
-        for slot, ((argument, *keys), leaf) in enumerate(entries):
-            path = names[argument.idx] + jax.tree_util.keystr(tuple(keys))
-            if isinstance(leaf, jax.core.Tracer):
-                raise TypeError(f"check_gradients: {path} is a tracer; call the checker outside jit, vmap and grad")
-            self._leaves.append(_as_argument(leaf))
-            if argument.idx not in argnums:
-                continue
-            if _is_inexact(leaf):
-                selected.append((path, jnp.asarray(leaf)))
-            if _is_inexact(leaf) and np.size(leaf):
-                self._slots.append(slot)
-            else:
-                self.skipped.append(path)
-        self.inputs = Layout(selected)
-        self.point = join([_as_real(array) for _, array in selected])
-
-    def __call__(self, *arrays: jax.Array | np.ndarray) -> list[jax.Array]:
-        leaves = list(self._leaves)
-        for slot, leaf, array in zip(self._slots, self.inputs.leaves, map(jnp.asarray, arrays), strict=True):
-            leaves[slot] = jax.lax.complex(array[..., 0], array[..., 1]) if leaf.is_complex else array
-        result = self._f(*jax.tree.unflatten(self._tree, leaves))
-        outputs = [
-            (self._result_name + jax.tree_util.keystr(keys), jnp.asarray(leaf))
-            for keys, leaf in jax.tree.leaves_with_path(result)
-            if _is_inexact(leaf)
-        ]
-        if not hasattr(self, "outputs"):
-            self.outputs = Layout(outputs)
-        return [_as_real(array) for _, array in outputs if array.size]
-
-
-def argument_names(f: Callable[..., Any], count: int) -> list[str]:
-    """What `f` calls its positional arguments, or `args[i]` where it does not say."""
-    try:
-        parameters = list(inspect.signature(f).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
-
-
-def _is_inexact(leaf: Any) -> bool:
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
-    return isinstance(leaf, float | complex)
-
-
-def _as_argument(leaf: Any) -> Any:
-    """NumPy arrays become JAX arrays, so that `.at` works, unless that would wrap an integer around."""
-    if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "OSUMm":
-        return leaf
-    array = jnp.asarray(leaf)
-    return array if _is_inexact(leaf) or np.array_equal(array, leaf) else leaf
-
-
-def _as_real(array: jax.Array) -> jax.Array:
-    return jnp.stack([array.real, array.imag], axis=-1) if jnp.iscomplexobj(array) else array
 
 
 def descend(positions: np.ndarray, total: float, measure: Callable[[np.ndarray], float]) -> int:

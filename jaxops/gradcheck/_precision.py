@@ -5,9 +5,17 @@ from functools import cached_property
 import numpy as np
 
 from jaxops.gradcheck._layout import peak
-from jaxops.gradcheck._slopes import Site, norm
+from jaxops.gradcheck._slopes import NOISE_MARGIN, ULPS, Site, norm
+from jaxops.gradcheck._subject import ByPrecision
 
-_DRAWS = 24
+DRAWS = 24  # of rounding errors; the largest of them is about two standard deviations
+_MARGIN = 3  # on that largest error
+_VALUE_ULPS = ByPrecision(64, 64, 2)  # what JAX's special functions lose; half precision computes them in float32
+_STRETCH = 0.03  # moves a small term by a last place of the sum that absorbs it, up to 100,000 times its size
+_HARMLESS_RTOLS, _HARMLESS = 10, 0.1  # An error under both, as shares of the largest, needs only to be imitated.
+_SLIGHT = 1e-3  # a share of a gradient, or of its sensitivity, that is too small to matter
+_SUSPECTS = 8  # elements whose error is traced to the outputs that they move
+_VISIBLE_STEP = 0.01  # a relative step that shows which outputs those are
 
 
 class Rounding:
@@ -21,7 +29,26 @@ class Rounding:
     def __init__(self, site: Site) -> None:
         self.site, self.subject = site, site.subject
         self.value, self.gradient = self.subject.pullback(site.point, site.cotangents[0])
-        self._rtol = max(2 * self.subject.rtol, 4 * self.subject.given_eps)
+        self._rtol = max(2 * self.subject.rtol, ULPS * self.subject.given_eps)
+
+    def mismatch(self) -> str | None:
+        """How the value that the user gets differs from the one that is measured, if rounding does not explain it."""
+        site, subject = self.site, self.subject
+        if subject.wide is None:
+            return None
+        given = subject.given_value(site.point)
+        tolerance = _VALUE_ULPS.at(subject.given_eps) * subject.given_eps * np.abs(given) + subject.outputs.limit(
+            "tiny"
+        )
+        tolerance += NOISE_MARGIN * site.given_noise
+        if _worst(site.value, given, tolerance, np.isfinite(given)) is None:
+            return None
+        # Rounding may also flip a branch or a sign, but that makes another function.
+        tolerance += np.minimum(_MARGIN * self._errors[0], _HARMLESS * subject.outputs.per_leaf(given, peak))
+        if (output := _worst(site.value, given, tolerance, np.isfinite(given))) is None:
+            return None
+        values = f"{given[output]:.7g} in {subject.dtype} but {site.value[output]:.7g} in {subject.wide}"
+        return f"{subject.outputs.name(output)} is {values}, by more than rounding"
 
     def worst_gradient(self, gradient: np.ndarray) -> int | None:
         """The element that is most clearly beyond rounding, if any is."""
@@ -32,26 +59,26 @@ class Rounding:
         if _worst(gradient, self.gradient, tolerance, judged) is None:
             return None
         value_error, rule_error, conditioning = self._errors
-        tolerance += 1e-3 * conditioning
-        if (position := _worst(gradient, self.gradient, tolerance + 3 * rule_error, judged)) is not None:
+        tolerance += _SLIGHT * conditioning
+        if (position := _worst(gradient, self.gradient, tolerance + _MARGIN * rule_error, judged)) is not None:
             return position
 
         # Imitation also excuses an unstable formula or a sum that stalls. So a large error must further be one that
         # the function's conditioning, or the rounding of the outputs that the element moves, makes unavoidable.
         site, gap = self.site, np.abs(gradient - self.gradient)
-        beyond = gap - tolerance - 6 * conditioning - min(10 * self._rtol, 0.1) * largest
+        beyond = gap - tolerance - NOISE_MARGIN * conditioning - min(_HARMLESS_RTOLS * self._rtol, _HARMLESS) * largest
         beyond = np.where(judged, beyond, 0)
-        for position in np.argsort(-beyond * site.scales)[:8].tolist():
+        for position in np.argsort(-beyond * site.scales)[:_SUSPECTS].tolist():
             if not beyond[position] > 0:
                 break
-            moved = site.changes(np.array([position]), np.array([[-0.01 * site.scales[position]]]))[0] != 0
+            moved = site.changes(np.array([position]), np.array([[-_VISIBLE_STEP * site.scales[position]]]))[0] != 0
             outputs = moved if moved.any() else site.finite
             # The function's own length scale is the element's size, or less if its gradient changes faster than that,
             # as where tanh saturates.
-            size = max(abs(self.gradient[position]), 1e-3 * largest[position])
+            size = max(abs(self.gradient[position]), _SLIGHT * largest[position])
             bend = np.fmax(conditioning[position] / (2 * self.subject.given_eps * size), 1)
             rounding = norm(site.cotangents[0, outputs] * value_error[outputs])
-            if beyond[position] > 6 * rounding * bend / site.scales[position]:
+            if beyond[position] > NOISE_MARGIN * rounding * bend / site.scales[position]:
                 return position
         return None
 
@@ -61,26 +88,26 @@ class Rounding:
         judged = np.abs(self.value) < outputs.limit("max")
         if _worst(value, self.value, tolerance, judged) is None:
             return None
-        return _worst(value, self.value, tolerance + 3 * self._errors[0], judged)
+        return _worst(value, self.value, tolerance + _MARGIN * self._errors[0], judged)
 
     @cached_property
     def _errors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The largest changes of the value and the gradient under imitation, and of the gradient with its input."""
         subject, site = self.subject, self.site
         eps, cotangent = subject.given_eps, site.cotangents[0]
-        value_error = np.where(site.finite, 2 * eps / subject.eps * site.noise, 0)
+        value_error = np.where(site.finite, 2 * site.given_noise, 0)
         rule_error, conditioning = np.zeros((2, site.point.size))
-        for _ in range(_DRAWS):
-            jitter = 1 + 2 * eps * subject.rng.uniform(-1, 1, site.point.size)
-            conditioning = np.fmax(
-                conditioning, np.abs(subject.gradient(site.point * jitter, cotangent) - self.gradient)
-            )
+        for draw in range(DRAWS):
+            jittered = site.point * (1 + 2 * eps * subject.rng.uniform(-1, 1, site.point.size))
+            conditioning = np.fmax(conditioning, np.abs(subject.gradient(jittered, cotangent) - self.gradient))
             if subject.replayed:
                 # One factor for all the elements draws fresh rounding errors and keeps ties.
-                stretch, weight = 1 + 3 * eps * subject.rng.uniform(-1, 1), subject.rng.uniform(0.7, 1.4)
-                value, gradient = subject.rounded_pullback(site.point * stretch, cotangent * weight)
-                value_error = np.fmax(value_error, np.where(site.finite, np.abs(value - self.value), 0))
-                rule_error = np.fmax(rule_error, np.abs(gradient / weight - self.gradient))
+                far, weight = draw % 2, subject.rng.uniform(0.5, 2)
+                point = site.point * (1 + (_STRETCH if far else ULPS * eps) * subject.rng.uniform(-1, 1))
+                exact = subject.pullback(point, cotangent) if far else (self.value, self.gradient)
+                value, gradient = subject.rounded_pullback()(point, cotangent * weight)
+                value_error = np.fmax(value_error, np.where(site.finite, np.abs(value - exact[0]), 0))
+                rule_error = np.fmax(rule_error, np.abs(gradient / weight - exact[1]))
         return value_error, rule_error if subject.replayed else np.full_like(rule_error, np.inf), conditioning
 
 

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxops.gradcheck._slopes import Site
-from jaxops.gradcheck._subject import EPS64
+from jaxops.gradcheck._subject import EPS32, EPS64
+
+_COARSE_NUDGE = 0.1  # the least that survives half precision, and outruns the steps that float32 needs
+_SHORTEST_NUDGE = 0.2  # as a share of the longest, so that every element leaves its kink
+_SHARED_VALUES = 3  # few enough for arrays of a few elements to tie
 
 # Maps a leaf's values, one row for each real or complex number, to new ones.
 _Variant = Callable[[np.ndarray], np.ndarray]
@@ -24,9 +28,9 @@ def probes(site: Site) -> Iterator[tuple[str, np.ndarray | None]]:
 def nudge(site: Site, size: float) -> np.ndarray | None:
     """A point near the site that is off its ties and zeros, or None if none was found in the domain."""
     subject, point = site.subject, site.point
-    size = size if subject.eps == EPS64 else max(size, 0.1)
+    size = size if subject.eps == EPS64 and subject.rule_eps <= EPS32 else max(size, _COARSE_NUDGE)
     # A rule may rightly soften a singularity with a small constant, so zeros are left further behind.
-    step = site.scales * np.where(point == 0, 0.5, size) * subject.rng.uniform(0.2, 1, point.size)
+    step = site.scales * np.where(point == 0, 0.5, size) * subject.rng.uniform(_SHORTEST_NUDGE, 1, point.size)
     signs = subject.rng.choice([-1.0, 1.0], point.size)
     for direction in (signs, np.where(point == 0, 1, signs), np.where(point > 0, -1, 1)):
         moved = point + step * direction
@@ -39,7 +43,7 @@ def nudge(site: Site, size: float) -> np.ndarray | None:
 def _variants(site: Site) -> Iterator[tuple[str, _Variant]]:
     rng = site.subject.rng
     finite = site.point[np.isfinite(site.point)]
-    shared = rng.choice(finite, min(finite.size, 3), replace=False) if finite.size else np.ones(1)
+    shared = rng.choice(finite, min(finite.size, _SHARED_VALUES), replace=False) if finite.size else np.ones(1)
 
     def own_ties(values: np.ndarray) -> np.ndarray:
         return rng.choice(rng.permutation(values)[:2], len(values))

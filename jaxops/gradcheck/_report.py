@@ -8,6 +8,8 @@ from typing import Literal
 from jaxops.gradcheck._layout import element_name
 
 Status = Literal["pass", "fail", "inconclusive"]
+LISTED = 6  # names in one message
+_WIDTH, _LABEL_WIDTH = 110, 12
 
 
 @dataclass(frozen=True)
@@ -15,8 +17,8 @@ class Failure:
     """One fault in a derivative. Fields that do not apply, such as the index when a rule raises, are None.
 
     Attributes:
-        check: which check found it: "gradient", "subgradient", "precision", "forward rule", "second order",
-            "forward mode", "jit" or "vmap".
+        check: which check found it: "gradient", "subgradient", "precision", "value", "forward rule",
+            "second order", "forward mode", "jit" or "vmap".
         pattern: "factor", "sign", "zero", "offset", "one element", "misrouted", "nonlinear", "ties", "nan",
             "precision", "error", or None where the wrong values have no pattern.
         message: the fault in words.
@@ -59,7 +61,7 @@ class Failure:
         if self.point:
             rows.append(("point", self.point))
         heading = self.check + (f", {element}" if element else "")
-        return "\n".join([_wrap(f"{heading}: {self.message}", "", "  "), *(_row(*row, indent="  ") for row in rows)])
+        return "\n".join([_wrap(f"{heading}: {self.message}", "", "  "), *(_row(*row) for row in rows)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +98,7 @@ class GradientReport:
         blocks = [f"Gradient check: {self.status.upper()} (seed {self.seed})"]
         blocks += [textwrap.indent(str(failure), "  ") for failure in self.failures]
         groups = {"unresolved": self.unresolved, "covered": self.covered, "note": self.notes}
-        rows = [_row(label, line, indent="  ") for label, lines in groups.items() for line in lines]
+        rows = [_row(label, line) for label, lines in groups.items() for line in lines]
         return ("\n\n" if self.failures else "\n").join([*blocks, "\n".join(rows)]).rstrip()
 
     __repr__ = __str__
@@ -110,9 +112,13 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _row(label: str, text: str, indent: str) -> str:
-    return _wrap(text, f"{indent}{label:<12}", indent + " " * 12)
+def some(names: list[str]) -> str:
+    return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED:,} more" if len(names) > LISTED else "")
+
+
+def _row(label: str, text: str) -> str:
+    return _wrap(text, "  " + label.ljust(_LABEL_WIDTH), "  " + " " * _LABEL_WIDTH)
 
 
 def _wrap(text: str, first: str, rest: str) -> str:
-    return textwrap.fill(text, 110, initial_indent=first, subsequent_indent=rest, break_long_words=False)
+    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False)

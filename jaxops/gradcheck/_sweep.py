@@ -11,6 +11,15 @@ from jaxops.gradcheck._slopes import Ladder, Slope, norm
 
 _ENOUGH_WRONG = 24  # elements of one leaf; more would not sharpen the diagnosis
 _SPLITS = 160  # projections that one leaf may spend beyond its first ones
+_BRANCHES = 4  # parts into which a block is split
+_SIZE_BITS, _SLOPE_BITS, _SLOPE_CLASSES = (
+    8,
+    10,
+    8,
+)  # A block spans these powers of 2; tinier slopes share the last class.
+_HIDDEN = 0.125  # the share of one typical element that the rule's rounding may hide in a projection
+_ACCUMULATED = 0.05  # the share of the largest element that many tolerable differences may add up to
+_FAINT = 10  # A slope of fewer times its error has no second digit.
 
 
 @dataclass
@@ -55,6 +64,8 @@ def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, s
     scale = judge.peaks[:, positions[0]]
     result = Sweep(scale=float(scale[0]))
     queue = deque(_blocks(judge, positions))
+    if judge.subject.reference and judge.disputes[positions].any():
+        queue.appendleft(positions[[judge.disputes[positions].argmax()]])
     budget = len(queue) + _SPLITS
     while queue and not result.wrong and not result.unresolved and result.projections < budget:
         block = queue.popleft()
@@ -64,10 +75,11 @@ def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, s
         result.projections += 1
         signs = np.where(site.point[block] == 0, 1, rng.choice([-1.0, 1.0], block.size))  # 0 may be a domain's edge
         ladder = Ladder(site, block, signs * rng.uniform(1, 2, block.size))
-        terms = site.gradients[:, block] * ladder.direction
+        terms = judge.claims[:, block] * ladder.direction
         claimed, length = terms.sum(axis=1), norm(terms)
         # As tight as for one typical element, or a single wrong one would be lost among the rest.
-        tolerance = judge.subject.rtol * length / np.sqrt(block.size) + judge.rounding(length)
+        rounding = 0 if judge.vouched[block[0]] else judge.rounding
+        tolerance = (judge.subject.rtol / np.sqrt(block.size) + rounding) * length
 
         slope = ladder.glance()
         if slope.kinked or not np.all(slope.error <= judge.required * length / np.sqrt(block.size)):
@@ -82,16 +94,16 @@ def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, s
             cleared = clean and not split_kinks
             result.kinked |= cleared
         elif np.any(gap > slope.error + tolerance) and not kinks_expected:
-            _record(judge, result, judge.read(_culprit(ladder, slope, claimed)), scale)
+            _record(judge, result, judge.read(_culprit(judge, ladder, slope, claimed)), scale)
             # With no culprit, this is the sum of many differences that are each within tolerance.
-            cleared = resolved and bool(np.all(gap <= np.minimum(judge.subject.rtol * length, 0.05 * scale)))
+            cleared = resolved and bool(np.all(gap <= np.minimum(judge.subject.rtol * length, _ACCUMULATED * scale)))
             result.error = max(result.error, gap[0] * cleared)
         else:
             cleared = resolved
-        if cleared:
+        if cleared and (slope.kinked or rounding * np.sqrt(block.size) <= _HIDDEN):
             result.error = max(result.error, slope.error[0])
         else:  # Depth first: an element without a derivative is reached in a few steps.
-            queue.extendleft(np.array_split(block, min(4, block.size)))
+            queue.extendleft(np.array_split(block, min(_BRANCHES, block.size)))
     if not result.wrong and not result.unresolved:
         result.abandoned = sum(block.size for block in queue)
     return result
@@ -102,12 +114,12 @@ def _record(judge: Judge, result: Sweep, reading: Reading, scale: np.ndarray) ->
     resolved = judge.resolved(slope, scale)
     if reading.wrong and (resolved or slope.converged):
         result.wrong.append(reading)
-    elif not resolved:
+    elif reading.doubtful or not resolved:
         result.unresolved.append(reading)
     else:
         claimed = judge.site.gradients[0, reading.position]
         result.kinked |= slope.kinked
-        result.faint += bool(0 < abs(claimed) < 10 * slope.error[0] and not slope.kinked)
+        result.faint += bool(0 < abs(claimed) < _FAINT * slope.error[0] and not slope.kinked)
         result.error = max(result.error, slope.error[0])
 
 
@@ -121,11 +133,12 @@ def _blocks(judge: Judge, positions: np.ndarray) -> list[np.ndarray]:
 
     sizes = np.where(site.point[positions] == 0, 0, site.scales[positions])
     slopes = np.abs(site.gradients[0, positions])
-    keys = classes(sizes, 8) * 8 + np.minimum(classes(slopes, 10), 7)
+    keys = classes(sizes, _SIZE_BITS) * _SLOPE_CLASSES + np.minimum(classes(slopes, _SLOPE_BITS), _SLOPE_CLASSES - 1)
+    keys = 2 * keys + judge.vouched[positions]
     return [positions[keys == key] for key in np.flatnonzero(np.bincount(keys))]
 
 
-def _culprit(ladder: Ladder, slope: Slope, claimed: np.ndarray) -> int:
+def _culprit(judge: Judge, ladder: Ladder, slope: Slope, claimed: np.ndarray) -> int:
     """Bisects with the step that suited the whole block, at two evaluations a level."""
     site = ladder.site
     row = int(np.argmax(np.abs(claimed - slope.value) / np.abs(site.cotangents).max(axis=1)))
@@ -133,7 +146,7 @@ def _culprit(ladder: Ladder, slope: Slope, claimed: np.ndarray) -> int:
     def discrepancy(part: np.ndarray) -> float:
         positions, direction = ladder.positions[part], ladder.direction[part]
         measured = site.cotangents[row] @ site.central(positions, direction, slope.step)
-        return float(site.gradients[row, positions] @ direction - measured)
+        return float(judge.claims[row, positions] @ direction - measured)
 
     everything = np.arange(ladder.positions.size)
     return int(ladder.positions[descend(everything, discrepancy(everything), discrepancy)])

@@ -14,6 +14,10 @@ from jaxops.gradcheck._report import Failure, count
 from jaxops.gradcheck._slopes import Ladder, Site
 from jaxops.gradcheck._sweep import Sweep, sweep_blocks, sweep_elements
 
+_NEARBY = 1e-3  # a relative move: far beyond float64's steps, and too short to reach another kind of point
+_EXAMINED = 12  # elements with a NaN gradient, whose slopes are measured
+_FEW = 4  # elements, which cost no more to read singly than to project
+
 
 @dataclass
 class Findings:
@@ -35,16 +39,14 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
         elementwise: measure each element, instead of projections.
         interior_only: demand nothing of the rule at the edge of the function's domain.
     """
-    site, findings = judge.site, Findings()
+    site, findings, around = judge.site, Findings(), Neighbourhood(judge.site)
     _check_finite_value(site, findings)
     if not site.finite.any():
         return findings
     _check_finite_gradient(judge, findings, interior_only)
-    if findings.failures:
-        return findings
-
-    around = Neighbourhood(site)
-    _sweep(judge, findings, elementwise=elementwise, around=around)
+    if not findings.failures:
+        _sweep(judge, findings, elementwise=elementwise, around=around)
+    _excuse_if_singular(site, findings)
     if findings.failures:
         return findings
     singular = bool(findings.unresolved) and not interior_only
@@ -52,6 +54,7 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
         _verify_nearby(site, findings, elementwise)
     if findings.kinked and findings.clean and (failure := check_subgradient(around)):
         findings.failures.append(failure)
+        _excuse_if_singular(site, findings)
     return findings
 
 
@@ -66,19 +69,29 @@ def verify_precision(rounding: Rounding, findings: Findings) -> None:
         findings.unresolved.append(f"{name} is {value[lost[0]]} in {subject.dtype}, though finite in {subject.wide}")
     elif (position := rounding.worst_gradient(gradient)) is not None:
         dtype = subject.inputs.leaf_at(position).dtype
-        if np.isfinite(gradient[position]):
-            pattern, message = (
-                "precision",
-                f"the rule is right in {subject.wide} but wrong in {dtype}, by more than rounding",
-            )
-        else:
-            what = "NaN" if np.isnan(gradient[position]) else "infinite"
-            pattern, message = "nan", f"the rule is right in {subject.wide} but {what} in {dtype}"
+        pattern, what = "precision", f"wrong in {dtype}, by more than rounding"
+        if not np.isfinite(gradient[position]):
+            pattern, what = "nan", f"{'NaN' if np.isnan(gradient[position]) else 'infinite'} in {dtype}"
+        message = f"the rule is right in {subject.wide} but {what}"
         values = weighted(site, actual=gradient[position], expected=rounding.gradient[position])
         findings.failures.append(failure_at(site, position, "precision", pattern, message, **values))
+        _excuse_if_singular(site, findings)
     elif (lost := np.flatnonzero(~np.isfinite(gradient))).size:
         dtype = subject.inputs.leaf_at(lost[0]).dtype
         findings.unresolved.append(f"the gradient for {subject.inputs.name(lost[0])} is too large for {dtype}")
+
+
+def _excuse_if_singular(site: Site, findings: Findings) -> None:
+    """No rule is wrong where the function jumps, as eigenvectors do at equal eigenvalues, even if no axis shows it."""
+    if findings.failures and (point := nudge(site, _NEARBY)) is not None:
+        direction = _direction(site) * np.where(point < site.point, -1, 1)
+        if not Ladder(site, np.arange(site.point.size), direction).climb().converged:
+            findings.failures.clear()
+            findings.unresolved.append("the function jumps or is infinitely steep when its inputs move together")
+
+
+def _direction(site: Site) -> np.ndarray:
+    return site.scales / site.scales.max() * site.subject.rng.uniform(0.5, 1, site.point.size)
 
 
 def _check_finite_value(site: Site, findings: Findings) -> None:
@@ -86,7 +99,7 @@ def _check_finite_value(site: Site, findings: Findings) -> None:
     if site.finite.all():
         return
     subject = site.subject
-    step = 1e-3 * site.scales * subject.rng.uniform(0.5, 1, site.point.size)
+    step = _NEARBY * site.scales * subject.rng.uniform(0.5, 1, site.point.size)
     masked = np.isinf(site.value) & site.finite.any()
     for sign in (1, -1):
         masked &= subject.value(site.point + sign * step) == site.value
@@ -105,7 +118,8 @@ def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool
     if not bad.size:
         return
     likeliest = np.lexsort((site.point[bad] != 0, ~np.isinf(site.gradients[0, bad])))
-    readings = [Reading(p, Ladder(site, np.array([p]), np.ones(1)).climb()) for p in bad[likeliest[:12]].tolist()]
+    examined = bad[likeliest[:_EXAMINED]].tolist()
+    readings = [Reading(p, Ladder(site, np.array([p]), np.ones(1)).climb()) for p in examined]
     for reading in readings:
         slope = reading.slope
         at_edge = not np.isfinite(slope.left + slope.right).all()
@@ -134,12 +148,12 @@ def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neigh
         positions = leaf.span.start + np.flatnonzero(usable[leaf.span])
         if not positions.size:
             continue
-        if elementwise or positions.size <= 4:
+        if elementwise or positions.size <= _FEW:
             sweep = sweep_elements(judge, positions)
         else:
             sweep = sweep_blocks(judge, positions, kinks_expected=bool(jumps[leaf.span].any()), split_kinks=not around)
         if around and sweep.wrong:
-            jumps |= around.jumps(extra_samples=32)
+            jumps |= around.jumps(thorough=True)
         findings.sweeps[leaf] = sweep
         findings.kinked |= sweep.kinked or bool(jumps.any())
         if wrong := [reading for reading in sweep.wrong if not jumps[reading.position]]:
@@ -157,8 +171,7 @@ def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neigh
 
 def _disagrees_jointly(judge: Judge) -> bool:
     """Some kinks, like a median's at a tie, show only when several elements move together."""
-    site = judge.site
-    direction = site.scales / site.scales.max() * judge.subject.rng.uniform(0.5, 1, site.point.size)
+    site, direction = judge.site, _direction(judge.site)
     slope = Ladder(site, np.arange(site.point.size), direction).glance()
     terms = site.gradients * direction
     allowed = slope.error + judge.tolerance(np.abs(terms).sum(axis=1), np.abs(terms).max(axis=1))
@@ -169,7 +182,7 @@ def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
     """Verifies the rule on the smooth pieces around a kink or a singular point."""
     where = f"{site.where}, then moved off its kinks" if site.where else "near the given input, off its kinks"
     for _ in range(2):
-        point = nudge(site, 1e-3)
+        point = nudge(site, _NEARBY)
         if point is None:
             findings.unresolved.append("no point near this one is inside the function's domain")
             return
@@ -186,10 +199,10 @@ def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
 def _why_unresolved(site: Site, reading: Reading) -> str:
     slope, position = reading.slope, reading.position
     at = f"{site.subject.inputs.name(position)} = {site.point[position]:.9g}"
+    values = weighted(site, actual=site.gradients[0, position], expected=slope.value[0], error=slope.error[0])
+    figures = "{expected:.3g} +/- {error:.2g}, and the rule gives {actual:.3g}".format(**values)
+    if reading.doubtful:
+        return f"at {at}, the slope is {figures}; its own rounding varies as much, so raise rtol if that is expected"
     if slope.noise_limited and np.isfinite(slope.error).all():
-        values = weighted(site, actual=site.gradients[0, position], expected=slope.value[0], error=slope.error[0])
-        return (
-            f"at {at}, rounding of values as large as {peak(site.value):.3g} hides the slope: it is "
-            f"{values['expected']:.3g} +/- {values['error']:.2g}, and the rule gives {values['actual']:.3g}"
-        )
+        return f"at {at}, rounding of values as large as {peak(site.value):.3g} hides the slope: it is {figures}"
     return f"at {at}, finite differences do not converge; the function jumps, is infinitely steep or is not defined"

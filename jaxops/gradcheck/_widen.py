@@ -7,12 +7,14 @@ chosen rounding back, to show how much of an error that rounding explains.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import NamedSharding
 
 from jaxops._core import sealed
 
@@ -29,12 +31,37 @@ _CALLS = {
     "linear_call": "callee",
 }
 # Primitives that accept their own jaxprs in another dtype, by the start of their names.
-_RETRACEABLE = ("scan", "while", "cond", "custom_linear_solve", "scatter", "reduce", "select_and_")
+_RETRACEABLE = ("scan", "while", "cond", "custom_linear_solve", "scatter", "reduce", "select_and_", "shard_map")
 # Primitives whose meaning is tied to their dtypes.
 _FIXED = {"pure_callback", "io_callback", "buffer_callback", "ffi_call", "bitcast_convert_type", "random_gamma"}
 # Primitives that XLA approximates to within a few units in the last place, even where they saturate.
 _APPROXIMATED = {"tanh", "logistic", "erf", "erfc", "exp", "expm1", "sin", "cos", "pow", "rsqrt"}
+# Primitives that give the exact answer for a matrix within rounding of theirs, which may break its ties.
+_FACTORIZATIONS = {"svd", "eigh", "eig", "qr", "geqrf", "geqp3", "lu", "cholesky", "schur"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp", "select_n"}
+# Primitives that only print or assert, and should not do so thousands of times. All other effects are replayed.
+_OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
+_EXPONENT_BITS = 11  # those of float64, so that imitated rounding keeps the whole range
+_ROUND_NUMBERS = 8  # A constant whose mantissa is a multiple of 1/8, such as 1, 0.5 or 6, was not rounded.
+
+
+class Program(NamedTuple):
+    """A traced computation, and what its results depend on."""
+
+    traced: ClosedJaxpr
+    dtypes: list[np.dtype]  # of floats
+    opaque: bool  # whether a float passes through code that the replay cannot see into, such as a callback or a kernel
+
+
+def trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Program | None:
+    try:
+        traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arrays)
+    except Exception:  # Python branches and NumPy calls still work on concrete values.
+        return None
+    needed = list(_equations(dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]))
+    atoms = [*traced.jaxpr.invars, *(atom for eqn in needed for atom in (*eqn.invars, *eqn.outvars))]
+    opaque = any(_is_float(_dtype(atom.aval)) for eqn in filter(_is_fixed, needed) for atom in eqn.invars)
+    return Program(traced, list(filter(_is_float, {_dtype(atom.aval) for atom in atoms})), opaque)
 
 
 class Replay:
@@ -51,8 +78,15 @@ class Replay:
 
     def constant(self, value: Any) -> Any:
         """The value to use for a literal or a closed-over array."""
-        dtype = _dtype(value)
-        return np.asarray(value, dtype).astype(self._wide(dtype)) if _is_float(dtype) else value
+        if not _is_float(dtype := _dtype(value)):
+            return value
+        wide = self.recall(np.asarray(value, dtype).astype(self._wide(dtype)), dtype)
+        sharding = getattr(value, "sharding", None)
+        return jax.device_put(wide, sharding) if isinstance(sharding, NamedSharding) else wide
+
+    def recall(self, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        """The value to keep for a floating-point constant that was traced as `dtype`."""
+        return value
 
     def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
         """The value to keep for a floating-point result that was traced as `dtype`."""
@@ -63,6 +97,11 @@ class Replay:
             return dtype
         return np.result_type(self._dtype, np.complex64) if jnp.issubdtype(dtype, jnp.complexfloating) else self._dtype
 
+    def _wide_type(self, aval: Any) -> Any:
+        if isinstance(aval, jax.ref.AbstractRef):
+            return aval.update(inner_aval=self._wide_type(aval.inner_aval))
+        return aval.update(dtype=self._wide(aval.dtype), weak_type=False)
+
     def _run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[jax.Array]:
         values = dict(zip(jaxpr.constvars, consts, strict=True))
 
@@ -70,19 +109,18 @@ class Replay:
             if not isinstance(atom, Literal):
                 return values[atom]
             literal = np.asarray(atom.val, _dtype(atom.aval))
-            return Replay.constant(self, literal) if primitive in _COMPARISONS else self.constant(literal)
+            return literal.astype(self._wide(literal.dtype)) if primitive in _COMPARISONS else self.constant(literal)
 
         def write(variables: Sequence[Any], results: Sequence[Any], primitive: str = "") -> None:
             for variable, result in zip(variables, results, strict=True):
                 dtype = _dtype(variable.aval)
-                values[variable] = (
-                    self.store(_cast(result, self._wide(dtype)), dtype, primitive) if _is_float(dtype) else result
-                )
+                if _is_float(dtype) and not isinstance(variable.aval, jax.ref.AbstractRef):
+                    result = self.store(_cast(result, self._wide(dtype)), dtype, primitive)
+                values[variable] = result
 
         write(jaxpr.invars, args)
         for eqn in jaxpr.eqns:
-            if eqn.outvars:  # Anything else is a print or an assertion, which should not fire thousands of times.
-                name = eqn.primitive.name
+            if (name := eqn.primitive.name) not in _OBSERVERS:
                 write(eqn.outvars, self._apply(eqn, [read(atom, name) for atom in eqn.invars]), name)
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -97,6 +135,10 @@ class Replay:
             return self._call(inside, args)
         if name == "reduce_precision":
             return args
+        if name == "shard_map":
+            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+            axes = params["newly_manual_axes"]
+            return jax.shard_map(lambda *x: tuple(self._call(params["jaxpr"], x)), axis_names=axes, **options)(*args)
         if _is_fixed(eqn):
             args = [_cast(arg, _dtype(atom.aval)) for arg, atom in zip(args, eqn.invars, strict=True)]
         else:
@@ -108,9 +150,8 @@ class Replay:
         if isinstance(value, np.dtype):
             return self._wide(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            avals: list[Any] = [variable.aval for variable in getattr(value, "jaxpr", value).invars]
-            shapes = [jax.ShapeDtypeStruct(aval.shape, self._wide(aval.dtype)) for aval in avals]
-            traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*shapes)
+            avals = [self._wide_type(variable.aval) for variable in getattr(value, "jaxpr", value).invars]
+            traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*avals)
             return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
         if isinstance(value, tuple) and any(_jaxprs_in(value)):
             items = [self._parameter(item) for item in value]
@@ -124,17 +165,25 @@ class RoundedReplay(Replay):
     No dtype counts as narrower than `bits`, so a rule gets no allowance for precision that it throws away itself.
     """
 
-    def __init__(self, dtype: np.dtype, bits: int) -> None:
+    def __init__(self, dtype: np.dtype, rng: np.random.Generator, bits: int) -> None:
         super().__init__(dtype)
-        self._bits = bits
+        self._rng, self._bits = rng, bits
 
     def store(self, value: jax.Array, dtype: np.dtype, primitive: str) -> jax.Array:
         bits = max(int(jnp.finfo(dtype).nmant), self._bits) - 1
         if primitive in _APPROXIMATED:
             value = value * (1 - 2.0**-bits)
-        if jnp.iscomplexobj(value):
-            return jax.lax.complex(*(jax.lax.reduce_precision(part, 11, bits) for part in (value.real, value.imag)))
-        return jax.lax.reduce_precision(value, 11, bits)
+        elif primitive == "mul":  # A fused multiply-add rounds one of two equal products, and they fail to cancel.
+            value = value * (1 + 2.0**-bits * self._rng.uniform(-0.5, 0.5))
+        parts = [value.real, value.imag] if jnp.iscomplexobj(value) else [value]
+        parts = [jax.lax.reduce_precision(part, _EXPONENT_BITS, bits) for part in parts]
+        return jax.lax.complex(*parts) if len(parts) == 2 else parts[0]
+
+    def _apply(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+        if eqn.primitive.name in _FACTORIZATIONS:
+            shift = 1 + 2.0**-self._bits * self._rng.uniform(-1, 1, args[0].shape)
+            args = [self.store(args[0] * shift.astype(args[0].dtype), _dtype(eqn.invars[0].aval), ""), *args[1:]]
+        return super()._apply(eqn, args)
 
 
 class ShakenReplay(Replay):
@@ -144,30 +193,14 @@ class ShakenReplay(Replay):
         super().__init__(dtype)
         self._rng = rng
 
-    def constant(self, value: Any) -> Any:
-        wide = super().constant(value)
-        if not _is_float(_dtype(value)):
-            return wide
-        shift = self._rng.choice([-1, 1], wide.shape) * self._rng.uniform(0.5, 1, wide.shape)
-        was_exact = np.frexp(np.abs(wide))[0] * 8 % 1 == 0  # such as 1, 0.5 or 6
-        return np.where(was_exact, wide, wide * (1 + shift * float(jnp.finfo(_dtype(value)).eps))).astype(wide.dtype)
-
-
-def narrowest_float(traced: ClosedJaxpr) -> np.dtype:
-    """The floating-point dtype with the fewest digits anywhere in a computation."""
-    atoms = [*traced.jaxpr.invars, *(atom for eqn in _equations(traced) for atom in (*eqn.invars, *eqn.outvars))]
-    return narrowest([dtype for dtype in {_dtype(atom.aval) for atom in atoms} if _is_float(dtype)])
+    def recall(self, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        shift = self._rng.choice([-1, 1], value.shape) * self._rng.uniform(0.5, 1, value.shape)
+        was_exact = np.frexp(np.abs(value))[0] * _ROUND_NUMBERS % 1 == 0
+        return np.where(was_exact, value, value * (1 + shift * float(jnp.finfo(dtype).eps))).astype(value.dtype)
 
 
 def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
     return np.dtype(max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: float(info.eps)).dtype)
-
-
-def widens_fully(traced: ClosedJaxpr) -> bool:
-    """Whether no float passes through code that the replay cannot see into, such as a callback or a foreign kernel."""
-    return not any(
-        _is_fixed(eqn) and any(_is_float(_dtype(atom.aval)) for atom in eqn.invars) for eqn in _equations(traced)
-    )
 
 
 def _is_fixed(eqn: Any) -> bool:

@@ -81,3 +81,40 @@ def test_forward_rule_is_checked_unless_turned_off():
     assert (failure.check, failure.output) == ("forward rule", "output[1]")
     assert failure.actual - failure.expected == pytest.approx(0.5)
     assert check_gradients(f, X, forward_rule=False)
+
+
+def newton_sqrt(x, step=lambda y: y):
+    return jax.lax.while_loop(lambda s: s[0] < 12, lambda s: (s[0] + 1, step(s[1] + x / s[1]) / 2), (0, x))[1]
+
+
+def test_a_function_with_forward_mode_only_is_checked_without_reverse():
+    report = check_gradients(newton_sqrt, np.abs(X))
+    assert (report.failures[0].pattern, "reverse=False" in report.notes[0]) == ("error", True)
+    assert_gradients(newton_sqrt, np.abs(X), reverse=False)
+    halved = jax.custom_jvp(lambda y: y)
+    halved.defjvps(lambda t, *_: t / 2)
+    (failure,) = check_gradients(lambda x: newton_sqrt(x, halved), np.abs(X), reverse=False).failures
+    assert (failure.pattern, failure.expected) == ("factor", pytest.approx(0.5 / np.sqrt(failure.input)))
+
+
+@pytest.mark.slow
+def test_forward_mode_alone_combines_with_the_other_options():
+    def f(x, z):
+        return newton_sqrt(1 + x**2) * z, jnp.where(x[0] > 9, x, -jnp.inf)
+
+    report = assert_gradients(f, X, 1 + 2j, reverse=False, probe=True, order=2, jit=True, vmap=True)
+    assert "second order, forward over forward" in report.covered
+    assert_gradients(lambda x: x**2 if x[0] > 0 else x, X, reverse=False)
+    assert_gradients(newton_sqrt, np.abs(X).astype(jnp.bfloat16), reverse=False, reference=np.sqrt)
+
+
+@pytest.mark.slow
+def test_a_tangent_that_is_right_for_each_element_alone_must_be_linear():
+    total = jax.custom_jvp(lambda x: x.sum())
+    total.defjvps(lambda t, *_: t.max() + t.min())
+    assert check_gradients(total, X, reverse=False).failures[0].pattern == "nonlinear"
+
+
+def test_too_many_tangents_are_refused():
+    with pytest.raises(ValueError, match="129 elements need more than 16,384 tangents"):
+        check_gradients(jnp.sin, np.ones(129), reverse=False, order=2)
