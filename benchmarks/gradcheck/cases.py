@@ -25,6 +25,16 @@ class Case:
         return self.draw(np.random.default_rng(seed))
 
 
+@dataclass(frozen=True)
+class Call:
+    """A function for the audit, how to draw its arguments, and the checker's options beyond probes and second order."""
+
+    name: str
+    f: Callable[..., Any]
+    draw: Draw
+    options: dict[str, Any] = field(default_factory=dict)
+
+
 def with_rule(f, backward, forward=None):
     """`f` with `backward(x, grad)` as its `custom_vjp` rule."""
     wrapped = jax.custom_vjp(lambda x: f(x))

@@ -155,10 +155,8 @@ def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> Gr
 def _mesh_of(args: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
     """Enters the explicit mesh of the arguments, unless a mesh is set."""
     meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(args)]
-    explicit = [mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes]
-    return (
-        jax.set_mesh(explicit[0]) if explicit and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
-    )
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
+    return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
 
 
 def _single(leaf: Any) -> Any:

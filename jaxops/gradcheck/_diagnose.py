@@ -21,17 +21,12 @@ _QUOTED_VALUES, _QUOTED_CHARACTERS = 24, 600  # of a point and of an exception
 
 def failure_at(site: Site, position: int, check: str, pattern: str | None, message: str, **values: Any) -> Failure:
     """A failure at an input element. `values` are `output`, `actual`, `expected` and `error`."""
-    inputs = site.subject.inputs
-    path, index, part = inputs.locate(position)
-    leaf = inputs.leaf_at(position)
-    point = ""
-    if site.where:
-        with np.printoptions(threshold=_QUOTED_VALUES, precision=9):
-            point = f"{path} = " + " ".join(str(site.point[leaf.span].reshape(leaf.shape)).split())
+    (path, index, part), leaf = site.subject.inputs.locate(position), site.subject.inputs.leaf_at(position)
+    with np.printoptions(threshold=_QUOTED_VALUES, precision=9):
+        point = f"{path} = " + " ".join(str(site.point[leaf.span].reshape(leaf.shape)).split()) if site.where else ""
+    values["input"] = site.point[position]
     values = {key: value if isinstance(value, str | None) else float(value) + 0.0 for key, value in values.items()}
-    return Failure(
-        check, pattern, message, path, index, part, float(site.point[position]), where=site.where, point=point, **values
-    )
+    return Failure(check, pattern, message, path, index, part, where=site.where, point=point, **values)
 
 
 def weighted(site: Site, row: int = 0, **values: float) -> dict[str, Any]:
@@ -41,6 +36,13 @@ def weighted(site: Site, row: int = 0, **values: float) -> dict[str, Any]:
     weight = site.cotangents[row, 0]
     plain = {key: abs(value / weight) if key == "error" else value / weight for key, value in values.items()}
     return {"output": site.subject.outputs.name(0), **plain}
+
+
+def measured(site: Site, reading: Reading, row: int = 0) -> dict[str, Any]:
+    """The rule's value and the slope at an element, to be quoted."""
+    slope, actual = reading.slope, site.gradients[row, reading.position]
+    error = slope.error[row] + (abs(slope.right[row] - slope.left[row]) / 2 if slope.kinked else 0)
+    return weighted(site, row, actual=actual, expected=slope.value[row], error=error)
 
 
 def raised(check: str, what: str, error: BaseException) -> Failure:
@@ -65,9 +67,7 @@ def diagnose(judge: Judge, leaf: Leaf, wrong: list[Reading]) -> Failure:
     worst = max(wrong, key=lambda reading: gaps(reading).max())
     position, slope = worst.position, worst.slope
     row = 0 if gaps(worst)[0] > _SAME * gaps(worst)[1] else 1
-    values = weighted(
-        site, row, actual=site.gradients[row, position], expected=slope.value[row], error=slope.error[row]
-    )
+    values = measured(site, worst, row)
     if complaint := _nonlinearity(judge, position, float(gaps(worst).max())):
         return failure_at(site, position, "gradient", "nonlinear", complaint, **values)
 
@@ -136,9 +136,7 @@ def _pattern(judge: Judge, leaf: Leaf, worst: Reading, column: np.ndarray) -> tu
     offset = site.gradients[0, worst.position] - worst.slope.value[0]
     if wrong > 2 and fits(expected + offset):
         return "offset", "the rule is off by the same amount in every element"
-    among = (
-        f"{size:,} elements" if len(known) == size else f"the {len(known):,} elements examined singly, out of {size:,},"
-    )
+    among = f"the {len(known):,} examined singly, out of {size:,}," if len(known) < size else f"{size:,} elements"
     return None, f"{wrong:,} of {among} {'is' if wrong == 1 else 'are'} wrong"
 
 

@@ -33,7 +33,7 @@ class FlatFunction:
         self._leaves = [_as_argument(leaf) for leaf in leaves]
         floats = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if chosen[i] and _is_inexact(leaf)}
         self._slots = [i for i, array in floats.items() if array.size]
-        self.skipped = [paths[i] for i in sorted(set(np.flatnonzero(chosen)) - set(self._slots))]
+        self.skipped = [path for i, path in enumerate(paths) if chosen[i] and not (i in floats and floats[i].size)]
         self.inputs = Layout((paths[i], array) for i, array in floats.items())
         self.point = join([_as_real(array) for array in floats.values()])
 
@@ -75,10 +75,8 @@ def _by_columns(function: ArrayFunction, inputs: list[jax.Array], cotangents: Se
 
     def element(index: Any) -> jax.Array:
         column = jax.jvp(function, inputs, [jnp.asarray(index == place, dtype) for place, dtype in places])[1]
-        terms = [
-            jnp.where(c == 0, 0, t).astype(float) * c.astype(float) for c, t in zip(cotangents, column, strict=True)
-        ]
-        return jnp.stack([term.sum() for term in terms]).sum()
+        weights, slopes = (jnp.concatenate([x.astype(float).ravel() for x in row]) for row in (cotangents, column))
+        return jnp.sum(weights * jnp.where(weights == 0, 0, slopes))
 
     outputs = jax.jvp(function, inputs, [jnp.zeros_like(x) for x in inputs])[0]
     traced = isinstance(inputs[0], jax.core.Tracer)

@@ -15,7 +15,7 @@ _CANCELLATION = 40  # An element gets that slack on at most this many times its 
 _REQUIRED = ByPrecision(1e-3, 1e-2, 0.15)  # the share of the gradient's scale that a slope's error must stay under
 _RULE_ULPS = ByPrecision(0, 16, 2)  # what a rule loses where it cannot be widened; half precision adds up in float32
 _FLAT = 1e-3  # of the cotangent: the scale of a gradient that is 0, so that float64 must find it flat to 1e-6
-_SHARP, _SHARP_ZERO = 0.1, 1e-6  # a glance's error: as a share of what is required, or for no slope, of the largest
+_SHARP, _NIL = 0.1, 1e-6  # a glance's error: as a share of what is required, or for no slope, of the largest
 _BLURRED = 1e-4  # A slope with more noise than this share is worth longer steps.
 _CHAOTIC = 0.03  # With noise of this share of the value, neighbouring floats give unrelated values.
 _LONG_STEP = 0.01  # of the element; beyond it, the noise at the step's end may differ
@@ -32,7 +32,7 @@ class Reading:
     position: int
     slope: Slope
     wrong: bool = False
-    doubtful: bool = False  # beyond the tolerance of a reference, but perhaps by rounding
+    doubtful: bool = False  # beyond the tolerance, but perhaps by rounding
 
 
 class Judge:
@@ -88,9 +88,7 @@ class Judge:
         ladder = Ladder(self.site, np.array([position]), np.ones(1))
         claimed, largest = self.site.gradients[:, position], self.peaks[:, position]
         slope = ladder.glance()
-        sharp = slope.error <= (
-            _SHARP * self.required * slope.magnitude if ladder.moved.any() else _SHARP_ZERO * largest
-        )
+        sharp = slope.error <= (_SHARP * self.required * slope.magnitude if ladder.moved.any() else _NIL * largest)
         close = np.abs(claimed - slope.value) <= self.tolerance(slope.magnitude, largest)
         if not slope.kinked and np.all(sharp & close):
             return Reading(position, slope)
@@ -107,7 +105,14 @@ class Judge:
             return Reading(position, slope)
         if np.all(excess <= self.rule_noise[:, position]):
             return Reading(position, slope, doubtful=self.subject.reference is not None)
-        return Reading(position, slope, wrong=not self._excused(ladder, slope, excess))
+        if self._excused(ladder, slope, excess):
+            return Reading(position, slope)
+        # A series that stops at the given precision drops terms that are tiny, though their slopes may not be.
+        site, step = self.site, _LONG_STEP * self.site.scales[position]
+        near, far = (site.cotangents @ site.central(ladder.positions, np.ones(1), h) for h in (step, 2 * step))
+        agrees = np.abs((4 * near - far) / 3 - claimed) <= np.minimum(excess, self.tolerance(slope.magnitude, largest))
+        doubtful = self.subject.given_eps > self.subject.eps and bool(agrees.all())
+        return Reading(position, slope, wrong=not doubtful, doubtful=doubtful)
 
     def _excess(self, claimed: np.ndarray, slope: Slope, position: int) -> np.ndarray:
         # Without float64 the error estimates have little margin of their own.

@@ -8,6 +8,7 @@ alone, so a rule may break a tie one way for one output and another way for the 
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _NOISES = 10  # in an output's second difference, before it counts as a kink
 _ROUNDS, _DIMENSIONS = 10, 256  # of the search for a separating direction, whose cost grows with their cube
 _SETTLED = 0.25  # If this share of fresh samples finds the steepest piece, a steeper one is unlikely.
 _NEGLIGIBLE, _LEVEL = 1e-3, 1e-6  # shares: of a direction's largest component, and of the pieces' largest height
+_TEAR = 0.05  # the share of a whole step's change that a negligible step must make to count as a jump
 _LARGE = 20_000  # Inputs beyond this get the second, smaller number of each of these:
 _FIRST_PAIRS, _LAST_PAIRS = (6, 3), (48, 4)  # samples that raise a suspicion, and that confirm it
 _MORE_SAMPLES = (32, 8)  # in which to look for a jump before an element is called wrong
@@ -81,6 +83,14 @@ class Neighbourhood:
         up, down = self.site.changes(everything, np.stack([step, -step]))
         return np.flatnonzero(np.abs(up + down) > _CURVATURE * np.abs(up - down) + _NOISES * self.site.noise)
 
+    def tears(self) -> bool:
+        """Whether the function jumps as soon as a tie is broken, as a set operation does, so that no hull binds it."""
+        labels, signs = self.ties
+        along, across = signs * np.abs(self.random_offset())[labels], self.random_offset()
+        steps = self.radius.min() * np.stack([along, along + _NEGLIGIBLE * across, across, -across])
+        tied, untied, *others = self.site.changes(np.arange(self.size), steps)
+        return bool(np.any(np.abs(tied - untied) > _TEAR * peak(np.array(others)) + _NOISES * self.site.noise))
+
     @cached_property
     def ties(self) -> tuple[np.ndarray, np.ndarray]:
         """A label for each magnitude in the input, and the signs in which equal magnitudes grow together."""
@@ -105,13 +115,10 @@ class _Hull:
 
     def sample(self, offset: np.ndarray) -> list[np.ndarray]:
         """Adds the pieces on both sides of the site along `offset`."""
-        start = len(self.pieces)
-        for side in (offset, -offset):
-            piece = self.around.gradient(side, self.cotangent)
-            if np.isfinite(piece).all():
-                self.offsets.append(side)
-                self.pieces.append(piece)
-        return self.pieces[start:]
+        found = [(side, self.around.gradient(side, self.cotangent)) for side in (offset, -offset)]
+        self.offsets += [side for side, piece in found if np.isfinite(piece).all()]
+        self.pieces += (pieces := [piece for _, piece in found if np.isfinite(piece).all()])
+        return pieces
 
     def sample_randomly(self, pairs: int) -> list[np.ndarray]:
         return [piece for _ in range(pairs) for piece in self.sample(self.around.random_offset())]
@@ -195,12 +202,9 @@ def check_subgradient(around: Neighbourhood) -> Failure | None:
     suspects += around.subject.rng.permutation(around.kinked_outputs())[: _KINKED_OUTPUTS[around.large]].tolist()
     for output in dict.fromkeys(suspects):
         hull = _Hull(around, only(around.subject, output))
-        if not hull.pieces:
-            continue
-        for directions in (hull.suspicious_directions(), hull.separating_directions()):
-            for direction in directions:
-                if gap := hull.gap(direction):
-                    return _failure(hull, output, direction, gap)
+        for direction in chain(hull.suspicious_directions(), hull.separating_directions()) if hull.pieces else ():
+            if gap := hull.gap(direction):
+                return _failure(hull, output, direction, gap)
     return None
 
 
@@ -232,23 +236,19 @@ def _failure(hull: _Hull, output: int, direction: np.ndarray, gap: float) -> Fai
             message = f"not a valid subgradient: at this kink it must lie between {low:.6g} and {high:.6g}"
         else:
             message = "wrong at exactly this point, though right all around it"
-        values = {"expected": (low + high) / 2, "error": (high - low) / 2}
+        right = {"expected": (low + high) / 2, "error": (high - low) / 2}
     else:
         # Ties come first in the text, ahead of the elements that share the direction but have nothing to do.
         involved = involved[np.argsort(hull.claim[involved] == 0, kind="stable")]
         shown, more = involved[:LISTED], ", ..." if involved.size > LISTED else ""
-        names = ", ".join(inputs.name(int(p)) for p in shown) + more
-        claims = ", ".join(f"{hull.claim[p] + 0.0:.6g}" for p in shown) + more
         sign = np.sign(direction[involved[0]])
-        steps = ", ".join(f"{sign * direction[p]:.3g}" for p in shown) + more
+        rows = [(inputs.name(int(p)), f"{hull.claim[p] + 0.0:.6g}", f"{sign * direction[p]:.3g}") for p in shown]
+        names, claims, steps = (", ".join(column) + more for column in zip(*rows, strict=True))
         rate, bound = hull.claim @ direction, "at most" if sign > 0 else "at least"
         message = (
             f"not a valid subgradient: {names} get [{claims}]. Along [{steps}] that makes a slope of "
             f"{sign * rate + 0.0:.6g}, but the function's is {bound} {sign * (rate - gap) + 0.0:.6g}"
         )
-        values = {"expected": hull.claim[position] - gap * direction[position] / (direction @ direction)}
-    name = hull.around.subject.outputs.name(output)
-    message = f"only at ties or kinks; {message}"
-    return failure_at(
-        site, position, "subgradient", "ties", message, output=name, actual=hull.claim[position], **values
-    )
+        right = {"expected": hull.claim[position] - gap * direction[position] / (direction @ direction)}
+    name, message = site.subject.outputs.name(output), f"only at ties or kinks; {message}"
+    return failure_at(site, position, "subgradient", "ties", message, output=name, actual=hull.claim[position], **right)

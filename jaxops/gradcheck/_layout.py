@@ -26,8 +26,7 @@ class Layout:
 
     def __init__(self, arrays: Iterable[tuple[str, jax.Array]]) -> None:
         self.leaves: list[Leaf] = []
-        self.size = 0
-        self.has_empty = False
+        self.size, self.has_empty = 0, False
         for path, array in arrays:
             if not array.size:
                 self.has_empty = True
@@ -40,12 +39,8 @@ class Layout:
 
     def split(self, vector: np.ndarray, dtype: np.dtype | None = None) -> list[np.ndarray]:
         """The arrays that the last axis of `vector` holds, in `dtype` or else each in its own."""
-        return [
-            vector[..., leaf.span]
-            .reshape(vector.shape[:-1] + leaf.shape)
-            .astype(leaf.dtype if dtype is None else dtype, copy=False)
-            for leaf in self.leaves
-        ]
+        parts = [(vector[..., leaf.span].reshape(vector.shape[:-1] + leaf.shape), leaf.dtype) for leaf in self.leaves]
+        return [part.astype(own if dtype is None else dtype, copy=False) for part, own in parts]
 
     def round(self, vector: np.ndarray) -> np.ndarray:
         """The nearest vector that the arrays' own dtypes can hold."""
@@ -53,10 +48,7 @@ class Layout:
 
     def per_leaf(self, vector: np.ndarray, summary: Callable[[np.ndarray], float]) -> np.ndarray:
         """`vector` with each element replaced by a summary of the leaf that it belongs to."""
-        result = np.empty(self.size)
-        for leaf in self.leaves:
-            result[leaf.span] = summary(vector[leaf.span])
-        return result
+        return join([np.full(leaf.shape, summary(vector[leaf.span])) for leaf in self.leaves])
 
     def limit(self, name: str) -> np.ndarray:
         """One field of `finfo` for each element."""

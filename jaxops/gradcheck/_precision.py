@@ -11,7 +11,7 @@ from jaxops.gradcheck._subject import ByPrecision
 DRAWS = 24  # of rounding errors; the largest of them is about two standard deviations
 _MARGIN = 3  # on that largest error
 _VALUE_ULPS = ByPrecision(64, 64, 2)  # what JAX's special functions lose; half precision computes them in float32
-_STRETCH = 0.03  # moves a small term by a last place of the sum that absorbs it, up to 100,000 times its size
+_STRETCH = 0.1  # moves a small term by some last places of the sum that absorbs it, up to 100,000 times its size
 _HARMLESS_RTOLS, _HARMLESS = 10, 0.1  # An error under both, as shares of the largest, needs only to be imitated.
 _SLIGHT = 1e-3  # a share of a gradient, or of its sensitivity, that is too small to matter
 _SUSPECTS = 8  # elements whose error is traced to the outputs that they move
@@ -37,10 +37,8 @@ class Rounding:
         if subject.wide is None:
             return None
         given = subject.given_value(site.point)
-        tolerance = _VALUE_ULPS.at(subject.given_eps) * subject.given_eps * np.abs(given) + subject.outputs.limit(
-            "tiny"
-        )
-        tolerance += NOISE_MARGIN * site.given_noise
+        tolerance = _VALUE_ULPS.at(subject.given_eps) * subject.given_eps * np.abs(given)
+        tolerance += NOISE_MARGIN * site.given_noise + subject.outputs.limit("tiny")
         if _worst(site.value, given, tolerance, np.isfinite(given)) is None:
             return None
         # Rounding may also flip a branch or a sign, but that makes another function.
@@ -96,9 +94,9 @@ class Rounding:
         subject, site = self.subject, self.site
         eps, cotangent = subject.given_eps, site.cotangents[0]
         value_error = np.where(site.finite, 2 * site.given_noise, 0)
-        rule_error, conditioning = np.zeros((2, site.point.size))
+        rule_error, conditioning = np.full(site.point.size, 0 if subject.replayed else np.inf), 0 * site.scales
         for draw in range(DRAWS):
-            jittered = site.point * (1 + 2 * eps * subject.rng.uniform(-1, 1, site.point.size))
+            jittered = site.point + 2 * eps * site.scales * subject.rng.uniform(-1, 1, site.point.size)
             conditioning = np.fmax(conditioning, np.abs(subject.gradient(jittered, cotangent) - self.gradient))
             if subject.replayed:
                 # One factor for all the elements draws fresh rounding errors and keeps ties.
@@ -108,7 +106,8 @@ class Rounding:
                 value, gradient = subject.rounded_pullback()(point, cotangent * weight)
                 value_error = np.fmax(value_error, np.where(site.finite, np.abs(value - exact[0]), 0))
                 rule_error = np.fmax(rule_error, np.abs(gradient / weight - exact[1]))
-        return value_error, rule_error if subject.replayed else np.full_like(rule_error, np.inf), conditioning
+        # Ties can fix the error of an element in every draw, so each gets the worst of its leaf.
+        return value_error, subject.inputs.per_leaf(rule_error, np.max), conditioning
 
 
 def _worst(actual: np.ndarray, expected: np.ndarray, tolerance: np.ndarray, judged: np.ndarray) -> int | None:

@@ -45,17 +45,11 @@ def _variants(site: Site) -> Iterator[tuple[str, _Variant]]:
     finite = site.point[np.isfinite(site.point)]
     shared = rng.choice(finite, min(finite.size, _SHARED_VALUES), replace=False) if finite.size else np.ones(1)
 
-    def own_ties(values: np.ndarray) -> np.ndarray:
-        return rng.choice(rng.permutation(values)[:2], len(values))
-
-    def shared_ties(values: np.ndarray) -> np.ndarray:
-        return rng.choice(shared, values.shape)
-
     def zeros(values: np.ndarray, number: int) -> np.ndarray:
         return np.where(rng.permutation(len(values))[:, None] < number, 0, values)
 
-    yield "ties within each array", own_ties
-    yield "ties between arrays", shared_ties
+    yield "ties within each array", lambda values: rng.choice(rng.permutation(values)[:2], len(values))
+    yield "ties between arrays", lambda values: rng.choice(shared, values.shape)
     yield "all elements equal", lambda values: np.full_like(values, shared[0])
     yield "equal magnitudes", lambda values: np.where(values < 0, -1, 1) * np.abs(values).max()
     yield "one zero", lambda values: zeros(values, 1)

@@ -28,9 +28,9 @@ def settle(subject: Subject, *, float64: bool, jvp: bool = False) -> tuple[Site,
     Returns:
         The site at the given input, and how float64 gave another value, if that is why it is not used.
     """
-    routes = [(FLOAT64, True), (FLOAT64, False)] if float64 else []
+    routes: list[tuple[np.dtype, bool]] = [(FLOAT64, True), (FLOAT64, False)] if float64 else []
     routes += [(FLOAT32, True)] if subject.given_eps > EPS32 and FLOAT64 not in subject.dtypes else []
-    slope, doubts = _slopes(subject), []
+    slope, doubts = _slopes(subject), list[str]()
     for wide, replayed in (route for route in routes if subject.traceable or not route[1]):
         with contextlib.suppress(Exception):  # Whatever a primitive or the user's code objects to, the next avoids it.
             subject.use(wide, replayed=replayed, jvp=jvp)
@@ -38,6 +38,9 @@ def settle(subject: Subject, *, float64: bool, jvp: bool = False) -> tuple[Site,
                 site = Site(subject, subject.function.point)
                 if (doubt := Rounding(site).mismatch()) is None:
                     return site, doubts[0] if doubts and wide != FLOAT64 else None
+                if subject.batch > 1:  # XLA has been seen to miscompile a function only inside a loop.
+                    subject.batch = 1
+                    return settle(subject, float64=float64, jvp=jvp)
                 doubts.append(doubt)
 
     def moves_with(step: float) -> bool:
@@ -45,8 +48,9 @@ def settle(subject: Subject, *, float64: bool, jvp: bool = False) -> tuple[Site,
         fine, coarse = slope(step) != 0, slope(_ANY_STEP) != 0
         return bool(np.sum(fine & coarse) >= 0.5 * np.sum(coarse))
 
-    # Something out of sight may round more coarsely than any dtype that shows.
+    subject.batch = 1
     subject.use(None)
+    # Something out of sight may round more coarsely than any dtype that shows.
     if subject.dtype == FLOAT64 and not _resolves_float64(subject, slope):
         subject.dtype = FLOAT32
     if subject.dtype == FLOAT32 and subject.opaque and not moves_with(_STEP32):
@@ -69,6 +73,5 @@ def _resolves_float64(subject: Subject, slope: Callable[[float], np.ndarray]) ->
     fine, coarse = slope(_STEP64), slope(_STEP32)
     if not peak(coarse):
         return not peak(slope(_ANY_STEP))
-    return peak(fine - coarse) <= _SAME_SLOPE * peak(coarse) + _SLOPE_NOISE * peak(
-        subject.value(subject.function.point)
-    )
+    noise = _SLOPE_NOISE * peak(subject.value(subject.function.point))
+    return peak(fine - coarse) <= _SAME_SLOPE * peak(coarse) + noise

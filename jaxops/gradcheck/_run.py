@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 import jax
 import numpy as np
@@ -45,11 +44,10 @@ class Run:
 
     def __init__(self, options: Options) -> None:
         self._options, self._rng = options, np.random.default_rng(options.seed)
-        self._found = Findings()
+        self._found, self._kinks = Findings(), 0
         self._covered: list[str] = []
         self._reference_dtype: str | None = None
         self._resolution: float | None = None
-        self._kinks = 0
 
     def report(self, function: FlatFunction, references: Sequence[FlatFunction]) -> GradientReport:
         """`references` are forms of one reference, of which the first that runs is used."""
@@ -59,17 +57,16 @@ class Run:
         if site := self._prepare(function, references, "gradient"):
             self._check(site)
         status: Status = "fail" if found.failures else "inconclusive" if found.unresolved else "pass"
-        lists: Any = map(tuple, (found.failures, found.unresolved, self._covered, found.notes))
+        lists = tuple(found.failures), tuple(found.unresolved), tuple(self._covered), tuple(found.notes)
         return GradientReport(status, *lists, self._reference_dtype, self._resolution, self._kinks, self._options.seed)
 
     def _prepare(self, function: FlatFunction, references: Sequence[FlatFunction], check: str) -> Site | None:
         options, first_order = self._options, check == "gradient"
         if not function.inputs.size:
             if not function.inputs.has_empty:
-                raise ValueError(
-                    "check_gradients: the selected arguments hold no floating-point array to differentiate by"
-                    + (f"; skipped {some(function.skipped)}" if function.skipped else "")
-                )
+                why = "the selected arguments hold no floating-point array to differentiate by"
+                hint = f"; skipped {some(function.skipped)}" if function.skipped else ""
+                raise ValueError(f"check_gradients: {why}{hint}")
             self._covered.append("nothing: the floating-point arguments are empty, and so is their gradient")
             return None
         try:
@@ -98,7 +95,7 @@ class Run:
         """The reference needs no derivative; where it has one, that speeds the check."""
         for form, mode in [(form, mode) for form in forms for mode in (subject.mode, "none")]:
             with contextlib.suppress(Exception):
-                reference = Subject(form, self._rng, cast(Mode, mode))
+                reference = Subject(form, self._rng, mode)
                 break
         else:
             reference = Subject(forms[-1], self._rng, "none")  # Its exception belongs to the caller.
@@ -133,18 +130,11 @@ class Run:
         if is_probe and (mismatch := rounding.mismatch()):
             return Findings(unresolved=[mismatch])
         if first_order and subject.reference:
-            arguments = judge, subject.given_value(site.point), "value", "the function differs from its reference"
-            if failure := check_value(*arguments):
+            value = subject.given_value(site.point)
+            if failure := check_value(judge, value, "value"):
                 return Findings([failure])
-            doubt = check_value(*arguments, noise=False)
-        message = (
-            "under differentiation the function returns another value; a custom rule's forward pass differs from it"
-        )
-        if (
-            first_order
-            and options.forward_rule
-            and (failure := check_value(judge, rounding.value, "forward rule", message))
-        ):
+            doubt = check_value(judge, value, "value", noise=False)
+        if first_order and options.forward_rule and (failure := check_value(judge, rounding.value, "forward rule")):
             return Findings([failure])
         findings = verify(judge, elementwise=elementwise, interior_only=is_probe)
         if doubt:
@@ -180,17 +170,14 @@ class Run:
                 continue
             tried.append(description + " (a kink)" * findings.kinked)
             self._kinks += findings.kinked
-            self._found.failures += [_only_when_probed(failure) for failure in findings.failures]
+            self._found.failures += [_only_when_probed(f) if f.check == "gradient" else f for f in findings.failures]
             if self._found.failures:
                 break
             passed.append(variant)
         self._covered.append(f"probes: {', '.join(tried) or 'none'}")
-        if outside:
-            self._found.notes.append(f"probes left out, being outside the domain: {', '.join(outside)}")
-        if singular:
-            self._found.notes.append(
-                f"probes left out, having no derivative that can be measured: {', '.join(singular)}"
-            )
+        reasons = {"being outside the domain": outside, "having no derivative that can be measured": singular}
+        for why, names in reasons.items():
+            self._found.notes += [f"probes left out, {why}: {', '.join(names)}"] if names else []
         return passed
 
     def _second_order(self, first: Subject, sites: list[Site]) -> None:
@@ -222,7 +209,7 @@ class Run:
                 return
 
     def _describe(self, subject: Subject, findings: Findings) -> None:
-        sweeps = findings.sweeps
+        sweeps, notes = findings.sweeps, self._found.notes
         if not sweeps:
             return
         projections = count(sum(sweep.projections for sweep in sweeps.values()), "random projection")
@@ -230,9 +217,8 @@ class Run:
             if leaves := [leaf for leaf, sweep in sweeps.items() if sweep.elementwise == elementwise]:
                 size = count(sum(leaf.span.stop - leaf.span.start for leaf in leaves), "element")
                 until = "" if findings.clean else ", until the verdict was clear"
-                self._covered.append(
-                    f"{some([leaf.path for leaf in leaves])}: {size}, {how}, for 2 random cotangents{until}"
-                )
+                paths = some([leaf.path for leaf in leaves])
+                self._covered.append(f"{paths}: {size}, {how}, for 2 random cotangents{until}")
 
         self._reference_dtype = subject.reference_dtype.name
         error, scale = (max(getattr(sweep, name) for sweep in sweeps.values()) for name in ("error", "scale"))
@@ -244,27 +230,21 @@ class Run:
             reference += f", which find the function flat to within {error:.1e}"
         self._covered.append(f"{reference}; relative tolerance {subject.rtol:.2g}")
         if subject.eps != EPS64:
-            self._found.notes.append("float64 was not available for this function, so smaller errors would go unseen")
+            notes.append("float64 was not available for this function, so smaller errors would go unseen")
         if findings.clean and subject.wide is not None and subject.dtype != subject.wide:
             self._covered.append(f"the rule in {subject.reference_dtype} and in {subject.dtype}")
         if subject.dtype not in [leaf.dtype for leaf in subject.inputs.leaves]:
-            self._found.notes.append(f"the function works in {subject.dtype} inside, which sets the tolerance")
+            notes.append(f"the function works in {subject.dtype} inside, which sets the tolerance")
         if findings.clean:
             extras = {"the forward rule's value": self._options.forward_rule, "forward mode": self._options.forward}
             extras["the value, against the reference's"] = subject.reference is not None
             self._covered += [name for name, done in extras.items() if done]
             if findings.kinked:
-                self._found.notes.append(
-                    "the input is at a kink; the rule gives a valid subgradient there, and is right nearby"
-                )
+                notes.append("the input is at a kink; the rule gives a valid subgradient there, and is right nearby")
             if faint := sum(sweep.faint for sweep in sweeps.values()):
-                self._found.notes.append(
-                    f"{count(faint, 'element')} of the gradient can only be confirmed as too small to measure"
-                )
+                notes.append(f"{count(faint, 'element')} of the gradient can only be confirmed as too small to measure")
 
 
 def _only_when_probed(failure: Failure) -> Failure:
-    if failure.check != "gradient":
-        return failure
     pattern = "nan" if failure.pattern == "nan" else "ties"
     return replace(failure, pattern=pattern, message=f"only at ties or zeros; {failure.message}")

@@ -36,9 +36,7 @@ def select(args: tuple[Any, ...], paths: list[str], positions: Sequence[int], wr
             raise ValueError(f"check_gradients: wrt={missing[0]!r} is in no path. The paths are {known}")
         return matches.any(axis=0).tolist()
     if not entries or not all(np.shape(entry) == () and np.asarray(entry).dtype == bool for entry in entries):
-        raise TypeError(
-            "check_gradients: wrt must be a path, a list of paths, or a pytree with True or False as leaves"
-        )
+        raise TypeError("check_gradients: wrt must be a path, a list of paths, or a pytree of True or False")
 
     readings = set()
     for mask in [tuple(wrt if i == first else False for i in range(len(args))) for first in positions[:1]] + [wrt]:

@@ -113,8 +113,7 @@ class Site:
     def central(self, positions: np.ndarray, direction: np.ndarray, step: float) -> np.ndarray:
         """A plain difference quotient for each output; central unless one side is outside the domain."""
         up, down = self.changes(positions, np.outer([step, -step], direction))
-        down = -down
-        return np.where(np.isfinite(up + down), (up + down) / 2, np.where(np.isfinite(up), up, down)) / step
+        return np.where(np.isfinite(up - down), (up - down) / 2, np.where(np.isfinite(up), up, -down)) / step
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class Ladder:
         self.moved = np.zeros(site.value.size, bool)
         self._rungs: dict[int, np.ndarray] = {}
         eps, scales = site.subject.eps, site.scales[positions] / np.abs(direction)
-        self._ratio, self._margin = _RATIO.at(eps), _MARGIN.at(eps)
+        self._log_ratio, self._margin = math.log(_RATIO.at(eps)), _MARGIN.at(eps)
         first = _FIRST_STEP if eps == EPS64 else _COARSE_FIRST_STEP * np.cbrt(eps)
         self._base = first * float(np.median(scales[:: 1 + scales.size // _SAMPLED]))
         self._lowest = float(scales.min()) * _SHORTEST.at(eps) * eps
@@ -178,39 +177,33 @@ class Ladder:
         return self._between(grain, self._highest, grain)
 
     def _between(self, low: float, high: float, grain: float = 0) -> Slope:
-        first, last = (
-            round(math.log(max(h, _TINY), self._ratio) - math.log(self._base, self._ratio)) for h in (low, high)
-        )
+        first, last = (round((math.log(max(h, _TINY)) - math.log(self._base)) / self._log_ratio) for h in (low, high))
         return self._read(range(min(first, last - _RUNGS), last + 1), grain)
 
     def _step(self, rung: int) -> float:
-        return math.exp(min(math.log(self._base) + rung * math.log(self._ratio), -math.log(_TINY)))
+        return math.exp(min(math.log(self._base) + rung * self._log_ratio, -math.log(_TINY)))
 
     def _measure(self, rungs: list[int]) -> None:
         """Records the weighted change forwards and backwards, then its size without cancellation."""
         steps = np.array([self._step(rung) for rung in rungs])
         changes = self.site.changes(self.positions, np.outer([steps, -steps], self.direction))
-        up, down = changes[: len(rungs)], changes[len(rungs) :]
+        (up, down), weights = np.split(changes, 2), self.site.cotangents.T
         size = np.fmax(np.abs(up), np.abs(down))
         self.moved |= (size > 0).any(axis=0)
-        weights = self.site.cotangents.T
         rows = np.stack([up @ weights, -(down @ weights), size @ np.abs(weights)], 1)
         self._rungs.update(zip(rungs, rows, strict=True))
 
     def _read(self, rungs: range, grain: float = 0) -> Slope:
         site = self.site
         missing = [rung for rung in rungs if rung not in self._rungs]
-        chunk = len(rungs) if site.subject.batch > 1 else 1
-        for start in range(0, len(missing), chunk):
-            self._measure(missing[start : start + chunk])
+        for group in [missing] if missing and site.subject.batch > 1 else ([rung] for rung in missing):
+            self._measure(group)
         steps = np.array([self._step(rung) for rung in rungs])[:, None]
         right, left, size = np.array([self._rungs[rung] for rung in rungs]).swapaxes(0, 1) / steps
         noise = site.weighted_noise(self.moved if self.moved.any() else site.finite)
         noise = noise / steps + (ULPS * site.subject.eps + grain / steps) * size
-        quotients, growth = (
-            np.stack([left, right, (left + right) / 2], axis=1),
-            self._ratio ** np.array([[1], [1], [2]]),
-        )
+        quotients = np.stack([left, right, (left + right) / 2], axis=1)
+        growth = _RATIO.at(site.subject.eps) ** np.array([[1], [1], [2]])
         found = _extrapolate(quotients, noise[:, None] * _GAIN, growth, self._margin)
         floor = _MOSTLY_NOISE * self._margin * found.noise
         # At the edge of the domain, only one side exists.
@@ -227,12 +220,9 @@ class Ladder:
             kinked = bool(np.any(np.abs(found.value[0] - found.value[1]) > one_sided + _SLIGHTEST_KINK * np.abs(value)))
             noise_limited &= bool(np.all(gap <= floor[:2].sum(axis=0)))
             error = one_sided if kinked else error + gap
-        rung = found.rung[best, 0]
-        secant = np.nan_to_num(np.fmax(np.abs(left[-1]), np.abs(right[-1])), posinf=0)
-        magnitude = np.nan_to_num(size[rung], posinf=0)
-        return Slope(
-            value, error, found.value[0], found.value[1], magnitude, secant, steps[rung, 0], kinked, noise_limited
-        )
+        (left_limit, right_limit, _), rung = found.value, found.rung[best, 0]
+        magnitude, secant = np.nan_to_num([size[rung], np.fmax(np.abs(left[-1]), np.abs(right[-1]))], posinf=0)
+        return Slope(value, error, left_limit, right_limit, magnitude, secant, steps[rung, 0], kinked, noise_limited)
 
 
 def _extrapolate(quotients: np.ndarray, noise: np.ndarray, growth: np.ndarray, margin: float) -> _Estimates:

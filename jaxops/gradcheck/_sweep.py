@@ -12,11 +12,8 @@ from jaxops.gradcheck._slopes import Ladder, Slope, norm
 _ENOUGH_WRONG = 24  # elements of one leaf; more would not sharpen the diagnosis
 _SPLITS = 160  # projections that one leaf may spend beyond its first ones
 _BRANCHES = 4  # parts into which a block is split
-_SIZE_BITS, _SLOPE_BITS, _SLOPE_CLASSES = (
-    8,
-    10,
-    8,
-)  # A block spans these powers of 2; tinier slopes share the last class.
+_SIZE_BITS, _SLOPE_BITS = 8, 10  # the powers of 2 that a block's elements and slopes may span
+_SLOPE_CLASSES = 8  # Tinier slopes than these classes reach share the last one.
 _HIDDEN = 0.125  # the share of one typical element that the rule's rounding may hide in a projection
 _ACCUMULATED = 0.05  # the share of the largest element that many tolerable differences may add up to
 _FAINT = 10  # A slope of fewer times its error has no second digit.
@@ -39,11 +36,9 @@ class Sweep:
 
 def sweep_elements(judge: Judge, positions: np.ndarray) -> Sweep:
     readings: list[Reading] = []
-    wrong = 0
-    for position in positions:
-        readings.append(judge.read(int(position)))
-        wrong += readings[-1].wrong
-        if wrong == _ENOUGH_WRONG:
+    for reading in map(judge.read, positions.tolist()):
+        readings.append(reading)
+        if reading.wrong and sum(each.wrong for each in readings) == _ENOUGH_WRONG:
             break
     # The scale comes from the reference, so that a wild rule cannot lower the bar.
     scale = np.fmax.reduce([np.abs(r.slope.value) - r.slope.error for r in readings], initial=0)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxops.gradcheck._diagnose import failure_at, raised, weighted
-from jaxops.gradcheck._function import value_and_vjp
+from jaxops.gradcheck._function import ArrayFunction, value_and_vjp
 from jaxops.gradcheck._judge import Judge
 from jaxops.gradcheck._layout import descend, join, peak
 from jaxops.gradcheck._precision import Rounding
@@ -12,9 +12,13 @@ from jaxops.gradcheck._report import Failure
 from jaxops.gradcheck._slopes import NOISE_MARGIN, ULPS, Site
 
 _NOISE_SHARE, _RESIDUE = 1e-6, 1e-13  # what cancellation may leave: of the gradient, and of the cotangent beside a 0
+_COMPLAINTS = {
+    "value": "the function differs from its reference",
+    "forward rule": "under differentiation the function returns another value; a custom rule's forward pass differs",
+}
 
 
-def check_value(judge: Judge, value: np.ndarray, check: str, message: str, *, noise: bool = True) -> Failure | None:
+def check_value(judge: Judge, value: np.ndarray, check: str, *, noise: bool = True) -> Failure | None:
     """Holds another way to the value against the site's. `noise` allows for its rounding in the given precision."""
     site, subject = judge.site, judge.subject
     expected = np.where(np.isnan(site.value), value, site.value) if subject.reference else site.value
@@ -25,7 +29,7 @@ def check_value(judge: Judge, value: np.ndarray, check: str, message: str, *, no
     if not wrong.any():
         return None
     output = int(np.argmax(np.where(wrong, np.abs(value - expected), -1)))
-    return _value_failure(site, check, message, output, value, expected)
+    return _value_failure(site, check, _COMPLAINTS[check], output, value, expected)
 
 
 def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
@@ -36,8 +40,7 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
     tangent = subject.inputs.round(signs * subject.rng.uniform(0.5, 2, site.point.size))
 
     def push(positions: np.ndarray) -> np.ndarray:
-        chosen = np.zeros_like(tangent)
-        chosen[positions] = tangent[positions]
+        chosen = np.bincount(positions, tangent[positions], tangent.size)
         return np.where(site.finite, join(subject.pushforward(site.point, chosen)), 0)
 
     def discrepancy(positions: np.ndarray) -> float:
@@ -68,7 +71,7 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
 
 def check_jit(rounding: Rounding) -> Failure | None:
     subject, count = rounding.subject, len(rounding.subject.inputs.leaves)
-    runs = {
+    runs: dict[str, ArrayFunction] = {
         "without jit": subject.value_and_vjp,
         "under jit": jax.jit(subject.value_and_vjp),
         "for a jitted function": value_and_vjp(jax.jit(lambda *x: subject.function(*x)), count, subject.mode),
@@ -114,8 +117,6 @@ def _compare(rounding: Rounding, check: str, how: str, value: np.ndarray, gradie
     return None
 
 
-def _value_failure(
-    site: Site, check: str, message: str, output: int, actual: np.ndarray, expected: np.ndarray
-) -> Failure:
-    name, got, wanted = site.subject.outputs.name(output), float(actual[output]), float(expected[output])
+def _value_failure(site: Site, check: str, message: str, output: int, *rows: np.ndarray) -> Failure:
+    name, (got, wanted) = site.subject.outputs.name(output), (float(row[output]) for row in rows)
     return Failure(check, None, message, output=name, actual=got, expected=wanted, where=site.where)

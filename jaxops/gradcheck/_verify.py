@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxops.gradcheck._diagnose import diagnose, failure_at, weighted
+from jaxops.gradcheck._diagnose import diagnose, failure_at, measured, weighted
 from jaxops.gradcheck._judge import Judge, Reading
 from jaxops.gradcheck._kinks import Neighbourhood, check_subgradient
 from jaxops.gradcheck._layout import Leaf, peak
@@ -16,6 +16,7 @@ from jaxops.gradcheck._sweep import Sweep, sweep_blocks, sweep_elements
 
 _NEARBY = 1e-3  # a relative move: far beyond float64's steps, and too short to reach another kind of point
 _EXAMINED = 12  # elements with a NaN gradient, whose slopes are measured
+_JUMP = 1e6  # Where the noise is this many times that nearby, rounding picks among far-apart values.
 _FEW = 4  # elements, which cost no more to read singly than to project
 
 
@@ -54,7 +55,7 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
         _verify_nearby(site, findings, elementwise)
     if findings.kinked and findings.clean and (failure := check_subgradient(around)):
         findings.failures.append(failure)
-        _excuse_if_singular(site, findings)
+        _excuse_if_singular(site, findings, torn=around.tears())
     return findings
 
 
@@ -81,11 +82,12 @@ def verify_precision(rounding: Rounding, findings: Findings) -> None:
         findings.unresolved.append(f"the gradient for {subject.inputs.name(lost[0])} is too large for {dtype}")
 
 
-def _excuse_if_singular(site: Site, findings: Findings) -> None:
+def _excuse_if_singular(site: Site, findings: Findings, *, torn: bool = False) -> None:
     """No rule is wrong where the function jumps, as eigenvectors do at equal eigenvalues, even if no axis shows it."""
     if findings.failures and (point := nudge(site, _NEARBY)) is not None:
         direction = _direction(site) * np.where(point < site.point, -1, 1)
-        if not Ladder(site, np.arange(site.point.size), direction).climb().converged:
+        chaotic = peak(site.noise) > _JUMP * peak(Site(site.subject, point).noise)
+        if torn or chaotic or not Ladder(site, np.arange(site.point.size), direction).climb().converged:
             findings.failures.clear()
             findings.unresolved.append("the function jumps or is infinitely steep when its inputs move together")
 
@@ -114,8 +116,7 @@ def _check_finite_value(site: Site, findings: Findings) -> None:
 def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool) -> None:
     """A NaN or an infinity is the rule's fault, unless the function lacks a finite slope at one such element."""
     site = judge.site
-    bad = np.flatnonzero(~np.isfinite(site.gradients).all(axis=0))
-    if not bad.size:
+    if not (bad := np.flatnonzero(~np.isfinite(site.gradients).all(axis=0))).size:
         return
     likeliest = np.lexsort((site.point[bad] != 0, ~np.isinf(site.gradients[0, bad])))
     examined = bad[likeliest[:_EXAMINED]].tolist()
@@ -126,17 +127,15 @@ def _check_finite_gradient(judge: Judge, findings: Findings, interior_only: bool
         if not (slope.converged or judge.resolved(slope, 0.0)) or (at_edge and interior_only):
             findings.unresolved.append(_why_unresolved(site, reading))
             return
-    position, slope = readings[0].position, readings[0].slope
+    position = readings[0].position
     row = int(np.isfinite(site.gradients[0, position]))
     what = "NaN" if np.isnan(site.gradients[row, position]) else "an infinity"
     if not site.finite.all():
         name = site.subject.inputs.name(position)
         findings.unresolved.append(f"the rule gives {what} for {name}, perhaps because some outputs are not finite")
         return
-    error = slope.error[row] + (abs(slope.right[row] - slope.left[row]) / 2 if slope.kinked else 0)
-    values = weighted(site, row, actual=site.gradients[row, position], expected=slope.value[row], error=error)
     message = f"the rule gives {what} in {count(bad.size, 'element')}, where the function and its slopes are finite"
-    findings.failures.append(failure_at(site, position, "gradient", "nan", message, **values))
+    findings.failures.append(failure_at(site, position, "gradient", "nan", message, **measured(site, readings[0], row)))
 
 
 def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neighbourhood | None) -> None:
@@ -145,8 +144,7 @@ def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neigh
     usable = np.isfinite(site.gradients).all(axis=0)
     jumps = around.jumps() if around else np.zeros(site.point.size, bool)
     for leaf in judge.subject.inputs.leaves:
-        positions = leaf.span.start + np.flatnonzero(usable[leaf.span])
-        if not positions.size:
+        if not (positions := leaf.span.start + np.flatnonzero(usable[leaf.span])).size:
             continue
         if elementwise or positions.size <= _FEW:
             sweep = sweep_elements(judge, positions)
@@ -163,10 +161,8 @@ def _sweep(judge: Judge, findings: Findings, *, elementwise: bool, around: Neigh
             likewise = f" (and {count(others, 'other element')})" if others else ""
             findings.unresolved.append(_why_unresolved(site, sweep.unresolved[0]) + likewise)
         elif sweep.abandoned:
-            findings.unresolved.append(
-                f"projections over {count(sweep.abandoned, 'element')} of {leaf.path} stayed too noisy to vouch for "
-                "each of them; try a smaller input"
-            )
+            noisy = f"projections over {count(sweep.abandoned, 'element')} of {leaf.path} stayed too noisy"
+            findings.unresolved.append(f"{noisy} to vouch for each of them; try a smaller input")
 
 
 def _disagrees_jointly(judge: Judge) -> bool:
@@ -182,8 +178,7 @@ def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
     """Verifies the rule on the smooth pieces around a kink or a singular point."""
     where = f"{site.where}, then moved off its kinks" if site.where else "near the given input, off its kinks"
     for _ in range(2):
-        point = nudge(site, _NEARBY)
-        if point is None:
+        if (point := nudge(site, _NEARBY)) is None:
             findings.unresolved.append("no point near this one is inside the function's domain")
             return
         nearby, judge = Findings(), Judge(Site(site.subject, point, where))
@@ -197,12 +192,10 @@ def _verify_nearby(site: Site, findings: Findings, elementwise: bool) -> None:
 
 
 def _why_unresolved(site: Site, reading: Reading) -> str:
-    slope, position = reading.slope, reading.position
-    at = f"{site.subject.inputs.name(position)} = {site.point[position]:.9g}"
-    values = weighted(site, actual=site.gradients[0, position], expected=slope.value[0], error=slope.error[0])
-    figures = "{expected:.3g} +/- {error:.2g}, and the rule gives {actual:.3g}".format(**values)
+    slope, at = reading.slope, f"{site.subject.inputs.name(reading.position)} = {site.point[reading.position]:.9g}"
+    figures = "{expected:.6g} +/- {error:.2g}, and the rule gives {actual:.6g}".format(**measured(site, reading))
     if reading.doubtful:
-        return f"at {at}, the slope is {figures}; its own rounding varies as much, so raise rtol if that is expected"
+        return f"at {at}, the slope is {figures}; rounding may explain that, so raise rtol if it is expected"
     if slope.noise_limited and np.isfinite(slope.error).all():
         return f"at {at}, rounding of values as large as {peak(site.value):.3g} hides the slope: it is {figures}"
     return f"at {at}, finite differences do not converge; the function jumps, is infinitely steep or is not defined"

@@ -20,16 +20,8 @@ from jaxops._core import sealed
 
 # Primitives that just call the jaxpr in the named parameter. Derivatives were taken before the replay, so custom
 # rules have nothing more to say.
-_CALLS = {
-    "jit": "jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vmap_call": "call",
-    "linear_call": "callee",
-}
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "custom_vmap_call": "call", "linear_call": "callee"}
+_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 # Primitives that accept their own jaxprs in another dtype, by the start of their names.
 _RETRACEABLE = ("scan", "while", "cond", "custom_linear_solve", "scatter", "reduce", "select_and_", "shard_map")
 # Primitives whose meaning is tied to their dtypes.

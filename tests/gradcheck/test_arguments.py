@@ -96,7 +96,7 @@ def test_the_auxiliary_result_may_be_anything_and_loosens_nothing():
         ((PARAMS, X), {"wrt": {"layers": True}}, ValueError, "the mask in wrt fits neither"),
         (((X, X), X), {"wrt": (True, False)}, ValueError, "the mask in wrt fits both"),
         ((PARAMS, X), {"wrt": (False, False)}, ValueError, "no floating-point array to differentiate by"),
-        ((PARAMS, X), {"wrt": 0}, TypeError, "wrt must be a path, a list of paths, or a pytree with True or False"),
+        ((PARAMS, X), {"wrt": 0}, TypeError, "wrt must be a path, a list of paths, or a pytree of True or False"),
         ((PARAMS, X), {"wrt": []}, TypeError, "wrt must be a path"),
         ((X, X), {"wrt": X > 0}, TypeError, "wrt must be a path"),
         ((X, X), {"kwargs": [1]}, TypeError, "kwargs must map names to values"),
