@@ -16,13 +16,13 @@ _SAME = 1e-3  # the relative distance within which two numbers count as one
 _NONLINEAR = 0.01  # the share of the error that non-linearity must explain
 _VAGUEST_FACTOR = 0.05  # the relative uncertainty up to which a factor is named
 _EXAMINED, _CANDIDATES = 8, 4  # elements read to find a pattern, and to find where gradient went
-_QUOTED_VALUES, _QUOTED_CHARACTERS = 24, 600  # of a point and of an exception
+_QUOTED_VALUES, _DIGITS, _QUOTED_CHARACTERS = 24, 9, 600  # of a point, enough for float32, and of an exception
 
 
 def failure_at(site: Site, position: int, check: str, pattern: str | None, message: str, **values: Any) -> Failure:
     """A failure at an input element. `values` are `output`, `actual`, `expected` and `error`."""
     (path, index, part), leaf = site.subject.inputs.locate(position), site.subject.inputs.leaf_at(position)
-    with np.printoptions(threshold=_QUOTED_VALUES, precision=9):
+    with np.printoptions(threshold=_QUOTED_VALUES, precision=_DIGITS):
         point = f"{path} = " + " ".join(str(site.point[leaf.span].reshape(leaf.shape)).split()) if site.where else ""
     values["input"] = site.point[position]
     values = {key: value if isinstance(value, str | None) else float(value) + 0.0 for key, value in values.items()}

@@ -52,12 +52,12 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
     except Exception as error:
         return raised("forward mode", "jax.jvp", error)
     floor = site.weighted_noise(site.finite)[0] * subject.given_eps / subject.eps
-    floor = floor / np.maximum(site.scales, peak(site.point))
+    floor, residue = floor / np.maximum(site.scales, peak(site.point)), _RESIDUE * peak(cotangent)
     for position in everything.tolist() if elementwise else [descend(everything, total, discrepancy)]:
         column = push(np.array([position])) / tangent[position]
         tolerance = judge.tolerance(np.abs(cotangent) @ np.abs(column), judge.peaks[0, position])
         tolerance += min(floor[position], _NOISE_SHARE * peak(gradient) or np.inf)
-        tolerance += judge.rule_noise[0, position] + (0 if peak(column) else _RESIDUE * peak(cotangent))
+        tolerance += judge.rule_noise[0, position] + (0 if column.any() and gradient[position] else residue)
         if not abs(cotangent @ column - gradient[position]) <= tolerance:
             values = weighted(site, actual=cotangent @ column, expected=gradient[position])
             pattern = None if np.isfinite(column).all() else "nan"

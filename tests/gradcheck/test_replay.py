@@ -7,6 +7,7 @@ import optax
 import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
+from jax.scipy import special
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -123,6 +124,37 @@ def test_probes_raise_no_alarm_at_exact_cancellations_or_singular_matrices(f, ar
 @pytest.mark.parametrize("f", [jnp.linalg.qr, jnp.linalg.eigh, jnp.linalg.svd], ids=lambda f: f.__name__)
 def test_a_factor_that_jumps_at_a_singular_matrix_is_inconclusive(f):
     assert check_gradients(f, np.full((3, 3), 1.5365)).status == "inconclusive"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("f", "args"),
+    [
+        (jnp.linalg.cond, (2.28 * np.outer([1, -1, 1], [1, -1, 1]) + np.diag([0, 0, 1]),)),
+        (lambda x, y: jnp.setdiff1d(x, y, size=3), ([0, 0, -0.77], [0, 0.4, 0])),
+        (special.hyp2f1, (2.2869666, 2.213958, 2.2874176, 0.1266)),
+    ],
+    ids=["a value that is all rounding", "a jump beside a tie", "a series that stops at float32's precision"],
+)
+def test_a_slope_that_no_rule_could_match_is_inconclusive(f, args):
+    assert check_gradients(f, *map(np.float32, args)).status == "inconclusive"
+
+
+def test_a_batched_evaluation_that_is_miscompiled_is_not_trusted(monkeypatch):
+    """XLA does that to the gradient of `jnp.polydiv` in JAX 0.10.2."""
+    right = jax.lax.map
+    monkeypatch.setattr(jax.lax, "map", lambda f, rows: [2 * y for y in right(f, rows)])
+    assert assert_gradients(jnp.sin, X).reference_dtype == "float64"
+    assert check_gradients(with_rule(jnp.sin, lambda x, g: 2 * g * jnp.cos(x)), X, float64=False).status == "fail"
+
+
+@slow
+def test_rounding_that_ties_keep_constant_is_no_fault():
+    def alphas(logits):
+        return optax.ctc_loss_with_forward_probs(logits, np.zeros((1, 3)), np.array([[1, 2]]), np.zeros((1, 2)))
+
+    for seed in range(4):
+        assert_gradients(alphas, np.float32([[[-1, 0, -1], [0, 0, 0], [0, 1, -1]]]), seed=seed)
 
 
 @pytest.mark.parametrize(
