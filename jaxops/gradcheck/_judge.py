@@ -111,7 +111,7 @@ class Judge:
         site, step = self.site, _LONG_STEP * self.site.scales[position]
         near, far = (site.cotangents @ site.central(ladder.positions, np.ones(1), h) for h in (step, 2 * step))
         agrees = np.abs((4 * near - far) / 3 - claimed) <= np.minimum(excess, self.tolerance(slope.magnitude, largest))
-        doubtful = self.subject.given_eps > self.subject.eps and bool(agrees.all())
+        doubtful = self.subject.iterative and self.subject.given_eps > self.subject.eps and bool(agrees.all())
         return Reading(position, slope, wrong=not doubtful, doubtful=doubtful)
 
     def _excess(self, claimed: np.ndarray, slope: Slope, position: int) -> np.ndarray:

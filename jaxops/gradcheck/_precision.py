@@ -65,10 +65,8 @@ class Rounding:
         # the function's conditioning, or the rounding of the outputs that the element moves, makes unavoidable.
         site, gap = self.site, np.abs(gradient - self.gradient)
         beyond = gap - tolerance - NOISE_MARGIN * conditioning - min(_HARMLESS_RTOLS * self._rtol, _HARMLESS) * largest
-        beyond = np.where(judged, beyond, 0)
-        for position in np.argsort(-beyond * site.scales)[:_SUSPECTS].tolist():
-            if not beyond[position] > 0:
-                break
+        suspects = np.flatnonzero(judged & (beyond > 0))
+        for position in suspects[np.argsort(-(beyond * site.scales)[suspects])][:_SUSPECTS].tolist():
             moved = site.changes(np.array([position]), np.array([[-_VISIBLE_STEP * site.scales[position]]]))[0] != 0
             outputs = moved if moved.any() else site.finite
             # The function's own length scale is the element's size, or less if its gradient changes faster than that,

@@ -106,10 +106,10 @@ class Run:
 
     def _check(self, site: Site) -> None:
         options, subject, failures = self._options, site.subject, self._found.failures
-        findings = self._at(site)
-        self._adopt(findings)
+        self._adopt(findings := self._at(site))
         self._kinks += findings.kinked
-        self._describe(subject, findings)
+        if findings.sweeps:
+            self._describe(subject, findings)
         if not findings.clean:
             return
         checked = [site, *self._probe(site)] if options.probe else [site]
@@ -210,8 +210,6 @@ class Run:
 
     def _describe(self, subject: Subject, findings: Findings) -> None:
         sweeps, notes = findings.sweeps, self._found.notes
-        if not sweeps:
-            return
         projections = count(sum(sweep.projections for sweep in sweeps.values()), "random projection")
         for elementwise, how in ((True, "element by element"), (False, f"by {projections} and bisection")):
             if leaves := [leaf for leaf, sweep in sweeps.items() if sweep.elementwise == elementwise]:

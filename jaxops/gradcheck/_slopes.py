@@ -155,7 +155,8 @@ class Ladder:
         self._log_ratio, self._margin = math.log(_RATIO.at(eps)), _MARGIN.at(eps)
         first = _FIRST_STEP if eps == EPS64 else _COARSE_FIRST_STEP * np.cbrt(eps)
         self._base = first * float(np.median(scales[:: 1 + scales.size // _SAMPLED]))
-        self._lowest = float(scales.min()) * _SHORTEST.at(eps) * eps
+        self._ulp = float(scales.min()) * eps  # A step is rounded by up to half of it, which the noise may not show.
+        self._lowest = self._ulp * _SHORTEST.at(eps)
         self._reach = max(float(scales.max()), 1 / peak(direction))
         self._highest = self._reach * _LONGEST.at(eps)
 
@@ -201,7 +202,7 @@ class Ladder:
         steps = np.array([self._step(rung) for rung in rungs])[:, None]
         right, left, size = np.array([self._rungs[rung] for rung in rungs]).swapaxes(0, 1) / steps
         noise = site.weighted_noise(self.moved if self.moved.any() else site.finite)
-        noise = noise / steps + (ULPS * site.subject.eps + grain / steps) * size
+        noise = noise / steps + (ULPS * site.subject.eps + max(grain, self._ulp / 2) / steps) * size
         quotients = np.stack([left, right, (left + right) / 2], axis=1)
         growth = _RATIO.at(site.subject.eps) ** np.array([[1], [1], [2]])
         found = _extrapolate(quotients, noise[:, None] * _GAIN, growth, self._margin)

@@ -62,7 +62,7 @@ class Subject:
             return
         self.dtypes = [leaf.dtype for leaf in (*self.inputs.leaves, *self.outputs.leaves)]
         self.dtype = narrowest(self._forward.dtypes if self._forward else self.dtypes)
-        self.opaque = self._forward is None or self._forward.opaque
+        self.iterative, self.opaque = (self._forward.iterative, self._forward.opaque) if self._forward else (True, True)
 
         self._ones = np.ones(self.outputs.size)
         self.value_and_vjp = value_and_vjp(function, count, mode)

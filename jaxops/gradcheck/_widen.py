@@ -42,6 +42,7 @@ class Program(NamedTuple):
 
     traced: ClosedJaxpr
     dtypes: list[np.dtype]  # of floats
+    iterative: bool  # whether a loop decides when to stop
     opaque: bool  # whether a float passes through code that the replay cannot see into, such as a callback or a kernel
 
 
@@ -53,7 +54,8 @@ def trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Program
     needed = list(_equations(dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]))
     atoms = [*traced.jaxpr.invars, *(atom for eqn in needed for atom in (*eqn.invars, *eqn.outvars))]
     opaque = any(_is_float(_dtype(atom.aval)) for eqn in filter(_is_fixed, needed) for atom in eqn.invars)
-    return Program(traced, list(filter(_is_float, {_dtype(atom.aval) for atom in atoms})), opaque)
+    dtypes = list(filter(_is_float, {_dtype(atom.aval) for atom in atoms}))
+    return Program(traced, dtypes, any(eqn.primitive.name == "while" for eqn in needed), opaque)
 
 
 class Replay:

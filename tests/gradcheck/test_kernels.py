@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import pallas as pl
 
 from benchmarks.gradcheck.cases import with_rule
+from benchmarks.gradcheck.kernels import pallas
 from jaxops.gradcheck import assert_gradients, check_gradients
 
 slow = pytest.mark.slow
@@ -14,15 +14,6 @@ slow = pytest.mark.slow
 
 def draw(*shape, dtype=jnp.bfloat16):
     return jnp.asarray(np.random.default_rng(0).normal(size=shape), dtype)
-
-
-def pallas(f):
-    """`f` as a kernel that reads and writes its arguments' dtype, and computes in float32."""
-
-    def kernel(*refs):
-        refs[-1][...] = f(*(ref[...].astype(jnp.float32) for ref in refs[:-1])).astype(refs[-1].dtype)
-
-    return lambda *x: pl.pallas_call(kernel, jax.ShapeDtypeStruct(x[0].shape, x[0].dtype), interpret=True)(*x)
 
 
 def silu_bp(x, g):

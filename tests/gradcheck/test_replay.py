@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxops
 from benchmarks.gradcheck.cases import with_rule
-from jaxops.gradcheck import _widen, assert_gradients, check_gradients
+from jaxops.gradcheck import _slopes, _widen, assert_gradients, check_gradients
 
 X = np.array([0.3, -1.2, 0.8], np.float32)
 slow = pytest.mark.slow
@@ -138,6 +138,11 @@ def test_a_factor_that_jumps_at_a_singular_matrix_is_inconclusive(f):
 )
 def test_a_slope_that_no_rule_could_match_is_inconclusive(f, args):
     assert check_gradients(f, *map(np.float32, args)).status == "inconclusive"
+
+
+def test_the_rounding_of_a_tiny_step_counts_as_error_though_no_noise_is_seen(monkeypatch):
+    monkeypatch.setattr(_slopes.Site, "noise", property(lambda site: np.full(site.value.size, 1e-16)))
+    assert_gradients(jnp.arcsin, np.float32(0.9999996))
 
 
 def test_a_batched_evaluation_that_is_miscompiled_is_not_trusted(monkeypatch):
