@@ -112,7 +112,8 @@ ARGUMENTS = {
         "a + b, b": "comb",
         "a, v=2": "bessel_jn",
         "1.5, 2.5, p": "betainc",
-        "2, a": "expn polygamma",
+        "2, a": "polygamma",
+        "2, a + 1": "expn",  # Just above 0, where a probe would step, its loop does not end.
         "a, b, x": "hyp1f1",
         "a, b, c, p / 2": "hyp2f1",
         "a, 2": "multigammaln",

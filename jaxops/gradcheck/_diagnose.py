@@ -97,7 +97,7 @@ def _nonlinearity(judge: Judge, position: int, gap: float) -> str | None:
     if gradients[0] == gradients[1] != 0:
         return "the rule ignores its cotangent"
     mixed = site.subject.gradient(site.point, 2 * first - second / 2)[position]
-    if abs(mixed - (2 * gradients[0] - gradients[1] / 2)) > _NONLINEAR * gap + judge.tolerance(abs(mixed), 0 * mixed):
+    if abs(mixed - (2 * gradients[0] - gradients[1] / 2)) > _NONLINEAR * gap + judge.tolerance(abs(mixed), abs(mixed)):
         return "the rule is not linear in its cotangent"
     return None
 

@@ -49,7 +49,7 @@ class Judge:
         # Where a reference's own gradient is as good as the rule's, projections can be held to its many more digits.
         self.claims, self.vouched = site.gradients, np.zeros(site.point.size, bool)
         if reference := self.subject.reference:
-            self.rounding = max(self.rounding, self.subject.rtol)
+            self.rounding = self.subject.rtol
             exact = np.stack([reference.gradient(site.point, row) for row in site.cotangents])
             allowed = self.subject.rtol * np.abs(exact) + self.rounding * self.peaks
             self.vouched = np.all(np.abs(site.gradients - exact) <= allowed, axis=0) & np.isfinite(exact).all(axis=0)
@@ -63,6 +63,7 @@ class Judge:
 
     def tolerance(self, magnitude: np.ndarray, largest: np.ndarray) -> np.ndarray:
         """Relative to the element, and looser for one that is far below the leaf's largest, perhaps by chance."""
+        magnitude = np.minimum(magnitude, largest) if self.subject.reference else magnitude
         slack = min(self.subject.rtol, SLACK) * np.minimum(largest, _CANCELLATION * magnitude)
         return self.subject.rtol * magnitude + slack + self.rounding * largest
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gradcheck.cases import with_rule
-from benchmarks.gradcheck.kernels import pallas
+from benchmarks.gradcheck.kernels import attention, pallas, verdicts
 from jaxops.gradcheck import assert_gradients, check_gradients
 
 slow = pytest.mark.slow
@@ -72,6 +72,12 @@ def test_the_rule_may_be_right_where_the_reference_has_nan_or_another_subgradien
     assert assert_gradients(relu, draw(16), reference=jax.nn.relu, probe=True).kinks
     steep = with_rule(pallas(jax.nn.relu), pallas(lambda x, g: g * ((x > 0) + 2.0 * (x == 0))))
     assert check_gradients(steep, draw(16), reference=jax.nn.relu, probe=True).failures[0].pattern == "ties"
+
+
+@slow
+def test_terms_that_cancel_do_not_widen_the_tolerance_and_rtol_narrows_it():
+    assert verdicts(attention, attention, (3, 64, 32), 2, 1, 0.005) == "2 pass"
+    assert "pass" not in verdicts(attention, attention, (3, 64, 32), 2, 1.02, 0.005)
 
 
 @slow
