@@ -70,11 +70,13 @@ FINDINGS = [
     Finding("special.spence", "grad({})(1.5)", math.log(1.5) / (1 - 1.5)),
     Finding("special.poch", "grad({})(0.0, 2.0)", 1),  # z (z + 1)
     Finding("jax.nn.logsumexp", "grad(lambda b: {}(jnp.zeros(2), b=array([b, 1])))(0.0)", 1),  # log(b + 1)
+    Finding("special.bessel_jn", "grad(lambda x: {}(x, v=2)[0])(5.0)", -mp.besselj(1, 5)),
     Finding("special.i0", "grad({})(0.0)", 0),  # an even function
     Finding("jnp.ldexp", "grad({})(0.0, 3)", 8),
     Finding("special.boxcox", "grad({}, 1)(2.0, 0.0)", math.log(2) ** 2 / 2),
     Finding("special.boxcox1p", "grad({}, 1)(1.0, 0.0)", math.log(2) ** 2 / 2),
     Finding("special.hyp1f1", "grad({})(0.0, 1.0, 1.0)", mp.diff(lambda a: mp.hyp1f1(a, 1, 1), 0)),
+    Finding("special.hyp2f1", "grad({})(0.0, 1.0, 1.0, 0.5)", math.log(2)),  # (1 - x)**-a
     Finding("jnp.vander", "grad(lambda x: {}(array([x]), 2).sum())(0.0)", 1),  # x + 1
     Finding("jnp.power jnp.pow jnp.float_power", "grad({})(0.0, 0.0)", 0),  # x**0 is 1 everywhere
     Finding("jnp.clip", "grad(lambda t: {}(t, -t, t))(0.0)", 1),  # t, since the upper bound wins
@@ -88,6 +90,7 @@ FINDINGS = [
     Finding("jnp.linalg.matrix_norm", "grad({})(jnp.zeros((2, 2)))[0, 0]", 0, spread=1),
     Finding("jnp.std jnp.nanstd", "grad({})(jnp.ones(2))[0]", 0, spread=0.5),
     Finding("jnp.linalg.qr", "grad(lambda t: {}(array([[1, t], [0, 0]]))[1][0, 1])(1.0)", 1),  # R is the matrix
+    Finding("jnp.linalg.qr", "grad(lambda t: {}(array([[2, t], [3, 3]]))[0][0, 1])(2.0)", 0),  # Q ignores t
     Finding("jnp.linalg.lstsq", "grad(lambda t: {}(t * jnp.eye(2), jnp.ones(2))[0][0])(1.0)", -1),  # 1 / t
     Finding("jnp.polyfit", "grad(lambda t: {}(jnp.full(3, t), jnp.ones(3), 1)[0])(1.0)", -0.5),  # 1 / (2 t)
     Finding("jax.nn.standardize", "grad(lambda t: {}(array([t, 30.3, 30.3]))[0])(30.3)", 2 / 3 / math.sqrt(1e-5)),
@@ -110,6 +113,7 @@ FINDINGS = [
         mp.diff(_dice, 0, 2),
     ),
     Finding("special.exp1", "grad(grad({}))(1.0)", 2 / math.e),
+    Finding("special.expn", "grad(grad(lambda x: {}(2, x)))(1.0)", 1 / math.e),
     Finding("special.gammainc", "grad(grad({}))(2.0, 1.0)", mp.diff(_gamma_share, 2, 2)),
     Finding("special.gammaincc", "grad(grad({}))(2.0, 1.0)", -mp.diff(_gamma_share, 2, 2)),
     Finding("special.hyp1f1", "grad(grad({}))(1.0, 2.0, 0.5)", mp.diff(lambda a: mp.hyp1f1(a, 2, 0.5), 1, 2)),

@@ -57,7 +57,8 @@ class Rounding:
         if _worst(gradient, self.gradient, tolerance, judged) is None:
             return None
         value_error, rule_error, conditioning = self._errors
-        tolerance += _SLIGHT * conditioning
+        residue = ULPS * self.subject.given_eps * peak(self.site.cotangents[0])  # of terms that should cancel
+        tolerance += np.maximum(_SLIGHT * conditioning, np.minimum(conditioning, residue))
         if (position := _worst(gradient, self.gradient, tolerance + _MARGIN * rule_error, judged)) is not None:
             return position
 

@@ -64,7 +64,7 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
             return failure_at(site, position, "forward mode", pattern, "jvp disagrees with the gradient", **values)
     # A rule that mixes its tangent's elements non-linearly can be right for each of them alone.
     size = np.abs(cotangent) @ np.abs(push(everything)) + np.abs(gradient * tangent)[everything].sum()
-    if not abs(total) <= ULPS * subject.rtol * size + floor.sum() + 2 * judge.rule_noise[0].sum():
+    if not abs(total) <= ULPS * subject.rtol * size + np.sum(floor + residue) + 2 * judge.rule_noise[0].sum():
         return Failure("forward mode", "nonlinear", "jvp is not linear in its tangent", where=site.where)
     return None
 

@@ -121,6 +121,14 @@ def test_probes_raise_no_alarm_at_exact_cancellations_or_singular_matrices(f, ar
 
 
 @slow
+@pytest.mark.parametrize("seed", range(6))
+def test_what_cancellation_leaves_of_a_gradient_of_zero_is_no_fault(seed):
+    assert_gradients(optax.sigmoid_binary_cross_entropy, 0 * X, 0 * X, seed=seed)
+    x = np.full((4, 3), 1.2542771, np.float32)
+    assert_gradients(lambda x, y: jaxops.pairwise_distances(x, y, metric="cosine"), x, x[:3], forward=True, seed=seed)
+
+
+@slow
 @pytest.mark.parametrize("f", [jnp.linalg.qr, jnp.linalg.eigh, jnp.linalg.svd], ids=lambda f: f.__name__)
 def test_a_factor_that_jumps_at_a_singular_matrix_is_inconclusive(f):
     assert check_gradients(f, np.full((3, 3), 1.5365)).status == "inconclusive"
