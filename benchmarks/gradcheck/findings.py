@@ -76,6 +76,7 @@ FINDINGS = [
     Finding("special.boxcox", "grad({}, 1)(2.0, 0.0)", math.log(2) ** 2 / 2),
     Finding("special.boxcox1p", "grad({}, 1)(1.0, 0.0)", math.log(2) ** 2 / 2),
     Finding("special.hyp1f1", "grad({})(0.0, 1.0, 1.0)", mp.diff(lambda a: mp.hyp1f1(a, 1, 1), 0)),
+    Finding("special.hyp1f1", "grad({}, 2)(0.0, 0.0, 0.5)", 0),  # it returns 1 for every x
     Finding("special.hyp2f1", "grad({})(0.0, 1.0, 1.0, 0.5)", math.log(2)),  # (1 - x)**-a
     Finding("jnp.vander", "grad(lambda x: {}(array([x]), 2).sum())(0.0)", 1),  # x + 1
     Finding("jnp.power jnp.pow jnp.float_power", "grad({})(0.0, 0.0)", 0),  # x**0 is 1 everywhere
