@@ -2,7 +2,7 @@
 
     python -m benchmarks.gradcheck.findings
 
-A finding is a line of plain JAX beside the right value, which is worked out by hand or with mpmath. It explains a
+A finding is a line of plain JAX beside the right value, which comes from a closed form or from mpmath. It explains a
 failure only while its line, run on that very function, goes wrong in the same way and at the same order.
 """
 

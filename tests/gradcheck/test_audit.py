@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import jax
@@ -33,6 +34,15 @@ def test_a_right_value_is_the_slope_of_the_function_itself(finding, monkeypatch)
     with jax.enable_x64(True):
         for name in finding.names.split():
             assert finding.result(name) == pytest.approx(float(finding.right), rel=2e-3, abs=5e-4)
+
+
+def test_the_manual_lists_only_tested_lines_with_their_right_values():
+    page = (Path(__file__).parents[2] / "docs/gradcheck-benchmarks.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(grad\(.*?)` \| .*? \| (.*?) \|", page, re.MULTILINE)
+    tested = {each.line.format(each.names.split()[0]): float(each.right) for each in findings.FINDINGS}
+    assert len(rows) >= 3
+    for line, valid in rows:
+        assert np.mean([float(end) for end in valid.split(" to ")]) == pytest.approx(tested[line], rel=1e-3)
 
 
 def test_a_finding_explains_only_its_own_kind_of_failure(monkeypatch):
