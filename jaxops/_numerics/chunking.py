@@ -61,3 +61,21 @@ def map_blocks(function: Callable[[Chunks], Any], chunks: Chunks) -> Any:
     if TILE.now() >= chunks.values.size:
         return jax.vmap(function)(chunks)
     return lax.map(function, chunks)
+
+
+def filled(chunks: Chunks) -> Array:
+    """The number of blocks up to the last that holds a value."""
+    return jnp.where(jnp.abs(chunks.values).max((1, 2)) != 0, iota(len(chunks.rows)) + 1, 0).max()
+
+
+def fold(add: Callable[[Any, Chunks], Any], total: Any, chunks: Chunks, blocks: Array | None = None) -> Any:
+    """Add each block to a total, or only the first `blocks`. An accelerator's `add` gets them all at once."""
+    if TILE.now() >= chunks.values.size:
+        return add(total, chunks)
+
+    def step(i: Array, total: Any) -> Any:
+        return add(
+            total, Chunks(*(lax.dynamic_index_in_dim(x, i, 0, False, allow_negative_indices=False) for x in chunks))
+        )
+
+    return lax.fori_loop(0, len(chunks.rows) if blocks is None else blocks, step, total)

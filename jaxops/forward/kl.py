@@ -3,6 +3,7 @@
 Row i of the graph is point `order[i]`. A function that takes no `order` takes `y` in the order of the rows.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jaxops._core.dtypes import widen
 from jaxops._numerics import chunking, similarity
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at, fused_sums, take
+from jaxops._numerics.rows import fused_sums, take
 
 # Gives Z, the sum of w over all the pairs of a map, and the push on each point, which is -1/4 of Z's gradient.
 Repel = Callable[[Array], tuple[Array, Array]]
@@ -28,28 +29,34 @@ class Terms(NamedTuple):
 
 def _pack(y: Array) -> list[Array]:
     """Pairs of coordinates as complex numbers: gathers dominate the attraction, and one then fetches both."""
-    columns = list(jnp.pad(y, ((0, 0), (0, y.shape[1] % 2))).T)
-    return lax.optimization_barrier([lax.complex(*pair) for pair in zip(columns[::2], columns[1::2], strict=True)])
+    columns = similarity.axes(y)
+    if y.shape[1] > similarity.UNROLLED:
+        return columns
+    pairs = itertools.zip_longest(columns[::2], columns[1::2], fillvalue=columns[0])
+    return lax.optimization_barrier([lax.complex(*pair) for pair in pairs])
 
 
 def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[Array], Array]:
-    """y[i] - y[j] along each axis on the edges of a block, and its squared length."""
-    ends = lax.optimization_barrier([(take(z, block.rows), take(z, block.columns.ravel())) for z in packed])
-    pairs = [head - tail.reshape(block.columns.shape) for head, tail in ends]
-    offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
-    return offsets, similarity.squared_length(offsets)
+    """y[i] - y[j] on the edges of a block, split as by `similarity.axes`, and its squared length."""
+    ends = [[jnp.take(z, end, -1, mode="clip") for end in (block.rows[..., None, :], block.columns)] for z in packed]
+    offsets = [head - tail for head, tail in lax.optimization_barrier(ends)]
+    if dimensions <= similarity.UNROLLED:
+        offsets = [part for z in offsets for part in (z.real, z.imag)][:dimensions]
+    return offsets, similarity.squared_length(offsets, block.columns.ndim)
 
 
-def attraction(graph: Chunks, y: Array, dof: float) -> Array:
-    """For each row, the sum over its edges of p (y[i] - y[j]) / (1 + d² / dof)."""
+def attraction(graph: Chunks, y: Array, dof: float, blocks: Array | None = None) -> Array:
+    """For each row, the sum over its edges of p (y[i] - y[j]) / (1 + d² / dof). Only the first `blocks` hold any."""
     packed = _pack(y)
 
-    def pull(block: Chunks) -> list[Array]:
+    def add(total: Array, block: Chunks) -> Array:
         offsets, squared = _offsets(packed, block, y.shape[1])
         weight = block.values.astype(y.dtype) / (1 + squared / dof)
-        return fused_sums([weight * d for d in offsets], 0)
+        sums = fused_sums([weight * d for d in offsets], offsets[0].ndim - 2)
+        pull = similarity.joined(sums, block.rows.ndim)
+        return total.at[block.rows].add(pull, mode="drop", wrap_negative_indices=False)
 
-    return jnp.stack([add_at(len(y), graph.rows, part) for part in chunking.map_blocks(pull, graph)], 1)
+    return chunking.fold(add, jnp.zeros_like(y), graph, blocks)
 
 
 def log_ratios(graph: Chunks, y: Array, dof: float) -> Array:

@@ -50,7 +50,7 @@ def _is_well_formed(row_p: Array, col_p: Array, columns: int) -> Array:
     return (row_p[0] >= 0) & (row_p[-1] <= col_p.size) & (jnp.diff(row_p) >= 0).all() & ~stray.any()
 
 
-def _symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
+def symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     """Lay out P + Pᵀ in `size` positions.
 
     Entry (r, c) gives one half to row r and one to row c. The row counts fix each half's place in a list by rows, in
@@ -94,12 +94,12 @@ def unless_malformed(x: Array, sound: Array) -> Array:
 def row_count(row_p: Array, col_p: Array) -> Array:
     """The number of entries in each row of P + Pᵀ."""
     row_p, col_p, sound = _inspected(row_p, col_p, row_p.size - 1)
-    return jnp.where(sound, jnp.diff(_symmetric_pattern(row_p, col_p, 0).row_p), -1)
+    return jnp.where(sound, jnp.diff(symmetric_pattern(row_p, col_p, 0).row_p), -1)
 
 
 def _laid_out(row_p: Array, col_p: Array, size: int) -> tuple[Pattern, Halves]:
     row_p, col_p, sound = _inspected(row_p, col_p, row_p.size - 1)
-    pattern = _symmetric_pattern(row_p, col_p, size)
+    pattern = symmetric_pattern(row_p, col_p, size)
     return pattern, Halves(pattern.own, pattern.mirrored, sound & (pattern.row_p[-1] <= size))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from jax.sharding import Mesh
 
-from jaxops.tsne import _affinities, _neighbors, _progress, _start
+from jaxops.tsne import _affinities, _neighbors, _programs, _progress, _start
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._descent.run import Run
 from jaxops.tsne._input import checks, options, source
@@ -29,7 +29,7 @@ def embed(
     search: str = "auto",
     reduce_to: int | None = None,
     init: str | DenseLike = "auto",
-    schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
+    schedule: Schedule | None = None,
     method: str = "auto",
     dof: float = 1.0,
     angle: float = 0.5,
@@ -41,14 +41,15 @@ def embed(
     """Embed the rows of `x` with t-SNE (van der Maaten and Hinton, 2008).
 
     Args:
-        x: Anything that `affinities` takes: a dense or sparse table, a `Neighbors` graph or precomputed distances.
-            Or `Affinities`, in which case the options that would compute them are not used.
+        x: Anything that `affinities` takes: a dense or sparse table, a DataFrame, an AnnData, a `Neighbors` graph
+            or precomputed distances. Or `Affinities`, which leave nothing to the options that would compute them.
         n_components: The map's dimensions. More than 3 need the exact method.
         perplexity, metric, n_neighbors, search: As for `affinities`.
         seed: Seeds the start. On a CPU the same seed gives the same bits.
         reduce_to: First project a wider table on this many principal axes. `transform` does the same to new rows.
-        init: "pca", "random", or an (n, n_components) array, which is used as it is. "auto" is "pca" for a table.
-        schedule: The iterations, exaggeration and step sizes.
+        init: "geodesic", which unrolls the neighbour graph and is what "auto" means; "spectral"; "pca"; "random"; or
+            an (n, n_components) array, which is used as it is.
+        schedule: The iterations, exaggeration and step sizes. By default, those that suit the start.
         method: How to sum the repulsion: "exact", "fft", "barnes_hut", or "auto" for the fastest at this size.
         dof: The degrees of freedom of the map's kernel, (1 + d² / dof) ** -dof. Below 1 it shows finer clusters.
         angle: The accuracy of "barnes_hut", from 0 (exact) to 1.
@@ -80,23 +81,45 @@ def embed(
         angle=angle,
     )
     with shards.active():
+        perplexities = options.perplexities(op, perplexity)
         if isinstance(x, Affinities):
-            return through_stages(x, search, plan_for(x.shape[0], has_features=False), watch, shards)
-        perplexities, metric = options.perplexities(op, perplexity), source.checked_metric(op, metric)
-        data = source.converted(op, x)
-        plan = plan_for(data.shape[0], has_features=source.has_features(data, metric))
+            options.check_unused(op, options.Recipe(perplexities, metric, n_neighbors, reduce_to), x._recipe)
+            return through_stages(x, search, plan_for(x.shape[0], has_features=False, perplexity=None), watch, shards)
+        data, names = source.converted(op, x, source.checked_metric(op, metric))
+        plan = plan_for(
+            data.shape[0],
+            has_features=source.has_features(data, metric),
+            perplexity=max(perplexities) if n_neighbors is None else None,
+        )
         rows = source.for_affinities(
-            op, data, perplexities, metric=metric, n_neighbors=n_neighbors, reduce_to=reduce_to, devices=shards.count
+            op,
+            data,
+            perplexities,
+            metric=metric,
+            n_neighbors=n_neighbors,
+            reduce_to=reduce_to,
+            names=names,
+            devices=shards.count,
         )
         return through_stages(rows, search, plan, watch, shards)
 
 
 def through_stages(rows: Source | Affinities, search: str, plan: Plan, watch: Watch, shards: Shards) -> Result:
     """Neighbours, affinities, start and descent, from checked input."""
-    if isinstance(rows, Affinities):
-        features, p = None, _affinities.placed(rows._graph, rows._order, shards)
-    else:
-        features = rows.data if isinstance(rows.data, Features) else None
-        with _progress.bar("neighbours", watch.progress and features is not None) as report:
-            p = _affinities.build(rows, _neighbors.find(rows, search, _affinities.RECALL, shards, report), shards)
-    return Result(Run.begin(p, _start.first_map(plan, features), plan, features, shards))._finished(watch)
+    features = rows.data if isinstance(rows, Source) and isinstance(rows.data, Features) else None
+    with _programs.compiler() as ahead:
+        if isinstance(rows, Affinities):
+            p = _affinities.placed(rows._graph, rows._order, shards)
+        else:
+            if features is not None and shards.mesh is None and _affinities.joint.ROOMY.now():
+                graph = _affinities.rehearse(ahead, rows)
+                _start.rehearse(ahead, plan, graph, features)
+                Run.rehearse(ahead, plan, graph)
+            with _progress.bar("neighbours", watch.progress and features is not None) as report:
+                p = _affinities.build(rows, _neighbors.find(rows, search, _affinities.RECALL, shards, report), shards)
+        run = Run.begin(p, _start.first_map(plan, p, features, shards), plan, features, shards)
+        if features is None and len(lonely := run.lonely()):
+            checks.warn(
+                f"embed: row {checks.listed(lonely.tolist())} of x has no neighbour, so its place means nothing"
+            )
+        return Result(run)._finished(watch)

@@ -17,9 +17,10 @@ except ImportError as error:
 from jaxops.tsne import _descent, _start
 from jaxops.tsne._descent import placement
 from jaxops.tsne._embed import through_stages
-from jaxops.tsne._input import checks, options, source
+from jaxops.tsne._input import checks, frames, options, source
 from jaxops.tsne._input.graph import Neighbors
 from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.schedule import checked as checked_schedule
 from jaxops.tsne._input.source import Features
 from jaxops.tsne._input.space import METRICS, Space
 from jaxops.tsne._result import Callback, Result
@@ -31,12 +32,23 @@ _CHECK_EVERY = 50
 _SKLEARN_ITERATIONS = 1000
 
 
+def _completed(metric: object, params: dict[str, object] | None, x: Table) -> dict[str, object] | None:
+    """SciPy takes these metrics' scales from the data, but scikit-learn's search wants them given."""
+    if metric == "seuclidean" and not params:
+        return {"V": np.var(x, 0, ddof=1)}
+    if metric == "mahalanobis" and not params:
+        return {"VI": np.linalg.inv(np.atleast_2d(np.cov(x.T)))}
+    return params
+
+
 class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """`sklearn.manifold.TSNE`, computed by `embed`, with a `transform` for new rows.
 
     The arguments mean what they do there, with these differences:
 
-    - `max_iter` counts the early phase too. None takes the length of the default `Schedule`, which converges further
+    - `init` also takes "spectral", "geodesic" and "auto", which is the default, since it tears no curve or sheet.
+    - `exaggeration` is that of the main phase, as in `Schedule`. `dof` is `embed`'s; None is scikit-learn's kernel.
+    - `max_iter` counts the early phase too. None takes the length that `embed` would, which converges further
       than scikit-learn's 1,000 iterations. That length suits only the automatic rate, so with any other it is 1,000.
     - `method` also takes "fft" and "auto". As there, "exact" uses all pairs for the affinities too.
     - A perplexity that is too high for the number of rows is lowered with a warning, not refused.
@@ -68,12 +80,14 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         min_grad_norm: float = 1e-7,
         metric: str | Callable[..., float] = "euclidean",
         metric_params: dict[str, object] | None = None,
-        init: str | DenseLike = "pca",
+        init: str | DenseLike = "auto",
         verbose: int = 0,
         random_state: int | np.random.RandomState | None = None,
         method: str = "auto",
         angle: float = 0.5,
         n_jobs: int | None = None,
+        exaggeration: float = 1.0,
+        dof: float | None = None,
     ) -> None:
         self.n_components = n_components
         self.perplexity = perplexity
@@ -90,6 +104,8 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.method = method
         self.angle = angle
         self.n_jobs = n_jobs
+        self.exaggeration = exaggeration
+        self.dof = dof
 
     def fit(self, X: TableLike, y: object = None) -> "TSNE":
         """Embed `X`; `y` is ignored."""
@@ -97,7 +113,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n, n_components = x.shape[0], checks.count("TSNE", "n_components", self.n_components, 1)
         # scikit-learn's kernel is (1 + d² / v) ** -((v + 1) / 2), which is ours on a map of another scale.
         freedom = max(n_components - 1, 1)
-        self._scale = math.sqrt(2 * freedom / (freedom + 1))
+        self._scale = math.sqrt(2 * freedom / (freedom + 1)) if self.dof is None else 1.0
         metric = _SYNONYMS.get(self.metric, self.metric) if isinstance(self.metric, str) else self.metric
         is_foreign = metric != "precomputed" and (metric not in METRICS or bool(self.metric_params))
         init = self.init if isinstance(self.init, str) else np.asarray(checks.unwrapped(self.init)) / self._scale
@@ -109,22 +125,31 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             n,
             # Under scikit-learn's metrics the table gives a start only on request.
             has_features=isinstance(init, str) and init == "pca" if is_foreign else metric != "precomputed",
+            perplexity=perplexities[0],
             n_components=n_components,
             init=init,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
-            phases=self._schedule(),
+            phases=None,
             method=self.method,
-            dof=(freedom + 1) / 2,
+            dof=(freedom + 1) / 2 if self.dof is None else self.dof,
             angle=self.angle,
         )
-        k, self._search = n - 1 if self.method == "exact" else None, None
+        plan, self._search = plan._replace(schedule=self._schedule(plan.schedule)), None
+        k = source.neighbor_count(
+            "embed", n, perplexities, n - 1 if self.method == "exact" else math.ceil(3 * perplexities[0])
+        )
         if is_foreign:
-            self._search = NearestNeighbors(metric=metric, metric_params=self.metric_params, n_jobs=self.n_jobs).fit(x)
+            self._search = NearestNeighbors(
+                metric=metric, metric_params=_completed(metric, self.metric_params, x), n_jobs=self.n_jobs
+            ).fit(x)
             if isinstance(plan.init, str) and plan.init == "pca":
-                plan = plan._replace(init=_start.first_map(plan, Features(*Space.fit("TSNE", x, "euclidean"))))
-            near = self._search.kneighbors(n_neighbors=k or min(math.ceil(3 * perplexities[0]), n - 1))
-            x, metric, k = source.converted("embed", Neighbors(*near[::-1])), "precomputed", None
-        rows = source.for_affinities("embed", x, perplexities, metric=str(metric), n_neighbors=k)
+                noise = np.random.default_rng(plan.seed).standard_normal(plan.shape, np.float32)
+                plan = plan._replace(init=_start.from_components(Features(*Space.fit("TSNE", x, "euclidean")), noise))
+            near = self._search.kneighbors(n_neighbors=k)
+            x, metric = source.converted("embed", Neighbors(*near[::-1]), "precomputed")[0], "precomputed"
+        rows = source.for_affinities(
+            "embed", x, perplexities, metric=str(metric), n_neighbors=None if is_foreign else k
+        )
         self.result_ = through_stages(rows, "auto", plan, watch, Shards())
         self.embedding_ = self._rescaled(self.result_.embedding)
         self.kl_divergence_, self.n_iter_ = self.result_.kl_divergence, self.result_.iteration
@@ -145,21 +170,37 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             x = Neighbors(*self._search.kneighbors(x, min(3 * int(placement.PERPLEXITY), len(self.embedding_)))[::-1])
         return self._rescaled(self.result_.transform(x))
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A pickle of release 0.1.0 lacks the newer arguments."""
+        super().__setstate__({"exaggeration": 1.0, "dof": None} | state)
+
     def _validated(self, X: TableLike, **rules: object) -> Table:
         """scikit-learn's own check, since its users expect its errors and its record of the columns' names."""
-        return validate_data(self, checks.unwrapped(X), accept_sparse="csr", dtype=[np.float64, np.float32], **rules)
+        return validate_data(
+            self,
+            frames.unpacked("TSNE", checks.unwrapped(X)),
+            accept_sparse="csr",
+            dtype=[np.float64, np.float32],
+            **rules,
+        )
 
     def _rescaled(self, y: Dense) -> np.ndarray:
         return np.asarray(y) * np.float32(self._scale)
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self, suited: Schedule) -> Schedule:
         rate = self.learning_rate
         if not isinstance(rate, str):
             rate = checks.number("TSNE", "learning_rate", rate, above=0) / self._scale**2
-        schedule = Schedule(early_exaggeration=self.early_exaggeration, learning_rate=rate)
+        schedule = dataclasses.replace(
+            suited if rate == "auto" else Schedule(),
+            early_exaggeration=self.early_exaggeration,
+            exaggeration=self.exaggeration,
+            learning_rate=rate,
+        )
+        schedule = checked_schedule("embed", schedule)
         usual = schedule.total if rate == "auto" else _SKLEARN_ITERATIONS
         total = usual if self.max_iter is None else checks.count("TSNE", "max_iter", self.max_iter, 1)
-        early = min(schedule.early_iterations, total // 2)
+        early = schedule.early_iterations if total >= schedule.total else min(schedule.early_iterations, total // 2)
         return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
 
     def _convergence_check(self) -> Callback:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core import validate
@@ -93,9 +94,9 @@ _DIVERGENCE = Op(
 @partial(jax.jit, static_argnums=3)
 def _optimize(p: Affinities, y: Array, schedule: Schedule, repulsion: Repulsion) -> Array:
     graph, shards, start = p._graph, Shards(), take(widen(y), p._order)
-    mobility = _descent.mobility(graph, start, shards=shards)
+    course = _descent.course(graph, np.int32(len(y)), np.True_, rows=len(y), shards=shards)
 
     def step(_: Array, state: State) -> State:
-        return _descent.step(graph, mobility, state, schedule, repulsion, shards)
+        return _descent.step(graph, course, state, schedule, repulsion, shards)
 
     return add_at(len(y), p._order, lax.fori_loop(0, schedule.total, step, State.at(start)).y).astype(y.dtype)

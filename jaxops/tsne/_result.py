@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxops.tsne import _neighbors, _progress, _storage
+from jaxops.tsne import _affinities, _neighbors, _progress, _storage
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._descent import placement
 from jaxops.tsne._descent.run import Run
@@ -30,7 +30,7 @@ class Result:
         self._run, self._kl_divergence, self._attachments = run, kl_divergence, dict(attachments or {})
 
     def __repr__(self) -> str:
-        return f"Result(shape={self._run.state.y.shape}, iteration={self.iteration} of {self.schedule.total})"
+        return f"Result(shape={self._run.shape}, iteration={self.iteration} of {self.schedule.total})"
 
     @property
     def embedding(self) -> Array:
@@ -39,7 +39,7 @@ class Result:
 
     @property
     def kl_divergence(self) -> float:
-        """KL(P || Q) of the map, without exaggeration. Inside a callback, reading it costs about two iterations."""
+        """KL(P || Q) of the map, without exaggeration. Reading it first costs about two iterations."""
         if self._kl_divergence is None:
             with self._run.shards.active():
                 self._kl_divergence = self._run.divergence()
@@ -57,7 +57,7 @@ class Result:
     @property
     def affinities(self) -> Affinities:
         """The affinities, which `embed` accepts for another run on the same data."""
-        return self._run.affinities
+        return _affinities.trimmed(self._run.affinities)
 
     @property
     def attachments(self) -> dict[str, np.ndarray]:
@@ -68,13 +68,14 @@ class Result:
         """Place new rows in the map. The fitted points do not move, and no new row affects another.
 
         Args:
-            x: A table with the fitted data's columns, or a `Neighbors` graph from the new rows to the fitted ones.
-                If the map was fitted on distances or affinities, a matrix here holds distances to the fitted rows.
+            x: A table with the fitted data's columns, by name where both have names; or a `Neighbors` graph from the
+                new rows to the fitted ones. If the map was fitted on distances or affinities, a matrix here holds
+                distances to the fitted rows.
             perplexity: The effective number of fitted neighbours that place each row.
         """
         run = self._run
         with run.shards.active():
-            new = source.for_placement("transform", x, perplexity, run.space, len(run.state.y))
+            new = source.for_placement("transform", x, perplexity, run.space, run.shape[0])
             return placement.positions(run, new, _neighbors.among_fitted(new, run.points))
 
     def resume(
@@ -87,11 +88,18 @@ class Result:
     ) -> "Result":
         """Go on to the end of the schedule. On a CPU the result has the bits of a run that was never stopped.
 
-        A new `schedule`, such as a longer one, takes over from the current iteration. The rest is as for `embed`.
+        A new `schedule`, such as a longer one, takes over from the current iteration, and must reach beyond it. The
+        rest is as for `embed`.
         """
         watch, run = options.watch("resume", callback, callback_every, progress), self._run
         if schedule is not None:
-            run = dataclasses.replace(run, schedule=checked_schedule("resume", schedule))
+            schedule = checked_schedule("resume", schedule)
+            if schedule != run.schedule and schedule.total <= run.iteration:
+                raise ValueError(
+                    f"resume: {run.iteration} iterations have run and the new schedule has {schedule.total}, so it "
+                    "would change nothing; raise its iterations or late_iterations"
+                )
+            run = dataclasses.replace(run, schedule=schedule)
         return self._at(run)._finished(watch)
 
     def _finished(self, watch: Watch) -> "Result":
@@ -108,7 +116,8 @@ class Result:
                 report(stop / total)
                 if callback is not None and stop == due and run.shards.any(_stops(callback(self._at(run)))):
                     break
-            return self._at(run, run.divergence())
+            # Between processes it is a collective, so it cannot wait until one of them asks.
+            return self._at(run, run.divergence() if run.shards.spans_processes else None)
 
     def save(self, path: _storage.Path, *, attachments: Mapping[str, DenseLike] | None = None) -> None:
         """Write all that `transform` and `resume` need to `path`, atomically. On several hosts, all must call it.

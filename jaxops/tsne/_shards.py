@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.rows import ceil_div, iota, pad_rows
+from jaxops.tsne._programs import COPIER, compiled
 from jaxops.tsne._progress import Report, silent
 from jaxops.tsne._types import Dense
 
@@ -65,14 +66,18 @@ class Shards:
     def sum(self, x: Tree) -> Tree:
         return x if self.mesh is None else lax.psum(x, AXIS)
 
+    def max(self, x: Array) -> Array:
+        return x if self.mesh is None else lax.pmax(x, AXIS)
+
     def from_next(self, x: Tree) -> Tree:
         return lax.ppermute(x, AXIS, [((i + 1) % self.count, i) for i in range(self.count)])
 
-    def share(self, x: Array) -> tuple[Array, Array]:
-        """This device's rows of `x`, and which of them are real rather than padding."""
+    def share(self, x: Array) -> Array:
+        """This device's rows of `x`. The last shares are filled up with zeros."""
+        if self.mesh is None:
+            return x
         rows = ceil_div(len(x), self.count)
-        start = self.index() * rows
-        return lax.dynamic_slice_in_dim(pad_rows(x, rows * self.count), start, rows), start + iota(rows) < len(x)
+        return lax.dynamic_slice_in_dim(pad_rows(x, rows * self.count, "constant"), self.index() * rows, rows)
 
     def join(self, x: Array, rows: int) -> Array:
         """Undo `share`."""
@@ -104,7 +109,7 @@ class Shards:
     def put(self, tree: object, spec: PartitionSpec = WHOLE) -> object:
         """Place arrays that every process holds alike."""
         if self.mesh is None:
-            return jax.tree.map(jnp.asarray, tree)
+            return jax.device_put(tree)
         sharding = NamedSharding(self.mesh, spec)
 
         def place(x: Dense) -> Array:
@@ -142,9 +147,9 @@ def map_rows(
 ) -> Tree:
     """Run `kernel(start, operands, block=block, **options)` over `rows` rows, `block` at a time, split between devices.
 
-    The rows go in slabs of one compiled call each, so that the host can show progress and answer Ctrl-C. The results
-    run on past `rows`, to a whole number of slabs on every device. Given a `unit`, the block shrinks to a multiple of
-    it that leaves the least such padding, which would otherwise starve the last devices.
+    The rows go in slabs of one compiled call each, so that the host can show progress and answer Ctrl-C. On a mesh the
+    results run on past `rows`, to a whole number of slabs on every device. Given a `unit`, the block shrinks to a
+    multiple of it that leaves the least such padding, which would otherwise starve the last devices.
     """
     share = ceil_div(rows, shards.count)
     blocks = ceil_div(share, block)
@@ -154,10 +159,10 @@ def map_rows(
         block = unit * ceil_div(share, slabs * blocks * unit)
     static = {"shards": shards, "kernel": kernel, "blocks": blocks, "block": block, "options": tuple(options.items())}
     operands, stride = shards.put(operands), np.int32(slabs * blocks * block)
-    compiled = _slab.lower(np.int32(0), stride, operands, **static).compile()
+    program = compiled(_slab, np.int32(0), stride, operands, **static)
 
     def run(slab: int) -> Tree:
-        return jax.block_until_ready(compiled(np.int32(slab * blocks * block), stride, operands))
+        return jax.block_until_ready(program(np.int32(slab * blocks * block), stride, operands))
 
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if _HOST_THREADS.now() and shards.mesh is None else 1)
     try:
@@ -167,6 +172,8 @@ def map_rows(
             report(len(parts) / slabs)
     finally:
         pool.shutdown(cancel_futures=True)
+    if shards.mesh is None:
+        return jax.tree.map(lambda *x: COPIER.now().concatenate(x)[:rows], *parts)
     return parts[0] if slabs == 1 else _concatenate(parts, shards)
 
 

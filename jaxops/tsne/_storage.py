@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -21,11 +22,12 @@ from jaxops.tsne._descent.run import Run
 from jaxops.tsne._input import checks, options, schedule
 from jaxops.tsne._input.schedule import Schedule
 from jaxops.tsne._input.space import METRICS, Space
+from jaxops.tsne._programs import capacity
 from jaxops.tsne._shards import Shards, to_host
 from jaxops.tsne._types import Table, is_sparse
 
 FORMAT = "jaxops.tsne"
-VERSION = 1
+VERSION = 2
 _ATTACHMENT = "attachment."
 
 Path = str | os.PathLike[str]
@@ -39,11 +41,15 @@ def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, n
         "kl_divergence": kl_divergence,
         "schedule": dataclasses.asdict(run.schedule),
         "repulsion": {name: getattr(run.repulsion, name) for name in ("method", "dof", "angle")},
+        "restrained": run.restrained,
         "space": None,
     }
-    arrays = {"order": run.affinities._order, **run.affinities._graph._asdict(), **run.state._asdict()}
+    p, state = _affinities.trimmed(run.affinities), run.state.resized(run.shape[0])
+    arrays = {"order": p._order, **p._graph._asdict(), **state._asdict()}
     if (space := run.space) is not None:
-        header["space"] = {"metric": space.metric, "exponent": int(space.exponent), "sparse": space.sparse}
+        header["space"] = {name: getattr(space, name) for name in ("metric", "sparse", "names", "has_blanks")} | {
+            "exponent": int(space.exponent)
+        }
         arrays |= {"center": space.center} | ({} if space.axes is None else {"axes": space.axes})
         if is_sparse(run.points):
             arrays |= {f"points.{name}": getattr(run.points, name) for name in ("data", "indices", "indptr")}
@@ -68,11 +74,13 @@ def load(path: Path, shards: Shards) -> tuple[Run, float, dict[str, np.ndarray]]
     with open(path, "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                # Reading an array stops at its stated size, and so may not get to the checksum.
+                if (member := zipfile.ZipFile(file).testzip()) is not None:
+                    raise ValueError(f"{member} fails its checksum")
                 header = json.loads(archive["header"].item())
                 if header["format"] != FORMAT:
                     raise ValueError(f"its format is {header['format']!r}")
                 if header["version"] <= VERSION:
-                    # Reading a member to its end checks its CRC.
                     arrays = dict(archive)
                     attached = {n.removeprefix(_ATTACHMENT): x for n, x in arrays.items() if n.startswith(_ATTACHMENT)}
                     return _restored(header, arrays, shards), float(header["kl_divergence"]), attached
@@ -95,6 +103,8 @@ _DAMAGE = (
     TypeError,
     AttributeError,
     RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
 )
 
 
@@ -116,19 +126,21 @@ def _restored(header: Json, arrays: dict[str, np.ndarray], shards: Shards) -> Ru
     space, points = (None, None) if header["space"] is None else _features(header["space"], arrays, n)
     return Run(
         _affinities.placed(graph, order, shards),
-        shards.put(state),
+        shards.put(state.resized(capacity(n))),
         schedule.checked("load", Schedule(**header["schedule"])),
         Repulsion.choose(options.forces("load", shape=state.y.shape, **header["repulsion"]), state.y.shape),
         space,
         points,
         shards,
+        header["version"] > 1 and bool(header["restrained"]),
     )
 
 
 def _features(settings: Json, arrays: dict[str, np.ndarray], n: int) -> tuple[Space, Table]:
     checks.choice("load", "metric", settings["metric"], METRICS)
     space = Space(center=arrays["center"], axes=jnp.asarray(arrays["axes"]) if "axes" in arrays else None, **settings)
-    shape = n, len(space.center) if space.axes is None else space.axes.shape[1]
+    space = dataclasses.replace(space, names=space.names and tuple(space.names))
+    shape = n, (len(space.center) if space.axes is None else space.axes.shape[1]) + 2 * space.has_blanks
     if "points" in arrays:
         return space, jnp.asarray(arrays["points"].reshape(shape))
     import scipy.sparse

@@ -31,7 +31,8 @@ def test_scikit_learn_checks(estimator, check):
 
 
 def test_takes_every_argument_of_scikit_learns():
-    assert list(inspect.signature(TSNE).parameters) == list(inspect.signature(sklearn.manifold.TSNE).parameters)
+    theirs = list(inspect.signature(sklearn.manifold.TSNE).parameters)
+    assert list(inspect.signature(TSNE).parameters) == [*theirs, "exaggeration", "dof"]
 
 
 @pytest.mark.parametrize("metric", ["l2", "chebyshev"])

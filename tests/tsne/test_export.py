@@ -40,9 +40,9 @@ def slab(kernel, operands, **options):
 
 
 def approximate_search():
-    index = cells.build(floats(N, 20))
+    index = cells.build(floats(N, 20), N)
     found = slab(cells.search, index, budget=2048, k=K, manhattan=False)
-    return found, cells.recall(cells.sample(index, k=K, manhattan=False), found[0])
+    return found, cells.sample(index, k=K, manhattan=False)
 
 
 def sparse_search():
@@ -53,7 +53,7 @@ def sparse_search():
 
 def descent(method, dimensions):
     y, schedule = floats(N, dimensions), _descent.as_operand(tsne.Schedule())
-    operands = chunks(), _descent.mobility(chunks(), y, shards=ONE), _descent.State.at(y), 5, schedule
+    operands = chunks(), _descent.course(chunks(), N, True, rows=N, shards=ONE), _descent.State.at(y), 5, schedule
     state = _descent.advance(*operands, repulsion=Repulsion(method, 1.0, 0.5), shards=ONE)
     return _descent.divergence(chunks(), state.y, state.z, dof=1.0, shards=ONE)
 
@@ -81,9 +81,11 @@ def barnes_ops():
 
 STAGES = {
     "barnes ops": barnes_ops,
-    "pca": lambda: _start._scaled(pca.project(floats(N, 20), pca.axes(floats(N, 20), 2)), floats(N, 2)),
+    "pca": lambda: pca.project(floats(N, 20), pca.axes(floats(N, 20), 2)),
+    "geodesic start": lambda: _start._layout(chunks(), ints(256, 196), N, floats(N, 20), floats(256, 4), shards=ONE),
+    "spectral start": lambda: _start._eigenmap(chunks(), ints(256, 196), N, N, 2, ONE),
     "sparse pca": lambda: pca._axes(chunks(), floats(64, 12), N, 2, True),
-    "exact search": lambda: slab(nearest.among_all, (floats(N, 20), None), k=K, manhattan=False),
+    "exact search": lambda: slab(nearest.among_all, (floats(N, 20), N, None), k=K, manhattan=False),
     "approximate search": approximate_search,
     "sparse search": sparse_search,
     "precomputed": lambda: given._smallest_in_rows(floats(999, 999), K, False),

@@ -60,7 +60,7 @@ def test_bad_input_is_refused(x, options, error, message):
 
 
 @pytest.mark.usefixtures("no_work")
-@pytest.mark.parametrize("options", [{"method": "tree"}, {"angle": 2}, {"init": "spectral"}], ids=str)
+@pytest.mark.parametrize("options", [{"method": "tree"}, {"angle": 2}, {"init": "umap"}], ids=str)
 def test_options_are_refused_before_a_projection_or_scikit_learns_search(options):
     (name,) = options
     with pytest.raises(ValueError, match=f"embed: {name}"):
@@ -71,7 +71,7 @@ def test_options_are_refused_before_a_projection_or_scikit_learns_search(options
 
 @pytest.mark.parametrize(
     ("x", "metric", "scans"),
-    [(BLOBS, "euclidean", ["finite"]), (cdist(BLOBS, BLOBS), "precomputed", ["finite", "0 or more"])],
+    [(BLOBS, "euclidean", ["finite"]), (cdist(BLOBS, BLOBS), "precomputed", ["finite"])],
     ids=["features", "distances"],
 )
 def test_embed_converts_and_scans_its_table_once(x, metric, scans, monkeypatch):

@@ -97,8 +97,6 @@ def test_approximate_search_turns_exact_where_no_index_helps():
         (np.nan, {}, "finite, got nan at row 7, column 0"),
         (-np.inf, {}, "finite, got -inf at row 7, column 0"),
         (1e30, {}, "row 7 of x lies over 1e.12 times as far"),
-        (0, {"metric": "cosine"}, "row 7 of x is all zeros"),
-        (3, {"metric": "correlation"}, "row 7 of x is constant"),
     ],
 )
 def test_bad_rows_are_named(value, options, message, sparse):

@@ -54,8 +54,8 @@ def test_quality_equals_one_devices_and_a_run_moves_between_them(sharded, tmp_pa
 @pytest.mark.slow
 def test_an_iteration_exchanges_only_the_map_and_the_grid(sharded):
     run = sharded._run
-    graph, repulsion = run.affinities._graph, run.repulsion.for_usual_maps(len(X))
-    operands = graph, _descent.mobility(graph, run.state.y, shards=run.shards), run.state, np.int32(1)
+    graph, repulsion = run.affinities._graph, run.repulsion.tiers(run.state.y.shape)[0]
+    operands = graph, run.course, run.state, np.int32(1)
     with run.shards.active():
         lowered = _descent.advance.lower(
             *operands, _descent.as_operand(run.schedule), repulsion=repulsion, shards=run.shards
@@ -63,9 +63,9 @@ def test_an_iteration_exchanges_only_the_map_and_the_grid(sharded):
         program = lowered.compile().as_text()
     results = re.findall(r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\(", program)
     shapes = {tuple(map(int, re.findall(r"\d+", s))) for result in results for s in re.findall(r"\[(.*?)\]", result)}
-    grids = {(grid.size, grid.size) for grid in repulsion._grids(run.state.y)}
+    grids = {(repulsion._grids(run.state.y)[-1].size,) * 2}
     assert grids <= shapes
-    assert all(np.prod(shape) <= 2 * (len(X) + 3) for shape in shapes - grids)
+    assert all(np.prod(shape) <= 2 * len(run.state.y) for shape in shapes - grids)
 
 
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), slow("barnes_hut", 0.025)])

@@ -58,7 +58,7 @@ def test_damage_anywhere_is_reported_or_harmless(fitted, saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"header": json.dumps({"format": "jaxops.tsne", "version": 2})}, "format version 2, newer .* upgrade"),
+        ({"header": json.dumps({"format": "jaxops.tsne", "version": 3})}, "format version 3, newer .* upgrade"),
         ({"header": json.dumps({"format": "other", "version": 1})}, "not a saved t-SNE run"),
         ({"order": np.zeros(120, np.int32)}, "do not fit together"),
         ({"y": np.array([{}])}, "damaged"),

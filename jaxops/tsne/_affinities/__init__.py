@@ -5,6 +5,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +19,18 @@ from jaxops.tsne import _neighbors
 from jaxops.tsne._affinities import joint
 from jaxops.tsne._input import checks, graph, options, source
 from jaxops.tsne._input.graph import GraphLike
+from jaxops.tsne._input.options import Recipe
 from jaxops.tsne._input.source import Source
 from jaxops.tsne._neighbors.search import Found
+from jaxops.tsne._programs import Ahead, capacity, shaped
 from jaxops.tsne._shards import Shards, to_host
 from jaxops.tsne._types import Dense, DenseLike, SparseMatrix, TableLike
 
 # The neighbours that a search misses first are the farthest, which carry the least weight.
-RECALL = 0.99
+RECALL = 0.97
 
 
-@jax.tree_util.register_dataclass
+@partial(jax.tree_util.register_dataclass, data_fields=["_graph", "_order"], meta_fields=[], drop_fields=["_recipe"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Affinities:
     """A symmetric sparse matrix that sums to 1, as a pytree. Get one from `affinities` or `from_matrix`."""
@@ -35,6 +38,8 @@ class Affinities:
     _graph: chunking.Chunks
     # Row i of the graph is point `_order[i]`. Neighbours then lie close in memory, and mostly on one device.
     _order: Array
+    # How they were made, as long as that is known.
+    _recipe: Recipe | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -96,16 +101,34 @@ def affinities(
     search = checks.choice(op, "search", search, options.SEARCHES)
     perplexities, metric = options.perplexities(op, perplexity), source.checked_metric(op, metric)
     with shards.active():
-        data = source.converted(op, x)
+        data = source.converted(op, x, metric)[0]
         rows = source.for_affinities(
             op, data, perplexities, metric=metric, n_neighbors=n_neighbors, neighbors=neighbors, devices=shards.count
         )
-        return build(rows, _neighbors.find(rows, search, RECALL, shards), shards)
+        return trimmed(build(rows, _neighbors.find(rows, search, RECALL, shards), shards))
 
 
 def build(rows: Source, found: Found, shards: Shards) -> Affinities:
     chunks = joint.build(found.spreads, found.indices, rows.n, rows.power, rows.perplexities, shards)
-    return Affinities(chunks, shards.put(found.order))
+    return Affinities(chunks, shards.put(found.order), rows.recipe)
+
+
+def trimmed(p: Affinities) -> Affinities:
+    """As users get them. The descent skips the room that `build` leaves, but `kl_divergence` could not."""
+    return dataclasses.replace(p, _graph=joint.trimmed(p._graph))
+
+
+def rehearse(ahead: Ahead, rows: Source) -> chunking.Chunks:
+    """Have the program of a roomy `build` compiled, and return the shapes of its graph."""
+    shape = capacity(rows.n), rows.k
+    return ahead(
+        joint.roomy,
+        shaped(*shape),
+        shaped(*shape, dtype=np.int32),
+        np.int32(rows.n),
+        power=rows.power,
+        perplexities=rows.perplexities,
+    )
 
 
 def placed(chunks: chunking.Chunks, order: Dense, shards: Shards) -> Affinities:

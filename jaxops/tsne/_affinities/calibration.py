@@ -30,27 +30,33 @@ def conditional(spreads: Array, power: int, perplexities: tuple[float, ...]) -> 
     return map_blocks(block, TILE.now() // spreads.shape[1], spreads)
 
 
-def _distribution(gaps: Array, present: Array, log_beta: Array) -> tuple[Array, Array, Array, Array]:
-    """The probabilities, the energies β gap less their mean, the entropy and minus its derivative in log β."""
+def _weights(gaps: Array, present: Array, log_beta: Array) -> tuple[Array, Array]:
+    """The energies β gap, and the weights that they give."""
     energy = jnp.minimum(jnp.exp(log_beta) * gaps, 200)
-    weights = jnp.where(present, jnp.exp(-energy), 0)
-    total = jnp.maximum(weights.sum(1, keepdims=True), 1)
-    p = weights / total
-    mean = (p * energy).sum(1, keepdims=True)
-    return p, energy - mean, jnp.log(total) + mean, (p * (energy - mean) ** 2).sum(1, keepdims=True)
+    return energy, jnp.where(present, jnp.exp(-energy), 0)
+
+
+def _distribution(gaps: Array, present: Array, log_beta: Array) -> tuple[Array, Array, Array]:
+    """The probabilities, the energies less their mean, and their variance."""
+    energy, weights = _weights(gaps, present, log_beta)
+    p = weights / jnp.maximum(weights.sum(1, keepdims=True), 1)
+    centered = energy - (p * energy).sum(1, keepdims=True)
+    return p, centered, (p * centered**2).sum(1, keepdims=True)
 
 
 def _log_beta(gaps: Array, present: Array, perplexity: float) -> Array:
     """Newton's method on log β, falling back on bisection when a step leaves the bracket."""
     target, tolerance = math.log(perplexity), 30 * jnp.finfo(gaps.dtype).eps
     # No β gives a perplexity below the number of nearest neighbours that tie, or above the number of neighbours.
-    too_many_ties = (present & (gaps == 0)).sum(1, keepdims=True) >= perplexity
-    too_few = present.sum(1, keepdims=True) <= perplexity
+    too_many_ties = (present & (gaps == 0)).sum(1, gaps.dtype, keepdims=True) >= perplexity
+    too_few = present.sum(1, gaps.dtype, keepdims=True) <= perplexity
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, done, at, low, high = state
-        _, _, entropy, slope = _distribution(gaps, present, at)
-        excess = entropy - target
+        energy, weights = _weights(gaps, present, at)
+        # One sum for all three. The variance may cancel, but it only steers.
+        total, first, second = jnp.stack([weights, weights * energy, weights * energy**2]).sum(2, keepdims=True)
+        excess, slope = jnp.log(total) + first / total - target, second / total - (first / total) ** 2
         low, high = jnp.where(excess > 0, at, low), jnp.where(excess > 0, high, at)
         newton = at + jnp.clip(excess / jnp.maximum(slope, 1e-30), -3, 3)
         proposal = jnp.where((newton > low) & (newton < high), newton, (low + high) / 2)
@@ -75,7 +81,7 @@ def _gaussian_jvp(
 ) -> tuple[Array, Array]:
     """β moves so that the entropy stays put, which takes out the part of the energies' change that is along them."""
     log_beta = _log_beta(*primals, perplexity)
-    p, centered, _, variance = _distribution(*primals, log_beta)
+    p, centered, variance = _distribution(*primals, log_beta)
     # A row at either end of the range is uniform, over its ties or over all, and taken to be constant.
     free = (log_beta > _LOG_BETA_RANGE[0]) & (log_beta < _LOG_BETA_RANGE[1]) & (variance > 0)
     change = jnp.where(free, jnp.exp(log_beta), 0) * tangents[0]

@@ -11,15 +11,17 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics import similarity
+from jaxops._numerics import chunking, similarity
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at
+from jaxops._numerics.rows import add_at, fused_sums, iota
 from jaxops.forward import kl, sparse
-from jaxops.tsne._descent.repulsion import Repulsion
+from jaxops.tsne._descent.repulsion import LONG, Repulsion, grid, usual_extent
 from jaxops.tsne._input.schedule import Schedule
-from jaxops.tsne._shards import SPLIT, WHOLE, Shards
+from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
+from jaxops.tsne._types import Dense, namespace
 
 # Releasing the exaggeration at once shatters clusters, so it fades over most of the early phase.
 _FADE = 0.7
@@ -30,11 +32,18 @@ _EARLY_MOMENTUM = 0.85
 # Data without clear clusters collapse under exaggeration. Full steps would scramble such a map as it opens up again,
 # so a step is also limited to this share of the map's deviation, or of a tenth of the kernel's width.
 _MAX_RELATIVE_STEP = 0.2
+# Under a lasting exaggeration, separate groups are small and nothing holds them together. From 2 on, more momentum than
+# this throws them far apart.
+_EXAGGERATED_MOMENTUM = 0.8
+# A map inflates while the repulsion exceeds the attraction by this factor. Near balance it would grow without end for
+# next to no gain, and so it also stops at this share of the usual grid.
+_PRESSURE = 1.02
+_ROOM = 0.85
 
 Number = TypeVar("Number", float, Array)
 
 
-def auto_learning_rate(n: int, exaggeration: Number) -> Number:
+def auto_learning_rate(n: int | Number, exaggeration: Number) -> Number:
     return n / (2 * exaggeration)
 
 
@@ -54,61 +63,98 @@ class State(NamedTuple):
     gradient_norm: Array
 
     @classmethod
-    def at(cls, y: Array) -> "State":
-        unknown = jnp.full((), jnp.nan, y.dtype)
-        return cls(y, jnp.zeros_like(y), jnp.ones_like(y), jnp.int32(0), unknown, unknown)
+    def at(cls, y: Dense) -> "State":
+        xp = namespace(y)
+        unknown = xp.full((), np.nan, y.dtype)
+        return cls._make([y, xp.zeros_like(y), xp.ones_like(y), xp.int32(0), unknown, unknown])
+
+    def resized(self, rows: int) -> "State":
+        """A state on the host with so many rows: without its padding, or with some."""
+        y, velocity, gains = (to_host(x)[:rows] for x in self[:3])
+        spare = ((0, rows - len(y)), (0, 0))
+        y = np.concatenate([y, np.repeat(y[:1], rows - len(y), 0)])
+        return State._make(
+            [y, np.pad(velocity, spare), np.pad(gains, spare, constant_values=1), *map(to_host, self[3:])]
+        )
 
 
-def _settings(schedule: Schedule, iteration: Array, n: int) -> tuple[Array, Array, Array]:
-    """The exaggeration, learning rate and momentum of an iteration."""
+class Course(NamedTuple):
+    """What steers a descent but stays the same throughout. They are operands, so changing them compiles nothing.
+
+    Attributes:
+        points: The rows of the map. Those after them are padding, which follows the first row about.
+        blocks: The blocks of the graph that hold edges.
+        mobility: The inverse of each point's share of the affinities, 1 on average: a diagonal preconditioner. A hub
+            is held by many springs, and without this it oscillates at a rate that suits the other points.
+        restrained: Whether to keep what nothing holds from flying off. An exaggeration in the main phase then limits
+            the momentum, and a point without edges has no mobility.
+    """
+
+    points: Array
+    blocks: Array
+    mobility: Array
+    restrained: Array
+
+
+@partial(jax.jit, static_argnames=("rows", "shards"))
+def course(graph: Chunks, count: Array, restrained: Array, *, rows: int, shards: Shards) -> Course:
+    def run(graph: Chunks, count: Array, restrained: Array) -> tuple[Array, Array]:
+        share = count * shards.sum(add_at(rows, graph.rows, graph.values.sum(1)))
+        return shards.max(chunking.filled(graph)), jnp.where(restrained & (share == 0), 0, 1 / jnp.maximum(share, 0.5))[
+            :, None
+        ]
+
+    return Course(count, *shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, count, restrained), restrained)
+
+
+def _settings(schedule: Schedule, iteration: Array, course: Course) -> tuple[Array, ...]:
+    """The exaggeration, learning rate, momentum and most inflation of an iteration."""
     left = schedule.early_iterations - iteration
     early = jnp.clip(left / (_FADE * schedule.early_iterations + 1), 0, 1)
     factor = schedule.exaggeration * (schedule.early_exaggeration / schedule.exaggeration) ** early
     is_late = iteration >= schedule.early_iterations + schedule.iterations
     factor = jnp.where(is_late, schedule.late_exaggeration, factor)
     rate = jnp.asarray(schedule.learning_rate)
-    rate = jnp.where(jnp.isnan(rate), auto_learning_rate(n, factor), rate)
-    ceiling = jnp.where(early == 1, _EARLY_MOMENTUM, 1)
-    ceiling = jnp.where(iteration >= schedule.total - _SETTLING_ITERATIONS, _SETTLING_MOMENTUM, ceiling)
-    return factor, rate, jnp.minimum(schedule.momentum, ceiling)
-
-
-@partial(jax.jit, static_argnames="shards")
-def mobility(graph: Chunks, y: Array, *, shards: Shards) -> Array:
-    """The inverse of each point's share of the affinities, 1 on average: a diagonal preconditioner.
-
-    A hub is held by many springs. Without this it oscillates at a rate that suits the other points.
-    """
-
-    def run(graph: Chunks) -> Array:
-        share = len(y) * shards.sum(add_at(len(y), graph.rows, graph.values.sum(1)))
-        return (1 / jnp.maximum(share, 0.5)).astype(y.dtype)[:, None]
-
-    return shards.map(run, SPLIT, WHOLE)(graph)
+    rate = jnp.where(jnp.isnan(rate), auto_learning_rate(course.points, factor), rate)
+    excess = jnp.clip(course.restrained * (schedule.exaggeration - 1), 0, 1)
+    ceiling = jnp.minimum(jnp.where(early == 1, _EARLY_MOMENTUM, 1), 1 - excess * (1 - _EXAGGERATED_MOMENTUM))
+    settles = iteration >= schedule.total - _SETTLING_ITERATIONS
+    momentum = jnp.minimum(schedule.momentum, jnp.where(settles, _SETTLING_MOMENTUM, ceiling))
+    return factor, rate, momentum, jnp.where(settles, 0, schedule.inflation)
 
 
 def clipped(velocity: Array, limit: float | Array) -> Array:
-    return velocity * lax.rsqrt(jnp.maximum(similarity.squared_length(velocity.T) / limit**2, 1))[:, None]
+    squared = similarity.squared_length(similarity.axes(velocity), 1)
+    return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))[:, None]
 
 
 def step(
-    graph: Chunks, mobility: Array, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
+    graph: Chunks, course: Course, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
 ) -> State:
-    y = state.y
-    factor, rate, momentum = (x.astype(y.dtype) for x in _settings(schedule, state.iteration, len(y)))
-    z, push = repulsion(y, shards)
-    gradient = 4 * (factor * shards.sum(kl.attraction(graph, y, repulsion.dof)) - push / z)
+    y, count = state.y, course.points.astype(state.y.dtype)
+    factor, rate, momentum, inflation = (x.astype(y.dtype) for x in _settings(schedule, state.iteration, course))
+    real = (iota(len(y)) < course.points)[:, None]
+    z, push = repulsion(y, shards, course.points)
+    pull, push = factor * shards.sum(kl.attraction(graph, y, repulsion.dof, course.blocks)), real * push / z
+    gradient = 4 * (pull - push)
+    inward, outward, squares, norm = fused_sums([y * pull, y * push, real * y * y, gradient * gradient], 0, 1)
+    deviation = jnp.sqrt(squares / (count * y.shape[1]))
     gains = sparse.gains(state.gains, gradient, state.velocity)
-    velocity = momentum * state.velocity - rate * mobility * gains * gradient
-    velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (jnp.sqrt((y * y).mean()) + 0.1)))
-    y += velocity
-    return State(y - y.mean(0), velocity, gains, state.iteration + 1, z, jnp.sqrt((gradient**2).sum()))
+    velocity = momentum * state.velocity - rate * course.mobility.astype(y.dtype) * gains * gradient
+    velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (deviation + 0.1)))
+    # The two sums are the derivatives of the loss's two terms by the logarithm of the map's scale.
+    extents = grid.bounds(y)[1] / (_ROOM * usual_extent(count, y.shape[1]))
+    has_room = (extents.prod() < 1) & (extents.max() < LONG)
+    grows = has_room & (outward > _PRESSURE * inward)
+    y = (y + velocity) * (1 + jnp.where(grows, jnp.minimum(2 * (outward / inward - _PRESSURE), inflation), 0))
+    y = jnp.where(real, y, y[0]) - (real * y).sum(0) / count
+    return State(y, velocity, gains, state.iteration + 1, z, jnp.sqrt(norm))
 
 
 @partial(jax.jit, static_argnames=("repulsion", "until", "shards"))
 def advance(
     graph: Chunks,
-    mobility: Array,
+    course: Course,
     state: State,
     stop: Array,
     schedule: Schedule,
@@ -123,11 +169,11 @@ def advance(
         suits = repulsion.handles(state.y) & (True if until is None else ~until.handles(state.y))
         return suits & (state.iteration < stop)
 
-    def run(graph: Chunks, mobility: Array, state: State, stop: Array, schedule: Schedule) -> State:
-        body = partial(step, graph, mobility, schedule=schedule, repulsion=repulsion, shards=shards)
+    def run(graph: Chunks, course: Course, state: State, stop: Array, schedule: Schedule) -> State:
+        body = partial(step, graph, course, schedule=schedule, repulsion=repulsion, shards=shards)
         return lax.while_loop(partial(goes_on, stop=stop), body, state)
 
-    return shards.map(run, (SPLIT, WHOLE, WHOLE, WHOLE, WHOLE), WHOLE)(graph, mobility, state, stop, schedule)
+    return shards.map(run, (SPLIT, WHOLE, WHOLE, WHOLE, WHOLE), WHOLE)(graph, course, state, stop, schedule)
 
 
 @partial(jax.jit, static_argnames=("dof", "shards"))

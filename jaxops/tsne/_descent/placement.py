@@ -47,7 +47,7 @@ def positions(run: Run, new: Source, near: Graph) -> Array:
 
 def field_for(y: Array) -> tree.Tree | None:
     """The tree of the fitted map, if summing over all its points would be slower."""
-    return tree.build(y) if len(y) > _EXACT_ROWS and y.shape[1] <= 3 else None
+    return tree.build(y, jnp.ones(len(y), bool)) if len(y) > _EXACT_ROWS and y.shape[1] <= 3 else None
 
 
 def place(
@@ -71,7 +71,7 @@ def place(
         offsets = position[:, None] - anchors
         pull = (p * similarity.slope((offsets**2).sum(-1, keepdims=True), dof) * offsets).sum(1)
         if fitted is None:
-            z, push = exact.field(y, position, jnp.full(block, -1), dof)
+            z, push = exact.field(y, position, dof)
         else:
             z, push = tree.field(fitted, position, dof, angle)
         gradient = exaggeration * pull - push / z[:, None]

@@ -2,27 +2,32 @@
 
 import dataclasses
 import functools
+import itertools
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxops._numerics.rows import add_at, take
+from jaxops._numerics.chunking import Chunks
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import State
+from jaxops.tsne._descent import Course, State
 from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._input.options import Plan
 from jaxops.tsne._input.schedule import Schedule
 from jaxops.tsne._input.source import Features
 from jaxops.tsne._input.space import Space
-from jaxops.tsne._shards import STEP_WORK, Shards, local
-from jaxops.tsne._types import Dense, Table
+from jaxops.tsne._programs import Ahead, call, capacity
+from jaxops.tsne._shards import STEP_WORK, Shards, local, to_host
+from jaxops.tsne._types import Table
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """All that a run needs to go on. `space` and `points` are None unless it began from a table of features."""
+    """All that a run needs to go on. `space` and `points` are None unless it began from a table of features.
+
+    The state may have rows of padding. A run that release 0.1.0 saved or pickled is not `restrained`, and so goes on
+    as it would have there.
+    """
 
     affinities: Affinities
     state: State
@@ -31,14 +36,28 @@ class Run:
     space: Space | None
     points: Table | None
     shards: Shards
+    restrained: bool = False
     # Derived from the affinities at the first step, and kept because it costs a pass over the edges.
-    mobility: Array | None = None
+    course: Course | None = None
 
     @classmethod
-    def begin(cls, p: Affinities, start: Dense, plan: Plan, features: Features | None, shards: Shards) -> "Run":
-        state = shards.put(shards.agree(_first_state(start, local(p._order))))
+    def begin(cls, p: Affinities, start: np.ndarray, plan: Plan, features: Features | None, shards: Shards) -> "Run":
+        state = shards.put(shards.agree(State.at(start).resized(capacity(len(start)))))
         space, points = (None, None) if features is None else (features.space, features.points)
-        return cls(p, state, plan.schedule, Repulsion.choose(plan.forces, plan.shape), space, points, shards)
+        return cls(p, state, plan.schedule, Repulsion.choose(plan.forces, plan.shape), space, points, shards, True)
+
+    @staticmethod
+    def rehearse(ahead: Ahead, plan: Plan, graph: Chunks) -> None:
+        """Have the programs of `advanced` compiled."""
+        (n, dimensions), rows = plan.shape, capacity(plan.shape[0])
+        course = ahead(_descent.course, graph, np.int32(n), np.True_, rows=rows, shards=Shards())
+        state, goal = State.at(np.zeros((rows, dimensions), np.float32)), _goal(0, plan.schedule)
+        usual = Repulsion.choose(plan.forces, plan.shape).tiers(state.y.shape)[0]
+        ahead(_descent.advance, graph, course, state, *goal, repulsion=usual, until=None, shards=Shards())
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.affinities.shape[0], self.state.y.shape[1]
 
     @property
     def iteration(self) -> int:
@@ -50,15 +69,24 @@ class Run:
         work = self.affinities._graph.values.size + self.repulsion.work(len(self.state.y))
         return int(np.clip(STEP_WORK.now() * self.shards.count // work, 1, 100))
 
+    def _course(self) -> Course:
+        operands = self.affinities._graph, np.int32(self.shape[0]), np.bool_(self.restrained)
+        return self.course or call(_descent.course, *operands, rows=len(self.state.y), shards=self.shards)
+
+    def lonely(self) -> np.ndarray:
+        """The input rows that have no edge."""
+        order = to_host(self.affinities._order)
+        return np.sort(order[to_host(self._course().mobility)[: len(order), 0] == 0])
+
     def advanced(self, stop: int) -> "Run":
         """The run at iteration `stop`. The bits do not depend on how the way there is cut up."""
-        graph, state, usual = self.affinities._graph, self.state, self.repulsion.for_usual_maps(len(self.state.y))
-        mobility = _descent.mobility(graph, state.y, shards=self.shards) if self.mobility is None else self.mobility
-        advance = functools.partial(_descent.advance, graph, mobility, shards=self.shards)
-        goal = np.int32(stop), _descent.as_operand(self.schedule)
-        while int(local((state := advance(state, *goal, repulsion=usual)).iteration)) < stop:
-            state = advance(state, *goal, repulsion=self.repulsion, until=usual)
-        return dataclasses.replace(self, state=state, mobility=mobility)
+        state, course, tiers = self.state, self._course(), self.repulsion.tiers(self.state.y.shape)
+        advance = functools.partial(call, _descent.advance, self.affinities._graph, course, shards=self.shards)
+        for smaller, tier in itertools.cycle(zip((None, *tiers), tiers, strict=False)):
+            state = advance(state, *_goal(stop, self.schedule), repulsion=tier, until=smaller)
+            if int(local(state.iteration)) >= stop:
+                break
+        return dataclasses.replace(self, state=state, course=course)
 
     def is_finite(self) -> bool:
         return bool(np.isfinite(local(self.state.gradient_norm)))
@@ -67,17 +95,13 @@ class Run:
         # One more step reports Z for this map, which saves compiling the repulsion a second time.
         z = self.advanced(self.iteration + 1).state.z
         graph, y = self.affinities._graph, self.state.y
-        return float(local(_descent.divergence(graph, y, z, dof=self.repulsion.dof, shards=self.shards)))
+        return float(local(call(_descent.divergence, graph, y, z, dof=self.repulsion.dof, shards=self.shards)))
 
     def embedding(self) -> Array:
-        return _in_input_order(self.state.y, self.affinities._order)
+        y = np.empty(self.shape, np.float32)
+        y[to_host(self.affinities._order)] = to_host(self.state.y)[: len(y)]
+        return self.shards.put(y)
 
 
-@jax.jit
-def _first_state(start: Array, order: Array) -> State:
-    return State.at(take(start, order))
-
-
-@jax.jit
-def _in_input_order(y: Array, order: Array) -> Array:
-    return add_at(len(y), order, y)
+def _goal(stop: int, schedule: Schedule) -> tuple[np.int32, Schedule]:
+    return np.int32(stop), _descent.as_operand(schedule)

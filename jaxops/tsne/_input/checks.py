@@ -2,17 +2,22 @@
 
 import math
 import numbers
+import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxops._core import validate
+from jaxops._core.backend import ByBackend
 from jaxops._numerics.rows import MAX_INT32
 from jaxops.tsne._types import Dense
+
+# The least memory that an edge takes while the graph is built. On a CPU, running out of it ends in swapping or a kill.
+_EDGE_BYTES = ByBackend(cpu=64, accelerator=0)
 
 
 def warn(message: str) -> None:
@@ -60,6 +65,18 @@ def edge_count(op: str, rows: int, k: int, devices: int = 1) -> None:
             f"{op}: {rows:,} rows with {k} neighbours each are {rows * k:,} edges, and int32 positions allow {limit:,} "
             f"on {devices} device(s); use fewer neighbours (a lower perplexity) or more devices"
         )
+    if devices == 1 and hasattr(os, "sysconf"):
+        needed, memory = rows * k * _EDGE_BYTES.now(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if needed > memory:
+            raise ValueError(
+                f"{op}: {rows:,} rows with {k} neighbours each need over {needed / 1e9:.0f} GB, and this machine has "
+                f"{memory / 1e9:.0f}; use fewer neighbours (a lower perplexity)"
+            )
+
+
+def listed(items: Iterable[object], most: int = 5) -> str:
+    shown = [f"{item!r:.40}" for item in items]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most:,} more" if len(shown) > most else "")
 
 
 def first_row(bad: Dense) -> int | None:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple, TypeAlias, TypeGuard
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops._core import validate
 from jaxops.tsne._input import checks, table
+from jaxops.tsne._input.distances import not_negative
 from jaxops.tsne._types import Dense, DenseLike, SparseMatrix, Table, TableLike, is_sparse, namespace
 
 
@@ -48,8 +48,7 @@ def checked(op: str, pair: GraphLike, fitted: int | None = None) -> Graph:
     indices = checked_indices(op, "indices", pair[0], fitted)
     distances = table.converted(op, "distances", pair[1], min_rows=1)
     validate.check_shape(op, "distances", distances, indices.shape, "that of indices")
-    table.require(op, "distances", distances, lambda d: d >= 0, "0 or more")
-    return padded(narrowed(distances), indices, loops=fitted is not None)
+    return padded(not_negative(op, "distances", distances), indices, loops=fitted is not None)
 
 
 def checked_indices(op: str, name: str, given: DenseLike, n: int | None = None) -> Dense:
@@ -73,22 +72,12 @@ def padded(spreads: Dense, indices: Dense, *, loops: bool) -> Graph:
     return Graph(xp.where(ignored(indices, loops=loops), np.inf, spreads), indices)
 
 
-def narrowed(distances: Dense) -> Dense:
-    """Only the ratios within a row matter, so a float64 row is scaled to fit float32."""
-    if isinstance(distances, Array):
-        return distances.astype(jnp.promote_types(distances.dtype, jnp.float32))
-    distances = np.asarray(distances, np.result_type(distances.dtype, np.float32))
-    top = distances.max(1, keepdims=True, where=np.isfinite(distances), initial=0)
-    return (distances / np.where(top > 0, top, 1)).astype(np.float32)
-
-
 def checked_matrix(op: str, name: str, matrix: Table, fitted: int | None = None) -> Table:
     """A matrix of finite values of 0 or more: square, or with a column for each of `fitted` rows."""
     matrix = table.floats(op, name, matrix)
     rows, reason = matrix.shape[0], "a square matrix" if fitted is None else "a column for each fitted row"
     validate.check_shape(op, name, matrix, (rows, fitted or rows), reason)
-    table.require(op, name, matrix, lambda values: values >= 0, "0 or more")
-    return matrix
+    return not_negative(op, name, matrix)
 
 
 def matrix_degrees(matrix: Table, k: int, *, loops: bool) -> np.ndarray:

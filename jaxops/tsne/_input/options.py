@@ -1,6 +1,7 @@
 """The settings of a run: all the arguments but the data."""
 
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ from jax.sharding import Mesh
 from jaxops._core import validate
 from jaxops._core.dtypes import ANY
 from jaxops.tsne import _progress
-from jaxops.tsne._input import checks, schedule, table
+from jaxops.tsne._input import checks, frames, schedule, table
 from jaxops.tsne._input.schedule import Schedule
+from jaxops.tsne._input.space import METRICS
 from jaxops.tsne._shards import Shards
 from jaxops.tsne._types import Dense, DenseLike, namespace
 
@@ -39,7 +41,7 @@ class Watch(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """How to get from the affinities to a map of `shape`. `init` is "pca", "random" or a float32 map."""
+    """How to get from the affinities to a map of `shape`. `init` is the name of a start, or a float32 map."""
 
     shape: tuple[int, int]
     init: str | Dense
@@ -53,25 +55,31 @@ def plan(
     n: int,
     *,
     has_features: bool,
+    perplexity: float | None,
     n_components: int,
     init: str | DenseLike,
     seed: int,
-    phases: Schedule,
+    phases: Schedule | None,
     method: str,
     dof: float,
     angle: float,
 ) -> Plan:
     shape, seed = (n, checks.count(op, "n_components", n_components, 1)), checks.count(op, "seed", seed, 0)
-    phases, repulsion = schedule.checked(op, phases), forces(op, method, shape, dof, angle)
+    repulsion = forces(op, method, shape, dof, angle)
     start = _named_start(op, init, has_features) if isinstance(init, str) else _given_start(op, init, shape)
+    phases = (
+        schedule.automatic(start, n, perplexity if has_features else None)
+        if phases is None
+        else schedule.checked(op, phases)
+    )
     return Plan(shape, start, seed, phases, repulsion)
 
 
 def _named_start(op: str, init: str, has_features: bool) -> str:
-    checks.choice(op, "init, if not an array,", init, ("auto", "pca", "random"))
+    checks.choice(op, "init, if not an array,", init, ("auto", "geodesic", "spectral", "pca", "random"))
     if init == "pca" and not has_features:
-        raise ValueError(f"{op}: init='pca' needs a table of features; use 'random' or an array with precomputed input")
-    return "pca" if has_features and init != "random" else "random"
+        raise ValueError(f"{op}: init='pca' needs a table of features; use 'auto' with precomputed input")
+    return "geodesic" if init == "auto" else init
 
 
 def _given_start(op: str, init: DenseLike, shape: tuple[int, int]) -> Dense:
@@ -115,6 +123,28 @@ def perplexities(op: str, perplexity: float | Sequence[float]) -> tuple[float, .
     return tuple(checks.number(op, "perplexity", value, within=(1, math.inf)) for value in values)
 
 
+class Recipe(NamedTuple):
+    """The checked arguments that make affinities of data, with the defaults of `embed`."""
+
+    perplexity: tuple[float, ...] = (30.0,)
+    metric: str = "euclidean"
+    n_neighbors: int | None = None
+    reduce_to: int | None = None
+
+
+def check_unused(op: str, asked: Recipe, made: Recipe | None) -> None:
+    """Finished affinities take no recipe. One that they are known not to follow is an error, and any other idle."""
+    known = made or Recipe()
+    names = [
+        name for name, value, *fine in zip(asked._fields, asked, Recipe(), known, strict=True) if value not in fine
+    ]
+    if names:
+        message = f"{op}: {', '.join(names)} cannot change finished affinities; leave out, or pass the data"
+        if made is not None or asked.metric not in (*METRICS, "precomputed"):
+            raise ValueError(message)
+        checks.warn(message)
+
+
 def shards(mesh: Mesh | None) -> Shards:
     if mesh is not None:
         if not isinstance(mesh, Mesh):
@@ -124,12 +154,25 @@ def shards(mesh: Mesh | None) -> Shards:
     return Shards.over(mesh)
 
 
+def _without_objects(op: str, name: str, array: np.ndarray) -> np.ndarray:
+    """pandas keeps text and categories as objects, which only a pickle could hold."""
+    if array.dtype.kind not in "OT":
+        return array
+    gaps = frames.missing(array := array.astype(object))
+    if gaps.all() or not all(isinstance(cell, str) for cell in array[~gaps]):
+        is_number = all(isinstance(cell, numbers.Real | np.bool_) for cell in array[~gaps]) and not gaps.all()
+        return np.array(np.where(gaps, np.nan, array).tolist()) if is_number else array
+    if gaps.any():
+        checks.warn(f"{op}: attachment {name!r} lacks {gaps.sum():,} value(s), which are saved as empty text")
+    return np.where(gaps, "", array).astype(str)
+
+
 def attachments(op: str, given: Mapping[str, DenseLike]) -> dict[str, np.ndarray]:
     arrays = {}
     for name, value in given.items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"{op}: an attachment's name must be an identifier, got {name!r}")
-        array = arrays[name] = np.asarray(checks.unwrapped(value))
+        array = arrays[name] = _without_objects(op, name, np.asarray(checks.unwrapped(value)))
         if array.dtype.kind not in "biufcSUmM":
             raise TypeError(
                 f"{op}: attachment {name!r} must hold NumPy numbers, dates or text, got dtype {array.dtype}"

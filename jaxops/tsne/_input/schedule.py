@@ -7,11 +7,18 @@ import jax
 
 from jaxops.tsne._input import checks
 
+# Up to here iterations cost next to nothing.
+_FEW_ROWS = 1000
+# With fewer neighbours, the rows take longer to sort themselves out.
+_THIN_PERPLEXITY = 25
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """The phases of the descent: early, main and late. The defaults were chosen on several kinds of data.
+    """The phases of the descent: early, main and late.
+
+    Without one, `embed` picks a schedule that suits its start and its data; `Result.schedule` shows it.
 
     Attributes:
         early_iterations: The length of the early phase, which gathers clusters.
@@ -24,6 +31,8 @@ class Schedule:
             n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
         momentum: From 0 to below 1. It is at most 0.85 before the fade, and 0.7 in the last 25 iterations.
         max_step: The farthest that a point moves in one iteration.
+        inflation: The largest share by which the whole map is scaled up in one iteration, while its repulsion
+            outweighs its attraction. This does the work of high momentum in fewer iterations, and bends the map less.
     """
 
     early_iterations: int = 100
@@ -35,11 +44,24 @@ class Schedule:
     learning_rate: float | str = "auto"
     momentum: float = 0.96
     max_step: float = 2.0
+    inflation: float = 0.0
 
     @property
     def total(self) -> int:
         """The number of iterations in all."""
         return self.early_iterations + self.iterations + self.late_iterations
+
+
+def automatic(init: object, n: int, perplexity: float | None) -> Schedule:
+    """The schedule for a checked start, where the user gave none. The perplexity is None if the graph may be thin."""
+    if not isinstance(init, str):
+        return Schedule()
+    if init != "geodesic":
+        # These starts leave it to the early phase to untangle the map.
+        return Schedule(early_iterations=350, iterations=100, momentum=0.95, inflation=0.03)
+    if n <= _FEW_ROWS or perplexity is None or perplexity < _THIN_PERPLEXITY:
+        return Schedule(early_iterations=120, early_exaggeration=4.0, iterations=180, momentum=0.95, inflation=0.03)
+    return Schedule(early_iterations=40, early_exaggeration=4.0, iterations=80, momentum=0.8, inflation=0.04)
 
 
 def checked(op: str, schedule: object) -> Schedule:
@@ -54,6 +76,8 @@ def checked(op: str, schedule: object) -> Schedule:
             fields[name] = checks.choice(op, "learning_rate, if not a number,", value, ("auto",))
         elif name == "momentum":
             fields[name] = checks.number(op, name, value, within=(0, 0.999))
+        elif name == "inflation":
+            fields[name] = checks.number(op, name, value, within=(0, 0.5))
         else:
             fields[name] = checks.number(op, name, value, above=0)
     return Schedule(**fields)

@@ -7,12 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import validate
-from jaxops.tsne._input import checks, graph, table
+from jaxops.tsne._input import checks, distances, frames, graph, table
+from jaxops.tsne._input.frames import Names
 from jaxops.tsne._input.graph import Graph, GraphLike
+from jaxops.tsne._input.options import Recipe
 from jaxops.tsne._input.space import METRICS, Space
 from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse
 
 _PRECOMPUTED = "a precomputed x"
+# An impossible perplexity is lowered to one that links all pairs of rows. With more pairs, nobody can have meant that.
+_MAX_LOWERED_EDGES = 2**27
 
 
 class Features(NamedTuple):
@@ -34,6 +38,7 @@ class Source(NamedTuple):
     k: int
     perplexities: tuple[float, ...]
     data: Features | Distances | Graph
+    recipe: Recipe | None = None
 
     @property
     def power(self) -> int:
@@ -41,9 +46,14 @@ class Source(NamedTuple):
         return self.data.space.power if isinstance(self.data, Features) else 2
 
 
-def converted(op: str, x: TableLike | GraphLike) -> Table | Graph:
+def converted(op: str, x: TableLike | GraphLike, metric: str) -> tuple[Table | Graph, Names | None]:
     """Tells the number of rows before a table is scanned, so that the settings can be checked first."""
-    return graph.checked(op, x) if graph.is_graph(x) else table.converted(op, "x", x)
+    if graph.is_graph(x):
+        return graph.checked(op, x), None
+    x, names = frames.opened(op, x)
+    if metric == "precomputed" and getattr(x, "ndim", 2) == 1 and not is_sparse(x):
+        x = distances.squared_up(op, np.asarray(x))
+    return table.converted(op, "x", x), names
 
 
 def checked_metric(op: str, metric: str) -> str:
@@ -73,16 +83,18 @@ def for_affinities(
     n_neighbors: int | None = None,
     neighbors: DenseLike | GraphLike | None = None,
     reduce_to: int | None = None,
+    names: Names | None = None,
     devices: int = 1,
 ) -> Source:
     """Scan `converted` data. This comes after the other checks, since `reduce_to` makes it costly."""
-    is_table, n = has_features(x, metric), x.shape[0]
+    is_table, n, asked = has_features(x, metric), x.shape[0], perplexities
     if not is_table and (neighbors is not None or reduce_to is not None):
         raise ValueError(f"{op}: neighbors and reduce_to need a table of features, got precomputed distances")
     if n_neighbors is not None and (neighbors is not None or isinstance(x, Graph)):
         raise ValueError(f"{op}: n_neighbors cannot be combined with given neighbours; slice their columns instead")
     if isinstance(x, Graph):
-        return Source(n, x.shape[1], _reachable(op, perplexities, x.degrees(), x.shape[1]), x)
+        perplexities = _reachable(op, perplexities, x.degrees(), x.shape[1])
+        return Source(n, x.shape[1], perplexities, _narrowed(x, perplexities))
     if neighbors is not None:
         fixed = _fixed_neighbors(op, x, neighbors)
         features = Features(*Space.fit(op, x, metric), fixed)
@@ -90,17 +102,29 @@ def for_affinities(
         return Source(n, k, _reachable(op, perplexities, degrees, k), features)
     checks.eager(op, x)
     if n_neighbors is None:
+        k = neighbor_count(op, n, perplexities, math.ceil(3 * max(perplexities)), devices)
         perplexities = _lowered(op, perplexities, n - 1, max((n - 1) / 3, 1))
-        k = min(math.ceil(3 * max(perplexities)), n - 1)
     else:
-        k = min(checks.count(op, "n_neighbors", n_neighbors, 1), n - 1)
-    checks.edge_count(op, n, k, devices)
+        k = neighbor_count(op, n, perplexities, checks.count(op, "n_neighbors", n_neighbors, 1), devices)
+    recipe = Recipe(asked, metric, k, reduce_to)
     if is_table:
-        return Source(n, k, _lowered(op, perplexities, k), Features(*Space.fit(op, x, metric, reduce_to)))
-    matrix = graph.checked_matrix(op, _PRECOMPUTED, x)
+        return Source(
+            n, k, _lowered(op, perplexities, k), Features(*Space.fit(op, x, metric, reduce_to, names)), recipe
+        )
+    matrix = distances.mirrored(graph.checked_matrix(op, _PRECOMPUTED, x))
+    distances.warn_of_similarities(op, matrix)
     return Source(
-        n, k, _reachable(op, perplexities, graph.matrix_degrees(matrix, k, loops=False), k), Distances(matrix)
+        n, k, _reachable(op, perplexities, graph.matrix_degrees(matrix, k, loops=False), k), Distances(matrix), recipe
     )
+
+
+def neighbor_count(op: str, n: int, perplexities: tuple[float, ...], wanted: int, devices: int = 1) -> int:
+    """How many neighbours each of `n` rows gets, if the graph can be built."""
+    k = min(wanted, n - 1)
+    if max(perplexities) >= n and n * k > _MAX_LOWERED_EDGES:
+        raise ValueError(f"{op}: perplexity must be less than the {n:,} rows, got {max(perplexities):g}; 30 is usual")
+    checks.edge_count(op, n, k, devices)
+    return k
 
 
 def for_placement(op: str, x: TableLike | GraphLike, perplexity: float, space: Space | None, fitted: int) -> Source:
@@ -110,17 +134,22 @@ def for_placement(op: str, x: TableLike | GraphLike, perplexity: float, space: S
     k, perplexities = min(math.ceil(3 * perplexity), fitted), (min(perplexity, max(fitted / 3, 1)),)
     data: Graph | Distances
     if graph.is_graph(x):
-        data = graph.checked(op, x, fitted)
+        data = _narrowed(graph.checked(op, x, fitted), perplexities)
         degrees = data.degrees()
     elif space is None:
         matrix = graph.checked_matrix(op, _PRECOMPUTED, table.converted(op, _PRECOMPUTED, x, min_rows=1), fitted)
         data, degrees = Distances(matrix), graph.matrix_degrees(matrix, k, loops=True)
     else:
-        points = space.points(op, table.converted(op, "x", x, min_rows=1))
+        x, names = frames.opened(op, x)
+        points = space.points(op, table.converted(op, "x", x, min_rows=1), names)
         return Source(points.shape[0], k, perplexities, Features(space, points))
     if (row := checks.first_row(np.asarray(degrees) == 0)) is not None:
         raise ValueError(f"{op}: row {row} of x has no fitted neighbour, so nothing places it")
     return Source(len(degrees), k, perplexities, data)
+
+
+def _narrowed(x: Graph, perplexities: tuple[float, ...]) -> Graph:
+    return Graph(distances.narrowed(x.spreads, perplexities), x.indices)
 
 
 def _fixed_neighbors(op: str, x: Table, neighbors: DenseLike | GraphLike) -> Dense:

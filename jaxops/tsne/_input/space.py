@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core import validate
 from jaxops._numerics.rows import ceil_div
-from jaxops.tsne._input import checks, pca, table
+from jaxops.tsne._input import checks, frames, pca, resolution, table
+from jaxops.tsne._input.frames import Names
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 
 METRICS = ("euclidean", "cosine", "correlation", "manhattan")
@@ -33,6 +35,9 @@ class Space:
         exponent: Centred rows are divided by `2 ** exponent`.
         axes: The principal axes that the points are projected on, or None.
         sparse: Whether the rows are held as a sparse matrix.
+        names: The table's columns, if they had names.
+        has_blanks: Whether some rows had no direction under an angular metric. Two more columns, which sum to 0, then
+            give them one at a right angle to all others.
     """
 
     metric: str
@@ -40,23 +45,30 @@ class Space:
     exponent: int | Array
     sparse: bool
     axes: Array | None = None
+    names: Names | None = None
+    has_blanks: bool = False
 
     @classmethod
-    def fit(cls, op: str, x: Table, metric: str, reduce_to: int | None = None) -> tuple["Space", Table]:
+    def fit(
+        cls, op: str, x: Table, metric: str, reduce_to: int | None = None, names: Names | None = None
+    ) -> tuple["Space", Table]:
         """Return the space for a converted table, and its points."""
-        x = _unit_rows(op, table.floats(op, "x", x), metric)
-        center = _median(x[:: ceil_div(x.shape[0], _CENTER_SAMPLE)])
-        x = _subtract(x, center)
+        # The mean of a sparse row comes off after the search, which cancels if the row is full and far from 0.
+        if is_sparse(x) and metric == "correlation" and x.nnz > 0.9 * x.shape[0] * x.shape[1]:
+            x = x.toarray()
+        given, blank = _unit_rows(op, table.floats(op, "x", x), metric)
+        center = _median(given[:: ceil_div(x.shape[0], _CENTER_SAMPLE)])
+        x = _subtract(given, center)
         sizes = _row_sizes(x)
         xp = namespace(sizes)
         ordered = xp.sort(sizes)
         typical = ordered[(len(sizes) + (sizes == 0).sum() - 1) // 2]
-        space = cls(metric, center, xp.frexp(typical)[1], is_sparse(x))
+        space = cls(metric, center, xp.frexp(typical)[1], is_sparse(x), None, names, blank is not None)
         points = space._scaled(op, x, sizes)
-        if reduce_to is None or reduce_to >= x.shape[1]:
-            return space, points
-        space = dataclasses.replace(space, axes=pca.axes(points, reduce_to, space.centers_rows))
-        return space, space._projected(points)
+        resolution.warn_if_blurred(op, given, sizes)
+        if reduce_to is not None and reduce_to < x.shape[1]:
+            space = dataclasses.replace(space, axes=pca.axes(points, reduce_to, space.centers_rows))
+        return space, space._finished(points, blank)
 
     @property
     def centers_rows(self) -> bool:
@@ -68,7 +80,9 @@ class Space:
         """The power of the spread that is proportional to the squared distance."""
         return 1 if self.metric == "euclidean" else 2
 
-    def points(self, op: str, x: Table) -> Table:
+    def points(self, op: str, x: Table, names: Names | None) -> Table:
+        if (places := frames.places(op, names, self.names)) is not None:
+            x = (x.tocsr() if is_sparse(x) else x)[:, places]
         if x.shape[1] != len(self.center):
             raise ValueError(f"{op}: x must have the {len(self.center)} columns of the fitted data, got {x.shape}")
         if is_sparse(x):
@@ -77,8 +91,9 @@ class Space:
             import scipy.sparse
 
             x = scipy.sparse.csr_array(np.asarray(x, np.float64))
-        x = _subtract(_unit_rows(op, table.floats(op, "x", x), self.metric), self.center)
-        return self._projected(self._scaled(op, x, _row_sizes(x)))
+        x, blank = _unit_rows(op, table.floats(op, "x", x), self.metric)
+        x = _subtract(x, self.center)
+        return self._finished(self._scaled(op, x, _row_sizes(x)), blank)
 
     def distances(self, spreads: Array) -> Array:
         """Convert spreads to the metric's own distances."""
@@ -99,13 +114,21 @@ class Space:
             x.data = np.ldexp(x.data, -self.exponent)
             return x.astype(np.float32)
         if xp is np:
-            return jnp.asarray(np.ldexp(x, -int(self.exponent)), jnp.float32)
+            return jax.device_put(np.ldexp(x, -int(self.exponent)).astype(np.float32, copy=False))
         # In two halves, since the whole power of two may not fit the dtype. A JAX array keeps float64, for gradients.
         first, second = (jnp.ldexp(jnp.ones((), x.dtype), -e) for e in (self.exponent // 2, (self.exponent + 1) // 2))
         return x * first * second
 
-    def _projected(self, points: Table) -> Table:
-        return points if self.axes is None else pca.project(points, self.axes)
+    def _finished(self, points: Table, blank: Dense | None) -> Table:
+        points = points if self.axes is None else pca.project(points, self.axes)
+        if not self.has_blanks:
+            return points
+        marks = jnp.zeros(points.shape[0], bool) if blank is None else blank
+        extra = jnp.ldexp(jnp.outer(marks, jnp.array([0.5**0.5, -(0.5**0.5)], jnp.float32)), -self.exponent)
+        if is_sparse(points):
+            scipy_sparse = sys.modules["scipy.sparse"]
+            return scipy_sparse.hstack([points, scipy_sparse.csr_array(np.asarray(extra))], "csr", np.float32)
+        return jnp.concatenate([points, extra], 1)
 
 
 def _median(x: Table) -> Dense:
@@ -132,24 +155,30 @@ def _row_sizes(x: Table) -> Dense:
     return namespace(x).maximum(x.max(1), -x.min(1))
 
 
-def _unit_rows(op: str, x: Table, metric: str) -> Table:
-    """Half the squared distance between unit rows is their cosine distance; if centred, their correlation distance."""
+def _unit_rows(op: str, x: Table, metric: str) -> tuple[Table, Dense | None]:
+    """Half the squared distance between unit rows is their cosine distance; if centred, their correlation distance.
+
+    Also returns which rows have no direction and become zeros, if there may be any.
+    """
     if metric not in ("cosine", "correlation"):
-        return x
+        return x, None
     sizes = _row_sizes(x)
     if metric == "cosine":
-        degenerate, kind = sizes == 0, "all zeros"
+        blank, kind = sizes == 0, "all zeros"
     else:
         spans = x.max(1) - x.min(1)
-        degenerate, kind = (spans.toarray().ravel() if is_sparse(spans) else spans) == 0, "constant"
-    if (row := checks.first_row(degenerate)) is not None:
-        raise ValueError(f"{op}: row {row} of x is {kind}, so its {metric} distance is undefined; remove the row")
+        blank, kind = (spans.toarray().ravel() if is_sparse(spans) else spans) == 0, "constant"
+    if (row := checks.first_row(blank)) is not None:
+        others = f", as are {count - 1:,} more" if (count := int(blank.sum())) > 1 else ""
+        checks.warn(f"{op}: row {row} of x is {kind}{others}; its {metric} distance from other rows is taken to be 1")
+    scales = namespace(sizes).where(blank, np.inf, sizes)
     if is_sparse(x):
         lengths = np.diff(x.indptr)
-        x.data = x.data / np.repeat(sizes, lengths).astype(np.float64)
+        x.data = x.data / np.repeat(scales, lengths).astype(np.float64)
         squares = (x * x).sum(1) - (x.sum(1) ** 2 / x.shape[1] if metric == "correlation" else 0)
-        x.data /= np.repeat(np.sqrt(squares), lengths)
-        return x
-    x = x / sizes[:, None]
-    x = x - x.mean(1, keepdims=True) if metric == "correlation" else x
-    return x / namespace(x).sqrt((x * x).sum(1, keepdims=True))
+        x.data /= np.repeat(np.sqrt(squares + blank), lengths)
+    else:
+        x = x / scales[:, None]
+        x = x - x.mean(1, keepdims=True) if metric == "correlation" else x
+        x = x / namespace(x).sqrt((x * x).sum(1, keepdims=True) + blank[:, None])
+    return x, blank if row is not None or validate.is_traced(blank) else None

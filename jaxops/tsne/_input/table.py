@@ -10,7 +10,7 @@ import numpy as np
 from jaxops._core import validate
 from jaxops._core.dtypes import ANY, Dtypes
 from jaxops._numerics.rows import MAX_INT32
-from jaxops.tsne._input import checks
+from jaxops.tsne._input import checks, frames
 from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse, namespace
 
 
@@ -24,12 +24,13 @@ def native(x: object) -> Any:
 
 def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:
     """Return a matrix of real numbers as a NumPy, JAX or SciPy sparse array, without reading its values."""
-    matrix = native(x)
+    matrix = native(frames.opened(op, x)[0])
     if not (is_sparse(matrix) or isinstance(matrix, jax.Array)):
         if np.ma.is_masked(matrix):
             raise ValueError(f"{op}: {name} must have no masked values; fill or drop them")
         try:
             matrix = native(np.asarray(matrix))
+            matrix = np.where(frames.missing(matrix), np.nan, matrix) if matrix.dtype == object else matrix
             matrix = matrix.astype(float) if matrix.dtype == object or matrix.dtype == np.longdouble else matrix
         except (TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name} must be a rectangular table of numbers: {error}") from None

@@ -25,7 +25,7 @@ def nearest_neighbors(
         x: An array, a list or a SciPy sparse matrix, of shape (n, columns).
         k: From 1 to n - 1. A row is never its own neighbour, though its duplicates are.
         metric: "euclidean", "cosine", "correlation" or "manhattan". A row of zeros has no cosine distance and a
-            constant row no correlation distance; both are refused.
+            constant row no correlation distance. With a warning, they lie at 0 from their like and 1 from the rest.
         search: "exact", "approximate", or "auto" for approximate on large tables. Sparse data are searched exactly.
         recall: The share of the true neighbours that an approximate search aims for. It measures itself on a sample,
             and searches wider, up to exactly, as far as the data need.
@@ -51,7 +51,7 @@ def find(rows: Source, search: str, recall: float, shards: Shards, report: Repor
             return among_themselves(data.points, data.space, rows.k, search, recall, shards, report)
         data = given.along_edges(data.points, data.fixed, data.space)
     elif isinstance(data, Distances):
-        data = given.in_matrix(data.matrix, rows.k, loops=False)
+        data = given.in_matrix(data.matrix, rows.k, rows.perplexities, loops=False)
     if shards.mesh is not None:
         spare = ((0, ceil_div(n, shards.count) * shards.count - n), (0, 0))
         data = Graph(*(shards.put(np.pad(to_host(x), spare), SPLIT) for x in data))
@@ -62,8 +62,8 @@ def among_fitted(new: Source, fitted: Table) -> Graph:
     """The exact neighbours of new rows. The `fitted` points are read only if the new rows are points too."""
     data = new.data
     if isinstance(data, Features):
-        return Graph(*exact(fitted, data.points, data.space, new.k, Shards()))
-    return given.in_matrix(data.matrix, new.k, loops=True) if isinstance(data, Distances) else data
+        return Graph(*(x[: new.n] for x in exact(fitted, data.points, data.space, new.k, Shards())))
+    return given.in_matrix(data.matrix, new.k, new.perplexities, loops=True) if isinstance(data, Distances) else data
 
 
 @jax.jit

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics.rows import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take
@@ -25,7 +26,10 @@ _einsum = partial(jnp.einsum, precision=PRECISE)
 
 
 class Index(NamedTuple):
-    """`points` is the data in `order`; cell i has its mean in `centers[i]` and holds `cell_p[i]:cell_p[i + 1]`."""
+    """`points` is the data in `order`; cell i has its mean in `centers[i]` and holds `cell_p[i]:cell_p[i + 1]`.
+
+    Padding comes last, and is in no cell.
+    """
 
     order: Array
     points: Array
@@ -63,10 +67,10 @@ def _tree_order(points: Array) -> Array:
 
 
 @jax.jit
-def build(points: Array) -> Index:
+def build(points: Array, count: Array) -> Index:
     n, order, tile = len(points), _tree_order(points), DISTANCE_TILE.now()
     x = take(points, order).reshape(-1, GROUP, points.shape[1])
-    leaves, real, means = len(x), (order < n).reshape(x.shape[:2]), x.mean(1)
+    leaves, real, means = len(x), (order < count).reshape(x.shape[:2]), x.mean(1)
     rivals = min(_KMEANS_CELLS, leaves)
     nearby = map_blocks(lambda m: smallest(by_products(m, means), rivals)[1], tile // leaves, means)
     nearby = jnp.concatenate([iota(leaves)[:, None], nearby], 1)
@@ -136,7 +140,7 @@ class Sample(NamedTuple):
 
 @partial(jax.jit, static_argnames=("k", "manhattan"))
 def sample(index: Index, *, k: int, manhattan: bool) -> Sample:
-    n, sizes = len(index.points), jnp.diff(index.cell_p)
+    n, count, sizes = len(index.points), index.cell_p[-1], jnp.diff(index.cell_p)
     cell_of = run_ids(index.cell_p, n)
 
     def reach(row: Array) -> Array:
@@ -145,16 +149,15 @@ def sample(index: Index, *, k: int, manhattan: bool) -> Sample:
 
     def examine(rows: Array) -> tuple[Array, Array]:
         spreads = by_differences(take(index.points, rows), index.points, manhattan)
-        spreads = jnp.where(rows[:, None] == iota(n), jnp.inf, spreads)
+        spreads = jnp.where((rows[:, None] == iota(n)) | (iota(n) >= count), jnp.inf, spreads)
         radius = smallest(spreads, k)[0][:, -1]
         # Any point within the radius will do, which matters where there are ties.
         return radius, smallest(jnp.where(spreads <= radius[:, None], jax.vmap(reach)(rows), jnp.inf), k)[0]
 
-    rows = ((iota(_SAMPLE) + 0.5) * (n / _SAMPLE)).astype(jnp.int32)
+    rows = ((iota(_SAMPLE) + 0.5) * (count / _SAMPLE)).astype(jnp.int32)
     return Sample(rows, *map_blocks(examine, max(DISTANCE_TILE.now() // n, 16), rows))
 
 
-@jax.jit
-def recall(sample: Sample, spreads: Array) -> Array:
-    """The share of the sampled rows' neighbours that are as near as the true ones, to rounding."""
-    return (take(spreads, sample.rows) <= sample.radius[:, None] * (1 + 1e-5)).mean()
+def recall(sample: Sample, found: np.ndarray) -> float:
+    """The share of the spreads found for the sampled rows that are as small as the true ones, to rounding."""
+    return float((found <= np.asarray(sample.radius)[:, None] * (1 + 1e-5)).mean())

@@ -8,16 +8,20 @@ import numpy as np
 from jax import Array
 
 from jaxops._numerics.rows import iota, map_blocks, take
-from jaxops.tsne._input.graph import Graph, narrowed, padded
+from jaxops.tsne._input.distances import narrowed
+from jaxops.tsne._input.graph import Graph, padded
 from jaxops.tsne._input.space import Space
 from jaxops.tsne._neighbors.nearest import DISTANCE_TILE, smallest, spread
 from jaxops.tsne._types import Dense, Table, is_sparse
 
 
-def in_matrix(matrix: Table, k: int, *, loops: bool) -> Graph:
+def in_matrix(matrix: Table, k: int, perplexities: tuple[float, ...], *, loops: bool) -> Graph:
     """The `k` smallest in each row of a distance matrix. In a sparse one, only the stored entries are neighbours."""
+    if isinstance(matrix, Array):
+        spreads, indices = _smallest_in_rows(matrix, k, loops)
+        return Graph(narrowed(spreads, perplexities), indices)
     if not is_sparse(matrix):
-        return Graph(*_smallest_in_rows(narrowed(matrix), k, loops))
+        return Graph(*_smallest_in_rows(narrowed(matrix, perplexities), k, loops))
     n, entries = matrix.shape[0], matrix.tocoo()
     rows, columns, values = (x[loops | (entries.row != entries.col)] for x in (entries.row, entries.col, entries.data))
     order = np.lexsort((values, rows))
@@ -25,7 +29,7 @@ def in_matrix(matrix: Table, k: int, *, loops: bool) -> Graph:
     kept, width = ranks < k, min(k, ranks.max(initial=0) + 1)
     indices, distances = np.full((n, width), -1, np.int32), np.full((n, width), np.inf)
     indices[rows[kept], ranks[kept]], distances[rows[kept], ranks[kept]] = columns[order[kept]], values[order[kept]]
-    return Graph(narrowed(distances), indices)
+    return Graph(narrowed(distances, perplexities), indices)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

@@ -84,11 +84,11 @@ def nearest(
 
 
 def among_all(
-    start: Array, operands: tuple[Array, Array | None], *, block: int, k: int, manhattan: bool
+    start: Array, operands: tuple[Array, Array, Array | None], *, block: int, k: int, manhattan: bool
 ) -> tuple[Array, Array]:
-    """Exact search for a block of the queries or, if there are none, of the points themselves."""
-    (points, queries), rows = operands, start + iota(block)
-    excluded = (rows[:, None] == iota(len(points))) & (queries is None)
+    """Exact search among the first `count` points, for a block of the queries or else of the points themselves."""
+    (points, count, queries), rows = operands, start + iota(block)
+    excluded = (rows[:, None] == iota(len(points))) & (queries is None) | (iota(len(points)) >= count)
     found = nearest(
         take(points if queries is None else queries, rows)[None], points[None], excluded[None], k, manhattan
     )

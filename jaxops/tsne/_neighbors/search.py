@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -11,8 +10,9 @@ from jaxops._numerics.rows import round_up
 from jaxops.tsne._input.space import Space
 from jaxops.tsne._neighbors import cells, nearest, sparse
 from jaxops.tsne._neighbors.nearest import DISTANCE_TILE
+from jaxops.tsne._programs import call, capacity, padded_points
 from jaxops.tsne._progress import Report, silent
-from jaxops.tsne._shards import Shards, local, map_rows
+from jaxops.tsne._shards import Shards, map_rows, to_host
 from jaxops.tsne._types import Dense, Table, is_sparse
 
 # Up to here, building an index costs more than it saves.
@@ -34,36 +34,48 @@ def among_themselves(
     n = points.shape[0]
     wanted = method == "approximate" or (method == "auto" and n > _EXACT_ROWS.now())
     if wanted and not is_sparse(points):
-        index = cells.Index(*shards.agree(tuple(cells.build(points.astype(jnp.float32)))))
+        index = cells.Index(*shards.agree(tuple(call(cells.build, padded_points(points), np.int32(n)))))
         if found := _approximate(index, space.metric == "manhattan", k, recall, shards, report):
-            return found
+            return found._replace(order=np.asarray(found.order)[:n])
     return Found(*exact(points, None, space, k, shards, report), np.arange(n, dtype=np.int32))
 
 
 def exact(
     points: Table, queries: Table | None, space: Space, k: int, shards: Shards, report: Report = silent
 ) -> tuple[Array, Array]:
-    """The spreads and indices of the `k` points nearest each query; without queries, nearest each point."""
-    n, tile, rows = points.shape[0], DISTANCE_TILE.now(), (points if queries is None else queries).shape[0]
+    """The spreads and indices of the `k` points nearest each query, or else each point, and then rows of padding."""
+    n, tile, rows = capacity(points.shape[0]), DISTANCE_TILE.now(), (points if queries is None else queries).shape[0]
     # For new queries the block depends on the points alone, so that their rounding does not depend on their batch.
     block = min(max(tile // n, 128), round_up(n, 1), 4096)
-    options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "rows": rows, "report": report}
+    options: dict[str, Any] = {"k": k, "manhattan": space.metric == "manhattan", "report": report, "rows": rows}
     if not is_sparse(points):
-        operands = points.astype(jnp.float32), None if queries is None else queries.astype(jnp.float32)
-        return map_rows(
-            shards, nearest.among_all, operands, block=block, row_work=n, unit=1 if queries is None else None, **options
-        )
+        fitted, unit = padded_points(points), 1 if queries is None else None
+        operands = fitted, np.int32(len(points)), None if queries is None else padded_points(queries, fitted.shape[1])
+        options["rows"] = capacity(rows)
+        return map_rows(shards, nearest.among_all, operands, block=block, row_work=n, unit=unit, **options)
     block = min(block, 64 if tile < 2**24 else 256)
     prepared, sizes = sparse.prepare(points, points if queries is None else queries, block)
-    options |= sizes | {"skips_self": queries is None, "centered_over": points.shape[1] if space.centers_rows else None}
+    options |= sizes | {
+        "skips_self": queries is None,
+        "centered_over": len(space.center) if space.centers_rows else None,
+    }
     return map_rows(shards, sparse.among_all, prepared, block=block, row_work=n + points.nnz // 8, **options)
+
+
+def closest(points: np.ndarray, queries: Array) -> np.ndarray:
+    """The index of the point nearest each query, by Euclidean distance."""
+    operands = points, np.int32(len(points)), queries
+    found = map_rows(
+        Shards(), nearest.among_all, operands, rows=len(queries), block=256, row_work=256, k=1, manhattan=False
+    )
+    return np.asarray(found[1])[:, 0]
 
 
 def _approximate(
     index: cells.Index, manhattan: bool, k: int, recall: float, shards: Shards, report: Report
 ) -> Found | None:
     """Search with the least budget that reaches `recall` on a sample, or return None if exact search is as cheap."""
-    sample = cells.Sample(*shards.agree(tuple(cells.sample(index, k=k, manhattan=manhattan))))
+    sample = cells.Sample(*shards.agree(tuple(call(cells.sample, index, k=k, manhattan=manhattan))))
     n, budget = len(index.points), round_up(max(int(np.quantile(sample.budgets, recall)), 8 * k, 512))
     while budget <= n // 2:
         groups = DISTANCE_TILE.now() // (cells.GROUP * budget)
@@ -73,7 +85,7 @@ def _approximate(
             shards, cells.search, index, rows=n, block=block, row_work=2 * budget, unit=cells.GROUP, **options
         )
         # The budget was an estimate, from a costlier ranking of the cells; a small shortfall is not worth a second run.
-        if 1 - float(local(cells.recall(shards.put(sample), spreads))) <= 1.5 * (1 - recall):
+        if 1 - cells.recall(sample, to_host(spreads[np.asarray(sample.rows)])) <= 1.5 * (1 - recall):
             return Found(spreads, indices, index.order)
         budget *= 2
     return None

@@ -1,8 +1,10 @@
 """Exact neighbour search among sparse points, with only one block of queries dense at a time.
 
-For both spreads, s(q, c) = s(q, 0) + the sum over c's stored columns j of s(q[j], c[j]) - s(q[j], 0).
+For both spreads, s(q, c) = s(q, 0) + the sum over c's stored columns j of s(q[j], c[j]) - s(q[j], 0). That cancels
+where a neighbour is much nearer than the origin, and the block is then searched again with sums that do not round.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +15,11 @@ from jaxops._numerics import chunking
 from jaxops._numerics.rows import TILE, add_at, iota, round_up, run_ids, take
 from jaxops.tsne._neighbors.nearest import smallest, spread
 from jaxops.tsne._types import SparseMatrix
+
+# Up to this ratio of s(q, 0) to the least spread, three digits of the spreads are right.
+_MAX_CANCELLATION = 1e3
+# Two sums of the same terms differ by less than this share. So a copy of a point lies at exactly 0.
+_ROUNDING = 1e-5
 
 
 class Operands(NamedTuple):
@@ -59,12 +66,35 @@ def among_all(
     entries = take(operands.col_p, positions), run_ids(offsets - offsets[0], window)
     queries = jnp.zeros((columns, block), jnp.float32).at[entries].set(take(operands.val_p, positions), mode="drop")
 
-    def corrections(chunks: chunking.Chunks) -> Array:
-        facing = take(queries, chunks.columns)
-        return (spread(facing - chunks.values[..., None], manhattan) - spread(facing, manhattan)).sum(0)
-
-    spreads = add_at(n, operands.points.rows, lax.map(corrections, operands.points)) + spread(queries, manhattan).sum(0)
-    if centered_over is not None:
-        spreads -= (operands.sums[:, None] - queries.sum(0)) ** 2 / centered_over
     excluded = ((start + iota(block))[:, None] == iota(n)) & skips_self
-    return smallest(jnp.where(excluded, jnp.inf, jnp.maximum(spreads.T, 0)), k)
+    totals = spread(queries, manhattan).sum(0)
+
+    def over_stored(terms: Callable[[Array, Array], list[Array]]) -> list[Array]:
+        """For each point and query, the sums of `terms(q[j], c[j])` over the point's stored columns."""
+
+        def sums(chunks: chunking.Chunks) -> list[Array]:
+            stored = chunks.values[..., None]
+            return [jnp.where(stored != 0, x, 0).sum(0) for x in terms(take(queries, chunks.columns), stored)]
+
+        return [add_at(n, operands.points.rows, x) for x in lax.map(sums, operands.points)]
+
+    def nearest(spreads: Array) -> tuple[Array, Array]:
+        if centered_over is not None:
+            spreads -= (operands.sums[:, None] - queries.sum(0)) ** 2 / centered_over
+        return smallest(jnp.where(excluded, jnp.inf, jnp.maximum(spreads.T, 0)), k)
+
+    def carefully() -> tuple[Array, Array]:
+        unit = jnp.ldexp(jnp.float32(1), jnp.maximum(jnp.frexp(totals)[1] - 22, -120))
+
+        def parts(q: Array) -> list[Array]:
+            """Whole units, whose sums are exact, and what is left."""
+            whole = jnp.floor(spread(q, manhattan) / unit) * unit
+            return [whole, spread(q, manhattan) - whole]
+
+        shared, whole, rest = over_stored(lambda q, c: [spread(q - c, manhattan), *parts(q)])
+        all_whole, all_rest = (x.sum(0) for x in parts(queries))
+        rest = jnp.where(jnp.abs(all_rest - rest) <= _ROUNDING * all_rest, 0, all_rest - rest)
+        return nearest(shared + ((all_whole - whole) + rest))
+
+    quick = nearest(totals + over_stored(lambda q, c: [spread(q - c, manhattan) - spread(q, manhattan)])[0])
+    return lax.cond((totals > _MAX_CANCELLATION * quick[0][:, 0]).any(), carefully, lambda: quick)

@@ -5,18 +5,27 @@ Every method returns Z, the sum of w over all pairs, and the force on each point
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxops._core.backend import ByBackend
+from jaxops._numerics.rows import iota
 from jaxops.tsne._descent.repulsion import exact, grid, tree
 from jaxops.tsne._input.options import Forces
 from jaxops.tsne._shards import Shards
 
 # Up to here, summing over all pairs beats approximating.
-_EXACT_ROWS = ByBackend(cpu=2_000, accelerator=10_000)
+_EXACT_ROWS = ByBackend(cpu=2_304, accelerator=10_000)
+# The map of a curve or a strip may be this many times as long as a round one is wide.
+LONG = 2.5
+
+
+def usual_extent(n: Any, dimensions: int) -> Any:
+    """The extent that a map of n points seldom exceeds. `n` may be traced."""
+    return (150 + 0.53 * n**0.5) * (4 if dimensions == 1 else 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,29 +55,34 @@ class Repulsion:
         """Roughly the cost of one evaluation, counted in pairs of the exact sum."""
         return {"exact": n * n, "fft": 50 * n + 2**21, "barnes_hut": 2000 * n}[self.method]
 
-    def for_usual_maps(self, n: int) -> "Repulsion":
-        """A version that compiles faster, by leaving out the tree and the grids that a map of n points seldom needs."""
-        reach = max(100 + 0.6 * math.sqrt(n), 200)
-        return dataclasses.replace(self, reach=reach) if self.method == "fft" else self
+    def tiers(self, shape: tuple[int, ...]) -> tuple["Repulsion", ...]:
+        """Versions for ever larger maps. The first compile and run faster, since they have small grids and no tree."""
+        reaches = (usual_extent(*shape), LONG * usual_extent(*shape)) if self.method == "fft" else ()
+        return *(dataclasses.replace(self, reach=reach) for reach in reaches), self
 
     def _grids(self, y: Array) -> tuple[grid.Grid, ...]:
         return grid.ladder(y.shape[1], self.dof, self.reach)
 
     def _fits(self, y: Array) -> Array:
-        return grid.level(y, self._grids(y)) < len(self._grids(y))
+        # NaN passes, so that it reaches the gradient at once.
+        return ~(grid.bounds(y)[1].max() > self._grids(y)[-1].reach)
 
     def handles(self, y: Array) -> Array:
         return self._fits(y) if self.reach < math.inf else jnp.bool_(True)
 
-    def __call__(self, y: Array, shards: Shards) -> tuple[Array, Array]:
+    def __call__(self, y: Array, shards: Shards, count: Array | None = None) -> tuple[Array, Array]:
+        """Rows from `count` on are padding. They must lie within the map, and their forces mean nothing."""
+        rows = len(y) if count is None else count
+        real = iota(len(y)) < rows
+
         def on_grid(y: Array) -> tuple[Array, Array]:
-            return grid.repulsion(y, self.dof, shards, self._grids(y))
+            return grid.repulsion(y, real, self.dof, shards, self._grids(y))
 
         def in_tree(y: Array) -> tuple[Array, Array]:
-            return tree.repulsion(y, self.dof, shards, self.angle)
+            return tree.repulsion(y, real, self.dof, shards, self.angle)
 
         if self.method == "exact":
-            return exact.repulsion(y, self.dof, shards)
+            return exact.repulsion(y, rows, self.dof, shards)
         if self.method == "barnes_hut":
             return in_tree(y)
         if self.reach < math.inf:

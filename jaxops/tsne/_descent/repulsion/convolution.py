@@ -1,8 +1,9 @@
 """Convolves a grid of B-spline weights with the similarity w, by FFT."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,33 +20,41 @@ _FFT_TILE = ByBackend(cpu=2**15 - 1, accelerator=2**28)
 _LANES = 8
 
 
-def _spectrum_factors(size: int, spacing: float, dof: float) -> tuple[np.ndarray, np.ndarray]:
-    """Weights (m,) and one-dimensional spectra (m, 2 size) whose weighted outer products sum to the kernel's spectrum.
+class Mixture(NamedTuple):
+    """The sum of Gaussians `weights * exp(-rates * d²)`.
 
-    w is a mixture of Gaussians, the mean of exp(-t d² / dof) over t ~ Gamma(dof), and Gaussians are separable. A few
-    dozen nodes in log t thus replace a third FFT in every step, and no spectrum has to be kept.
+    w is one, the mean of exp(-t d² / dof) over t ~ Gamma(dof), and Gaussians are separable. A few dozen nodes in log t
+    thus replace a third FFT in every step, and no spectrum has to be kept.
     """
-    log_t = math.log(dof) + np.arange(4 - math.log(min(dof, 1)), -60 / min(dof, 1), -0.6) / math.sqrt(max(dof, 1))
-    log_weights = dof * log_t - np.exp(log_t)
-    weights, rates = np.exp(log_weights - log_weights.max()), np.exp(log_t) / dof
-    weights /= weights.sum()
-    # Gaussians much wider than the grid are all the same constant.
-    narrow = rates * (size * spacing) ** 2 > 1e-3
-    kept = narrow & (weights > 1e-12)
-    weights, rates = np.append(weights[kept], weights[~narrow].sum()), np.append(rates[kept], 0)
-    frequency = np.fft.fftfreq(2 * size)
-    spectra = np.fft.fft(np.exp(-rates[:, None] * (frequency * 2 * size * spacing) ** 2)).real
-    return weights, spectra / ((2 + np.cos(2 * np.pi * frequency)) / 3) ** 2
+
+    weights: np.ndarray
+    rates: np.ndarray
+
+    @classmethod
+    def of_similarity(cls, dof: float, extent: float) -> "Mixture":
+        steps = np.arange(4 - math.log(min(dof, 1)), -60 / min(dof, 1), -0.6)
+        log_t = math.log(dof) + steps / math.sqrt(max(dof, 1))
+        log_weights = dof * log_t - np.exp(log_t)
+        weights, rates = np.exp(log_weights - log_weights.max()), np.exp(log_t) / dof
+        weights /= weights.sum()
+        # Gaussians much wider than the grid are all the same constant.
+        narrow = rates * extent**2 > 1e-3
+        kept = narrow & (weights > 1e-12)
+        return cls(np.append(weights[kept], weights[~narrow].sum()), np.append(rates[kept], 0))
+
+    def factors(self, period: int, spacing: float, dimensions: int) -> list[np.ndarray]:
+        """A spectrum for each axis and Gaussian, divided by the spline's squared. The last axis is the real FFT's."""
+        frequency = np.fft.fftfreq(period)
+        spectra = np.fft.fft(np.exp(-self.rates[:, None] * (frequency * period * spacing) ** 2)).real
+        spectra /= ((2 + np.cos(2 * np.pi * frequency)) / 3) ** 2
+        return [spectra] * (dimensions - 1) + [self.weights[:, None] * spectra[:, : period // 2 + 1]]
 
 
-def _spectrum(density: Array, spacing: float, dof: float) -> Array:
-    dimensions, size = density.ndim, len(density)
-    weights, spectra = _spectrum_factors(size, spacing, dof)
-    factors = [spectra] * (dimensions - 1) + [weights[:, None] * spectra[:, : size + 1]]
+def spectrum(factors: Sequence[Array]) -> Array:
+    axes = "abc"[: len(factors)]
     # The barrier keeps XLA from folding the product into a large constant, which would take seconds to compile.
-    on_device = lax.optimization_barrier([jnp.asarray(x, density.dtype) for x in factors])
-    subscripts = ",".join(f"m{axis}" for axis in "abc"[:dimensions]) + "->" + "abc"[:dimensions]
-    return jnp.einsum(subscripts, *on_device, precision=PRECISE)
+    on_device = lax.optimization_barrier(list(factors))
+    return jnp.einsum(",".join(f"m{axis}" for axis in axes) + "->" + axes, *on_device, precision=PRECISE)
 
 
 def _map_lines(function: Callable[..., Array], *arrays: Array, axis: int, block: int) -> Array:
@@ -70,8 +79,11 @@ def _map_lines(function: Callable[..., Array], *arrays: Array, axis: int, block:
     return jnp.moveaxis(out.reshape(*moved[0].shape[:-1], -1), -1, axis)
 
 
-def convolve(density: Array, spacing: float, dof: float) -> Array:
-    """The potential on a square grid. Going axis by axis skips the lines that are all padding or are cut off again."""
+def convolve(density: Array, kernel: Array) -> Array:
+    """The potential on a square grid, given the kernel's spectrum on one twice its size.
+
+    Going axis by axis skips the lines that are all padding or are cut off again.
+    """
     size, padded = len(density), 2 * len(density)
     block = max(_FFT_TILE.now() // padded // _LANES * _LANES, 1)
 
@@ -86,12 +98,12 @@ def convolve(density: Array, spacing: float, dof: float) -> Array:
         def inverse(lines: Array) -> Array:
             return ifft(lines)[:, :size]
 
-        def filtered(lines: Array, spectrum: Array) -> Array:
+        def filtered(lines: Array, gains: Array) -> Array:
             transform = forward(lines)
-            return inverse(lax.complex(transform.real * spectrum, transform.imag * spectrum))
+            return inverse(lax.complex(transform.real * gains, transform.imag * gains))
 
         if axis == 0:
-            return along(filtered, x, _spectrum(density, spacing, dof))
+            return along(filtered, x, kernel)
         return along(inverse, through(axis - 1, along(forward, x)))
 
     return through(density.ndim - 1, density)

@@ -55,18 +55,18 @@ def _level_sizes(n: int) -> list[int]:
     return [ceil_div(n, 4**level) for level in range(ceil_div((n - 1).bit_length(), 2) + 1)]
 
 
-def build(y: Array) -> Tree:
+def build(y: Array, real: Array) -> Tree:
     n, sizes = len(y), _level_sizes(len(y))
     order = lax.sort((_hilbert_keys(y), iota(n)), num_keys=1)[1]
-    points = take(y, order)
-    levels = [jnp.concatenate([points, jnp.ones((n, 1), y.dtype), jnp.zeros((n, 1), y.dtype)], 1)]
+    points, mass = take(y, order), take(real, order).astype(y.dtype)[:, None]
+    levels = [jnp.concatenate([points, mass, jnp.zeros_like(mass)], 1)]
     # One maximum over the coordinates and their negatives gives both corners of a box.
-    box, total = jnp.concatenate([points, -points], 1), levels[0][:, :-1]
+    box, total = jnp.concatenate([points, -points], 1), jnp.concatenate([mass * points, mass], 1)
     for size in sizes[1:]:
         box = pad_rows(box, 4 * size).reshape(size, 4, -1).max(1)
         total = pad_rows(total, 4 * size, "constant").reshape(size, 4, -1).sum(1)
         side, mass = box.reshape(size, 2, -1).sum(1).max(1, keepdims=True), total[:, -1:]
-        levels.append(jnp.concatenate([total[:, :-1] / mass, mass, side * side], 1))
+        levels.append(jnp.concatenate([total[:, :-1] / jnp.maximum(mass, 1), mass, side * side], 1))
     return Tree(order, jnp.concatenate(levels))
 
 
@@ -83,7 +83,7 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
             start, level, sums = state
             *center, mass, side = take(tree.nodes, take(offsets, level) + (start >> 2 * level)).T
             offset = [p - c for p, c in zip(points, center, strict=True)]
-            squared = similarity.squared_length(offset)
+            squared = similarity.squared_length(offset, 2)
             # w is smooth on the scale of its peak, so a node much smaller than that is far even from its own points.
             opens = (side > angle**2 * (squared.min(0) + min(dof, 1) / 16)) & (start < n)
             w = jnp.where(opens | (start >= n), 0, mass) * similarity.similarity(squared, dof)
@@ -103,10 +103,10 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
     return potential.ravel()[:count], force.reshape(-1, dimensions)[:count]
 
 
-def repulsion(y: Array, dof: float, shards: Shards, angle: float) -> tuple[Array, Array]:
-    n, tree = len(y), build(y)
-    (numbers, real), (targets, _) = shards.share(tree.order), shards.share(tree.nodes[:n, :-2])
-    potential, force = field(tree, targets, dof, angle, _GROUP)
+def repulsion(y: Array, real: Array, dof: float, shards: Shards, angle: float) -> tuple[Array, Array]:
+    n, tree = len(y), build(y, real)
+    leaves = shards.share(tree.nodes[:n])
+    potential, force = field(tree, leaves[:, :-2], dof, angle, _GROUP)
     # Each point feels itself with w = 1.
-    z = jnp.where(real, potential - 1, 0).sum()
-    return shards.sum((z, add_at(n, jnp.where(real, numbers, -1), force)))
+    z, numbers = (leaves[:, -2] * (potential - 1)).sum(), jnp.where(leaves[:, -2] > 0, shards.share(tree.order), -1)
+    return shards.sum((z, add_at(n, numbers, force)))
