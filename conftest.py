@@ -16,20 +16,20 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--third", type=int, help="run only this third of the slow cases that go by a record or a seed")
+    parser.addoption("--fifth", type=int, help="run only this fifth of the slow cases that go by a record or a seed")
 
 
 def pytest_collection_modifyitems(config, items):
-    """The thirds are staggered: a test's cases take turns, and each test starts at another third."""
+    """The fifths are staggered: a test's cases take turns, and each test starts at another fifth."""
 
     def is_left_out(item):
         spec = getattr(item, "callspec", None)
-        if third is None or not (spec and spec.params.keys() & {"record", "seed"} and item.get_closest_marker("slow")):
+        if fifth is None or not (spec and spec.params.keys() & {"record", "seed"} and item.get_closest_marker("slow")):
             return False
         seen[test := item.nodeid.partition("[")[0]] += 1
-        return (seen[test] + zlib.crc32(test.encode()) + third) % 3 != 0
+        return (seen[test] + zlib.crc32(test.encode()) + fifth) % 5 != 0
 
-    third, seen = config.getoption("third"), collections.Counter()
+    fifth, seen = config.getoption("fifth"), collections.Counter()
     left_out = set(filter(is_left_out, items))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
@@ -39,6 +39,7 @@ def pytest_configure(config):
     """Compiling is most of what the tests cost, so workers and later runs share it. `--cache-clear` starts afresh."""
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("home"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -43,6 +44,18 @@ def with_sklearn(dimensions):
     return lambda x: (TSNE(dimensions, n_jobs=-1, random_state=0).fit_transform(x), None)
 
 
+def with_intelex(dimensions):
+    from sklearnex.manifold import TSNE
+
+    return lambda x: (TSNE(dimensions, n_jobs=-1, random_state=0).fit_transform(x), None)
+
+
+def with_manifolds(dimensions):
+    from manifolds_rs import TSNE
+
+    return lambda x: (TSNE(dimensions, approx="fft_3k", seed=0).fit_transform(x), None)
+
+
 def with_estimator(dimensions):
     """jaxops with scikit-learn's kernel, which differs from the usual one in 3 dimensions."""
     from jaxops.tsne import TSNE
@@ -50,7 +63,14 @@ def with_estimator(dimensions):
     return lambda x: (TSNE(dimensions, random_state=0).fit_transform(x), None)
 
 
-LIBRARIES = {"jaxops": with_jaxops, "opentsne": with_opentsne, "sklearn": with_sklearn, "estimator": with_estimator}
+LIBRARIES = {
+    "jaxops": with_jaxops,
+    "opentsne": with_opentsne,
+    "intelex": with_intelex,
+    "manifolds": with_manifolds,
+    "sklearn": with_sklearn,
+    "estimator": with_estimator,
+}
 
 
 def timed(function, *args):
@@ -65,7 +85,9 @@ def peak_gigabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
-def measure(library, dimensions, x, new, warm):
+def measure(library, dimensions, x, new, warm, cache=None):
+    if cache:
+        os.environ.update(JAX_COMPILATION_CACHE_DIR=cache, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
     fit = LIBRARIES[library](dimensions)
     (y, transform), seconds = timed(fit, x)
     result = {"y": y, "seconds": seconds, "gigabytes": peak_gigabytes()}
@@ -78,6 +100,11 @@ def measure(library, dimensions, x, new, warm):
     return result
 
 
+def in_new_process(*args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *args).result()
+
+
 def describe(library, result, judge, labels, new_labels):
     from sklearn.neighbors import KNeighborsClassifier
 
@@ -85,9 +112,9 @@ def describe(library, result, judge, labels, new_labels):
     if library in ("sklearn", "estimator") and y.shape[1] > 2:
         dof = y.shape[1] / 2
         y = y * np.sqrt(dof / (y.shape[1] - 1))
-    cross_entropy, recall = judge.score(y, dof)
+    cross_entropy, recall, geodesic = judge.score(y, dof)
     line = f"{library:10}{result['seconds']:8.1f} s{result['gigabytes']:6.2f} GB"
-    line += f"  cross-entropy {cross_entropy:.3f}  recall {recall:.3f}"
+    line += f"  cross-entropy {cross_entropy:.3f}  recall {recall:.3f}  geodesic {geodesic:.3f}"
     if "again" in result:
         line += f"  once compiled {result['again']:.2f} s"
     if "placed" in result:
@@ -105,8 +132,10 @@ def main():
     parser.add_argument("-n", type=int, default=70_000, help="the number of points to embed")
     parser.add_argument("--held-out", type=int, default=0, help="place this many further points in each map")
     parser.add_argument("--dimensions", type=int, default=2)
-    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=["jaxops", "opentsne"])
+    parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=["jaxops", "intelex", "manifolds"])
     parser.add_argument("--warm", action="store_true", help="also time a second run in the same process")
+    parser.add_argument("--cached", action="store_true", help="first fill JAX's cache with a table 5%% smaller")
+    parser.add_argument("--repeat", type=int, default=1, help="run the libraries in turn this many times")
     parser.add_argument("--out", type=Path, help="a folder for the maps, as .npy and .png")
     args = parser.parse_args()
 
@@ -114,9 +143,11 @@ def main():
     (x, new), (labels, new_labels) = np.split(x, [args.n]), np.split(labels, [args.n])
     print(f"{args.data}: {x.shape[0]:,} x {x.shape[1]} into {args.dimensions} dimensions, {os.cpu_count()} cores")
     judge = Judge(x)
-    for library in args.libraries:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            result = process.submit(measure, library, args.dimensions, x, new, args.warm).result()
+    cache = tempfile.TemporaryDirectory() if args.cached else None
+    if cache:
+        in_new_process("jaxops", args.dimensions, x[: len(x) * 19 // 20], new, False, cache.name)
+    for library in args.libraries * args.repeat:
+        result = in_new_process(library, args.dimensions, x, new, args.warm, cache and cache.name)
         print(describe(library, result, judge, labels, new_labels), flush=True)
         if args.out:
             from matplotlib.figure import Figure

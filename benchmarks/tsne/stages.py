@@ -74,9 +74,9 @@ def memory(args):
     for count in (1, 2, 4):
         mesh = jax.sharding.Mesh(jax.devices("cpu")[:count], ("rows",))
         run = tsne.embed(x, mesh=mesh, schedule=tsne.Schedule(early_iterations=0, iterations=0))._run
-        graph, repulsion = run.affinities._graph, run.repulsion.for_usual_maps(args.n)
+        graph, repulsion = run.affinities._graph, run.repulsion.tiers(run.state.y.shape)[0]
         edges = sum(part.addressable_data(0).nbytes for part in graph) / 1e6
-        operands = graph, run.state.y[:, :1], run.state, np.int32(1), _descent.as_operand(run.schedule)
+        operands = graph, run._course(), run.state, np.int32(1), _descent.as_operand(run.schedule)
         with run.shards.active():
             descent = megabytes(_descent.advance, *operands, repulsion=repulsion, shards=run.shards)
         print(f"| {count} | {edges:.0f} | {planned['graph']:.0f} | {descent:.0f} |", flush=True)

@@ -70,6 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def _add_files(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE", help="CSV, TSV, NPY or NPZ, plain or gzip; - for stdin")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    parser.add_argument("--no-cache", action="store_true", help="neither use nor keep compiled programs on disk")
     add = parser.add_argument_group("outputs").add_argument
     outputs = ".png or .svg for a picture, .csv, .tsv or .npy for coordinates, - for CSV on stdout; may be repeated"
     add("-o", "--output", action="append", default=[], metavar="PATH", help=outputs)
@@ -122,7 +123,7 @@ def _add_fitting(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--reduce-to", type=_whole(0), metavar="N", help=reduce),
         add("--neighbors", dest="n_neighbors", type=_whole(1), metavar="K", help="the neighbours of each row"),
         add("--search", metavar="NAME", help="the neighbour search: auto, exact or approximate"),
-        add("--init", metavar="START", help="auto, pca, random, or a file of coordinates"),
+        add("--init", metavar="START", help="auto, geodesic, spectral, pca, random, or a file of coordinates"),
         add("--method", metavar="NAME", help="the repulsion: auto, exact, fft or barnes_hut"),
         add("--dof", type=_positive, metavar="X", help="the kernel's degrees of freedom; below 1 shows finer clusters"),
         add("--angle", type=float, metavar="X", help="the accuracy of barnes_hut, from 0 (exact) to 1"),
@@ -130,7 +131,10 @@ def _add_fitting(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 
 
 def _add_schedule(parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    about = "The meanings and defaults are those of jaxops.tsne.Schedule; with --resume, the saved run's."
+    about = (
+        "Without these, the schedule suits the data. With any, the meanings and defaults are those of\n"
+        "jaxops.tsne.Schedule; with --resume, the saved run's."
+    )
     add = parser.add_argument_group("schedule", about).add_argument
     return [
         add("--early-iterations", type=_whole(0), metavar="N", help="the early phase, which gathers clusters"),
@@ -142,6 +146,7 @@ def _add_schedule(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--learning-rate", type=_rate, metavar="X", help="a number, or auto"),
         add("--momentum", type=float, metavar="X", help="from 0 to below 1"),
         add("--max-step", type=_positive, metavar="X", help="the farthest that a point moves in one iteration"),
+        add("--inflation", type=float, metavar="X", help="the most that the whole map grows in one, such as 0.03"),
     ]
 
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
+import os
 import re
 import sys
 from argparse import Namespace
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxops.cli import _outputs, _parser, _read, _runs
+from jaxops.cli import _cache, _outputs, _parser, _read, _runs
 from jaxops.cli._messages import count, log, quote
 from jaxops.cli._outputs import Map
 from jaxops.cli._read import Table, Text
@@ -27,13 +28,14 @@ if TYPE_CHECKING:
 
     from jaxops.tsne import Result
 
-_STARTS = (None, "auto", "pca", "random")
+_STARTS = (None, "auto", "geodesic", "spectral", "pca", "random")
 # The share of the variance above which a map shows little but one column.
 _DOMINANT = 0.95
 
 
 def run(args: Namespace) -> None:
-    inputs = [args.file, args.label_file, args.into, None if args.init in _STARTS else args.init]
+    _cache.configure(not args.no_cache)
+    inputs = [args.file, args.label_file, args.into, args.init if _is_file(args.init) else None]
     _outputs.check(args.output, [path for path in inputs if path is not None], args.save)
     if args.resume is not None:
         # Only --save may replace the run that is resumed.
@@ -41,6 +43,11 @@ def run(args: Namespace) -> None:
             _outputs.check_apart(path, [args.resume])
     result = _resume(args) if args.resume is not None else _place(args) if args.into is not None else _fit(args)
     _outputs.write(args.output, result, title=args.title, continuous=args.continuous, size=args.point_size)
+
+
+def _is_file(init: str | None) -> bool:
+    """A file that bears the name of one of the newer starts is still read."""
+    return init not in _STARTS or (init in ("geodesic", "spectral") and os.path.isfile(str(init)))
 
 
 def shows_progress(args: Namespace) -> bool:
@@ -63,7 +70,7 @@ def _fit(args: Namespace) -> Map:
     scale = _scale(table, args.metric) if options.pop("standardize", False) else None
     if scale is None and args.metric != "precomputed":
         _warn_of_dominance(table)
-    if args.init not in _STARTS:
+    if _is_file(args.init):
         log.info(f"start: {args.init}")
         options["init"] = _read.read_table(args.init, _read.Options(max_bytes=_max_bytes(args))).x
     # Principal components keep Euclidean distances and angles, but not these.
@@ -74,7 +81,8 @@ def _fit(args: Namespace) -> Map:
 
     from jaxops import tsne
 
-    options |= {"schedule": tsne.Schedule(**args.schedule), "mesh": _mesh(args), "progress": shows_progress(args)}
+    schedule = tsne.Schedule(**args.schedule) if args.schedule else None
+    options |= {"schedule": schedule, "mesh": _mesh(args), "progress": shows_progress(args)}
     with _in_users_terms(table):
         start = functools.partial(tsne.embed, _scaled(table.x, scale), **options)
         return _descend(start, args, Context(table.features, table.ids, table.labels, scale))

@@ -91,3 +91,26 @@ def slope(f, x, direction, step=1e-6):
 
 def relative_error(got, want):
     return np.linalg.norm(np.asarray(got) - want) / np.linalg.norm(want)
+
+
+def kept(y, x=BLOBS):
+    """The share of each row's 10 nearest neighbours that the map keeps. It is 0.5 in a sound map of the blobs."""
+    ours, true = (distances(np.asarray(a, np.float64)).argsort(1)[:, :10] for a in (y, x))
+    return (true[:, :, None] == ours[:, None]).any(-1).mean(1)
+
+
+def descent(p, y, velocity, gains, *, exaggeration, momentum, steps):
+    """Iterations of the main phase at the automatic rate."""
+    y, n = np.asarray(y, np.float64), len(y)
+    for _ in range(steps):
+        z, push = repulsion(y)
+        pull = p / (1 + distances(y) ** 2)
+        gradient = 4 * (exaggeration * (pull.sum(1)[:, None] * y - pull @ y) - push / z)
+        gains = np.maximum(np.where(np.sign(gradient) != np.sign(velocity), gains + 0.2, gains * 0.8), 0.01)
+        velocity = (
+            momentum * velocity - n / (2 * exaggeration) / np.maximum(n * p.sum(1), 0.5)[:, None] * gains * gradient
+        )
+        longest = min(2, 0.2 * (np.sqrt((y * y).mean()) + 0.1))
+        velocity /= np.maximum(np.linalg.norm(velocity, axis=1, keepdims=True) / longest, 1)
+        y = y + velocity - (y + velocity).mean(0)
+    return y

@@ -153,3 +153,52 @@ def test_progress(capsys, monkeypatch):
 def test_overflow_is_an_error_not_a_map_of_nan():
     with pytest.raises(FloatingPointError, match="not finite"):
         embed(init=BLOBS[:, :2] * 1e3, schedule=tsne.Schedule(early_exaggeration=1e300))
+
+
+@pytest.mark.parametrize(("exaggeration", "most"), [(2, 15), (4, 10)])
+def test_exaggerated_groups_do_not_fly_apart(exaggeration, most):
+    """openTSNE's farthest points lie at 10 and 7."""
+    y = embed(schedule=tsne.Schedule(exaggeration=exaggeration)).embedding
+    assert_intact(y)
+    assert np.linalg.norm(y, axis=1).max() < most
+
+
+def test_an_explicit_schedule_is_followed():
+    schedule = tsne.Schedule(early_iterations=20, iterations=60)
+    before, after = (embed(schedule=schedule, callback=lambda _: True, callback_every=n) for n in (40, 43))
+    assert (after.schedule, after.resume().iteration) == (schedule, 80)
+    p, state = before.affinities.to_scipy().toarray(), before._run.state.resized(120)
+    want = support.descent(p, *state[:3], exaggeration=1, momentum=0.96, steps=3)
+    np.testing.assert_allclose(after.embedding, want, atol=1e-3)
+
+
+def test_finished_affinities_refuse_options_that_they_do_not_follow(fitted):
+    with pytest.raises(ValueError, match="perplexity, metric, n_neighbors, reduce_to cannot change"):
+        tsne.embed(fitted.affinities, perplexity=5, metric="nonsense", n_neighbors=3, reduce_to=2)
+    with pytest.raises(ValueError, match="embed: perplexity cannot change"):
+        tsne.embed(fitted.affinities, perplexity=5)
+    with pytest.warns(UserWarning, match="embed: perplexity cannot change"):
+        assert_intact(tsne.embed(jax.tree.map(lambda x: x, fitted.affinities), perplexity=5).embedding)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"reduce_to": 4}], ids=str)
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_an_empty_document(form, options, tmp_path):
+    x = BLOBS * (np.arange(120) != 7)[:, None]
+    with pytest.warns(UserWarning, match="row 7 of x is all zeros"):
+        embed(form(x), metric="cosine", **options).save(tmp_path / "run")
+    result = tsne.load(tmp_path / "run")
+    assert support.kept(result.embedding, x).mean() > 0.25
+    with pytest.warns(UserWarning, match="row 7 of x is all zeros"):
+        np.testing.assert_allclose(result.transform(form(x)), result.embedding, atol=1 if options else 0)
+
+
+@pytest.mark.slow
+def test_hundreds_of_components_are_not_unrolled():
+    result = embed(n_components=300)
+    assert_intact(result.embedding)
+    want = divergence(result.affinities.to_scipy().toarray(), result.embedding)
+    np.testing.assert_allclose(result.kl_divergence, want, atol=1e-3)
+    loss = jax.jit(jax.grad(tsne.kl_divergence, 1))
+    assert len(loss.lower(result.affinities, result.embedding).as_text().splitlines()) < 1000

@@ -4,13 +4,14 @@ import jax
 import numpy as np
 import pytest
 import sklearn.manifold
+from scipy.spatial.distance import pdist, squareform
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from jaxops.tsne import TSNE
-from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, joint
+from tests.tsne.support import BLOBS, LABELS, assert_intact, blobs, distances, divergence, joint
 
 
 @pytest.fixture
@@ -61,3 +62,27 @@ def test_stops_once_the_gradient_is_small(capsys):
 
 def test_a_rate_of_ones_own_gets_scikit_learns_iterations():
     assert TSNE(perplexity=10, learning_rate=200).fit(BLOBS).result_.schedule.total == 1000
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_any_perplexity_below_the_rows_is_kept():
+    p = TSNE(perplexity=50).fit(BLOBS).result_.affinities.to_scipy().toarray()
+    np.testing.assert_allclose(p, joint(distances(BLOBS), 50, 119), atol=2e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_metrics_that_take_their_scales_from_the_data(metric):
+    p = TSNE(perplexity=10, metric=metric, method="exact").fit(blobs()).result_.affinities.to_scipy().toarray()
+    np.testing.assert_allclose(
+        p, joint(squareform(pdist(blobs(), metric)) + np.diag([np.inf] * 120), 10, 119), atol=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_exaggeration_and_dof():
+    model = TSNE(perplexity=10, exaggeration=4, dof=0.5).fit(BLOBS)
+    assert model.result_.schedule.exaggeration == 4
+    want = divergence(joint(distances(BLOBS), 10, 30), model.embedding_, 0.5)
+    np.testing.assert_allclose(model.kl_divergence_, want, rtol=1e-3)

@@ -50,6 +50,7 @@ def many_rows(n):
         (BLOBS, {"schedule": tsne.Schedule(learning_rate=np.nan)}, ValueError, "learning_rate must be finite"),
         (BLOBS, {"callback": 3}, TypeError, "callback must be callable"),
         (many_rows(10**8), {}, ValueError, "3,000,000,000 edges, and int32"),
+        (many_rows(20_000), {"perplexity": 1e9}, ValueError, "perplexity must be less than the 20,000 rows"),
         (many_rows(200_000), {"method": "exact"}, ValueError, "limited to 100,000 points"),
         (many_rows(200_000), {"n_components": 4}, ValueError, "use 3 dimensions or fewer"),
     ],
@@ -148,3 +149,11 @@ def test_wrapped_tracers():
     assert [out.shape for out in jax.eval_shape(run, BLOBS, NEAR, MAP)] == [(), (120, 2)]
     with pytest.raises(TypeError, match="embed reads sizes from the data"):
         jax.eval_shape(lambda x: embed(Wrapped(x)), BLOBS)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator reports a lack of memory itself.")
+@pytest.mark.usefixtures("no_work")
+def test_a_graph_too_large_for_the_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 2**15, raising=False)
+    with pytest.raises(ValueError, match="need over 8 GB, and this machine has 1"):
+        embed(many_rows(20_000), perplexity=2000)

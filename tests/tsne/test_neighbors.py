@@ -5,7 +5,7 @@ import scipy.sparse
 from jaxops import tsne
 from jaxops._core import backend
 from jaxops.tsne._neighbors import cells, search
-from tests.tsne.support import BLOBS, TUNINGS, clumps, distances
+from tests.tsne.support import BLOBS, LABELS, TUNINGS, clumps, distances
 
 METRICS = ["euclidean", "cosine", "correlation", "manhattan"]
 
@@ -109,3 +109,23 @@ def test_bad_rows_are_named(value, options, message, sparse):
 def test_too_many_neighbours_are_refused():
     with pytest.raises(ValueError, match="k must be less than the 120 rows"):
         tsne.nearest_neighbors(BLOBS, 120)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
+def test_sparse_groups_far_from_the_origin(metric):
+    x = np.where(abs(BLOBS) > 0.5, BLOBS, 0)
+    x[:, :3] = 1e5 * np.eye(3)[LABELS]
+    assert recall(x, tsne.nearest_neighbors(scipy.sparse.csr_array(x), 30, metric=metric), metric, 1e-3) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(("metric", "value", "kind"), [("cosine", 0, "all zeros"), ("correlation", 3, "constant")])
+def test_a_row_without_a_direction_lies_at_1_from_all(metric, value, kind, form):
+    x = np.where(abs(BLOBS) > 0.5, BLOBS, 0)
+    x[7] = value
+    with pytest.warns(UserWarning, match=f"row 7 of x is {kind}"):
+        found = tsne.nearest_neighbors(form(x), 119, metric=metric)
+    want = np.nan_to_num(distances(x, metric), nan=1, posinf=np.inf)
+    np.testing.assert_allclose(found.distances, np.sort(want)[:, :119], atol=1e-5)

@@ -74,3 +74,21 @@ def test_the_other_backends_blocks(method, tolerance):
 )
 def test_automatic_choice(shape, method):
     assert Repulsion.choose(options.forces("embed", "auto", shape, 1.0, 0.5), shape).method == method
+
+
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_the_exact_sum_far_from_the_origin_and_between_lone_points(scale):
+    assert_close(Repulsion("exact", 1.0, 0.5), clumps(N, 2, scale) + np.float32(10 * scale), 2e-3)
+
+
+@pytest.mark.slow
+def test_tiles_agree_with_one_transform():
+    """At extents on both sides of the fine grid's reach, of whole tiles, and of the smaller of the tiled grids."""
+    y, repulsion = clumps(N, 2, 1), Repulsion("fft", 1.0, 0.5)
+    for extent in (5.8, 5.95, 42, 44, 195, 198):
+        found = []
+        for kind in ("cpu", "accelerator"):
+            with backend.forced(kind):
+                found.append(evaluate(repulsion, y * np.float32([1, 0.6]) * (extent / np.ptp(y[:, 0]))))
+        np.testing.assert_allclose(found[0][0], found[1][0], rtol=2e-3)
+        assert relative_error(found[0][1], found[1][1]) < 0.01

@@ -60,3 +60,17 @@ def test_a_longer_schedule_goes_on(fitted):
     longer = pickle.loads(pickle.dumps(fitted)).resume(tsne.Schedule(iterations=600))
     assert longer.iteration == longer.schedule.early_iterations + 600
     assert longer.kl_divergence < fitted.kl_divergence
+
+
+@pytest.mark.parametrize("schedule", [tsne.Schedule(iterations=50), tsne.Schedule(exaggeration=4)])
+def test_a_schedule_that_is_already_over_is_refused(fitted, schedule):
+    with pytest.raises(ValueError, match=r"resume: 300 iterations have run .* change nothing"):
+        fitted.resume(schedule)
+    assert fitted.resume(fitted.schedule).iteration == 300
+
+
+@pytest.mark.parametrize("metric", ["euclidean", slow("cosine"), slow("manhattan"), slow("correlation")])
+def test_copies_of_sparse_rows_land_on_them(metric):
+    x = scipy.sparse.csr_array(np.where(abs(BLOBS) > 0.3, BLOBS, 0))
+    result = tsne.embed(x, perplexity=10, metric=metric)
+    np.testing.assert_array_equal(result.transform(x), result.embedding)

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxops import tsne
-from tests.tsne.support import BLOBS, LABELS, NEW, assert_intact, assert_placed, distances, divergence, joint
+from tests.tsne.support import BLOBS, LABELS, NEW, assert_intact, assert_placed, descent, distances, divergence, joint
 
 
 def test_pickles_of_the_first_release_still_open():
@@ -85,3 +86,24 @@ def test_a_failed_save_keeps_the_old_file(fitted, saved, monkeypatch):
         fitted.save(saved, attachments={"a": [None]})
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("exaggeration", [1, 4])
+def test_format_1_goes_on_as_it_did_even_if_saved_again(exaggeration, tmp_path):
+    path = Path(__file__).with_name("format_1.npz")
+    tsne.load(path).save(tmp_path / "again")
+    result, old = tsne.load(tmp_path / "again"), dict(np.load(path))
+    later = result.resume(tsne.Schedule(exaggeration=exaggeration), callback=lambda _: True, callback_every=153)
+    p, state = result.affinities.to_scipy().toarray(), (old[name] for name in ("y", "velocity", "gains"))
+    np.testing.assert_allclose(
+        later.embedding, descent(p, *state, exaggeration=exaggeration, momentum=0.96, steps=3), atol=1e-3
+    )
+
+
+def test_any_flipped_bit_in_an_arrays_header_is_reported(saved):
+    whole = saved.read_bytes()
+    start = whole.index(b"\x93NUMPY", whole.index(b"points.npy"))
+    for at, bit in itertools.product(range(start, start + 40), (1, 4, 16)):
+        saved.write_bytes(whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :])
+        with pytest.raises(ValueError, match="damaged"):
+            tsne.load(saved)

@@ -14,7 +14,7 @@ from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 _SAMPLE = 64
 # Relative to the distance that sets a row's bandwidth. Beyond it, a neighbour has no weight anyway.
 _FARTHEST = 1e9
-_SIMILARITIES = "if they are similarities, pass Affinities.from_matrix(x)"
+SIMILARITIES = "; similarities of 0 or more go to Affinities.from_matrix"
 
 
 def squared_up(op: str, condensed: np.ndarray) -> np.ndarray:
@@ -30,7 +30,7 @@ def squared_up(op: str, condensed: np.ndarray) -> np.ndarray:
     return matrix
 
 
-def not_negative(op: str, name: str, x: Table) -> Table:
+def not_negative(op: str, name: str, x: Table, advice: str = "") -> Table:
     """Distances from products, such as 1 - cosine, fall just below 0 by rounding."""
     values = x.data if is_sparse(x) else x
     if validate.is_traced(values) or (values >= 0).all():
@@ -40,7 +40,7 @@ def not_negative(op: str, name: str, x: Table) -> Table:
     typical = np.median(sample) if sample.size else 0
     # The rounding is that of terms as large as the distances or, for cosines, as large as 1.
     slack = max(1e-4 * typical, min(1e-6, typical / 10))
-    table.require(op, name, x, lambda d: d >= -slack, "0 or more")
+    table.require(op, name, x, lambda d: d >= -slack, "0 or more", advice)
     if is_sparse(x):
         x.data = np.maximum(x.data, 0)
         return x
@@ -76,7 +76,7 @@ def warn_of_similarities(op: str, matrix: Table) -> None:
         near, far = ((abs(np.asarray(matrix[end], np.float64) - rows) / n).sum(1, where=others) for end in ends)
         signs = near > far
     if signs.mean() > 0.8:
-        checks.warn(f"{op}: the values of a precomputed x do not look like distances; {_SIMILARITIES}")
+        checks.warn(f"{op}: the values of a precomputed x do not look like distances{SIMILARITIES}")
 
 
 def narrowed(distances: Dense, perplexities: tuple[float, ...]) -> Dense:

@@ -72,12 +72,12 @@ def padded(spreads: Dense, indices: Dense, *, loops: bool) -> Graph:
     return Graph(xp.where(ignored(indices, loops=loops), np.inf, spreads), indices)
 
 
-def checked_matrix(op: str, name: str, matrix: Table, fitted: int | None = None) -> Table:
+def checked_matrix(op: str, name: str, matrix: Table, fitted: int | None = None, advice: str = "") -> Table:
     """A matrix of finite values of 0 or more: square, or with a column for each of `fitted` rows."""
     matrix = table.floats(op, name, matrix)
     rows, reason = matrix.shape[0], "a square matrix" if fitted is None else "a column for each fitted row"
     validate.check_shape(op, name, matrix, (rows, fitted or rows), reason)
-    return not_negative(op, name, matrix)
+    return not_negative(op, name, matrix, advice)
 
 
 def matrix_degrees(matrix: Table, k: int, *, loops: bool) -> np.ndarray:

@@ -111,7 +111,7 @@ def for_affinities(
         return Source(
             n, k, _lowered(op, perplexities, k), Features(*Space.fit(op, x, metric, reduce_to, names)), recipe
         )
-    matrix = distances.mirrored(graph.checked_matrix(op, _PRECOMPUTED, x))
+    matrix = distances.mirrored(graph.checked_matrix(op, _PRECOMPUTED, x, advice=distances.SIMILARITIES))
     distances.warn_of_similarities(op, matrix)
     return Source(
         n, k, _reachable(op, perplexities, graph.matrix_degrees(matrix, k, loops=False), k), Distances(matrix), recipe

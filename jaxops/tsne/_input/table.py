@@ -68,7 +68,7 @@ def floats(op: str, name: str, x: Table) -> Table:
     return x
 
 
-def require(op: str, name: str, x: Table, test: Callable[[Dense], Dense], quality: str) -> None:
+def require(op: str, name: str, x: Table, test: Callable[[Dense], Dense], quality: str, advice: str = "") -> None:
     """Raise, naming the first element of the matrix that fails the test. Traced values cannot be read, and pass."""
     good = test(x.data if is_sparse(x) else x)
     if validate.is_traced(good) or good.all():
@@ -78,4 +78,4 @@ def require(op: str, name: str, x: Table, test: Callable[[Dense], Dense], qualit
         row, column, value = int(np.searchsorted(x.indptr, first, "right")) - 1, x.indices[first], x.data[first]
     else:
         (row, column), value = divmod(first, x.shape[1]), x.ravel()[first]
-    raise ValueError(f"{op}: {name} must be {quality}, got {value} at row {row}, column {column}")
+    raise ValueError(f"{op}: {name} must be {quality}, got {value} at row {row}, column {column}{advice}")
