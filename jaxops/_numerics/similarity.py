@@ -1,6 +1,6 @@
 """The similarity of two points of the map: w = (1 + d² / dof) ** -dof (Kobak et al., 2019)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,20 +9,17 @@ from jax import Array
 UNROLLED = 8
 
 
-def axes(y: Array) -> list[Array]:
-    """A vector for each axis of the map or, if those are too many, one matrix with a row for each."""
-    return list(y.T) if y.shape[1] <= UNROLLED else [y.T]
-
-
-def joined(parts: Sequence[Array], ndim: int = 1) -> Array:
-    """Undo `axes`, for a value with `ndim` axes along each axis of the map."""
-    return jnp.stack(parts, -1) if parts[0].ndim == ndim else jnp.moveaxis(parts[0], 0, -1)
-
-
-def squared_length(offsets: Sequence[Array], ndim: int) -> Array:
-    """d², with `ndim` axes, from offsets that are split as by `axes`."""
+def squared_length(offsets: Iterable[Array]) -> Array:
+    """d², from the offset along each axis."""
     first, *rest = (d * d for d in offsets)
-    return sum(rest, first) if first.ndim == ndim else first.sum(0)
+    return sum(rest, first)
+
+
+def squared_distances(a: Array, b: Array) -> Array:
+    """d² between each row of `a` and each of `b`."""
+    if a.shape[1] > UNROLLED:
+        return ((a[:, None] - b) ** 2).sum(-1)
+    return squared_length(s[:, None] - t for s, t in zip(a.T, b.T, strict=True))
 
 
 def slope(squared: Array, dof: float) -> Array:

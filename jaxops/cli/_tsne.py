@@ -10,6 +10,7 @@ import importlib.util
 import os
 import re
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -199,11 +200,17 @@ def _warn_of_dominance(table: Table) -> None:
 
 @contextlib.contextmanager
 def _in_users_terms(table: Table | None) -> Iterator[None]:
-    """The library's errors name its functions and count rows from 0; the user has a file with lines."""
-    try:
-        yield
-    except ValueError as error:
-        message = re.sub(r"^(embed|resume|transform|load): ", "", str(error))
+    """The library's messages name its functions and count rows from 0; the user has a file with lines."""
+
+    def reworded(text: object) -> str:
+        message = re.sub(r"^(embed|resume|transform|load): ", "", str(text))
         if table is not None:
             message = re.sub(r"row (\d+) of x", lambda match: table.place(int(match[1])), message)
-        raise ValueError(re.sub(r"^x ", "the table ", message)) from error
+        return re.sub(r"^x ", "the table ", message)
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: log.warning(reworded(message))
+            yield
+    except ValueError as error:
+        raise ValueError(reworded(error)) from error

@@ -3,7 +3,6 @@
 Row i of the graph is point `order[i]`. A function that takes no `order` takes `y` in the order of the rows.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,20 +28,20 @@ class Terms(NamedTuple):
 
 def _pack(y: Array) -> list[Array]:
     """Pairs of coordinates as complex numbers: gathers dominate the attraction, and one then fetches both."""
-    columns = similarity.axes(y)
     if y.shape[1] > similarity.UNROLLED:
-        return columns
-    pairs = itertools.zip_longest(columns[::2], columns[1::2], fillvalue=columns[0])
-    return lax.optimization_barrier([lax.complex(*pair) for pair in pairs])
+        return [y]
+    columns = list(jnp.pad(y, ((0, 0), (0, y.shape[1] % 2))).T)
+    return lax.optimization_barrier([lax.complex(*pair) for pair in zip(columns[::2], columns[1::2], strict=True)])
 
 
 def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[Array], Array]:
-    """y[i] - y[j] on the edges of a block, split as by `similarity.axes`, and its squared length."""
-    ends = [[jnp.take(z, end, -1, mode="clip") for end in (block.rows[..., None, :], block.columns)] for z in packed]
-    offsets = [head - tail for head, tail in lax.optimization_barrier(ends)]
-    if dimensions <= similarity.UNROLLED:
-        offsets = [part for z in offsets for part in (z.real, z.imag)][:dimensions]
-    return offsets, similarity.squared_length(offsets, block.columns.ndim)
+    """y[i] - y[j] on the edges of a block, by axis or, for many axes, as one array; and its squared length."""
+    ends = lax.optimization_barrier([(take(z, block.rows[..., None, :]), take(z, block.columns)) for z in packed])
+    pairs = [head - tail for head, tail in ends]
+    if dimensions > similarity.UNROLLED:
+        return pairs, (pairs[0] ** 2).sum(-1)
+    offsets = [part for z in pairs for part in (z.real, z.imag)][:dimensions]
+    return offsets, similarity.squared_length(offsets)
 
 
 def attraction(graph: Chunks, y: Array, dof: float, blocks: Array | None = None) -> Array:
@@ -52,8 +51,10 @@ def attraction(graph: Chunks, y: Array, dof: float, blocks: Array | None = None)
     def add(total: Array, block: Chunks) -> Array:
         offsets, squared = _offsets(packed, block, y.shape[1])
         weight = block.values.astype(y.dtype) / (1 + squared / dof)
-        sums = fused_sums([weight * d for d in offsets], offsets[0].ndim - 2)
-        pull = similarity.joined(sums, block.rows.ndim)
+        if y.shape[1] > similarity.UNROLLED:
+            pull = (weight[..., None] * offsets[0]).sum(-3)
+        else:
+            pull = jnp.stack(fused_sums([weight * d for d in offsets], weight.ndim - 2), -1)
         return total.at[block.rows].add(pull, mode="drop", wrap_negative_indices=False)
 
     return chunking.fold(add, jnp.zeros_like(y), graph, blocks)

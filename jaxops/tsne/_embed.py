@@ -119,7 +119,6 @@ def through_stages(rows: Source | Affinities, search: str, plan: Plan, watch: Wa
                 p = _affinities.build(rows, _neighbors.find(rows, search, _affinities.RECALL, shards, report), shards)
         run = Run.begin(p, _start.first_map(plan, p, features, shards), plan, features, shards)
         if features is None and len(lonely := run.lonely()):
-            checks.warn(
-                f"embed: row {checks.listed(lonely.tolist())} of x has no neighbour, so its place means nothing"
-            )
+            others = f", nor have {len(lonely) - 1:,} more" if len(lonely) > 1 else ""
+            checks.warn(f"embed: row {lonely[0]} of x has no neighbour{others}; its place in the map means nothing")
         return Result(run)._finished(watch)

@@ -243,9 +243,11 @@ def test_a_file_on_standard_input_is_not_overwritten(jaxops, monkeypatch):
         assert "never overwritten" in jaxops("tsne - -o data.csv", 1).err
 
 
-def test_the_librarys_errors_name_the_line(jaxops):
+def test_the_librarys_messages_name_the_line(jaxops):
     write("data.csv", X * (np.arange(120) != 5)[:, None])
-    assert "error: line 7 is all zeros" in jaxops(f"{FIT} -o - --metric cosine", 1).err
+    assert "warning: line 7 is all zeros" in jaxops(f"{FIT} -o - --metric cosine").err
+    write("data.csv", X * np.where(np.arange(120) == 5, 1e20, 1)[:, None])
+    assert "error: line 7 lies over" in jaxops(f"{FIT} -o -", 1).err
 
 
 def test_a_failed_write_leaves_the_old_file(jaxops, calls, monkeypatch):

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 import scipy.sparse
@@ -80,7 +81,10 @@ def test_accelerator_formulation_of_the_approximate_search(tuning, monkeypatch):
 @pytest.mark.slow
 def test_approximate_search_widens_when_its_estimate_was_too_low(monkeypatch):
     sample = cells.sample
-    monkeypatch.setattr(cells, "sample", lambda *a, **k: sample(*a, **k)._replace(budgets=np.zeros(1)))
+    blind = jax.jit(
+        lambda index, **k: sample(index, **k)._replace(budgets=np.zeros(1)), static_argnames=("k", "manhattan")
+    )
+    monkeypatch.setattr(cells, "sample", blind)
     assert recall(LARGE["uniform"], tsne.nearest_neighbors(LARGE["uniform"], 10, search="approximate")) > 0.985
 
 

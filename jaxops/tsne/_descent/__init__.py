@@ -18,7 +18,7 @@ from jaxops._numerics import chunking, similarity
 from jaxops._numerics.chunking import Chunks
 from jaxops._numerics.rows import add_at, fused_sums, iota
 from jaxops.forward import kl, sparse
-from jaxops.tsne._descent.repulsion import LONG, Repulsion, grid, usual_extent
+from jaxops.tsne._descent.repulsion import Repulsion, grid, usual_extent
 from jaxops.tsne._input.schedule import Schedule
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
 from jaxops.tsne._types import Dense, namespace
@@ -39,6 +39,9 @@ _EXAGGERATED_MOMENTUM = 0.8
 # next to no gain, and so it also stops at this share of the usual grid.
 _PRESSURE = 1.02
 _ROOM = 0.85
+# A strip may grow longer, up to most of the largest grid. So may a curve, even a bent one. It is known by its short
+# edges: half the mean of 1 - w over them is below this.
+_SHORT_EDGES, _LONGEST = 0.25, 700
 
 Number = TypeVar("Number", float, Array)
 
@@ -124,8 +127,8 @@ def _settings(schedule: Schedule, iteration: Array, course: Course) -> tuple[Arr
 
 
 def clipped(velocity: Array, limit: float | Array) -> Array:
-    squared = similarity.squared_length(similarity.axes(velocity), 1)
-    return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))[:, None]
+    squared = similarity.squared_distances(velocity, np.zeros((1, velocity.shape[1]), velocity.dtype))
+    return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))
 
 
 def step(
@@ -143,8 +146,9 @@ def step(
     velocity = momentum * state.velocity - rate * course.mobility.astype(y.dtype) * gains * gradient
     velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (deviation + 0.1)))
     # The two sums are the derivatives of the loss's two terms by the logarithm of the map's scale.
-    extents = grid.bounds(y)[1] / (_ROOM * usual_extent(count, y.shape[1]))
-    has_room = (extents.prod() < 1) & (extents.max() < LONG)
+    extents, room = grid.bounds(y)[1], _ROOM * usual_extent(count, y.shape[1])
+    has_room = ((extents / room).prod() < 1) | (inward < _SHORT_EDGES * factor)
+    has_room &= extents.max() < jnp.maximum(_LONGEST, 1.1 * room)
     grows = has_room & (outward > _PRESSURE * inward)
     y = (y + velocity) * (1 + jnp.where(grows, jnp.minimum(2 * (outward / inward - _PRESSURE), inflation), 0))
     y = jnp.where(real, y, y[0]) - (real * y).sum(0) / count

@@ -39,7 +39,7 @@ def not_negative(op: str, name: str, x: Table, advice: str = "") -> Table:
     sample = sample[(sample > 0) & (sample < np.inf)]
     typical = np.median(sample) if sample.size else 0
     # The rounding is that of terms as large as the distances or, for cosines, as large as 1.
-    slack = max(1e-4 * typical, min(1e-6, typical / 10))
+    slack = max(1e-4 * typical, min(1e-6, typical / 100))
     table.require(op, name, x, lambda d: d >= -slack, "0 or more", advice)
     if is_sparse(x):
         x.data = np.maximum(x.data, 0)

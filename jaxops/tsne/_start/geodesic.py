@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxops._numerics import similarity
 from jaxops._numerics.rows import PRECISE
+from jaxops.tsne._neighbors.nearest import by_differences
 from jaxops.tsne._start.coarse import CELLS
 
 # A link with less than this share of its cells' links may be a short cut, and counts as longer, by this power.
@@ -33,15 +34,10 @@ _dot = partial(lax.dot, precision=PRECISE)
 _OTHERS = ~np.eye(CELLS, dtype=bool)
 
 
-def _squared_distances(x: Array) -> Array:
-    columns = similarity.axes(x)
-    return similarity.squared_length([c[..., None] - c[..., None, :] for c in columns], 2)
-
-
 def _paths(links: Array, centers: Array, present: Array) -> tuple[Array, Array]:
     """The lengths of the shortest paths, by Floyd and Warshall, and where there is none. An empty cell's are 0."""
     links, pairs = links * _OTHERS, present[:, None] & present & _OTHERS
-    logs = jnp.log(_squared_distances(centers) + _TINY) / 2
+    logs = jnp.log(by_differences(centers, centers, False) + _TINY) / 2
 
     def relative(weights: Array) -> Array:
         return jnp.exp(logs - (weights * logs).sum() / (weights.sum() + _TINY))
@@ -82,7 +78,7 @@ def layout(links: Array, centers: Array, guess: Array) -> Array:
     weights /= weights.sum(1, keepdims=True) + _TINY
 
     def relax(step: Array, y: Array) -> Array:
-        pushes = weights * paths * lax.rsqrt(_squared_distances(y) + 1e-6)
+        pushes = weights * paths * lax.rsqrt(similarity.squared_distances(y, y) + 1e-6)
         kept = 1 - jnp.minimum(1.3 * (step + 1).astype(y.dtype) / _STRESS_STEPS, 1) ** 2
         y = _dot(weights - pushes, y) + pushes.sum(1, keepdims=True) * y
         return y * jnp.where(np.arange(axes) < axes - SPARE_AXES, 1, kept)

@@ -20,7 +20,7 @@ from jaxops.tsne._shards import Shards
 # Up to here, summing over all pairs beats approximating.
 _EXACT_ROWS = ByBackend(cpu=2_304, accelerator=10_000)
 # The map of a curve or a strip may be this many times as long as a round one is wide.
-LONG = 2.5
+_LONG = 2.5
 
 
 def usual_extent(n: Any, dimensions: int) -> Any:
@@ -57,7 +57,7 @@ class Repulsion:
 
     def tiers(self, shape: tuple[int, ...]) -> tuple["Repulsion", ...]:
         """Versions for ever larger maps. The first compile and run faster, since they have small grids and no tree."""
-        reaches = (usual_extent(*shape), LONG * usual_extent(*shape)) if self.method == "fft" else ()
+        reaches = (usual_extent(*shape), _LONG * usual_extent(*shape)) if self.method == "fft" else ()
         return *(dataclasses.replace(self, reach=reach) for reach in reaches), self
 
     def _grids(self, y: Array) -> tuple[grid.Grid, ...]:
@@ -75,17 +75,17 @@ class Repulsion:
         rows = len(y) if count is None else count
         real = iota(len(y)) < rows
 
-        def on_grid(y: Array) -> tuple[Array, Array]:
+        def on_grid(y: Array, real: Array) -> tuple[Array, Array]:
             return grid.repulsion(y, real, self.dof, shards, self._grids(y))
 
-        def in_tree(y: Array) -> tuple[Array, Array]:
+        def in_tree(y: Array, real: Array) -> tuple[Array, Array]:
             return tree.repulsion(y, real, self.dof, shards, self.angle)
 
         if self.method == "exact":
             return exact.repulsion(y, rows, self.dof, shards)
         if self.method == "barnes_hut":
-            return in_tree(y)
+            return in_tree(y, real)
         if self.reach < math.inf:
-            return on_grid(y)
+            return on_grid(y, real)
         # Plain vmap would run every branch, the largest grid and the tree included, for every member of the batch.
-        return sequential_vmap(lambda y: lax.cond(self._fits(y), on_grid, in_tree, y))(y)
+        return sequential_vmap(lambda y, real: lax.cond(self._fits(y), on_grid, in_tree, y, real))(y, real)

@@ -1,54 +1,61 @@
-"""Repulsion by the sum over all pairs.
-
-The force on y is the sum of push (y - source). One product of the pushes with the sources gives it, and errs by no more
-than the rounding of the coordinates does.
-"""
+"""Repulsion by the sum over all pairs."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import similarity
-from jaxops._numerics.rows import PRECISE, TILE, ceil_div, iota
+from jaxops._numerics.rows import PRECISE, TILE, ceil_div, fused_sums, iota, map_blocks, pad_rows
 from jaxops.tsne._shards import Shards
 
-
-def _pairs(sources: Array, targets: Array) -> Array:
-    """Squared distances, with a row for each source."""
-    columns = zip(similarity.axes(sources), similarity.axes(targets), strict=True)
-    return similarity.squared_length([s[..., None] - t[..., None, :] for s, t in columns], 2)
+# A CPU unrolls a sum of this many sources, and vectorises it along the targets.
+_GROUP = 16
 
 
-def _moments(sources: Array, pushes: Array) -> Array:
-    """For each target, the sum of the pushes and then their sum with each coordinate."""
-    return lax.dot(jnp.pad(sources.T, ((1, 0), (0, 0)), constant_values=1), pushes, precision=PRECISE)
+def field(sources: Array, targets: Array, dof: float, counts: Array | bool = True) -> tuple[Array, Array]:
+    """The sum of w and the force at each of a block of targets, from the sources that it `counts`.
+
+    The force is the sum of push (target - source). As a product, it errs no more than the coordinates' rounding does.
+    """
+    squared = similarity.squared_distances(targets, sources)
+    w = jnp.where(counts, similarity.similarity(squared, dof), 0)
+    push = w * (w if dof == 1 else similarity.slope(squared, dof))
+    moments = lax.dot(push, jnp.pad(sources, ((0, 0), (1, 0)), constant_values=1), precision=PRECISE)
+    return w.sum(1), targets * moments[:, :1] - moments[:, 1:]
 
 
-def field(sources: Array, targets: Array, dof: float) -> tuple[Array, Array]:
-    """The sum of w and the force at each of a block of targets."""
-    squared = _pairs(sources, targets)
-    w = similarity.similarity(squared, dof)
-    moments = _moments(sources, w * similarity.slope(squared, dof))
-    return w.sum(0), (targets.T * moments[0] - moments[1:]).T
+def _in_a_plane(y: Array, real: Array, targets: Array, needed: int | Array) -> tuple[Array, Array]:
+    """The usual case, in one loop that stores no pair. XLA vectorises it only with three sums, and with no mask.
+
+    So each point feels itself, and taking 1 off its sum of w would cancel for a lone point. But w = w² + w² d², and
+    over all pairs the second part, which is nearly all for a lone point, sums to twice the forces' virial.
+    """
+    n, rows = _GROUP * ceil_div(len(y), _GROUP), len(targets)
+    mass, *there = (pad_rows(x, n, "constant").reshape(-1, _GROUP, 1) for x in (real.astype(y.dtype), *y.T))
+    here, block = list(targets.T), min(_GROUP * max(4 * TILE.now() // (_GROUP * n), 1), rows)
+
+    # Slices are clamped, so the last block overlaps the one before it and nothing is padded.
+    def fill(i: Array, sums: Array) -> Array:
+        points = (lax.dynamic_slice_in_dim(x, i * block, block, allow_negative_indices=False) for x in here)
+        offsets = [t - s for t, s in zip(points, there, strict=True)]
+        w = mass / (1 + similarity.squared_length(offsets))
+        found = jnp.stack(fused_sums([w * w, *(w * w * d for d in offsets)], 1)).sum(1)
+        return lax.dynamic_update_slice_in_dim(sums, found, i * block, 1, allow_negative_indices=False)
+
+    sums = lax.fori_loop(0, ceil_div(needed, block), fill, jnp.zeros_like(targets, shape=(1 + len(here), rows)))
+    return (sums[0] - 1) + 2 * (targets.T * sums[1:]).sum(0), sums[1:].T
 
 
 def repulsion(y: Array, count: int | Array, dof: float, shards: Shards) -> tuple[Array, Array]:
     real = iota(len(y)) < count
     y = y - lax.stop_gradient((real[:, None] * y).sum(0) / count)
-    targets, numbers = shards.share(y), shards.share(iota(len(y)))
-    width = 1 if y.shape[1] <= similarity.UNROLLED else y.shape[1]
-    block = min(max(4 * TILE.now() // (len(targets) * width), 8), len(y))
 
-    def add(i: Array, moments: Array) -> Array:
-        # The last block overlaps the one before it, so that nothing is padded.
-        first = jnp.minimum(i * block, len(y) - block).astype(jnp.int32)
-        sources, theirs = lax.dynamic_slice_in_dim(y, first, block), (first + iota(block))[:, None]
-        squared = _pairs(sources, targets)
-        pushes = 1 / (1 + squared) ** 2 if dof == 1 else similarity.similarity(squared, dof) / (1 + squared / dof)
-        counts = (theirs != numbers) & (theirs >= i * block) & (theirs < count)
-        return moments + _moments(sources, jnp.where(counts, pushes, 0))
+    def block(targets: Array, numbers: Array) -> tuple[Array, Array]:
+        return field(y, targets, dof, real & (numbers[:, None] != iota(len(y))))
 
-    moments = lax.fori_loop(0, ceil_div(count, block), add, jnp.zeros((1 + y.shape[1], len(targets)), y.dtype))
-    force = (targets.T * moments[0] - moments[1:]).T
-    # w = push (1 + d² / dof), and over all pairs push d² sums to twice the forces' virial.
-    z = jnp.where(shards.share(real), moments[0] + 2 / dof * (targets * force).sum(1), 0).sum()
-    return shards.sum(z), shards.join(force, len(y))
+    if y.shape[1] <= 2 and dof == 1:
+        targets = shards.share(y)
+        potential, force = _in_a_plane(y, real, targets, count if shards.mesh is None else len(targets))
+    else:
+        width = len(y) * (1 if y.shape[1] <= similarity.UNROLLED else y.shape[1])
+        potential, force = map_blocks(block, max(2 * TILE.now() // width, 4), *map(shards.share, (y, iota(len(y)))))
+    return shards.sum(jnp.where(shards.share(real), potential, 0).sum()), shards.join(force, len(y))

@@ -83,7 +83,7 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
             start, level, sums = state
             *center, mass, side = take(tree.nodes, take(offsets, level) + (start >> 2 * level)).T
             offset = [p - c for p, c in zip(points, center, strict=True)]
-            squared = similarity.squared_length(offset, 2)
+            squared = similarity.squared_length(offset)
             # w is smooth on the scale of its peak, so a node much smaller than that is far even from its own points.
             opens = (side > angle**2 * (squared.min(0) + min(dof, 1) / 16)) & (start < n)
             w = jnp.where(opens | (start >= n), 0, mass) * similarity.similarity(squared, dof)
