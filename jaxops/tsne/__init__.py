@@ -5,7 +5,7 @@ Data flow down these stages, and each imports only from those before it:
     _input        arguments -> checked values          Neighbors, Schedule
     _neighbors    points -> each row's nearest rows    nearest_neighbors
     _affinities   neighbours -> the matrix P           affinities, Affinities
-    _start        points, or a seed -> the first map
+    _start        P, points or a seed -> the first map
     _descent      P and a map -> a better map
 
 On top of them, in the same order:

@@ -20,6 +20,8 @@ from jaxops.tsne._types import Dense
 
 # Two to an octave, and clear of the round numbers that tables tend to lie around. Larger tables waste too much so.
 _SMALL = (144, 288, 576, 1152, 1664, 2304, 3328, 4608)
+# From here on compiling does not matter, and memory does.
+_HUGE = 2**20
 # What pads, cuts and joins arrays. On a CPU, NumPy does it without a program for each size.
 COPIER = ByBackend(cpu=np, accelerator=jnp)
 _QUICK_COMPILE = ByBackend[dict[str, Any] | None](cpu={"xla_cpu_use_fusion_emitters": False}, accelerator=None)
@@ -29,7 +31,7 @@ Ahead = Callable[..., Any]
 
 
 def capacity(rows: int) -> int:
-    return next((size for size in _SMALL if size >= rows), round_up(rows))
+    return rows if rows > _HUGE else next((size for size in _SMALL if size >= rows), round_up(rows))
 
 
 def padded(x: Dense, rows: int, mode: str = "constant") -> Dense:

@@ -31,7 +31,7 @@ def build(
     count = np.int32(n)
     if shards.mesh is None and validate.is_traced((spreads, indices)):
         return roomy(spreads, indices, count, power=power, perplexities=perplexities)
-    if shards.mesh is None and ROOMY.now():
+    if shards.mesh is None and ROOMY.now() and 2 * capacity(n) * spreads.shape[1] <= MAX_INT32:
         return call(
             roomy, *(padded(x, capacity(n)) for x in (spreads, indices)), count, power=power, perplexities=perplexities
         )

@@ -127,7 +127,7 @@ def _settings(schedule: Schedule, iteration: Array, course: Course) -> tuple[Arr
 
 
 def clipped(velocity: Array, limit: float | Array) -> Array:
-    squared = similarity.squared_distances(velocity, np.zeros((1, velocity.shape[1]), velocity.dtype))
+    squared = similarity.squared_distances(velocity, jnp.zeros_like(velocity[:1]))
     return velocity * lax.rsqrt(jnp.maximum(squared / limit**2, 1))
 
 

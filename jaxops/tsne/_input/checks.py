@@ -65,13 +65,15 @@ def edge_count(op: str, rows: int, k: int, devices: int = 1) -> None:
             f"{op}: {rows:,} rows with {k} neighbours each are {rows * k:,} edges, and int32 positions allow {limit:,} "
             f"on {devices} device(s); use fewer neighbours (a lower perplexity) or more devices"
         )
-    if devices == 1 and hasattr(os, "sysconf"):
-        needed, memory = rows * k * _EDGE_BYTES.now(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if needed > memory:
-            raise ValueError(
-                f"{op}: {rows:,} rows with {k} neighbours each need over {needed / 1e9:.0f} GB, and this machine has "
-                f"{memory / 1e9:.0f}; use fewer neighbours (a lower perplexity)"
-            )
+
+
+def memory_for_edges(op: str, rows: int, k: int) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+    if (needed := rows * k * _EDGE_BYTES.now()) > memory:
+        raise ValueError(
+            f"{op}: {rows:,} rows with {k} neighbours each need over {needed / 1e9:.0f} GB, and this machine has "
+            f"{memory / 1e9:.0f}; use fewer neighbours (a lower perplexity)"
+        )
 
 
 def listed(items: Iterable[object], most: int = 5) -> str:

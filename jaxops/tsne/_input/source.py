@@ -124,6 +124,8 @@ def neighbor_count(op: str, n: int, perplexities: tuple[float, ...], wanted: int
     if max(perplexities) >= n and n * k > _MAX_LOWERED_EDGES:
         raise ValueError(f"{op}: perplexity must be less than the {n:,} rows, got {max(perplexities):g}; 30 is usual")
     checks.edge_count(op, n, k, devices)
+    if devices == 1:
+        checks.memory_for_edges(op, n, k)
     return k
 
 
