@@ -72,6 +72,7 @@ def test_the_loss_holds_no_square_array(fitted):
     assert graph.values.size <= max(sizes) < n * n / 1000
 
 
+@pytest.mark.slow
 def test_a_parametric_network_learns_the_map(fitted):
     rng, optimizer = np.random.default_rng(0), optax.adam(0.02)
     weights = [jnp.float32(0.1 * rng.normal(size=shape)) for shape in [(20, 32), (32, 2)]]

@@ -135,6 +135,7 @@ def test_other_forms_of_an_array_give_the_same(fitted, door, form):
     np.testing.assert_array_equal(DOORS[door](fitted, form), DOORS[door](fitted, np.asarray))
 
 
+@pytest.mark.slow
 def test_a_big_endian_sparse_table():
     x = scipy.sparse.csr_array(BLOBS)
     swapped = scipy.sparse.csr_array((big_endian(x.data), x.indices, x.indptr))

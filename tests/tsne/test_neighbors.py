@@ -27,6 +27,7 @@ def test_dense_search_is_exact(metric):
     assert recall(BLOBS, tsne.nearest_neighbors(BLOBS, 30, metric=metric), metric) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_sparse_search_is_exact(metric):
     x = np.where(abs(BLOBS) > 1, BLOBS, 0)
@@ -34,6 +35,7 @@ def test_sparse_search_is_exact(metric):
     assert recall(x, tsne.nearest_neighbors(scipy.sparse.coo_array(x), 30, metric=metric), metric, 1e-3) == 1
 
 
+@pytest.mark.slow
 def test_sparse_data_too_wide_to_densify():
     x = scipy.sparse.csr_array(np.where(abs(BLOBS) > 1, BLOBS, 0))
     wide = scipy.sparse.csr_array((x.data, x.indices * 500_000, x.indptr), (120, 10**7))

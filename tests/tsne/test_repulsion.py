@@ -56,12 +56,14 @@ def test_a_stray_point_bounds_the_grid_and_keeps_the_forces():
     assert evaluate.lower(repulsion, y).compile().memory_analysis().temp_size_in_bytes < 2**30
 
 
+@pytest.mark.slow
 def test_duplicates_in_the_tree():
     y = clumps(N, 2, 10)
     y[:1000] = y[0]
     assert_close(Repulsion("barnes_hut", 1.0, 0.5, reach=80), y, 0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "tolerance"), [("exact", 1e-4), ("fft", 0.025), ("barnes_hut", 0.03)])
 def test_the_other_backends_blocks(method, tolerance):
     other = "accelerator" if jax.default_backend() == "cpu" else "cpu"

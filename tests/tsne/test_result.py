@@ -37,10 +37,11 @@ def test_transform_refuses_other_columns(fitted):
         fitted.transform(NEW[:, 1:])
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize(
     ("x", "options"),
-    [slow(BLOBS, {"method": "fft", "reduce_to": 4}), (scipy.sparse.csr_array(BLOBS), {})],
+    [(BLOBS, {"method": "fft", "reduce_to": 4}), (scipy.sparse.csr_array(BLOBS), {})],
     ids=["reduced", "sparse"],
 )
 def test_a_resumed_run_equals_an_unbroken_one(x, options, tmp_path):
@@ -69,7 +70,8 @@ def test_a_schedule_that_is_already_over_is_refused(fitted, schedule):
     assert fitted.resume(fitted.schedule).iteration == 300
 
 
-@pytest.mark.parametrize("metric", ["euclidean", slow("cosine"), slow("manhattan"), slow("correlation")])
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan", "correlation"])
 def test_copies_of_sparse_rows_land_on_them(metric):
     x = scipy.sparse.csr_array(np.where(abs(BLOBS) > 0.3, BLOBS, 0))
     result = tsne.embed(x, perplexity=10, metric=metric)

@@ -76,6 +76,7 @@ def test_sharded_repulsion(mesh, method, tolerance):
     assert relative_error(force, support.repulsion(y)[1]) < tolerance
 
 
+@pytest.mark.slow
 def test_given_neighbours_are_dealt_out(mesh):
     d = distances(BLOBS[:119])
     near = d.argsort(1)[:, :30]

@@ -23,7 +23,7 @@ def field(sources: Array, targets: Array, dof: float, counts: Array | bool = Tru
     return w.sum(1), targets * moments[:, :1] - moments[:, 1:]
 
 
-def _in_a_plane(y: Array, real: Array, targets: Array, needed: int | Array) -> tuple[Array, Array]:
+def _in_a_plane(y: Array, real: Array, targets: Array, center: Array, needed: int | Array) -> tuple[Array, Array]:
     """The usual case, in one loop that stores no pair. XLA vectorises it only with three sums, and with no mask.
 
     So each point feels itself, and taking 1 off its sum of w would cancel for a lone point. But w = w² + w² d², and
@@ -42,19 +42,19 @@ def _in_a_plane(y: Array, real: Array, targets: Array, needed: int | Array) -> t
         return lax.dynamic_update_slice_in_dim(sums, found, i * block, 1, allow_negative_indices=False)
 
     sums = lax.fori_loop(0, ceil_div(needed, block), fill, jnp.zeros_like(targets, shape=(1 + len(here), rows)))
-    return (sums[0] - 1) + 2 * (targets.T * sums[1:]).sum(0), sums[1:].T
+    return (sums[0] - 1) + 2 * ((targets - center).T * sums[1:]).sum(0), sums[1:].T
 
 
 def repulsion(y: Array, count: int | Array, dof: float, shards: Shards) -> tuple[Array, Array]:
     real = iota(len(y)) < count
-    y = y - lax.stop_gradient((real[:, None] * y).sum(0) / count)
+    center = lax.stop_gradient((real[:, None] * y).sum(0) / count)
 
     def block(targets: Array, numbers: Array) -> tuple[Array, Array]:
-        return field(y, targets, dof, real & (numbers[:, None] != iota(len(y))))
+        return field(y - center, targets - center, dof, real & (numbers[:, None] != iota(len(y))))
 
     if y.shape[1] <= 2 and dof == 1:
         targets = shards.share(y)
-        potential, force = _in_a_plane(y, real, targets, count if shards.mesh is None else len(targets))
+        potential, force = _in_a_plane(y, real, targets, center, count if shards.mesh is None else len(targets))
     else:
         width = len(y) * (1 if y.shape[1] <= similarity.UNROLLED else y.shape[1])
         potential, force = map_blocks(block, max(2 * TILE.now() // width, 4), *map(shards.share, (y, iota(len(y)))))
