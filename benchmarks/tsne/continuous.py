@@ -34,7 +34,7 @@ def main():
 
     print("| Shape | Points | Columns | Geodesic | openTSNE's | Worst difference | Worst difference in KL |")
     print("|---|---:|---:|---:|---:|---:|---:|")
-    for shape, n in shapes.TUNED + shapes.HELD_OUT:
+    for shape, n in shapes.TUNED + shapes.FURTHER:
         scores = []
         for seed in range(args.seeds):
             x, path = (

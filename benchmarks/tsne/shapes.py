@@ -110,7 +110,7 @@ def comb(n, rng):
     return _noisy(_waves(flat, 10, 0.6, rng), 0.04, rng)
 
 
-# The default start and schedule were chosen on the first list, and only then run on the second.
+# The default start and schedule were chosen on the first list. Of the second, only `walk` led to a change.
 TUNED = [
     (helix, 1000),
     (knot, 2000),
@@ -124,4 +124,4 @@ TUNED = [
     (cells, 3000),
     (pieces, 4000),
 ]
-HELD_OUT = [(spiral, 3000), (band, 2500), (bowl, 1500), (walk, 6000), (comb, 4000)]
+FURTHER = [(spiral, 3000), (band, 2500), (bowl, 1500), (walk, 6000), (comb, 4000)]
