@@ -72,7 +72,7 @@ def test_options_are_refused_before_a_projection_or_scikit_learns_search(options
 
 @pytest.mark.parametrize(
     ("x", "metric", "scans"),
-    [(BLOBS, "euclidean", ["finite"]), (cdist(BLOBS, BLOBS), "precomputed", ["finite"])],
+    [(BLOBS, "euclidean", ["finite"]), (cdist(BLOBS, BLOBS), "precomputed", ["finite", "0 or more"])],
     ids=["features", "distances"],
 )
 def test_embed_converts_and_scans_its_table_once(x, metric, scans, monkeypatch):

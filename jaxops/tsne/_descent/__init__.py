@@ -103,9 +103,8 @@ class Course(NamedTuple):
 def course(graph: Chunks, count: Array, restrained: Array, *, rows: int, shards: Shards) -> Course:
     def run(graph: Chunks, count: Array, restrained: Array) -> tuple[Array, Array]:
         share = count * shards.sum(add_at(rows, graph.rows, graph.values.sum(1)))
-        return shards.max(chunking.filled(graph)), jnp.where(restrained & (share == 0), 0, 1 / jnp.maximum(share, 0.5))[
-            :, None
-        ]
+        mobility = jnp.where(restrained & (share == 0), 0, 1 / jnp.maximum(share, 0.5))
+        return shards.max(chunking.filled(graph)), mobility[:, None]
 
     return Course(count, *shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, count, restrained), restrained)
 
@@ -140,12 +139,12 @@ def step(
     z, push = repulsion(y, shards, course.points)
     pull, push = factor * shards.sum(kl.attraction(graph, y, repulsion.dof, course.blocks)), real * push / z
     gradient = 4 * (pull - push)
+    # The first two sums are the derivatives of the loss's two terms by the logarithm of the map's scale.
     inward, outward, squares, norm = fused_sums([y * pull, y * push, real * y * y, gradient * gradient], 0, 1)
     deviation = jnp.sqrt(squares / (count * y.shape[1]))
     gains = sparse.gains(state.gains, gradient, state.velocity)
     velocity = momentum * state.velocity - rate * course.mobility.astype(y.dtype) * gains * gradient
     velocity = clipped(velocity, jnp.minimum(schedule.max_step, _MAX_RELATIVE_STEP * (deviation + 0.1)))
-    # The two sums are the derivatives of the loss's two terms by the logarithm of the map's scale.
     extents, room = grid.bounds(y)[1], _ROOM * usual_extent(count, y.shape[1])
     has_room = ((extents / room).prod() < 1) | (inward < _SHORT_EDGES * factor)
     has_room &= extents.max() < jnp.maximum(_LONGEST, 1.1 * room)

@@ -37,14 +37,16 @@ class Run:
     points: Table | None
     shards: Shards
     restrained: bool = False
-    # Derived from the affinities at the first step, and kept because it costs a pass over the edges.
+    # Derived from the affinities when first needed, and kept because it costs a pass over the edges.
     course: Course | None = None
 
     @classmethod
     def begin(cls, p: Affinities, start: np.ndarray, plan: Plan, features: Features | None, shards: Shards) -> "Run":
         state = shards.put(shards.agree(State.at(start).resized(capacity(len(start)))))
         space, points = (None, None) if features is None else (features.space, features.points)
-        return cls(p, state, plan.schedule, Repulsion.choose(plan.forces, plan.shape), space, points, shards, True)
+        repulsion = Repulsion.choose(plan.forces, plan.shape)
+        run = cls(p, state, plan.schedule, repulsion, space, points, shards, restrained=True)
+        return dataclasses.replace(run, course=run._course())
 
     @staticmethod
     def rehearse(ahead: Ahead, plan: Plan, graph: Chunks) -> None:

@@ -1,12 +1,12 @@
 """Given distances: the slips that people make with them, and their way into float32."""
 
+import contextlib
 import math
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import validate
 from jaxops._numerics.rows import ceil_div
 from jaxops.tsne._input import checks, table
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace
@@ -32,9 +32,10 @@ def squared_up(op: str, condensed: np.ndarray) -> np.ndarray:
 
 def not_negative(op: str, name: str, x: Table, advice: str = "") -> Table:
     """Distances from products, such as 1 - cosine, fall just below 0 by rounding."""
-    values = x.data if is_sparse(x) else x
-    if validate.is_traced(values) or (values >= 0).all():
+    with contextlib.suppress(ValueError):
+        table.require(op, name, x, lambda d: d >= 0, "0 or more")
         return x
+    values = x.data if is_sparse(x) else x
     sample = np.asarray(values[:: ceil_div(len(values), _SAMPLE**2 if is_sparse(x) else _SAMPLE)], np.float64)
     sample = sample[(sample > 0) & (sample < np.inf)]
     typical = np.median(sample) if sample.size else 0

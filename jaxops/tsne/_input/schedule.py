@@ -29,7 +29,8 @@ class Schedule:
         late_exaggeration: Its factor.
         learning_rate: As in scikit-learn, for gradients that carry their factor of 4. "auto" is
             n / (2 x the current exaggeration). Each point's step is also divided by its share of the affinities.
-        momentum: From 0 to below 1. It is at most 0.85 before the fade, and 0.7 in the last 25 iterations.
+        momentum: From 0 to below 1. It is at most 0.85 before the fade, and 0.7 in the last 25 iterations. Its
+            limit falls to 0.8 as `exaggeration` rises to 2.
         max_step: The farthest that a point moves in one iteration.
         inflation: The largest share by which the whole map is scaled up in one iteration, while its repulsion
             outweighs its attraction. This does the work of high momentum in fewer iterations, and bends the map less.

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at
+from jaxops._numerics.rows import add_at, ceil_div
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._input import pca
 from jaxops.tsne._input.options import Plan
@@ -56,13 +56,13 @@ def first_map(plan: Plan, p: Affinities, features: Features | None, shards: Shar
     return _scaled(y, noise, float(np.clip(link * y[:, 0].std(), *_DEVIATIONS)))
 
 
-def rehearse(ahead: Ahead, plan: Plan, graph: Chunks, features: Features | None) -> None:
+def rehearse(ahead: Ahead, plan: Plan, graph: Chunks, features: Features) -> None:
     """Have the program of `first_map` compiled, if it is the usual one."""
     if isinstance(plan.init, str) and plan.init == "geodesic":
         n, dimensions = plan.shape
-        columns = 1 if features is None else _SPARSE_AXES if is_sparse(features.points) else features.points.shape[1]
+        columns = _SPARSE_AXES if is_sparse(features.points) else features.points.shape[1]
         rows, guess = capacity(n), shaped(CELLS, dimensions + geodesic.SPARE_AXES)
-        seeds = shaped(CELLS, -(-rows // CELLS), dtype=np.int32)
+        seeds = shaped(CELLS, ceil_div(rows, CELLS), dtype=np.int32)
         ahead(_layout, graph, seeds, np.int32(n), shaped(*points_shape(n, columns)), guess, shards=Shards())
 
 
