@@ -110,7 +110,7 @@ def comb(n, rng):
     return _noisy(_waves(flat, 10, 0.6, rng), 0.04, rng)
 
 
-# The default start and schedule were chosen on the first list. Of the second, only `walk` led to a change.
+# The default start and schedule were chosen on the first list and on `walk`.
 TUNED = [
     (helix, 1000),
     (knot, 2000),
