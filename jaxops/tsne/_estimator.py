@@ -46,12 +46,12 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     The arguments mean what they do there, with these differences:
 
-    - `init` also takes "spectral", "geodesic" and "auto", which is the default, since it tears no curve or sheet.
+    - `init` also takes "spectral", "geodesic" and "auto", which is the default, since it unrolls curves and sheets.
     - `exaggeration` is that of the main phase, as in `Schedule`. `dof` is `embed`'s; None is scikit-learn's kernel.
     - `max_iter` counts the early phase too. None takes the length that `embed` would, which converges further
       than scikit-learn's 1,000 iterations. That length suits only the automatic rate, so with any other it is 1,000.
     - `method` also takes "fft" and "auto". As there, "exact" uses all pairs for the affinities too.
-    - A perplexity that is too high for the number of rows is lowered with a warning, not refused.
+    - A perplexity that is too high for the number of rows is lowered with a warning; from 11,586 rows on, refused.
     - A metric that `nearest_neighbors` lacks, or a callable, goes to scikit-learn's search, with `metric_params` and
       `n_jobs`. Otherwise `n_jobs` has no effect.
 
