@@ -38,42 +38,44 @@ def check_gradients(
     max_elements: int = 1024,
     float64: bool = True,
 ) -> GradientReport:
-    """Checks the derivatives that JAX computes for `f` at `args` against finite differences.
+    """Check the derivatives that JAX computes for `f` at `args` against finite differences.
 
     The differences are taken in float64, with steps that suit the data and an estimate of their own error. The rule is
     judged in float64 and in the precision that it was given. At a kink, any valid subgradient is accepted. JAX's
     settings are left as they were.
 
+    An exception from `f` itself propagates; one from differentiating it is reported as a failure.
+
     Args:
-        f: a pure function from pytrees to pytrees.
-        *args: its arguments. Floating-point and complex leaves are checked; all others are held fixed.
-        argnums: the positions of the arguments to check. The default is all but a custom rule's `nondiff_argnums`.
-        wrt: the leaves to check among those: part of a path such as "layers[0].kernel", a list of such parts, or a
+        f: A pure function from pytrees to pytrees.
+        *args: Its arguments. Floating-point and complex leaves are checked; all others are held fixed.
+        argnums: The positions of the arguments to check. The default is all but a custom rule's `nondiff_argnums`.
+        wrt: The leaves to check among those: part of a path such as "layers[0].kernel", a list of such parts, or a
             boolean mask whose structure is a prefix of the first checked argument's, or of the tuple of arguments.
-        kwargs: keyword arguments for `f`, held fixed.
+        kwargs: Keyword arguments for `f`, held fixed.
         has_aux: `f` returns a pair, whose second item may be anything and is ignored.
-        reference: a plain version of `f`, in JAX or NumPy and called alike. The value and the rule of `f` are then
-            held against it in float64, which suits kernels and callbacks that cannot be widened.
-        seed: seeds the cotangents, projections and probes.
-        probe: also try variants of the input with ties and zeros, where they are inside the function's domain.
+        reference: A plain version of `f`, in JAX or NumPy and called alike. The value and the rule of `f` are then held
+            against it in float64, which suits kernels and callbacks that cannot be widened.
+        seed: Seeds the cotangents, projections and probes.
+        probe: Also try variants of the input with ties and zeros, where they are inside the function's domain.
         order: 2 also checks the derivative of the gradient.
-        forward: also check `jax.jvp`.
+        forward: Also check `jax.jvp`.
         reverse: False checks `jax.jvp` alone, for a function such as `lax.while_loop` that has no reverse mode.
-        jit: also check that results agree with and without `jax.jit`.
-        vmap: also check that results agree under `jax.vmap`.
-        forward_rule: check that `f` returns the same value when it is differentiated, as it does not if the forward
+        jit: Also check that results agree with and without `jax.jit`.
+        vmap: Also check that results agree under `jax.vmap`.
+        forward_rule: Check that `f` returns the same value when it is differentiated, as it does not if the forward
             half of a custom rule is wrong.
-        rtol: the relative error to allow in each element. The default follows the narrowest dtype in `f`: 1e-6 for
+        rtol: The relative error to allow in each element. The default follows the narrowest dtype in `f`: 1e-6 for
             float64, 5e-5 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16.
-        max_elements: inputs up to this size are checked element by element, larger ones by projections and bisection.
+        max_elements: Inputs up to this size are checked element by element, larger ones by projections and bisection.
         float64: False does without float64, as happens on a TPU; the differences are then taken in float32.
 
     Returns:
-        A report whose `status` is "pass", "fail" or "inconclusive", and which explains itself when printed.
+        A `GradientReport`, whose `status` is "pass", "fail" or "inconclusive", and which explains itself when printed.
 
     Raises:
-        TypeError, ValueError: if an option is invalid, or the arguments or the result hold no floating-point array.
-            An exception from `f` itself propagates; one from differentiating it is reported as a failure.
+        TypeError: If an option has the wrong type, or an argument is traced.
+        ValueError: If an option has an invalid value, or the arguments or the result hold no floating-point array.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -135,9 +137,18 @@ def check_gradients(
 
 
 def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> GradientReport:
-    """Like `check_gradients`, but raises AssertionError with the report's text unless the check passes.
+    """Run `check_gradients`, and raise unless the check passes.
 
-    An inconclusive check raises too.
+    Args:
+        f: A pure function from pytrees to pytrees.
+        *args: Its arguments.
+        **options: Any of the keyword arguments of `check_gradients`.
+
+    Returns:
+        The `GradientReport` of a check that passed.
+
+    Raises:
+        AssertionError: If the check fails or is inconclusive. Its message is the text of the report.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -14,21 +14,33 @@ _WIDTH, _LABEL_WIDTH = 110, 12
 
 @dataclass(frozen=True)
 class Failure:
-    """One fault in a derivative. Fields that do not apply, such as the index when a rule raises, are None.
+    """One fault in a derivative: an item of `GradientReport.failures`. `str(failure)` explains it.
+
+    Fields that do not apply, such as the index when a rule raises, are None or empty.
 
     Attributes:
-        check: which check found it: "gradient", "subgradient", "precision", "value", "forward rule",
-            "second order", "forward mode", "jit" or "vmap".
+        check: Which check found it: "gradient", "subgradient", "precision", "value", "forward rule", "second order",
+            "forward mode", "jit" or "vmap".
         pattern: "factor", "sign", "zero", "offset", "one element", "misrouted", "nonlinear", "ties", "nan",
             "precision", "error", or None where the wrong values have no pattern.
-        message: the fault in words.
-        path, index, part: the argument's leaf, the element in it, and "real" or "imag" if that is complex.
-        input: that element's value at the point where the fault shows.
-        output: the output element whose derivative is quoted. None means a randomly weighted sum of the outputs.
-        actual, expected: what the rule gave and what it should have given.
-        error: how far `expected` may be from the truth. At a kink, the valid values are within this of it.
-        where: how the point differs from the given input, if it does.
-        point: the leaf's values there, as text.
+        message: The fault in words.
+        path: The name of the argument, and the path to the leaf in it.
+        index: The element of that leaf.
+        part: "real" or "imag" if the element is complex.
+        input: That element's value at the point where the fault shows.
+        output: The output element whose derivative is quoted. None means a randomly weighted sum of the outputs.
+        actual: What the rule gave.
+        expected: What it should have given.
+        error: How far `expected` may be from the truth. At a kink, the valid values are within this of it.
+        where: How the point differs from the given input, if it does.
+        point: The leaf's values there, as text.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxops.gradcheck import check_gradients
+        >>> [failure] = check_gradients(lambda x: jax.lax.stop_gradient(x), jnp.array([1.0, 2.0, 3.0])).failures
+        >>> failure.path, failure.pattern, failure.actual
+        ('x', 'zero', 0.0)
     """
 
     check: str
@@ -70,15 +82,22 @@ class GradientReport:
 
     Attributes:
         status: "pass", "fail" or "inconclusive".
-        failures: the faults that were found, each with `path`, `index`, `input`, `actual`, `expected` and `pattern`.
-        unresolved: what could not be decided, and why.
-        covered: what was checked, and how.
-        notes: what else was noticed, such as kinks and skipped leaves.
-        reference_dtype: the precision of the finite differences, or None if it did not come to that.
-        resolution: the reference's largest error at the given input, relative to the gradient's largest element;
-            None if there is no such ratio, as for a gradient of zero.
-        kinks: how many of the points that were checked lie on a kink.
-        seed: the seed that reproduces this run.
+        failures: A `Failure` for each fault that was found.
+        unresolved: What could not be decided, and why.
+        covered: What was checked, and how.
+        notes: What else was noticed, such as kinks and skipped leaves.
+        reference_dtype: The precision of the finite differences, or None if it did not come to that.
+        resolution: The reference's largest error at the given input, relative to the gradient's largest element; None
+            if there is no such ratio, as for a gradient of zero.
+        kinks: How many of the points that were checked lie on a kink.
+        seed: The seed that reproduces this run.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxops.gradcheck import check_gradients
+        >>> report = check_gradients(jnp.max, jnp.array([2.0, 2.0, 1.0]))
+        >>> bool(report), report.status, report.failures
+        (True, 'pass', ())
     """
 
     status: Status
