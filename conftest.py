@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import zlib
 
 import jax
@@ -17,6 +18,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_addoption(parser):
     parser.addoption("--fifth", type=int, help="run only this fifth of the slow cases that go by a record or a seed")
+
+
+def pytest_itemcollected(item):
+    """The examples of a `_bp` are taken from those of its op, so a second run only shows that they stand alone."""
+    if isinstance(item, pytest.DoctestItem) and re.fullmatch(r"jaxops\.\w+_bp", item.name):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):

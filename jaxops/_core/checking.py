@@ -36,6 +36,9 @@ def checking(enabled: bool = True) -> Iterator[None]:
     Args:
         enabled: False turns the checks off again, for code that pads on purpose.
 
+    Yields:
+        Nothing. Use it in a `with` statement.
+
     Examples:
         >>> import jaxops
         >>> with jaxops.checking():

@@ -18,7 +18,20 @@ from jaxops._core.validate import is_traced
 
 
 class OpRecord(NamedTuple):
-    """One call of an op: its name and the shapes of its array inputs and outputs."""
+    """One call of an op, as `record_ops` logs it.
+
+    Attributes:
+        name: That of the op, or of its `_bp`.
+        input_shapes: The shape of each array that it took. For a `_bp`, those of `grad` come last.
+        output_shapes: The shape of each array that it gave.
+
+    Examples:
+        >>> import jaxops
+        >>> with jaxops.record_ops() as log:
+        ...     _ = jaxops.reduce_sum([[1, 2], [3, 4]], axis=1)
+        >>> log[0].name, log[0].output_shapes
+        ('reduce_sum', ((2,),))
+    """
 
     name: str
     input_shapes: tuple[tuple[int, ...], ...]
@@ -43,11 +56,14 @@ _key = Setting[object](None)
 
 @contextlib.contextmanager
 def record_ops() -> Iterator[list[OpRecord]]:
-    """Yield a list that gains an `OpRecord` for each op, and each `_bp` rule, that this thread runs in the block.
+    """Log each op, and each `_bp` rule, that this thread runs in the block.
 
     Under jit, scan or vmap an op is recorded when it is traced, with the shapes that the traced function sees. So a
     jitted function that calls ops is compiled again for each block, and JAX keeps each version until its
     `clear_cache()`; code outside jit leaves nothing behind. Blocks may be nested.
+
+    Yields:
+        A list, which gains an `OpRecord` for each call.
 
     Examples:
         >>> import jax, jax.numpy as jnp, jaxops

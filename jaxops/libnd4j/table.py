@@ -44,7 +44,10 @@ def lookup(name: str) -> Row:
 
 
 def list_ops() -> list[str]:
-    """Return every name that `execute` accepts, sorted: ops, their `_bp` rules and synonyms.
+    """Return every name that `execute` accepts.
+
+    Returns:
+        A sorted list of the ops, their `_bp` rules and their synonyms.
 
     Examples:
         >>> [name for name in list_ops() if name.lower().replace("_", "").startswith("scatteradd")]
@@ -67,12 +70,19 @@ def execute(
     sorted segment op) are concrete.
 
     Args:
-        name: One of `list_ops()`.
-        inputs: The input arrays.
+        name: One of `list_ops()`. The command `jaxops ops NAME` prints what its inputs and arguments mean.
+        inputs: A list of the input arrays.
         iargs: The integer arguments.
         targs: The float arguments.
         bargs: The boolean arguments.
         op_num: For `reduce_same`, the number of the reduction.
+
+    Returns:
+        A list of the outputs, even if there is only one.
+
+    Raises:
+        ValueError: If no op has that name, or the op refuses the shapes or the arguments.
+        TypeError: If an input or an argument has the wrong type.
 
     Examples:
         >>> execute("reduce_sum", [[[1, 2], [3, 4]]], iargs=[1], bargs=[True])[0].tolist()
@@ -111,7 +121,12 @@ def output_shapes(
 ) -> list[jax.ShapeDtypeStruct]:
     """Return the shapes and dtypes that `execute` would, computing nothing unless a shape depends on data.
 
-    An input that decides no shape may be a `jax.ShapeDtypeStruct`.
+    Args:
+        name, iargs, targs, bargs, op_num: As in `execute`.
+        inputs: A list of the input arrays. One that decides no shape may be a `jax.ShapeDtypeStruct`.
+
+    Returns:
+        A list with a `jax.ShapeDtypeStruct` for each output.
 
     Examples:
         >>> output_shapes("tile", [jax.ShapeDtypeStruct((2, 3), "float32")], iargs=[10**5, 2])

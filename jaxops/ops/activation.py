@@ -1,4 +1,7 @@
-"""Activations. Each has the value of its namesake in `jax.nn`, and is right at infinities and in the tails."""
+"""Activations.
+
+Each has the value of its namesake in `jax.nn`, is smooth, and is right at infinities and in the tails.
+"""
 
 from jax import Array
 

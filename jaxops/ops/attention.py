@@ -1,4 +1,7 @@
-"""Attention, with the signatures of `jax.nn` and of Flax."""
+"""Attention.
+
+One op, with the signature of `jax.nn` and with that of Flax.
+"""
 
 import dataclasses
 import math
@@ -177,8 +180,8 @@ def dot_product_attention(
     It works on tiles of the scores, as FlashAttention does (Dao et al., 2022). So memory grows with the lengths and not
     with their product, and it skips the keys before the first and after the last that a tile of queries may see.
 
-    A key that a query does not see is absent for it, even if the key or its value holds NaN. A query that sees no key
-    gives 0, with gradient 0. One that sees a NaN or an infinity gives NaN in all its features.
+    A key that a query does not see is absent for it, even if the key or its value holds NaN. A query that sees a NaN or
+    an infinity gives NaN in all its features.
 
     Args:
         query: Floats of shape (batch..., queries, heads, features). Half precision accumulates in float32.
@@ -194,8 +197,9 @@ def dot_product_attention(
             stands for both.
         implementation: None or "xla" for the tiles. "cudnn" asks for NVIDIA's kernel through `jax.nn`, without the
             guarantees above and the arguments below. jaxops has never run it on a GPU.
-        return_residual: Whether to return the log-sum-exp of each query's scores too, of shape (batch..., queries,
-            heads). It is -inf for a query that sees nothing and, unlike that of `jax.nn`, has a gradient.
+        return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
+            (batch..., queries, heads). It is -inf for a query that sees nothing and, unlike that of `jax.nn`, has a
+            gradient.
         segment_ids: For packed sequences, an integer for each place, of shape (batch..., length). A query sees only the
             keys with its own id, and a negative id is padding. Ids that rise along the sequence skip the most.
         logit_cap: Bounds the scaled products, before the bias, as `cap * tanh(product / cap)`.
@@ -210,7 +214,10 @@ def dot_product_attention(
     Gradient:
         Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given.
 
-        With `return_residual`, `grad` may be a pair in which None is a zero.
+        `grad` is that of the result or, with `return_residual`, a pair for both outputs in which None is a zero.
+
+    Kinks:
+        A query that sees no key gives 0, with gradient 0.
 
     Examples:
         >>> x = jnp.array([1.0, 2.0, jnp.nan]).reshape(3, 1, 1)
@@ -291,8 +298,7 @@ def flax_attention(
         key: Shape (batch..., keys, key heads, features).
         value: The shape of `key`, but with any number of features.
         bias: Terms of the scores that broadcast to (batch..., heads, queries, keys).
-        mask: Broadcasts likewise, and is False or 0 where a key is not seen. A query that sees none gives 0, where
-            Flax averages all the values.
+        mask: Broadcasts likewise, and is False or 0 where a key is not seen.
         broadcast_dropout: Whether all sequences and heads drop the same weights.
         dropout_rng: A PRNG key. It draws other weights than it does in Flax.
         dropout_rate: The chance that a weight is set to 0.
@@ -310,6 +316,9 @@ def flax_attention(
 
     Gradient:
         Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given.
+
+    Kinks:
+        A query that sees no key gives 0, with gradient 0, where Flax averages all the values.
 
     Examples:
         >>> flax_attention([[[1.0]]], [[[1.0]], [[2.0]]], [[[10.0]], [[20.0]]], mask=[1.0, 0.0]).tolist()

@@ -1,4 +1,4 @@
-"""Clipping by a norm."""
+"""Gradient clipping."""
 
 import math
 from typing import Any
@@ -44,8 +44,11 @@ def clip_by_global_norm(tree: Any, max_norm: float) -> tuple[Any, Array]:
     Gradient:
         Return the gradient of `tree`, with its structure.
 
-        `grad` is that of the clipped tree, or a pair for both outputs in which None is a zero. A norm of exactly
-        `max_norm` counts as clipped.
+        `grad` is that of the clipped tree, or a pair for both outputs in which None is a zero.
+
+    Kinks:
+        A norm of exactly `max_norm` counts as clipped, so the gradient has no part along the tree. At a tree of zeros,
+        the norm has gradient 0.
 
     Examples:
         >>> clip_by_global_norm({"w": [3e20], "b": 4e20}, 10.0)[0]["w"].round(4).tolist()

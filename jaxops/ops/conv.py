@@ -1,4 +1,6 @@
-"""Convolutions. As everywhere in deep learning, the kernel is not flipped.
+"""Convolutions.
+
+As everywhere in deep learning, the kernel is not flipped.
 
 The three functions are one op under three signatures. Inputs of two dtypes are promoted to their common one.
 """
@@ -225,7 +227,7 @@ def conv(
         precision: That of the products on an accelerator, as in `lax`.
 
     Returns:
-        An array of shape (batch..., results..., outputs).
+        An array of shape (batch..., results..., outputs), in the common dtype of `x` and `kernel`.
 
     Gradient:
         Return the gradients of `x` and `kernel`.
@@ -265,6 +267,10 @@ def conv_transpose(
         precision: That of the products on an accelerator.
         preferred_element_type: The float dtype of the result.
         use_consistent_padding: Whether numbers in `padding` are those of the convolution that is undone, as in PyTorch.
+
+    Returns:
+        An array, by default of shape (batch, results..., outputs). Its dtype is `preferred_element_type`, or else the
+        common one of `lhs` and `rhs`.
 
     Gradient:
         Return the gradients of `lhs` and `rhs`.
@@ -310,6 +316,10 @@ def conv_general_dilated(
         precision: That of the products on an accelerator.
         preferred_element_type: The float dtype of the result.
         out_sharding: How the result is sharded, if the inputs are on an explicit mesh.
+
+    Returns:
+        An array, by default of shape (batch / batch_group_count, outputs, results...). Its dtype is
+        `preferred_element_type`, or else the common one of `lhs` and `rhs`.
 
     Gradient:
         Return the gradients of `lhs` and `rhs`.

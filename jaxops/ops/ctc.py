@@ -54,7 +54,7 @@ def ctc_loss(
     """Return the negative log-probability of each sequence of labels over all its alignments, as `optax.ctc_loss` does.
 
     This is connectionist temporal classification (Graves et al., 2006). The gradient stays accurate over thousands of
-    frames. A sequence with no alignment has loss inf and gradient 0.
+    frames.
 
     Args:
         logits: Floats of shape (batch, frames, classes), which may hold -inf. Half precision is computed in float32.
@@ -69,6 +69,9 @@ def ctc_loss(
 
     Gradient:
         Return `grad` times the softmax of `logits`, less the chance that each frame emits each class.
+
+    Kinks:
+        A sequence with no alignment has loss inf and gradient 0.
 
     Examples:
         >>> ctc_loss([[[0.0, 0.0]] * 2] * 2, [[0, 0]] * 2, [[1, 1]] * 2, [[0, 1], [0, 0]])

@@ -1,4 +1,7 @@
-"""Distances and angles between points, which are right for points that are close, equal or far from the origin."""
+"""Distances and angles.
+
+They are right for points that are close, equal or far from the origin.
+"""
 
 from typing import get_args
 
@@ -54,8 +57,6 @@ def _plan_cosine(name: str, x: Array, y: Array, *, axis: int) -> Plan:
 def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric = "euclidean") -> Array:
     """Return the distance from each point of `x` to each of `y`, without holding their differences.
 
-    Equal points are at a distance of exactly 0, with gradient 0. So is each equal feature in the Manhattan distance.
-
     Args:
         x: Floats of shape (..., n, features).
         y: Floats of shape (..., m, features); by default `x`.
@@ -66,6 +67,10 @@ def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric 
 
     Gradient:
         Return the gradients of `x` and `y`, with None for a `y` that is not given.
+
+    Kinks:
+        Equal points are at a distance of exactly 0, with gradient 0. So is each equal feature in the Manhattan
+        distance. But a point of zeros is at a cosine distance of 1 from every point, itself included, with gradient 0.
 
     Examples:
         >>> pairwise_distances([[1e4, 0.0], [1e4 + 3, 4.0]]).tolist()
@@ -81,13 +86,23 @@ def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric 
     {"x": Values(FLOAT), "y": Values(FLOAT)},
 )
 def cosine_similarity(x: ArrayLike, y: ArrayLike, axis: int = -1) -> Array:
-    """Return the cosine of the angle between the vectors along `axis`, in the common dtype of `x` and `y`.
+    """Return the cosine of the angle between the vectors along `axis`.
 
-    The other axes broadcast. The result is right at any scale, needs no epsilon, and never leaves [-1, 1]. If either
-    vector is 0 it is 0, with gradient 0.
+    The result is right at any scale, needs no epsilon, and never leaves [-1, 1].
+
+    Args:
+        x: Floats.
+        y: Floats with the size of `x` along `axis`. The other axes broadcast.
+        axis: That of the vectors, in the broadcast shape.
+
+    Returns:
+        An array of the broadcast shape without `axis`, in the common dtype of `x` and `y`.
 
     Gradient:
         Return the gradients of `x` and `y`.
+
+    Kinks:
+        If either vector is 0, so are the result and both gradients.
 
     Examples:
         >>> cosine_similarity([2.0, 3.0], [[2.0, 3.0], [-2e30, -3e30], [0.0, 0.0]]).tolist()

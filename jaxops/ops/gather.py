@@ -1,4 +1,4 @@
-"""Reading slices by index.
+"""Gathers.
 
 An index outside its axis, a negative one too, is padding: it reads 0 and passes no gradient. With `check_indices=True`,
 or inside `jaxops.checking()`, it raises IndexError instead.
@@ -62,8 +62,15 @@ def gather(
 ) -> Array:
     """Return the slices of `x` at `indices` along `axis`. An index out of range, or negative, gives 0.
 
-    The result has shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`. `indices_are_sorted` is as in
-    `segment_sum`.
+    Args:
+        x: An array of any dtype, with one axis or more.
+        indices: Integers of any shape. One outside `[0, x.shape[axis])` is padding, and passes no gradient.
+        axis: The axis that they index.
+        indices_are_sorted: A promise, which is not checked, that the indices do not decrease; see `segment_sum`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`, in the dtype of `x`.
 
     Gradient:
         Add each slice of `grad` into zeros shaped like `x`, at its index.
@@ -80,7 +87,13 @@ def gather(
 def gather_nd(x: ArrayLike, indices: ArrayLike, *, check_indices: bool = False) -> Array:
     """Return the slices of `x` that the k-tuples along the last axis of `indices` address.
 
-    The result has shape `indices.shape[:-1] + x.shape[k:]`. A tuple with an entry out of range gives 0.
+    Args:
+        x: An array of any dtype, with k axes or more.
+        indices: Integers of shape (..., k). A tuple with an entry out of range, or negative, is padding and gives 0.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of shape `indices.shape[:-1] + x.shape[k:]`, in the dtype of `x`.
 
     Gradient:
         Add each slice of `grad` into zeros shaped like `x`, at its tuple.
@@ -97,8 +110,15 @@ def gather_nd(x: ArrayLike, indices: ArrayLike, *, check_indices: bool = False) 
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, check_indices: bool = False) -> Array:
     """Return the elements of each line of `x` along `axis` at that line's `indices`, as `jnp.take_along_axis` does.
 
-    The two have one rank, and broadcast along the other axes. None flattens `x`. An index out of range gives 0, and
-    unlike in NumPy so does a negative one.
+    Args:
+        x: An array of any dtype.
+        indices: Integers with the rank of `x`, which broadcast with it along the other axes. One out of range is
+            padding and gives 0, and unlike in NumPy so does a negative one.
+        axis: The axis that they index. None flattens `x`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of the broadcast shape, with the size of `indices` along `axis`, in the dtype of `x`.
 
     Gradient:
         Add each element of `grad` into zeros shaped like `x`, at its index in its line.

@@ -1,4 +1,6 @@
-"""Message passing and bags of embeddings, which never hold a row for each edge.
+"""Message passing and bags of embeddings.
+
+None of these ops holds a row for each edge.
 
 An edge whose sender or receiver is out of range, or negative, is padding. It is dropped and has gradient 0, even if its
 weight or its rows hold NaN. With `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
@@ -125,8 +127,8 @@ def aggregate(
         receivers: For each edge, the row of the result that receives it. An edge with either out of range is dropped.
         num_nodes: The rows of the result. It is static, and need not be the number of rows of `x`.
         weights: Of shape (edges,); or (edges, heads) if `x` has shape (nodes, heads, features).
-        reduce: "sum", "mean", "max" or "min". The mean divides by the number of edges, whatever their weights. Ties
-            share the gradient evenly. A node that receives nothing gets 0.
+        reduce: "sum", "mean", "max" or "min". The mean divides by the number of edges, whatever their weights. A node
+            that receives nothing gets 0.
         check_indices: Whether padding raises IndexError.
 
     Returns:
@@ -134,6 +136,10 @@ def aggregate(
 
     Gradient:
         Return the gradients of `x` and `weights`, with None for weights that are not given.
+
+    Kinks:
+        With "max" or "min", the edges that tie share the gradient evenly. It is 0 at a maximum of -inf or a minimum of
+        +inf.
 
     Examples:
         >>> aggregate([1.0, 10.0], [0, 1, -1], [1, 1, 0], 2, weights=[2.0, 3.0, float("nan")]).tolist()
@@ -197,6 +203,9 @@ def embedding_bag(
 
     Gradient:
         Return the gradients of `table` and `weights`, with None for weights that are not given.
+
+    Kinks:
+        With "max" or "min", the entries that tie share the gradient evenly, as in `aggregate`.
 
     Examples:
         >>> embedding_bag([[1.0], [3.0]], [[0, 1], [1, -1], [-1, -1]], reduce="mean").tolist()

@@ -1,4 +1,7 @@
-"""The last layer of a classifier or a language model, fused with its loss."""
+"""Fused linear loss.
+
+The last layer of a classifier or a language model, computed together with its loss.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -79,6 +82,9 @@ def linear_cross_entropy(
 
     Gradient:
         Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given.
+
+    Kinks:
+        A label whose class is ruled out has loss inf and a finite gradient. If all are ruled out, both are 0.
 
     Examples:
         >>> linear_cross_entropy([[1.0, 1.0], [float("nan"), 0.0]], [[256.0, 256.0], [1.0, 0.0]], [0, -1])

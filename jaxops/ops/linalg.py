@@ -1,4 +1,7 @@
-"""Determinants and functions of matrices, whose derivatives are right at singular matrices and repeated eigenvalues."""
+"""Linear algebra.
+
+Determinants and functions of matrices, whose derivatives are right at singular matrices and repeated eigenvalues.
+"""
 
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -94,7 +97,7 @@ def det(a: ArrayLike) -> Array:
         a: Matrices of shape (..., n, n). Integers and bools become floats.
 
     Returns:
-        An array of shape (...).
+        An array of shape (...), in the float dtype of `a`.
 
     Gradient:
         Return `grad` times the matrix of cofactors.
@@ -111,17 +114,23 @@ def det(a: ArrayLike) -> Array:
 def slogdet(a: ArrayLike, *, method: Literal["lu", "qr"] | None = None) -> SlogdetResult:
     """Return the sign of the determinant and the logarithm of its magnitude, as `jnp.linalg.slogdet` does.
 
-    A singular matrix gives 0 and -inf, and all its derivatives are 0. One with an entry that is not finite gives NaN.
+    A matrix with an entry that is not finite gives NaN.
 
     Args:
         a: Matrices of shape (..., n, n). Integers and bools become floats.
         method: Accepted as in JAX. Either way the factorisation is LU.
 
     Returns:
-        A named tuple of `sign` and `logabsdet`, both of shape (...).
+        A named tuple of `sign` and `logabsdet`, both of shape (...), in the float dtype of `a`.
 
     Gradient:
-        Return `grad`, which is that of `logabsdet`, times the transposed inverse; or 0 for a singular matrix.
+        Return `grad` times the transposed inverse.
+
+        `grad` is that of `logabsdet`, of shape (...). The sign has no gradient.
+
+    Kinks:
+        A singular matrix gives 0 and -inf, and all its derivatives are 0. If rounding leaves it a tiny pivot, the value
+        is finite and the gradient huge.
 
     Examples:
         >>> [x.tolist() for x in slogdet([[[0.0, 2.0], [0.5, 0.0]], [[1.0, 2.0], [2.0, 4.0]]])]
@@ -154,12 +163,16 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
             they get their gradients. Outside jit, each new function object is compiled anew.
 
     Returns:
-        An array with the shape of `a`.
+        An array with the shape of `a`, in its float dtype.
 
     Gradient:
         Return the gradient of `a`, which is symmetric.
 
         In the basis of the eigenvectors it is `grad` times the divided differences of `f` (Daleckii and Krein, 1965).
+
+    Kinks:
+        If a kink of `f` lies on an eigenvalue, the derivative uses the slope that JAX gives `f` there. Where that is
+        not finite, as for `jnp.sqrt` at 0, neither is the gradient.
 
     Examples:
         >>> matrix_function([[0.0, 2.0], [2.0, 0.0]], jax.nn.relu).round(4).tolist()
@@ -177,20 +190,23 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
 def sqrtm(a: ArrayLike) -> Array:
     """Return the positive semidefinite square root of a positive semidefinite matrix.
 
-    Eigenvalues that are 0 but for rounding count as 0. A matrix with a clearly negative eigenvalue, or an entry that
-    is not finite, gives NaN. Derivatives of every order are right at repeated eigenvalues. At a singular matrix they
-    are finite, and right for the changes that keep its rank.
+    Eigenvalues that are 0 but for rounding count as 0. A matrix with a clearly negative eigenvalue, or an entry that is
+    not finite, gives NaN. Derivatives of every order are right at repeated eigenvalues.
 
     Args:
         a: Matrices of shape (..., n, n), of which only the symmetric part counts. Integers and bools become floats.
 
     Returns:
-        An array with the shape of `a`.
+        An array with the shape of `a`, in its float dtype.
 
     Gradient:
         Return the symmetric `y` with `x @ y + y @ x` equal to the symmetric part of `grad`, where `x` is the root.
 
         If `x` is singular, it is the least-squares solution of least norm.
+
+    Kinks:
+        At a singular matrix the derivatives are finite, and right for the changes that keep its rank. The infinite
+        slope out of the null space counts as 0.
 
     Examples:
         >>> sqrtm(jnp.ones((4, 4)))[0].round(4).tolist()
@@ -209,8 +225,8 @@ def sqrtm(a: ArrayLike) -> Array:
 def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] = "svd") -> tuple[Array, Array]:
     """Return the polar decomposition, as `jax.scipy.linalg.polar` does, for any shape and with batch axes.
 
-    Derivatives of every order are right at repeated singular values. Below full rank `u` is one of many, and the
-    derivatives are finite. A matrix with an entry that is not finite gives NaN.
+    Derivatives of every order are right at repeated singular values. A matrix with an entry that is not finite gives
+    NaN.
 
     Args:
         a: Matrices of shape (..., m, n). Integers and bools become floats.
@@ -225,6 +241,10 @@ def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] 
         Return the gradient of `a`.
 
         `grad` is that of `u`, or a pair for both outputs in which None is a zero.
+
+    Kinks:
+        Below full rank `u` is one of many. The derivatives are finite, since the infinite slope of `u` within the null
+        space counts as 0.
 
     Examples:
         >>> [(x + 0).tolist() for x in polar([[0.0, -3.0], [2.0, 0.0]])]

@@ -1,4 +1,7 @@
-"""Losses. Classes come last, and each example has its own loss: nothing is averaged."""
+"""Losses.
+
+Classes come last, and each example has its own loss: nothing is averaged.
+"""
 
 from jax import Array
 
@@ -39,8 +42,8 @@ def cross_entropy(
 ) -> Array:
     """Return the cross-entropy of the softmax of each row of `logits`, as Optax's `softmax_cross_entropy` functions do.
 
-    A row whose label is padding or masked, or whose logits are all masked or -inf, has loss 0 and gradient 0, even if
-    it holds NaN. To average, divide the sum by `jnp.maximum(count, 1)`, which is 0 and not NaN for a batch of padding.
+    A row whose label is padding or masked, or whose logits are all masked, has loss 0 and gradient 0, even if it holds
+    NaN. To average, divide the sum by `jnp.maximum(count, 1)`, which is 0 and not NaN for a batch of padding.
 
     Args:
         logits: Floats of shape (..., classes). Half precision is computed in float32.
@@ -56,7 +59,11 @@ def cross_entropy(
     Gradient:
         Return the gradients of `logits` and `labels`, with None for integer labels.
 
-        The first is `grad` times the softmax less the labels. The second is 0 at a logit of -inf.
+        The first is `grad` times the softmax less the labels.
+
+    Kinks:
+        A row of logits that are all -inf has loss 0 and gradient 0. Otherwise a label at a logit of -inf has loss inf
+        and a finite gradient. A probability has gradient 0 at such a logit.
 
     Examples:
         >>> cross_entropy([[1e8, 1e8], [20.0, 0.0], [float("nan"), 0.0]], [0, 0, -100])
@@ -91,7 +98,10 @@ def sigmoid_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     Gradient:
         Return the gradients of `logits` and of float `labels`.
 
-        They are `grad * (sigmoid(logits) - labels)`, and `-grad * logits`, which is 0 at an infinite logit.
+        They are `grad * (sigmoid(logits) - labels)` and `-grad * logits`.
+
+    Kinks:
+        It is smooth at a logit of 0. At an infinite logit, the gradient of the label is 0.
 
     Examples:
         >>> sigmoid_cross_entropy([float("inf"), -20.0], [1, 0])

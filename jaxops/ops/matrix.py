@@ -1,4 +1,6 @@
-"""Identity matrices and diagonals. What lies outside a selected diagonal or band is ignored, even if it is NaN.
+"""Identities, diagonals and bands.
+
+What lies outside a selected diagonal or band is ignored, even if it is NaN.
 
 As in NumPy, `offset` picks the diagonal that many columns to the right of the main one, or below it if negative.
 """
@@ -100,7 +102,16 @@ _X = {"x": Values()}
 
 @op(_plan_eye, Method(forward.eye), {})
 def eye(rows: int, cols: int | None = None, *, batch_shape: Shape = (), dtype: DTypeLike = jnp.float32) -> Array:
-    """Return identity matrices of shape `(*batch_shape, rows, cols)`; `cols` defaults to `rows`.
+    """Return identity matrices.
+
+    Args:
+        rows: The number of rows. All the arguments are static.
+        cols: The number of columns; by default `rows`.
+        batch_shape: The sizes of leading axes, along which the matrix is repeated.
+        dtype: A bool, integer or float dtype.
+
+    Returns:
+        An array of shape `(*batch_shape, rows, cols)`.
 
     Examples:
         >>> eye(2, 3, batch_shape=(1,), dtype=int).tolist()
@@ -113,7 +124,13 @@ def diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return an array of shape `x.shape + x.shape` that holds `x[i]` at `[i, i]`, and 0 elsewhere.
 
     Here i runs over all the indices of `x`. Unlike `numpy.diag`, this never extracts a diagonal; `diag_part` does.
-    A vector may take an `offset`, as in `matrix_diag`.
+
+    Args:
+        x: An array of any dtype.
+        offset: For a vector only, the diagonal to fill, as in `matrix_diag`.
+
+    Returns:
+        An array in the dtype of `x`. An offset adds `abs(offset)` rows and columns to it.
 
     Gradient:
         Return the diagonal of `grad`.
@@ -130,7 +147,12 @@ def diag(x: ArrayLike, *, offset: int = 0) -> Array:
 def diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the elements `x[i, i]` of an array of shape `s + s`, in shape `s`. It undoes `diag`.
 
-    A matrix may take an `offset`, as in `matrix_diag_part`.
+    Args:
+        x: An array of any dtype whose shape has two equal halves, such as (2, 3, 2, 3).
+        offset: For a matrix only, the diagonal to read, as in `matrix_diag_part`.
+
+    Returns:
+        An array of shape `s`, less what an offset cuts off, in the dtype of `x`.
 
     Gradient:
         Return `grad` on the diagonal of zeros shaped like `x`.
@@ -147,7 +169,12 @@ def diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
 def matrix_diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Turn vectors of shape (..., n) into diagonal matrices of shape (..., n, n).
 
-    With an `offset` they lie that far above the main diagonal, or below it if negative, in matrices that much larger.
+    Args:
+        x: Vectors of shape (..., n), of any dtype.
+        offset: How far above the main diagonal they lie, or below it if negative.
+
+    Returns:
+        An array of shape (..., k, k), where k is `n + abs(offset)`, in the dtype of `x`.
 
     Gradient:
         Return the diagonal of each matrix in `grad`.
@@ -164,7 +191,12 @@ def matrix_diag(x: ArrayLike, *, offset: int = 0) -> Array:
 def matrix_diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the main diagonals of matrices of shape (..., m, n), in shape (..., min(m, n)).
 
-    With an `offset`, return those that far above the main one, or below it if negative. One outside is empty.
+    Args:
+        x: Matrices of shape (..., m, n), of any dtype.
+        offset: Which diagonals to read: those that far above the main one, or below it if negative.
+
+    Returns:
+        An array of shape (..., length of that diagonal), in the dtype of `x`. A diagonal outside the matrix is empty.
 
     Gradient:
         Return `grad` on the diagonals of zeros shaped like `x`.
@@ -183,7 +215,14 @@ def matrix_diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
 def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike, *, offset: int = 0) -> Array:
     """Replace the main diagonals of matrices of shape (..., m, n), or those at `offset`.
 
-    `diagonal` has the shape that `matrix_diag_part` gives. It is not broadcast, and is converted to the dtype of `x`.
+    Args:
+        x: Matrices of shape (..., m, n), of any dtype.
+        diagonal: The new diagonals, in the shape that `matrix_diag_part` gives. They are not broadcast, and are
+            converted to the dtype of `x`.
+        offset: How far above the main diagonal they lie, or below it if negative.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them.
@@ -200,7 +239,13 @@ def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike, *, offset: int = 0) -> Ar
 def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
     """Zero matrices of shape (..., m, n) outside `lower` diagonals below the main one and `upper` above it.
 
-    A negative width keeps that whole triangle.
+    Args:
+        x: Matrices of shape (..., m, n), of any dtype.
+        lower: How many diagonals to keep below the main one. It is static, and a negative number keeps all.
+        upper: The same above it.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return `grad` inside the band, and 0 outside it.
@@ -217,8 +262,15 @@ def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
 def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Sum the main diagonal of each matrix in an array of shape (..., m, n), giving shape (...).
 
-    Unlike `numpy.trace`, this takes the last two axes. `offset` is as in `matrix_diag_part`, and `dtype` as in
-    `reduce_sum`.
+    Unlike `numpy.trace`, this takes the last two axes.
+
+    Args:
+        x: Matrices of shape (..., m, n). Bools need a `dtype`.
+        offset: Which diagonal to sum, as in `matrix_diag_part`.
+        dtype: That in which to add, as in `reduce_sum`.
+
+    Returns:
+        An array of shape (...), in `dtype` or else that of `x`.
 
     Gradient:
         Return `grad` along the diagonals of zeros shaped like `x`.

@@ -1,4 +1,6 @@
-"""Norms and deviations along axes, with `axis`, `keepdims` and `where` as in `jaxops.ops.reduce`.
+"""Norms and deviations.
+
+They take `axis`, `keepdims` and `where` as `reduce_sum` does.
 
 A result that fits the dtype is not lost to overflow, underflow or cancellation on the way.
 """
@@ -46,11 +48,22 @@ def reduce_norm(
 ) -> Array:
     """Return `sum(abs(x) ** p) ** (1 / p)` of floats over `axis`, even where the powers would leave the float range.
 
-    `p` is static, and above 0; inf and -inf give the largest and the smallest magnitude. Several axes count as one
-    vector. The gradient is 0 at each element that is 0.
+    Several axes count as one vector.
+
+    Args:
+        x: Floats.
+        p: A static number above 0; or inf or -inf, for the largest or the smallest magnitude.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad * sign(x) * (abs(x) / norm) ** (p - 1)`.
+
+    Kinks:
+        The gradient is 0 at each element that is 0, also for a `p` below 1, where the slope is infinite. For an
+        infinite `p`, ties share it evenly.
 
     Examples:
         >>> reduce_norm([[3.0, -5.0], [0.0, 0.0]], 64, axis=1).tolist()
@@ -62,10 +75,20 @@ def reduce_norm(
 
 @op(plan, ASUM, ANY_X)
 def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
-    """Sum the magnitudes over `axis`. An empty sum is 0, and so is the gradient at 0.
+    """Sum the magnitudes over `axis`. An empty sum is 0.
+
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad * sign(x)`.
+
+    Kinks:
+        The gradient is 0 at each element that is 0.
 
     Examples:
         >>> reduce_asum([[1, -2], [-3, 4]], axis=1).tolist()
@@ -79,10 +102,18 @@ def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
 def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest magnitude over `axis`, or NaN if there is one. An empty slice gives 0.
 
-    Ties share the gradient evenly, and a slice of zeros has gradient 0.
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Share `grad` evenly among the largest magnitudes, with their signs.
+
+    Kinks:
+        Ties share the gradient evenly, and a slice of zeros has gradient 0.
 
     Examples:
         >>> reduce_amax([1, -5, 3]).tolist()
@@ -96,10 +127,18 @@ def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
 def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest magnitude over `axis`, or NaN if there is one. An empty slice gives the dtype's top value.
 
-    Ties share the gradient evenly. It is 0 where the result is 0 or infinite.
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`. A slice that `where` empties gives 0.
 
     Gradient:
         Share `grad` evenly among the smallest magnitudes, with their signs.
+
+    Kinks:
+        Ties share the gradient evenly. It is 0 where the result is 0 or infinite.
 
     Examples:
         >>> reduce_amin([-5, -1, 3]).tolist()
@@ -113,8 +152,18 @@ def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
 def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the 1-norm over `axis`; the same as `reduce_asum`.
 
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
+
     Gradient:
-        Return `grad * sign(x)`, which is 0 at 0.
+        Return `grad * sign(x)`.
+
+    Kinks:
+        The gradient is 0 at each element that is 0.
 
     Examples:
         >>> reduce_norm1([3.0, -4.0]).tolist()
@@ -128,10 +177,18 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, whe
 def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the Euclidean norm of floats over `axis`, even where their squares would leave the float range.
 
-    A slice that is empty or all 0 has norm 0 and gradient 0.
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
-        Return `grad * x / norm`, and 0 where the norm is 0.
+        Return `grad * x / norm`.
+
+    Kinks:
+        A slice that is empty or all 0 has norm 0 and gradient 0.
 
     Examples:
         >>> reduce_norm2([[0.0, 0.0], [3.0, 4.0]], axis=1).tolist()
@@ -149,8 +206,18 @@ def reduce_norm_max(
 ) -> Array:
     """Return the maximum norm over `axis`; the same as `reduce_amax`.
 
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
+
     Gradient:
         Share `grad` evenly among the largest magnitudes of each slice, with their signs.
+
+    Kinks:
+        Ties share the gradient evenly, and a slice of zeros has gradient 0.
 
     Examples:
         >>> reduce_norm_max([3.0, -4.0]).tolist()
@@ -163,6 +230,13 @@ def reduce_norm_max(
 @op(plan, Method(forward.reduce_sqnorm, backward.reduce_sqnorm_bp), FLOAT_X)
 def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the squares of floats over `axis`. An empty sum is 0.
+
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `2 * grad * x`.
@@ -186,6 +260,15 @@ def reduce_variance(
     Equal values give exactly 0, and so does a single value whatever `ddof` is. An empty slice gives NaN. One that
     `where` empties gives 0, and one that it leaves from 2 to `ddof` elements gives NaN.
 
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+        ddof: What is taken from the count n in the divisor: 1 gives the unbiased variance. It must be below the size of
+            a slice, unless that is 0 or 1.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
+
     Gradient:
         Return `2 * grad * (x - mean) / (n - ddof)`.
 
@@ -203,10 +286,19 @@ def reduce_stdev(
 ) -> Array:
     """Return the square root of `reduce_variance`, even where the variance itself would leave the float range.
 
-    Equal values give exactly 0, with gradient 0.
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+        ddof: As in `reduce_variance`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
-        Return `grad * (x - mean) / ((n - ddof) * stdev)`, and 0 where the deviation is 0.
+        Return `grad * (x - mean) / ((n - ddof) * stdev)`.
+
+    Kinks:
+        Equal values, or a single one, give exactly 0, with gradient 0.
 
     Examples:
         >>> reduce_stdev([[1.0, 5.0], [0.1, 0.1]], axis=1).tolist()

@@ -1,4 +1,7 @@
-"""Normalisation layers. Channels come last."""
+"""Normalisation layers.
+
+Channels come last.
+"""
 
 import dataclasses
 import math
@@ -76,7 +79,7 @@ def batch_norm(
         bias: A term for each channel, or None for 0.
         mean: With `variance`, the statistics to use in place of those of the batch, as for inference.
         variance: See `mean`.
-        eps: A static number, 0 or more. Where `variance + eps` is 0, the result is `bias`.
+        eps: A static number, 0 or more.
         axis_name: An axis of a vmap or a `shard_map`, or a tuple of them, whose members together form the batch.
         where: Bools that broadcast to the shape of `x`. An element where it is False is absent: it does not count, its
             result and its gradient are 0, and a NaN there reaches nothing. A channel with no element has statistics 0.
@@ -90,6 +93,9 @@ def batch_norm(
 
         `grad` is that of the result, or a tuple for all three outputs in which None is a zero. Along a named axis, each
         member passes its own `grad` and receives its own share of the gradients of `scale` and `bias`.
+
+    Kinks:
+        Where `variance + eps` is 0, the result is `bias`, and the gradient reaches only `bias`.
 
     Examples:
         >>> [part.tolist() for part in batch_norm([[1e4], [1e4 + 4]], eps=0)]
@@ -144,7 +150,7 @@ def layer_norm(
         scale: Factors that broadcast to the sizes of `axis`; or, if they have all the axes of `x`, to its shape.
         bias: Terms, likewise.
         axis: An int, a sequence of ints, or None for all axes.
-        eps: A static number, 0 or more. Where `variance + eps` is 0, the result is `bias`.
+        eps: A static number, 0 or more.
         where: Bools that broadcast to the shape of `x`. An element where it is False is absent: it does not count, its
             result and its gradient are 0, and a NaN there reaches nothing.
 
@@ -153,6 +159,9 @@ def layer_norm(
 
     Gradient:
         Return the gradients of `x`, `scale` and `bias`, with None for one that is not given.
+
+    Kinks:
+        Where `variance + eps` is 0, the result is `bias`, and the gradient reaches only `bias`.
 
     Examples:
         >>> layer_norm([[1e7, 1e7 + 2], [-1e20, 1e20]], eps=0).round(5).tolist()
@@ -179,7 +188,7 @@ def rms_norm(
         x: Floats. Half precision is computed in float32.
         scale: Factors that broadcast to the sizes of `axis`; or, if they have all the axes of `x`, to its shape.
         axis: An int, a sequence of ints, or None for all axes.
-        eps: A static number, 0 or more. At 0, a slice of zeros gives 0 with gradient 0.
+        eps: A static number, 0 or more.
         where: Bools that broadcast to the shape of `x`, False where an element is absent, as in `layer_norm`.
 
     Returns:
@@ -187,6 +196,9 @@ def rms_norm(
 
     Gradient:
         Return the gradients of `x` and `scale`, with None for a scale that is not given.
+
+    Kinks:
+        With an `eps` of 0, a slice of zeros gives 0, with gradient 0.
 
     Examples:
         >>> rms_norm([3e20, 4e20])
@@ -248,6 +260,9 @@ def group_norm(
     Gradient:
         Return the gradients of `x`, `scale` and `bias`, with None for one that is not given.
 
+    Kinks:
+        Where `variance + eps` is 0, the result is `bias`, and the gradient reaches only `bias`.
+
     Examples:
         >>> group_norm([[1e4, 1e4 + 2, 7.0, 3.0]], groups=2, eps=0).tolist()
         [[-1.0, 1.0, 1.0, -1.0]]
@@ -269,10 +284,13 @@ def l2_normalize(x: ArrayLike, axis: Axes = -1) -> Array:
         axis: An int, a sequence of ints, or None for all axes.
 
     Returns:
-        An array with the shape and dtype of `x`. A slice of zeros gives 0, with gradient 0.
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the part of `grad` that is orthogonal to `x`, divided by the norm.
+
+    Kinks:
+        A slice of zeros gives 0, with gradient 0.
 
     Examples:
         >>> (5 * l2_normalize([[3e-25, 4e-25], [0.0, 0.0]])).round(4).tolist()

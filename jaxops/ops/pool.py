@@ -1,4 +1,6 @@
-"""Pools over 1 to 3 spatial axes of an array of shape (batch..., places..., channels), with the arguments of Flax's.
+"""Pools.
+
+They slide over 1 to 3 spatial axes of an array of shape (batch..., places..., channels), with the arguments of Flax's.
 
 Padding is absent: it never wins, and a window that holds nothing else gives 0. An axis that is shorter than the window,
 padding included, has no results.
@@ -62,8 +64,6 @@ def max_pool(
 ) -> Array:
     """Return the largest element of each window, or NaN if it holds one.
 
-    Ties share the gradient evenly, and a window that is all -inf has gradient 0.
-
     Args:
         x: An array of shape (batch..., places..., channels), with any number of batch axes.
         window_shape: The size of the window along each of 1 to 3 spatial axes.
@@ -72,8 +72,15 @@ def max_pool(
             first; "CAUSAL" for all of it first; an integer; or an integer or a (low, high) pair for each axis.
         dilation: The distance between the window's elements along each axis, or one for all; by default 1.
 
+    Returns:
+        An array of shape (batch..., results..., channels), in the dtype of `x`. A window that holds only padding gives
+        0.
+
     Gradient:
         Share `grad` evenly among the largest elements of each window.
+
+    Kinks:
+        Ties share the gradient evenly, and a window that is all -inf has gradient 0.
 
     Examples:
         >>> max_pool([[1], [5], [2], [3]], (2,), 2).tolist()
@@ -93,10 +100,15 @@ def avg_pool(
     *,
     dilation: Steps = None,
 ) -> Array:
-    """Return the mean of each window, with arguments as in `max_pool`.
+    """Return the mean of each window.
 
-    Padding counts as zeros, or not at all without `count_include_pad`. Half precision is added in float32, and integers
-    and bools give floats.
+    Args:
+        x: An array of shape (batch..., places..., channels). Half precision is added in float32.
+        window_shape, strides, padding, dilation: As in `max_pool`.
+        count_include_pad: Whether padding counts as zeros, or not at all.
+
+    Returns:
+        An array of shape (batch..., results..., channels), in the dtype of `x`. Integers and bools give floats.
 
     Gradient:
         Return, for each element, the sum of `grad` over the divisor of each window that holds it.
@@ -119,12 +131,21 @@ def pnorm_pool(
     *,
     dilation: Steps = None,
 ) -> Array:
-    """Return `sum(abs(x) ** p) ** (1 / p)` over each window of floats, with arguments as in `max_pool`.
+    """Return `sum(abs(x) ** p) ** (1 / p)` over each window, even where the powers would leave the float range.
 
-    `p` is finite, and 1 or more. The powers may lie beyond the float range. A window of zeros has gradient 0.
+    Args:
+        x: Floats of shape (batch..., places..., channels).
+        window_shape, strides, padding, dilation: As in `max_pool`.
+        p: A static, finite number, 1 or more.
+
+    Returns:
+        An array of shape (batch..., results..., channels), in the dtype of `x`.
 
     Gradient:
         Return, for each element, the sum of `grad * sign(x) * (abs(x) / norm) ** (p - 1)` over its windows.
+
+    Kinks:
+        The gradient is 0 at each element that is 0, and so in a window of zeros.
 
     Examples:
         >>> pnorm_pool([[3.0], [-4.0], [0.0], [0.0]], (2,), 2).tolist()

@@ -1,7 +1,9 @@
-"""Positions of extremes, with `axis`, `keepdims` and `where` as in `jaxops.ops.reduce`.
+"""Positions of extremes.
 
-With several axes, or None, a position counts through those axes in C order. The result has JAX's default integer
-dtype. An axis of size 0 has no extreme, and is refused. A slice that `where` empties gives 0.
+They take `axis`, `keepdims` and `where` as `reduce_sum` does.
+
+With several axes, or None, a position counts through those axes in C order. The result has JAX's default integer dtype.
+An axis of size 0 has no extreme, and is refused. A slice that `where` empties gives 0.
 """
 
 from jax import Array
@@ -27,6 +29,16 @@ _SEARCH = Method(forward.arg_extreme)
 def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest element over `axis`, or of the first NaN.
 
+    Args:
+        x: An array of any dtype.
+        axis: An int, a sequence of ints, or None for all axes. A position counts through several in C order. None of
+            them may have size 0.
+        keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        Integers of JAX's default dtype, without the reduced axes unless `keepdims`. They have no gradient. A slice that
+        `where` empties gives 0.
+
     Examples:
         >>> argmax([[1, 5, 5], [7, 2, 3]], axis=1).tolist()
         [1, 0]
@@ -39,6 +51,13 @@ def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: Ar
 def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest element over `axis`, or of the first NaN.
 
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `argmax`.
+
+    Returns:
+        Integers of JAX's default dtype, without the reduced axes unless `keepdims`. They have no gradient.
+
     Examples:
         >>> argmin([3, 1, 1]).tolist()
         1
@@ -49,6 +68,13 @@ def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: Ar
 def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest magnitude over `axis`, or of the first NaN.
 
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `argmax`.
+
+    Returns:
+        Integers of JAX's default dtype, without the reduced axes unless `keepdims`. They have no gradient.
+
     Examples:
         >>> argamax([1, -5, 5]).tolist()
         1
@@ -58,6 +84,13 @@ def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: A
 @op(_plan, _SEARCH.given(largest=False, absolute=True), ANY_X)
 def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest magnitude over `axis`, or of the first NaN.
+
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `argmax`.
+
+    Returns:
+        Integers of JAX's default dtype, without the reduced axes unless `keepdims`. They have no gradient.
 
     Examples:
         >>> argamin([-5, 1]).tolist()

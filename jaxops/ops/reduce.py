@@ -1,8 +1,8 @@
-"""Sums, products and extremes along axes.
+"""Sums, products and extremes.
 
 `axis` is an int, a sequence of ints, or None for all axes; an empty sequence reduces nothing. The reduced axes are
 dropped, or kept at size 1 with `keepdims`. The result has the input's dtype, so integers wrap around and a sum of bools
-is their "or". A `_bp` function takes `grad` with or without the reduced axes.
+is their "or". A `_bp` function takes `grad` with the reduced axes even without `keepdims`.
 
 `where` holds bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN. A
 slice with nothing left gives 0, but 1 for a product and -inf for `reduce_logsumexp`, and has gradient 0.
@@ -59,11 +59,19 @@ def reduce_sum(
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """Sum over `axis`: an int, a sequence of ints, or None for all. An empty sum is 0.
+    """Sum over `axis`. An empty sum is 0.
 
-    The result lacks the reduced axes unless `keepdims`. It is added in `dtype`, by default that of `x`, but half
-    precision in float32. So `dtype=int` counts bools. An integer `dtype` is refused for floats.
-    An element is absent, even if it holds NaN, where the bools `where` are False. All the reductions take them.
+    Args:
+        x: An array of any dtype.
+        axis: The axes to reduce: an int, a sequence of ints, or None for all. An empty sequence reduces nothing.
+        keepdims: Whether the reduced axes stay, at size 1.
+        where: Bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN,
+            and has gradient 0.
+        dtype: That in which to add; by default that of `x`, but float32 for half precision. So `dtype=int` counts
+            bools. An integer one is refused for floats.
+
+    Returns:
+        An array in `dtype` or else that of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad` at every element of its slice.
@@ -87,7 +95,13 @@ def reduce_mean(
 ) -> Array:
     """Average floats over `axis`, even where their sum would overflow. An empty mean is NaN, or 0 under a `where`.
 
-    `dtype` is as in `reduce_sum`.
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+        dtype: The float dtype in which to add, as in `reduce_sum`.
+
+    Returns:
+        An array in `dtype` or else that of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad / n` at each of the n elements of its slice.
@@ -109,9 +123,17 @@ def reduce_prod(
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """Multiply over `axis`, with `dtype` as in `reduce_sum`. An empty product is 1.
+    """Multiply over `axis`. An empty product is 1.
 
     Floats cannot overflow or underflow on the way to a result that fits. Derivatives are exact at zeros.
+
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+        dtype: That in which to multiply, as in `reduce_sum`.
+
+    Returns:
+        An array in `dtype` or else that of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad` times the product of the other elements of the slice.
@@ -130,10 +152,18 @@ def reduce_prod(
 def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest element over `axis`, or NaN if there is one. An empty maximum is the dtype's lowest value.
 
-    Ties share the gradient evenly. A slice that is all -inf has gradient 0. One that `where` empties gives 0.
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`. A slice that `where` empties gives 0.
 
     Gradient:
         Share `grad` evenly among the largest elements of each slice.
+
+    Kinks:
+        Ties share the gradient evenly. A slice that is all -inf has gradient 0.
 
     Examples:
         >>> reduce_max([[1, 5], [3, 4]], axis=1).tolist()
@@ -147,10 +177,18 @@ def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where
 def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest element over `axis`, or NaN if there is one. An empty minimum is the dtype's top value.
 
-    Ties share the gradient evenly. A slice that is all +inf has gradient 0. One that `where` empties gives 0.
+    Args:
+        x: An array of any dtype.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`. A slice that `where` empties gives 0.
 
     Gradient:
         Share `grad` evenly among the smallest elements of each slice.
+
+    Kinks:
+        Ties share the gradient evenly. A slice that is all +inf has gradient 0.
 
     Examples:
         >>> reduce_min([[1, 5], [3, 4]], axis=1).tolist()
@@ -166,10 +204,18 @@ def reduce_logsumexp(
 ) -> Array:
     """Return `log(sum(exp(x)))` of floats over `axis`, without overflow.
 
-    A slice that is empty or all -inf gives -inf, with gradient 0.
+    Args:
+        x: Floats.
+        axis, keepdims, where: As in `reduce_sum`.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad` times the softmax of each slice.
+
+    Kinks:
+        A slice that is empty or all -inf gives -inf, with gradient 0. Elements at +inf share the gradient evenly.
 
     Examples:
         >>> reduce_logsumexp([[0.0, 0.0], [1000.0, 1000.0]], axis=1)
@@ -191,12 +237,23 @@ def reduce_same(
 ) -> Array:
     """Run one of libnd4j's reductions that keep the dtype, by name or by number.
 
-    `op` is sum (0), max (1), min (2), prod (3), asum (4), amax (5) or amin (6); each behaves as its `reduce_` function.
-    libnd4j's axis 2**31 - 1 means None. With `old_format` and without `keepdims`, a scalar result has shape (1, 1), and
-    a vector has shape (1, n) if axis 0 was reduced and (n, 1) otherwise.
+    Args:
+        x: An array of any dtype.
+        op: "sum" (0), "max" (1), "min" (2), "prod" (3), "asum" (4), "amax" (5) or "amin" (6). Each behaves as the
+            function `reduce_NAME` does.
+        axis: As in `reduce_sum`, and libnd4j's `2**31 - 1` means None.
+        keepdims, where: As in `reduce_sum`.
+        old_format: Whether, without `keepdims`, a scalar result has shape (1, 1), and a vector has shape (1, n) if axis
+            0 was reduced and (n, 1) otherwise.
+
+    Returns:
+        An array in the dtype of `x`, without the reduced axes unless `keepdims` or `old_format`.
 
     Gradient:
         Run the rule of the reduction that `op` names or numbers.
+
+    Kinks:
+        Those of the chosen reduction: ties share the gradient evenly, and a magnitude has gradient 0 at 0.
 
     Examples:
         >>> reduce_same([[1, -5], [3, 4]], "amax", axis=1).tolist()

@@ -1,4 +1,7 @@
-"""Running sums and products, and linear recurrences."""
+"""Scans.
+
+Running sums and products, and linear recurrences.
+"""
 
 from functools import partial
 
@@ -34,10 +37,17 @@ def _plan(
 def cumsum(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
-    """Return the running sums along `axis`, in the shape of `x`.
+    """Return the running sums along `axis`.
 
-    Several axes are scanned as one, in C order. None flattens `x`, as in NumPy. `exclusive` leaves each element out of
-    its own sum, and `reverse` starts from the end. `dtype` is as in `reduce_sum`; bools need one.
+    Args:
+        x: An array. Bools need a `dtype`.
+        axis: An int; or a sequence of ints, which are scanned as one axis, in C order. None flattens `x`, as in NumPy.
+        exclusive: Whether each element is left out of its own sum.
+        reverse: Whether to start from the end.
+        dtype: That in which to add, as in `reduce_sum`.
+
+    Returns:
+        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `x`.
 
     Gradient:
         Return the running sums of `grad` in the opposite direction.
@@ -56,9 +66,17 @@ def cumsum(
 def cumprod(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
-    """Return the running products along `axis`, with the options of `cumsum`.
+    """Return the running products along `axis`.
 
     Derivatives are exact at zeros. As in NumPy, a running product that overflows or underflows need not recover.
+
+    Args:
+        x: An array of any dtype.
+        axis, exclusive, reverse: As in `cumsum`.
+        dtype: That in which to multiply, as in `reduce_sum`.
+
+    Returns:
+        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `x`.
 
     Gradient:
         Return, for each element, the sum of `grad` times the other factors over the products that hold it.

@@ -1,4 +1,6 @@
-"""Combining updates into rows, or into the slices that tuples of indices address.
+"""Scatters.
+
+They combine updates into rows, or into the slices that tuples of indices address.
 
 The ops that index rows take `updates` of shape `indices.shape + x.shape[1:]`; indices of shape (1, n) or (n, 1) may
 also stand for a vector of n. With `axis` they index the slices along that, and `updates` has the shape that `gather`
@@ -108,10 +110,20 @@ def scatter_add(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Add `updates`, of shape `indices.shape + x.shape[1:]`, to the rows of `x` at `indices`.
+    """Add `updates` to the rows of `x` at `indices`. Duplicates all count.
 
-    Duplicates all count, and an index out of range, or negative, is dropped. Half precision is added in float32.
-    Along another `axis`, `updates` has the shape that `gather` gives. `indices_are_sorted` is as in `segment_sum`.
+    Args:
+        x: Integers or floats, with one axis or more. Half precision is added in float32.
+        indices: Integers of any shape. One outside `[0, x.shape[axis])` is padding: its update is dropped and has
+            gradient 0.
+        updates: A slice for each index, in shape `x.shape[:axis] + indices.shape + x.shape[axis + 1:]`. They are
+            converted to the dtype of `x`, but floats for an integer `x` are refused.
+        axis: The axis that is indexed. Any but the first costs a transpose of `x`.
+        indices_are_sorted: A promise, which is not checked, that the indices do not decrease; see `segment_sum`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`.
@@ -134,7 +146,16 @@ def scatter_sub(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Subtract `updates` from the rows of `x` at `indices`, with arguments and padding as in `scatter_add`.
+    """Subtract `updates` from the rows of `x` at `indices`.
+
+    Args:
+        x: Integers or floats, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: What to subtract: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and minus its rows at `indices`.
@@ -157,9 +178,18 @@ def scatter_mul(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Multiply the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
+    """Multiply the rows of `x` at `indices` by `updates`.
 
     Derivatives are exact at duplicates and zeros.
+
+    Args:
+        x: Integers or floats, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: The factors: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: for each, `grad` times the other factors of its row.
@@ -182,12 +212,24 @@ def scatter_div(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Divide the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
+    """Divide the rows of `x` at `indices` by `updates`.
 
     Integers round towards zero, and an integer divided by 0 is 0.
 
+    Args:
+        x: Integers or floats, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: The divisors: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
     Gradient:
         Return the gradients of `x` and `updates`: `grad / divisors`, and `-grad * result / updates`.
+
+    Kinks:
+        A float divisor of 0 is not guarded: the result and the gradients are infinite or NaN there.
 
     Examples:
         >>> scatter_div([-7, 24], [0, 1, 1], [2, 3, 4]).tolist()
@@ -207,12 +249,22 @@ def scatter_max(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Raise the rows of `x` at `indices` to `updates`, with arguments and padding as in `scatter_add`.
+    """Raise the rows of `x` at `indices` to `updates`. NaN propagates.
 
-    NaN propagates. `x` and the updates that tie share the gradient evenly; if all are -inf, it is 0.
+    Args:
+        x: An array of any dtype, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: The contenders: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, shared among those that equal the maximum.
+
+    Kinks:
+        `x` and the updates that tie share the gradient evenly. If all are -inf, it is 0.
 
     Examples:
         >>> scatter_max([5, 0], [0, 1, 1], [1, 2, 3]).tolist()
@@ -232,12 +284,22 @@ def scatter_min(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Lower the rows of `x` at `indices` to `updates`, with arguments and padding as in `scatter_add`.
+    """Lower the rows of `x` at `indices` to `updates`. NaN propagates.
 
-    NaN propagates. `x` and the updates that tie share the gradient evenly; if all are +inf, it is 0.
+    Args:
+        x: An array of any dtype, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: The contenders: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, shared among those that equal the minimum.
+
+    Kinks:
+        `x` and the updates that tie share the gradient evenly. If all are +inf, it is 0.
 
     Examples:
         >>> scatter_min([0, 5], [0, 1, 1], [1, 2, 3]).tolist()
@@ -257,9 +319,18 @@ def scatter_upd(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Replace the rows of `x` at `indices` by `updates`, with arguments and padding as in `scatter_add`.
+    """Replace the rows of `x` at `indices` by `updates`.
 
     Of duplicates, the last in C order wins on every backend, and alone receives gradient.
+
+    Args:
+        x: An array of any dtype, with one axis or more.
+        indices: Integers of any shape. One out of range, or negative, is dropped.
+        updates: The new values: a slice of `x` for each index, as in `scatter_add`.
+        axis, indices_are_sorted, check_indices: As in `scatter_add`.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, for whichever ends up in each row.
@@ -276,8 +347,17 @@ def scatter_upd(
 def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Add `updates` to the slices of `x` that the k-tuples along the last axis of `indices` address.
 
-    `updates` has shape `indices.shape[:-1] + x.shape[k:]`. Duplicates all count, and a tuple with an entry out of range
-    is dropped.
+    Duplicates all count. The updates are converted as in `scatter_add`.
+
+    Args:
+        x: Integers or floats, with k axes or more.
+        indices: Integers of shape (..., k). A tuple with an entry out of range, or negative, is padding, and is
+            dropped.
+        updates: A slice for each tuple, in shape `indices.shape[:-1] + x.shape[k:]`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and its slices at `indices`.
@@ -292,7 +372,17 @@ def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
 
 @_by_tuples(_SUB)
 def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Subtract `updates` from slices of `x`, with shapes and padding as in `scatter_nd_add`.
+    """Subtract `updates` from the slices of `x` that `indices` address, as `scatter_nd_add` adds them.
+
+    Args:
+        x: Integers or floats, with k axes or more.
+        indices: Integers of shape (..., k). A tuple with an entry out of range, or negative, is padding, and is
+            dropped.
+        updates: A slice for each tuple, in shape `indices.shape[:-1] + x.shape[k:]`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, and minus its slices at `indices`.
@@ -307,9 +397,19 @@ def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
 
 @_by_tuples(_SET, ANY, in_place=False)
 def scatter_nd_update(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
-    """Replace slices of `x` by `updates`, with shapes and padding as in `scatter_nd_add`.
+    """Replace the slices of `x` that the k-tuples along the last axis of `indices` address by `updates`.
 
     Of duplicates, the last in C order wins on every backend, and alone receives gradient.
+
+    Args:
+        x: An array of any dtype, with k axes or more.
+        indices: Integers of shape (..., k). A tuple with an entry out of range, or negative, is padding, and is
+            dropped.
+        updates: A slice for each tuple, in shape `indices.shape[:-1] + x.shape[k:]`.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array with the shape and dtype of `x`.
 
     Gradient:
         Return the gradients of `x` and `updates`: `grad`, for whichever ends up in each slice.
@@ -329,7 +429,17 @@ def scatter_nd_update(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, c
     implied={"shape": Call.shape_of_grad},
 )
 def scatter_nd(indices: ArrayLike, updates: ArrayLike, shape: Shape, *, check_indices: bool = False) -> Array:
-    """Add `updates` into zeros of the static `shape`, as `scatter_nd_add` would. The dtype is that of `updates`.
+    """Add `updates` into zeros, as `scatter_nd_add` would.
+
+    Args:
+        indices: Integers of shape (..., k). A tuple with an entry out of range, or negative, is padding, and is
+            dropped.
+        updates: Integers or floats of shape `indices.shape[:-1] + shape[k:]`.
+        shape: The static shape of the result.
+        check_indices: Whether padding raises IndexError.
+
+    Returns:
+        An array of that shape, in the dtype of `updates`.
 
     Gradient:
         Return the gradient of `updates`: the slices of `grad`, whose shape is that of the result, at `indices`.

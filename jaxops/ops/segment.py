@@ -1,4 +1,6 @@
-"""Reductions over the rows that share an id.
+"""Segment reductions.
+
+They combine the rows that share an id.
 
 `segment_ids` holds an id for each row of `data`, in any order; it may also cover several leading axes of `data`. The
 result has shape `(num_segments, *data.shape[segment_ids.ndim:])`. `num_segments` is static. It defaults to the largest
@@ -96,13 +98,21 @@ def segment_sum(
     dtype: DTypeLike | None = None,
     check_indices: bool = False,
 ) -> Array:
-    """Sum the rows of `data` that share an id, giving shape `(num_segments, *data.shape[1:])`.
+    """Sum the rows of `data` that share an id. An empty segment holds 0.
 
-    Ids come in any order, and one out of range, or negative, is dropped. An empty segment holds 0, or `fill_value`.
-    `num_segments` is static, and must be given when the ids are traced. `dtype` is as in `reduce_sum`.
+    Args:
+        data: An array of any dtype, of shape (rows, ...).
+        segment_ids: Integers of shape (rows,), in any order; or of the shape of several leading axes of `data`. One
+            outside `[0, num_segments)` is padding: its row is dropped and has gradient 0.
+        num_segments: A static count; by default the largest id plus one. It must be given when the ids are traced.
+        fill_value: A static number for the empty segments to hold instead.
+        indices_are_sorted: Promises XLA that the ids do not decrease, padding included, which may save time on an
+            accelerator. As in `jax.ops`, the promise is not checked.
+        dtype: That in which to add, as in `reduce_sum`.
+        check_indices: Whether padding raises IndexError.
 
-    `indices_are_sorted` promises XLA that the ids do not decrease, padding included, which may save time on an
-    accelerator. As in `jax.ops`, the promise is not checked.
+    Returns:
+        An array of shape `(num_segments, *data.shape[segment_ids.ndim:])`, in `dtype` or else that of `data`.
 
     Gradient:
         Return, for each row, `grad` of its segment; 0 for padding.
@@ -125,7 +135,15 @@ def segment_mean(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Average the float rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
+    """Average the float rows that share an id. An empty segment holds 0.
+
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Return, for each row, `grad` of its segment over the size of that segment.
@@ -150,6 +168,14 @@ def segment_sqrt_n(
 ) -> Array:
     """Divide `segment_sum` of floats by the square root of each segment's size. An empty segment holds 0.
 
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
+
     Gradient:
         Return, for each row, `grad` of its segment over the square root of that segment's size.
 
@@ -172,10 +198,19 @@ def segment_variance(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Return the variance of the float rows that share an id, with arguments as in `segment_sum`.
+    """Return the variance of the float rows that share an id.
 
     The divisor is `n - ddof`. Nothing is lost to cancellation, and equal rows give exactly 0. So do one row and none,
     whatever `ddof` is; from 2 to `ddof` rows give NaN.
+
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+        ddof: What is taken from the count n in the divisor: 1 gives the unbiased variance.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Return, for each row, `2 * grad * (row - mean) / (n - ddof)` of its segment.
@@ -201,10 +236,20 @@ def segment_stdev(
 ) -> Array:
     """Return the square root of `segment_variance`, even where the variance itself would leave the float range.
 
-    A segment of equal rows, of one row or of none gives 0, with gradient 0.
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+        ddof: As in `segment_variance`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
-        Return, for each row, `grad * (row - mean) / ((n - ddof) * stdev)` of its segment; 0 where the deviation is 0.
+        Return, for each row, `grad * (row - mean) / ((n - ddof) * stdev)` of its segment.
+
+    Kinks:
+        A segment of equal rows, of one row or of none gives 0, with gradient 0.
 
     Examples:
         >>> segment_stdev([1.0, 5.0, 0.1, 0.1], [0, 0, 1, 1]).tolist()
@@ -224,12 +269,21 @@ def segment_max(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Return the largest of the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
+    """Return the largest of the rows that share an id, or NaN if there is one. An empty segment holds 0.
 
-    NaN propagates. Ties share the gradient evenly, and a segment that is all -inf has gradient 0.
+    Args:
+        data: An array of any dtype, of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Share `grad` evenly among the largest elements of each segment.
+
+    Kinks:
+        Ties share the gradient evenly, and a segment that is all -inf has gradient 0.
 
     Examples:
         >>> segment_max([-1, -2, -4], [2, 0, 2], fill_value=-9).tolist()
@@ -249,12 +303,21 @@ def segment_min(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Return the least of the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 0.
+    """Return the least of the rows that share an id, or NaN if there is one. An empty segment holds 0.
 
-    NaN propagates. Ties share the gradient evenly, and a segment that is all +inf has gradient 0.
+    Args:
+        data: An array of any dtype, of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Share `grad` evenly among the smallest elements of each segment.
+
+    Kinks:
+        Ties share the gradient evenly, and a segment that is all +inf has gradient 0.
 
     Examples:
         >>> segment_min([1, 2, 4], [2, 0, 2]).tolist()
@@ -274,9 +337,17 @@ def segment_prod(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Multiply the rows that share an id, with arguments as in `segment_sum`. An empty segment holds 1.
+    """Multiply the rows that share an id. An empty segment holds 1.
 
     Floats cannot overflow or underflow on the way to a result that fits. Derivatives are exact at zeros.
+
+    Args:
+        data: An array of any dtype, of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Return, for each row, `grad` times the product of the other rows of its segment.
@@ -299,12 +370,21 @@ def segment_logsumexp(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Return `log(sum(exp(row)))` over the float rows that share an id, with arguments as in `segment_sum`.
+    """Return `log(sum(exp(row)))` over the float rows that share an id, without overflow.
 
-    A segment that is empty or all -inf holds -inf, with gradient 0.
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array of shape (num_segments, ...), in the dtype of `data`.
 
     Gradient:
         Return, for each row, `grad` of its segment times its `segment_softmax`.
+
+    Kinks:
+        A segment that is empty or all -inf holds -inf, with gradient 0. Rows at +inf share the gradient evenly.
 
     Examples:
         >>> segment_logsumexp([1000.0, 0.0], [0, 0], 2).tolist()
@@ -323,12 +403,21 @@ def segment_softmax(
     indices_are_sorted: bool = False,
     check_indices: bool = False,
 ) -> Array:
-    """Normalise `exp(data)` to sum to 1 over the rows that share an id. The result has the shape of `data`.
+    """Normalise `exp(data)` to sum to 1 over the rows that share an id.
 
-    Padding, and a segment that is all -inf, give 0 with gradient 0. The arguments are those of `segment_sum`.
+    Args:
+        data: Floats of shape (rows, ...).
+        segment_ids: An integer for each row, in any order. One out of range, or negative, is padding.
+        num_segments, indices_are_sorted, check_indices: As in `segment_sum`.
+
+    Returns:
+        An array with the shape and dtype of `data`. Padding gives 0, with gradient 0.
 
     Gradient:
         Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the segment.
+
+    Kinks:
+        A segment that is all -inf gives 0, with gradient 0. Rows at +inf share their segment, as in `softmax`.
 
     Examples:
         >>> segment_softmax([3.0, 3.0, 7.0, 9.0], [0, 0, 1, -1], 2).tolist()

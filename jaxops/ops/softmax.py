@@ -1,4 +1,4 @@
-"""The softmax and its logarithm."""
+"""Softmax."""
 
 from jax import Array
 
@@ -28,8 +28,6 @@ _LOG_SOFTMAX = Method(
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Normalise `exp(x)` to sum to 1 over `axis`, as `jax.nn.softmax` does, but without its NaN at infinities.
 
-    A slice that is all masked or all -inf gives 0, with gradient 0. Elements at +inf share their slice evenly.
-
     Args:
         x: Floats. Half precision is computed in float32.
         axis: An int, a sequence of ints, or None for all axes.
@@ -41,6 +39,10 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
 
     Gradient:
         Return `y * (grad - s)`, where y is the softmax and s sums `y * grad` over the slice.
+
+    Kinks:
+        A slice that is all masked or all -inf gives 0, with gradient 0. Elements at +inf share their slice evenly, and
+        have the gradient of equal logits.
 
     Examples:
         >>> softmax([[3.0, 3.0, float("nan")], [1.0, 2.0, 3.0]], where=[[True, True, False], [False] * 3]).tolist()
@@ -54,8 +56,6 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Return the logarithm of `softmax`, as `jax.nn.log_softmax` does, but without its NaN at infinities.
 
-    A slice that is all masked or all -inf gives -inf, with gradient 0.
-
     Args:
         x: Floats. Half precision is computed in float32.
         axis: An int, a sequence of ints, or None for all axes.
@@ -67,6 +67,9 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -
 
     Gradient:
         Return `grad - y * s`, where y is the softmax and s sums `grad` over the slice.
+
+    Kinks:
+        A slice that is all masked or all -inf gives -inf, with gradient 0.
 
     Examples:
         >>> log_softmax([0.0, -200.0, float("nan")], where=[True, True, False]).tolist()

@@ -1,4 +1,6 @@
-"""libnd4j's Barnes-Hut t-SNE ops.
+"""Barnes-Hut ops.
+
+These are libnd4j's ops for t-SNE. The module `jaxops.tsne.barnes` has them too.
 
 A matrix in CSR form is `row_p`, `col_p` and `val_p`: row r holds the positions from `row_p[r]` up to `row_p[r + 1]`.
 Positions before `row_p[0]` and from `row_p[n]` on are unused, and may hold anything.
@@ -87,8 +89,13 @@ def barnes_symmetrized(
             malformed matrix.
         check_indices: Raise on a malformed matrix under jit too.
 
+    Returns:
+        The result's `row_p`, of `n + 1` int32 offsets; its `col_p`, in int32; and its `val_p`, in the given dtype.
+
     Gradient:
-        Return the gradient of `val_p`, given `grad` for the values of `barnes_symmetrized`, padded or not.
+        Return the gradient of `val_p`: for each entry, the mean of `grad` at its place and at its mirror image.
+
+        `grad` is that of the resulting values, padded or not.
 
     Examples:
         >>> [part.tolist() for part in barnes_symmetrized([0, 1, 2, 3], [2, 0, 1], [2.0, 4.0, 6.0])]
@@ -100,9 +107,16 @@ def barnes_symmetrized(
 
 @op(_plan_row_count, _COUNT, _STRUCTURE, before=_csr.check_structure)
 def barnes_row_count(row_p: ArrayLike, col_p: ArrayLike, n: int | None = None, *, check_indices: bool = False) -> Array:
-    """Return the number of entries in each of the `n` rows of `barnes_symmetrized`, as int32.
+    """Return the number of entries in each row of `barnes_symmetrized`.
 
-    Under jit without checks, a malformed matrix gives -1 for every row.
+    Args:
+        row_p: Integer offsets, at least `n + 1` of them.
+        col_p: Integer columns in `[0, n)`.
+        n: Use only the first `n` rows. Static; all of them by default.
+        check_indices: Raise on a malformed matrix under jit too. Otherwise it gives -1 for every row there.
+
+    Returns:
+        An int32 array of shape (n,).
 
     Examples:
         >>> barnes_row_count([0, 2, 2, 2], [1, 2]).tolist()
@@ -122,11 +136,19 @@ def barnes_edge_forces(
 ) -> Array:
     """Return t-SNE's attraction: row i sums `v (y[i] - y[j]) / (1 + |y[i] - y[j]|²)` over its entries (j, v).
 
-    `y` has shape (m, d) with m at least `n`, and so has the result, whose rows from `n` on are 0. Columns lie in
-    `[0, m)`. The result has `y`'s dtype and is differentiable in `val_p` and `y`.
+    Args:
+        row_p: Integer offsets, at least `n + 1` of them.
+        col_p: Integer columns in `[0, m)`.
+        val_p: A float for each column.
+        y: The points: floats of shape (m, dimensions), with m at least `n`.
+        n: Use only the first `n` rows. Static; all of them by default.
+        check_indices: Raise on a malformed matrix under jit too.
+
+    Returns:
+        An array with the shape and dtype of `y`, whose rows from `n` on are 0.
 
     Gradient:
-        Return the gradients of `val_p` and `y`, given `grad` for the result of `barnes_edge_forces`.
+        Return the gradients of `val_p` and `y`.
 
     Examples:
         >>> barnes_edge_forces([0, 1], [1], [2.0], [[0.0, 0.0], [1.0, 0.0]]).tolist()
@@ -140,7 +162,19 @@ def barnes_edge_forces(
 def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
     """Return `gains + 0.2` where the signs of `grad` and `step` differ and `gains * 0.8` elsewhere, at least 0.01.
 
-    The three float arrays have one shape. Zero is a sign of its own, and NaN propagates.
+    Zero is a sign of its own, and NaN propagates. This is a step of an optimiser, and has no `_bp`.
+
+    Args:
+        gains: Floats: the present factor of each coordinate's step.
+        grad: The gradient of the loss: floats of the same shape.
+        step: The previous step: floats of the same shape.
+
+    Returns:
+        An array with the shape and dtype of `gains`.
+
+    Kinks:
+        The result jumps where `grad` or `step` changes sign, and their gradients are 0 everywhere. That of `gains` is 1
+        or 0.8, and 0 below the floor.
 
     Examples:
         >>> barnes_gains([1.0, 1.0, 0.0], [1.0, 1.0, 1.0], [-1.0, 1.0, 1.0])
@@ -155,6 +189,14 @@ def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
 )
 def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) -> Array:
     """Return whether `point` is within `half_width` of `center` in every element, both ends included. NaN is outside.
+
+    Args:
+        center: The centre of the cell: an array of any shape and dtype.
+        half_width: Its reach in each element, in the same shape.
+        point: An array of the same shape.
+
+    Returns:
+        A bool of shape (), which has no gradient.
 
     Examples:
         >>> bool(cell_contains([0.0, 0.0], [1.0, 2.0], [1.0, -2.0]))

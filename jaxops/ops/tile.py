@@ -1,4 +1,7 @@
-"""Ops that copy an array. All take any dtype; each element's gradient is the sum over its copies."""
+"""Tiling and repeating.
+
+These ops copy an array of any dtype. Each element's gradient is the sum over its copies.
+"""
 
 from functools import partial
 
@@ -73,7 +76,14 @@ _TILE = _copies(forward.tile_to_shape, backward.tile_to_shape_bp)
 def tile_to_shape(x: ArrayLike, shape: Shape) -> Array:
     """Tile `x` until it has `shape`, whose last sizes must be multiples of those of `x`.
 
-    Leading sizes of `shape` are new axes. A size of 1 is broadcast, so this covers `broadcast_to` as well.
+    A size of 1 is broadcast, so this covers `broadcast_to` as well.
+
+    Args:
+        x: An array of any dtype.
+        shape: The static shape of the result. Its leading sizes are new axes.
+
+    Returns:
+        An array of that shape, in the dtype of `x`.
 
     Gradient:
         Sum `grad`, whose shape is the target, over the copies of each element of `x`.
@@ -90,7 +100,13 @@ def tile_to_shape(x: ArrayLike, shape: Shape) -> Array:
 def tile(x: ArrayLike, reps: Shape) -> Array:
     """Copy `x` `reps[i]` times along axis i, as `numpy.tile` does.
 
-    The shorter of `reps` and `x.shape` is padded with leading ones. A count of 0 gives an empty axis.
+    Args:
+        x: An array of any dtype.
+        reps: A static count for each axis. The shorter of `reps` and `x.shape` is padded with leading ones, and a count
+            of 0 gives an empty axis.
+
+    Returns:
+        An array whose sizes are those of `x` times `reps`, in the dtype of `x`.
 
     Gradient:
         Sum `grad` over the copies of each element of `x`. `reps`, if given, is checked against its shape.
@@ -107,6 +123,13 @@ def tile(x: ArrayLike, reps: Shape) -> Array:
 def broadcast_to(x: ArrayLike, shape: Shape) -> Array:
     """Broadcast `x` to `shape` by NumPy's rules: add leading axes, and stretch those of size 1.
 
+    Args:
+        x: An array of any dtype.
+        shape: The static shape of the result.
+
+    Returns:
+        An array of that shape, in the dtype of `x`.
+
     Gradient:
         Sum `grad`, whose shape is the target, over the added and the stretched axes.
 
@@ -120,9 +143,15 @@ def broadcast_to(x: ArrayLike, shape: Shape) -> Array:
 
 @op(_plan_repeat, _copies(forward.repeat, backward.repeat_bp), {"x": Values()})
 def repeat(x: ArrayLike, repeats: Shape, axis: int | None = None) -> Array:
-    """Repeat each slice along `axis`, as `numpy.repeat` does; None flattens `x` first.
+    """Repeat each slice along `axis`, as `numpy.repeat` does.
 
-    `repeats` is static: one count for all slices, or one for each. A count of 0 drops its slice.
+    Args:
+        x: An array of any dtype.
+        repeats: Static counts: one for all slices, or one for each. A count of 0 drops its slice.
+        axis: That of the slices. None flattens `x` first.
+
+    Returns:
+        An array with the dtype of `x`, and with its shape but for the total of the counts along `axis`.
 
     Gradient:
         Sum `grad` over the repeats of each slice of `x`.

@@ -41,22 +41,27 @@ def embed(
     """Embed the rows of `x` with t-SNE (van der Maaten and Hinton, 2008).
 
     Args:
-        x: Anything that `affinities` takes: a dense or sparse table, a DataFrame, an AnnData, a `Neighbors` graph
-            or precomputed distances. Or `Affinities`, which leave nothing to the options that would compute them.
+        x: Anything that `affinities` takes: a dense or sparse table, a DataFrame, an AnnData, a `Neighbors` graph or
+            precomputed distances. Or `Affinities`, which leave nothing to the options that would compute them.
         n_components: The map's dimensions. More than 3 need the exact method.
         perplexity, metric, n_neighbors, search: As for `affinities`.
         seed: Seeds the start. On a CPU the same seed gives the same bits.
         reduce_to: First project a wider table on this many principal axes. `transform` does the same to new rows.
-        init: "geodesic", which unrolls the neighbour graph and is what "auto" means; "spectral"; "pca"; "random"; or
-            an (n, n_components) array, which is used as it is.
+        init: "geodesic", which unrolls the neighbour graph and is what "auto" means; "spectral"; "pca"; "random"; or an
+            (n, n_components) array, which is used as it is.
         schedule: The iterations, exaggeration and step sizes. By default, those that suit the start.
         method: How to sum the repulsion: "exact", "fft", "barnes_hut", or "auto" for the fastest at this size.
         dof: The degrees of freedom of the map's kernel, (1 + d² / dof) ** -dof. Below 1 it shows finer clusters.
         angle: The accuracy of "barnes_hut", from 0 (exact) to 1.
-        callback: Called with the `Result` so far after every `callback_every` iterations, and after the last.
-            Returning True stops the run, which can be resumed.
+        callback: Called with the `Result` so far after every `callback_every` iterations, and after the last. Returning
+            True stops the run, which can be resumed.
+        callback_every: How many iterations lie between its calls.
         progress: Show progress bars on stderr; needs tqdm.
         mesh: Share the search, the graph and the forces between all its devices. Every process passes the same `x`.
+
+    Returns:
+        A `Result`, whose `embedding` is the map: a float32 array of shape (n, n_components). It is not differentiable,
+        and the call cannot be traced; `kl_divergence` and `optimize` work under JAX's transforms.
 
     Examples:
         >>> import numpy as np

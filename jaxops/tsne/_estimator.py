@@ -42,18 +42,33 @@ def _completed(metric: object, params: dict[str, object] | None, x: Table) -> di
 
 
 class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """`sklearn.manifold.TSNE`, computed by `embed`, with a `transform` for new rows.
+    """`sklearn.manifold.TSNE`, computed by `embed`, with a `transform` for new rows. It needs the `sklearn` extra.
 
-    The arguments mean what they do there, with these differences:
-
-    - `init` also takes "spectral", "geodesic" and "auto", which is the default, since it unrolls curves and sheets.
-    - `exaggeration` is that of the main phase, as in `Schedule`. `dof` is `embed`'s; None is scikit-learn's kernel.
-    - `max_iter` counts the early phase too. None takes the length that `embed` would, which converges further
-      than scikit-learn's 1,000 iterations. That length suits only the automatic rate, so with any other it is 1,000.
-    - `method` also takes "fft" and "auto". As there, "exact" uses all pairs for the affinities too.
-    - A perplexity that is too high for the number of rows is lowered with a warning; from 11,586 rows on, refused.
-    - A metric that `nearest_neighbors` lacks, or a callable, goes to scikit-learn's search, with `metric_params` and
-      `n_jobs`. Otherwise `n_jobs` has no effect.
+    Args:
+        n_components: The map's dimensions.
+        perplexity: The effective number of neighbours. One that is too high for the number of rows is lowered with a
+            warning; from 11,586 rows on, it is refused.
+        early_exaggeration: The factor of the attraction in the early phase.
+        learning_rate: A number, or "auto" for that of `Schedule`.
+        max_iter: The iterations of the early and the main phase together. None takes the length that `embed` would,
+            which converges further than scikit-learn's 1,000. That length suits only the automatic rate, so with any
+            other it is 1,000.
+        n_iter_without_progress: The main phase ends once the divergence has not fallen for more iterations than this.
+            It is checked after every 50.
+        min_grad_norm: It also ends once the norm of the gradient is at most this.
+        metric: One of those of `nearest_neighbors`, or "precomputed". Any other, or a callable, goes to scikit-learn's
+            search.
+        metric_params: More arguments of the metric. Giving any selects scikit-learn's search.
+        init: "pca", "random" or an (n, n_components) array; or, beyond scikit-learn, "spectral", "geodesic" or "auto",
+            which unrolls curves and sheets.
+        verbose: Unless it is 0, the divergence is printed after every 50 iterations.
+        random_state: Seeds the start. None draws from NumPy's global generator.
+        method: "exact", which uses all pairs for the affinities too, or "barnes_hut"; or, beyond scikit-learn, "fft" or
+            "auto".
+        angle: The accuracy of "barnes_hut", from 0 (exact) to 1.
+        n_jobs: The workers of scikit-learn's search. It has no other effect.
+        exaggeration: The factor of the attraction in the main phase, as in `Schedule`.
+        dof: As for `embed`. None gives scikit-learn's kernel.
 
     Attributes:
         embedding_: The map, as a float32 NumPy array.
@@ -108,7 +123,21 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.dof = dof
 
     def fit(self, X: TableLike, y: object = None) -> "TSNE":
-        """Embed `X`; `y` is ignored."""
+        """Embed the rows of `X`.
+
+        Args:
+            X: A dense or sparse table of shape (n, columns); or, with `metric="precomputed"`, distances of shape (n,
+                n).
+            y: Ignored.
+
+        Returns:
+            The estimator itself, with its fitted attributes.
+
+        Examples:
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> TSNE(perplexity=10).fit(x).embedding_.shape
+            (120, 2)
+        """
         x = self._validated(X, ensure_min_samples=2)
         n, n_components = x.shape[0], checks.count("TSNE", "n_components", self.n_components, 1)
         # scikit-learn's kernel is (1 + d² / v) ** -((v + 1) / 2), which is ours on a map of another scale.
@@ -159,11 +188,35 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self
 
     def fit_transform(self, X: TableLike, y: object = None) -> np.ndarray:
-        """Embed `X` and return `embedding_`; `y` is ignored."""
+        """Embed the rows of `X`, and return the map.
+
+        Args:
+            X, y: As for `fit`.
+
+        Returns:
+            `embedding_`, a float32 NumPy array of shape (n, n_components).
+
+        Examples:
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> TSNE(perplexity=10).fit_transform(x).dtype
+            dtype('float32')
+        """
         return self.fit(X).embedding_
 
     def transform(self, X: TableLike) -> np.ndarray:
-        """Place new rows in the fitted map, which does not move."""
+        """Place new rows in the fitted map, which does not move.
+
+        Args:
+            X: A table with the fitted columns; or, with `metric="precomputed"`, the distances to the fitted rows.
+
+        Returns:
+            A float32 NumPy array of shape (new rows, n_components).
+
+        Examples:
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> TSNE(perplexity=10).fit(x).transform(x[:3] + 0.1).shape
+            (3, 2)
+        """
         check_is_fitted(self)
         x = self._validated(X, reset=False)
         if self._search is not None:

@@ -26,10 +26,20 @@ from jaxops.tsne._types import Dense, DenseLike
 
 
 def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: float = 1.0, angle: float = 0.5) -> Array:
-    """Return KL(P || Q) of the map `y`, of shape (n, dimensions), without an n x n array.
+    """Return KL(P || Q) of the map `y`, without an n x n array.
 
-    An explicit rule gives the derivatives by `y` and by the values of `p`, in reverse and in forward mode. Half
-    precision is computed, and the loss returned, in float32. The options are static, and those of `embed`.
+    An explicit rule gives the derivatives by `y` and by the values of `p`, in reverse and in forward mode.
+
+    Args:
+        p: The `Affinities` of n points.
+        y: Floats of shape (n, dimensions). Half precision is computed in float32.
+        method, dof, angle: As for `embed`. They are static.
+
+    Returns:
+        An array of shape (), in float32 or wider.
+
+    Kinks:
+        It is smooth in `y`, also where points coincide. An affinity of 0 adds nothing, and has gradient 0.
 
     Examples:
         >>> import numpy as np
@@ -52,9 +62,18 @@ def optimize(
     dof: float = 1.0,
     angle: float = 0.5,
 ) -> Array:
-    """Run the descent of `embed` from the map `y` as one compiled loop, and return the final map.
+    """Run the descent of `embed` from the map `y` as one compiled loop.
 
-    It works under jit and vmap, where the schedule and the options are static. It is not differentiable.
+    It works under jit and vmap. It is not differentiable.
+
+    Args:
+        p: The `Affinities` of n points.
+        y: The start: floats of shape (n, dimensions).
+        schedule: The iterations, exaggeration and step sizes. It is static.
+        method, dof, angle: As for `embed`. They are static.
+
+    Returns:
+        The final map, with the shape and dtype of `y`.
 
     Examples:
         >>> import numpy as np

@@ -22,7 +22,16 @@ Callback = Callable[["Result"], bool | None]
 
 
 class Result:
-    """A t-SNE map, finished or not. It never changes; get one from `embed` or `load`."""
+    """A t-SNE map, finished or not. It never changes; get one from `embed` or `load`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from jaxops import tsne
+        >>> x = np.random.default_rng(0).normal(size=(120, 20))
+        >>> result = tsne.embed(x, perplexity=10)
+        >>> result.embedding.shape, result.iteration == result.schedule.total
+        ((120, 2), True)
+    """
 
     def __init__(
         self, run: Run, kl_divergence: float | None = None, attachments: Mapping[str, np.ndarray] | None = None
@@ -52,6 +61,7 @@ class Result:
 
     @property
     def schedule(self) -> Schedule:
+        """The schedule that the run follows, whether it was given or `embed` chose it."""
         return self._run.schedule
 
     @property
@@ -72,6 +82,17 @@ class Result:
                 new rows to the fitted ones. If the map was fitted on distances or affinities, a matrix here holds
                 distances to the fitted rows.
             perplexity: The effective number of fitted neighbours that place each row.
+
+        Returns:
+            Their places: a float32 array of shape (new rows, n_components).
+
+        Examples:
+            >>> import numpy as np
+            >>> from jaxops import tsne
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> result = tsne.embed(x, perplexity=10)
+            >>> result.transform(x[:3] + 0.1).shape
+            (3, 2)
         """
         run = self._run
         with run.shards.active():
@@ -88,8 +109,21 @@ class Result:
     ) -> "Result":
         """Go on to the end of the schedule. On a CPU the result has the bits of a run that was never stopped.
 
-        A new `schedule`, such as a longer one, takes over from the current iteration, and must reach beyond it. The
-        rest is as for `embed`.
+        Args:
+            schedule: A new one, such as a longer one. It takes over from the current iteration, and must reach beyond
+                it.
+            callback, callback_every, progress: As for `embed`.
+
+        Returns:
+            A new `Result`. This one stays as it is.
+
+        Examples:
+            >>> import numpy as np
+            >>> from jaxops import tsne
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> stopped = tsne.embed(x, perplexity=10, callback=lambda result: True)
+            >>> stopped.iteration, stopped.resume().iteration
+            (50, 300)
         """
         watch, run = options.watch("resume", callback, callback_every, progress), self._run
         if schedule is not None:
@@ -122,7 +156,22 @@ class Result:
     def save(self, path: _storage.Path, *, attachments: Mapping[str, DenseLike] | None = None) -> None:
         """Write all that `transform` and `resume` need to `path`, atomically. On several hosts, all must call it.
 
-        `attachments` are named arrays of numbers or text to keep with the run, such as labels.
+        The file holds the fitted data.
+
+        Args:
+            path: The file to write, a NumPy archive. It is replaced if it exists.
+            attachments: Named arrays of numbers or text to keep with the run, such as labels, beside those that it has.
+
+        Examples:
+            >>> import tempfile
+            >>> import numpy as np
+            >>> from jaxops import tsne
+            >>> x = np.random.default_rng(0).normal(size=(120, 20))
+            >>> result = tsne.embed(x, perplexity=10)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     result.save(f"{folder}/run.npz", attachments={"labels": np.arange(120) % 3})
+            ...     list(tsne.load(f"{folder}/run.npz").attachments)
+            ['labels']
         """
         arrays = options.attachments("save", {**self._attachments, **dict(attachments or {})})
         _storage.save(path, self._run, self.kl_divergence, arrays)
@@ -132,7 +181,29 @@ class Result:
 
 
 def load(path: _storage.Path, *, mesh: Mesh | None = None) -> Result:
-    """Read what `Result.save` wrote, onto one device or a mesh. A damaged or newer file raises ValueError."""
+    """Read what `Result.save` wrote, without pickle.
+
+    Args:
+        path: The file.
+        mesh: Share the run between all the devices of this mesh, as `embed` does.
+
+    Returns:
+        The `Result`, which can be resumed and can place new rows.
+
+    Raises:
+        ValueError: If the file is damaged, or of a newer format.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> from jaxops import tsne
+        >>> x = np.random.default_rng(0).normal(size=(120, 20))
+        >>> result = tsne.embed(x, perplexity=10)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     result.save(f"{folder}/run.npz")
+        ...     tsne.load(f"{folder}/run.npz")
+        Result(shape=(120, 2), iteration=300 of 300)
+    """
     shards = options.shards(mesh)
     with shards.active():
         return Result(*_storage.load(path, shards))

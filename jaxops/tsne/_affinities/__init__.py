@@ -33,7 +33,13 @@ RECALL = 0.97
 @partial(jax.tree_util.register_dataclass, data_fields=["_graph", "_order"], meta_fields=[], drop_fields=["_recipe"])
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Affinities:
-    """A symmetric sparse matrix that sums to 1, as a pytree. Get one from `affinities` or `from_matrix`."""
+    """A symmetric sparse matrix that sums to 1, as a pytree. Get one from `affinities` or `from_matrix`.
+
+    Examples:
+        >>> p = Affinities.from_matrix([[0, 1, 0], [1, 0, 2], [0, 4, 0]])
+        >>> p.shape
+        (3, 3)
+    """
 
     _graph: chunking.Chunks
     # Row i of the graph is point `_order[i]`. Neighbours then lie close in memory, and mostly on one device.
@@ -43,6 +49,7 @@ class Affinities:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """(n, n), for n points."""
         return (self._order.shape[-1],) * 2
 
     def __repr__(self) -> str:
@@ -50,7 +57,20 @@ class Affinities:
 
     @classmethod
     def from_matrix(cls, matrix: TableLike) -> "Affinities":
-        """Symmetrise and normalise a dense or SciPy sparse matrix of similarities. Its diagonal is ignored."""
+        """Symmetrise and normalise a matrix of similarities.
+
+        Args:
+            matrix: A dense or SciPy sparse matrix of shape (n, n), with finite values of 0 or more. Its diagonal is
+                ignored.
+
+        Returns:
+            `Affinities` that are proportional to `matrix + matrix.T`.
+
+        Examples:
+            >>> p = Affinities.from_matrix([[0, 1, 0], [1, 0, 2], [0, 4, 0]])
+            >>> p.to_scipy().toarray()[1].tolist()
+            [0.125, 0.0, 0.375]
+        """
         csr = graph.similarities("Affinities.from_matrix", matrix)
         values = csr.data / csr.data.max()
         row_p, col_p, val_p = barnes_symmetrized(csr.indptr, csr.indices, np.float32(values / values.sum()))
@@ -58,7 +78,16 @@ class Affinities:
         return cls(chunks, jnp.arange(csr.shape[0], dtype=jnp.int32))
 
     def to_scipy(self) -> SparseMatrix:
-        """The matrix as a `scipy.sparse.csr_array`."""
+        """Copy the matrix to the host.
+
+        Returns:
+            A `scipy.sparse.csr_array` of shape (n, n), in the order of the input's rows.
+
+        Examples:
+            >>> p = Affinities.from_matrix([[0, 1, 0], [1, 0, 2], [0, 4, 0]])
+            >>> p.to_scipy().nnz
+            4
+        """
         import scipy.sparse
 
         (rows, columns, values), order = map(to_host, self._graph), to_host(self._order)
@@ -90,6 +119,14 @@ def affinities(
             works under jit and is differentiable in `x`. The same holds for the distances of a graph given as `x`.
         search: As for `nearest_neighbors`.
         mesh: Search and build by rows on all the devices of this mesh, and leave each its share of the edges.
+
+    Returns:
+        The `Affinities`, of shape (n, n).
+
+    Kinks:
+        A row whose nearest neighbours tie, as many as the perplexity or more, is uniform over them and passes no
+        gradient. Nor does any reach a row that has no cosine or correlation distance. Under "manhattan", an equal
+        feature takes the slope of one side.
 
     Examples:
         >>> blobs = np.random.default_rng(0).normal(size=(120, 20)) + 7 * np.eye(20)[np.arange(120) // 40]

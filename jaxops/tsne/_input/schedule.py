@@ -34,6 +34,10 @@ class Schedule:
         max_step: The farthest that a point moves in one iteration.
         inflation: The largest share by which the whole map is scaled up in one iteration, while its repulsion
             outweighs its attraction. This does the work of high momentum in fewer iterations, and bends the map less.
+
+    Examples:
+        >>> Schedule(late_iterations=50).total
+        350
     """
 
     early_iterations: int = 100

@@ -30,6 +30,9 @@ def nearest_neighbors(
         recall: The share of the true neighbours that an approximate search aims for. It measures itself on a sample,
             and searches wider, up to exactly, as far as the data need.
 
+    Returns:
+        A `Neighbors` of int32 `indices` and float32 `distances`, both of shape (n, k).
+
     Examples:
         >>> indices, distances = nearest_neighbors([[0.0], [1.0], [3.0]], 1)
         >>> indices.tolist(), distances.tolist()
