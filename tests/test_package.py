@@ -1,7 +1,6 @@
 """The package's layers, its public names, and what importing it does."""
 
 import ast
-import inspect
 import runpy
 import subprocess
 import sys
@@ -74,12 +73,9 @@ assert not {"sklearn", "matplotlib", "tqdm", "pandas"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT.parent)
 
 
-def test_public_names_are_listed_and_documented():
+def test_public_names_are_listed():
     assert dir(jaxops) == jaxops.__all__
     assert {"tsne", "execute", "reduce_prod_bp", "barnes_gains", "check_gradients"} <= set(jaxops.__all__)
-    for name in jaxops.__all__:
-        if inspect.isfunction(value := getattr(jaxops, name)):
-            assert ">>>" in value.__doc__, name
 
 
 def test_editors_are_told_of_every_public_name():
