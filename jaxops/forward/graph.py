@@ -23,8 +23,10 @@ from jaxops._numerics.tiles import Cut, Span
 T = TypeVar("T")
 Reduce = Literal["sum", "mean", "max", "min"]
 
-# The elements in the messages of a run.
-_RUN = ByBackend(cpu=2**16, accelerator=2**24)
+# The elements in the messages of a run. An accelerator fuses a gather with its sum or scatter, and stores none of them.
+_RUN = ByBackend(cpu=2**16, accelerator=2**28)
+# On a CPU, features are summed several times as fast by a matrix product.
+_SUMS_AS_PRODUCTS = ByBackend(cpu=True, accelerator=False)
 
 
 class Run(NamedTuple):
@@ -145,12 +147,15 @@ class Edges(NamedTuple):
 
     def sums_by_head(self, products: Callable[[Run], Array], heads: int) -> Array:
         """For each edge and head, the sum of `products(run)` over the features."""
-        # As a matrix product it is several times as fast on a CPU, and the barrier keeps it one.
+        # The barrier stops XLA from turning the product into a sum.
         ones = lax.optimization_barrier(jnp.ones(self.x.shape[1] // max(heads, 1), self.dtype))
 
         def step(run: Run, sums: Array) -> Array:
             by_head = products(run).reshape(*run.senders.shape, heads, ones.size)
-            return run.added(sums, jnp.matmul(by_head, ones, precision=PRECISE))
+            part = _SUMS_AS_PRODUCTS.apply(
+                lambda as_product: jnp.matmul(by_head, ones, precision=PRECISE) if as_product else by_head.sum(-1)
+            )
+            return run.added(sums, part)
 
         return self.in_runs(step, self.full((*self.senders.shape, heads)))
 
