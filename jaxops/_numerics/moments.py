@@ -1,6 +1,6 @@
 """Means and sums of squares that lose nothing to overflow, underflow or cancellation."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -13,7 +13,9 @@ from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
 from jaxops._numerics.blocks import is_known, slice_size
+from jaxops._numerics.rows import fused_sums
 from jaxops._numerics.ties import plain_extreme
+from jaxops._numerics.tiles import by_device
 
 # Sum squares at every scale in one pass, rather than again at the one that is needed.
 _SCALES_SIDE_BY_SIDE = ByBackend(cpu=False, accelerator=True)
@@ -48,6 +50,17 @@ class Slices(NamedTuple):
 
     def sum(self, x: Array) -> Array:
         return self.pooled(self.present(x).sum(self.axes, keepdims=True))
+
+    def sums(self, terms: Sequence[Array]) -> list[Array]:
+        """The `sum` of each, in one pass. Shards are joined last, for a reduction of several arrays gathers them."""
+        sizes = [by_device(size) if axis in self.axes else (size, 1) for axis, size in enumerate(terms[0].shape)]
+        split = [self.present(x).reshape([size for pair in sizes for size in pair]) for x in terms]
+        shape, inner = [outer for outer, _ in sizes], [2 * axis + 1 for axis in self.axes]
+        # A CPU adds up several arrays one term after another, and so loses digits.
+        parts = lax.platform_dependent(
+            cpu=lambda: [x.sum(inner) for x in split], default=lambda: list(fused_sums(split, *inner))
+        )
+        return [self.pooled(x.reshape(shape).sum(self.axes, keepdims=True)) for x in parts]
 
     def or_zero(self, x: Array, result: Array) -> Array:
         """A result for each slice of `x`, with 0 where the mask leaves nothing."""
@@ -110,18 +123,27 @@ def _about_zero(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
     return jnp.zeros_like(squares), jnp.zeros_like(squares), squares
 
 
-def _offset(x: Array, slices: Slices) -> tuple[Array, Array]:
-    """A pivot, and how far the mean is from it. Nearby values differ from it exactly, and equal ones by 0."""
-    pivot = slices.pivot(x)
-    return pivot, slices.sum(x - pivot) / slices.size(x)
-
-
-def _about_mean(x: Array, slices: Slices, found: tuple[Array, Array] | None = None) -> tuple[Array, Array, Array]:
-    pivot, offset = found or _offset(x, slices)
+def _rounded(pivot: Array, offset: Array) -> tuple[Array, Array]:
+    """The mean that lies this far from the pivot, and what rounding takes from it."""
     mean = pivot + offset
-    remainder = (pivot - mean) + offset
+    return mean, (pivot - mean) + offset
+
+
+def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
+    """Nearby values differ from the pivot exactly, and equal ones by 0."""
+    pivot = slices.pivot(x)
+    mean, remainder = _rounded(pivot, slices.sum(x - pivot) / slices.size(x))
     # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
     return mean, remainder, slices.sum(jnp.square(x - mean)) - slices.size(x) * jnp.square(remainder)
+
+
+def _about_means(x: Array, scales: Array, slices: Slices) -> list[tuple[Array, Array, Array]]:
+    """`_about_mean` of `x` and of its multiples. It takes two passes, where XLA would take one for each sum."""
+    copies, pivots = ([y, *(y * scale for scale in scales)] for y in (x, slices.pivot(x)))
+    n, offsets = slices.size(x), slices.sums([copy - pivot for copy, pivot in zip(copies, pivots, strict=True)])
+    means = [_rounded(pivot, offset / n) for pivot, offset in zip(pivots, offsets, strict=True)]
+    totals = slices.sums([jnp.square(copy - mean) for copy, (mean, _) in zip(copies, means, strict=True)])
+    return [(mean, rest, total - n * jnp.square(rest)) for (mean, rest), total in zip(means, totals, strict=True)]
 
 
 def square_limits(dtype: np.dtype) -> tuple[float, float]:
@@ -158,13 +180,10 @@ def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Mom
     def side_by_side(x: Array, chosen: Slices) -> Moments:
         # This barrier stops XLA from gathering constant factors into one that is out of range.
         scales = lax.optimization_barrier(jnp.asarray([1 / up, up] if eps < floor else [1 / up], x.dtype))
-        copies = [x, *(x * scale for scale in scales)]
         if centred:
-            # This one puts all the means in one pass. XLA would pair one scale's mean with another's squares.
-            offsets = lax.optimization_barrier([_offset(copy, chosen) for copy in copies])
-            plain, *others = (_about_mean(copy, chosen, found) for copy, found in zip(copies, offsets, strict=True))
+            plain, *others = _about_means(x, scales, chosen)
         else:
-            plain, *others = (_about_zero(copy, chosen) for copy in copies)
+            plain, *others = (_about_zero(copy, chosen) for copy in [x, *(x * scale for scale in scales)])
         best = Moments(jnp.ones_like(plain[-1]), *plain)
         needs = ~jnp.isfinite(best.squares), best.squares + eps < floor
         for scale, other, needed in zip(scales, others, needs, strict=False):
