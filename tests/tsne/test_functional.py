@@ -127,3 +127,13 @@ def test_the_second_derivative_of_the_exact_loss(fitted):
     want = slope(lambda y: slope(lambda y: divergence(p.astype(float), y), y, u, 1e-4), y, v, 1e-4)
     both = jax.jit(lambda y: (jax.jvp(gradient, (y,), (u,))[1], jax.vjp(gradient, y)[1](u)[0]))(y)
     np.testing.assert_allclose([np.vdot(curve, v) for curve in both], want, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_equal_rows_have_a_gradient_outside_jit_too():
+    neighbors = (np.arange(12)[:, None] + np.arange(1, 10)) % 12
+
+    def loss(x):
+        return tsne.kl_divergence(tsne.affinities(x, 3, neighbors=neighbors), np.eye(12, 2, dtype=np.float32))
+
+    np.testing.assert_array_equal(jax.grad(loss)(np.ones((12, 3), np.float32)), 0)

@@ -12,9 +12,17 @@ from jaxops.tsne._types import Dense, DenseLike, SparseMatrix, Table, TableLike,
 
 
 class Neighbors(NamedTuple):
-    """A neighbour graph: `indices` and `distances` of shape (n, k).
+    """A neighbour graph.
 
     In a graph that you pass in, a row's own index, an index of -1 and an infinite distance are ignored.
+
+    Attributes:
+        indices: For each row, the rows that are its neighbours: integers of shape (n, k).
+        distances: How far each of them is, in the same shape.
+
+    Examples:
+        >>> Neighbors(np.array([[1], [0]]), np.array([[2.0], [2.0]])).indices.shape
+        (2, 1)
     """
 
     indices: Array
