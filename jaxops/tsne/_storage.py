@@ -28,7 +28,7 @@ from jaxops.tsne._types import Table, is_sparse
 
 FORMAT = "jaxops.tsne"
 VERSION = 2
-_ATTACHMENT = "attachment."
+_ATTACHMENT, _TEXT = "attachment.", "text."
 
 Path = str | os.PathLike[str]
 Json = dict[str, Any]
@@ -55,7 +55,11 @@ def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, n
             arrays |= {f"points.{name}": getattr(run.points, name) for name in ("data", "indices", "indptr")}
         else:
             arrays["points"] = run.points
-    arrays |= {_ATTACHMENT + name: array for name, array in attachments.items()}
+    for name, array in attachments.items():
+        if array.dtype == object:
+            arrays[_TEXT + name] = np.frombuffer(json.dumps(array.tolist()).encode(), np.uint8)
+        else:
+            arrays[_ATTACHMENT + name] = array
     contents: dict[str, Any] = {name: to_host(x) for name, x in arrays.items()} | {"header": json.dumps(header)}
     try:
         if not run.shards.spans_processes or jax.process_index() == 0:
@@ -82,8 +86,7 @@ def load(path: Path, shards: Shards) -> tuple[Run, float, dict[str, np.ndarray]]
                     raise ValueError(f"its format is {header['format']!r}")
                 if header["version"] <= VERSION:
                     arrays = dict(archive)
-                    attached = {n.removeprefix(_ATTACHMENT): x for n, x in arrays.items() if n.startswith(_ATTACHMENT)}
-                    return _restored(header, arrays, shards), float(header["kl_divergence"]), attached
+                    return _restored(header, arrays, shards), float(header["kl_divergence"]), _attachments(arrays)
         except _DAMAGE as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"load: {path} is damaged or is not a saved t-SNE run ({reason})") from error
@@ -106,6 +109,14 @@ _DAMAGE = (
     SyntaxError,
     tokenize.TokenError,
 )
+
+
+def _attachments(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {
+        name.partition(".")[2]: np.array(json.loads(x.tobytes()), object) if name.startswith(_TEXT) else x
+        for name, x in arrays.items()
+        if name.startswith((_ATTACHMENT, _TEXT))
+    }
 
 
 def _restored(header: Json, arrays: dict[str, np.ndarray], shards: Shards) -> Run:

@@ -164,7 +164,10 @@ def _without_objects(op: str, name: str, array: np.ndarray) -> np.ndarray:
         return np.array(np.where(gaps, np.nan, array).tolist()) if is_number else array
     if gaps.any():
         checks.warn(f"{op}: attachment {name!r} lacks {gaps.sum():,} value(s), which are saved as empty text")
-    return np.where(gaps, "", array).astype(str)
+    texts = np.where(gaps, "", array)
+    lengths = list(map(len, texts.flat))
+    # NumPy pads every text to the longest, at 4 bytes a character. Objects stay where that would be ruinous.
+    return texts if 4 * len(lengths) * max(lengths) > max(2**18, 64 * sum(lengths)) else texts.astype(str)
 
 
 def attachments(op: str, given: Mapping[str, DenseLike]) -> dict[str, np.ndarray]:
@@ -173,7 +176,8 @@ def attachments(op: str, given: Mapping[str, DenseLike]) -> dict[str, np.ndarray
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"{op}: an attachment's name must be an identifier, got {name!r}")
         array = arrays[name] = _without_objects(op, name, np.asarray(checks.unwrapped(value)))
-        if array.dtype.kind not in "biufcSUmM":
+        is_text = array.dtype == object and all(isinstance(cell, str) for cell in array.flat)
+        if array.dtype.kind not in "biufcSUmM" and not is_text:
             raise TypeError(
                 f"{op}: attachment {name!r} must hold NumPy numbers, dates or text, got dtype {array.dtype}"
             )
