@@ -20,6 +20,8 @@ _MAX_PALETTE = 20
 _MAX_LEGEND = 30
 _MAX_NAMES_ON_MAP = 120
 _MAX_TEXT = 32
+# Far wider than any page.
+_MAX_SIZE = 10_000
 # Above this, an SVG or PDF holds the points as an image; as shapes they would take 100 bytes each.
 _MAX_VECTOR_POINTS = 5000
 # Matplotlib's own font has no Chinese, Japanese or Korean.
@@ -71,8 +73,8 @@ def scatter(
     front = np.zeros(n, bool) if highlight is None else _one_each("highlight", highlight, n)
     if front.dtype != bool:
         raise TypeError(f"scatter: highlight must be a boolean mask, got dtype {front.dtype}")
-    if size is not None and not 0 < size < math.inf:
-        raise ValueError(f"scatter: size must be above 0, got {size}")
+    if size is not None and not 0 < size <= _MAX_SIZE:
+        raise ValueError(f"scatter: size must be above 0 and at most {_MAX_SIZE:,}, got {size}")
     if continuous and (labels is None or labels.dtype.kind not in "biuf"):
         raise TypeError(f"scatter: continuous labels must be numbers, got {None if labels is None else labels.dtype}")
 

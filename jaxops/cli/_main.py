@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import os
 import signal
 import sys
 import threading
@@ -23,13 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             # Imported only now, so that help and usage errors wait for neither NumPy nor JAX.
             importlib.import_module(f"jaxops.cli._{args.command}").run(args)
-            sys.stdout.flush()
+            if sys.stdout is not None:
+                sys.stdout.flush()
         except KeyboardInterrupt as interrupt:
             log.error("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]))
             return 128 + _signal_of(interrupt)
         except BrokenPipeError:
-            # The reader has had enough, as `head` does. Python would complain again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            # The reader has had enough, as `head` does.
+            _messages.discard_stdout()
             return 141
         except MemoryError as error:
             log.error(f"out of memory ({error})" if str(error) else "out of memory")

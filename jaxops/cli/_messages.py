@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,11 @@ def on_stderr(quiet: bool) -> Iterator[None]:
         log.removeHandler(handler)
 
 
+def discard_stdout() -> None:
+    """After a failure to write, which Python would otherwise report again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def quote(text: str) -> str:
     return repr(text if len(text) <= 40 else text[:39] + "…")
 
@@ -42,3 +48,7 @@ def listed(items: Sequence[str], limit: int = 6) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def columns(names: Sequence[str]) -> str:
+    return f"column{'s' * (len(names) > 1)} {listed(names, 10)}"

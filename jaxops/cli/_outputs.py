@@ -19,12 +19,17 @@ import numpy as np
 from jaxops import plot
 from jaxops._files import write_atomically
 from jaxops.cli import _extras
-from jaxops.cli._messages import log
+from jaxops.cli._messages import discard_stdout, log
 from jaxops.cli._read import Text
 
 _PICTURES = (".png", ".svg")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+# A spreadsheet may skip what it cannot show, and take a full-width sign for the usual one.
+_FORMULA = r"[\s\0-\x1f\ufeff]*+[-=+@\uff0d\uff1d\uff0b\uff20]"
+_STARTS_FORMULA = re.compile(_FORMULA)
+# One that expects semicolons would split an unquoted "a;=1" and run its second half. Any may end a row at these breaks.
+_NEEDS_QUOTES = re.compile(rf"[;\t,]{_FORMULA}|[\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +51,8 @@ def check(outputs: Sequence[str], inputs: Sequence[str] = (), save: str | None =
     for path in outputs:
         if path != "-" and _suffix(path) not in (*_PICTURES, *_SEPARATORS, ".npy"):
             raise ValueError(f"cannot tell what to write to {path}: end it in .png, .svg, .csv, .tsv or .npy")
+    if "-" in outputs and sys.stdout is None:
+        raise ValueError("cannot write standard output: it is closed")
     if save == "-" or (save is not None and _suffix(save) in (*_PICTURES, *_SEPARATORS, ".npy")):
         raise ValueError(f"--save writes the run as an NPZ file, so {save} is no name for it; did you mean -o?")
     files = [path for path in (*outputs, save) if path is not None and path != "-"]
@@ -63,23 +70,51 @@ def check_apart(path: str, inputs: Sequence[str]) -> None:
         raise ValueError(f"cannot write {path}: it is an input, which is never overwritten")
 
 
-def write(outputs: Sequence[str], result: Map, **style: Any) -> None:
-    """Write each output atomically; coordinates first, so that a failure to draw does not lose them."""
-    for path in sorted(outputs, key=is_picture):
-        if path == "-":
-            _write_table(sys.stdout.buffer, result, ",")
-            continue
+def write(outputs: Sequence[str], result: Map, failures: Sequence[str] = (), **style: Any) -> None:
+    """Write every output that can be written, and then raise for the others and for any earlier `failures`.
+
+    Coordinates come before pictures, which take longer, and standard output last, since its reader may stall.
+    """
+    failures, closed = list(failures), None
+    for path in sorted(outputs, key=lambda path: (path == "-", is_picture(path))):
         try:
-            with write_atomically(path) as file:
-                if is_picture(path):
-                    _write_picture(file, result, _suffix(path)[1:], style)
-                elif _suffix(path) == ".npy":
-                    np.save(file, result.points)
-                else:
-                    _write_table(file, result, _SEPARATORS[_suffix(path)])
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror}" if error.strerror else error) from error
-        log.info(f"wrote {path}")
+            if path == "-":
+                _print_table(result)
+            else:
+                _write_file(path, result, style)
+        except BrokenPipeError as error:
+            closed = error
+        except Exception as error:
+            failures.append(failure("standard output" if path == "-" else path, error))
+    if failures:
+        raise OSError("; ".join(failures))
+    if closed is not None:
+        raise closed
+
+
+def failure(path: str, error: Exception) -> str:
+    reason = str(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+    return reason if reason.startswith("cannot write") else f"cannot write {path}: {reason}"
+
+
+def _write_file(path: str, result: Map, style: dict[str, Any]) -> None:
+    with write_atomically(path) as file:
+        if is_picture(path):
+            _write_picture(file, result, _suffix(path)[1:], style)
+        elif _suffix(path) == ".npy":
+            np.save(file, result.points)
+        else:
+            _write_table(file, result, _SEPARATORS[_suffix(path)])
+    log.info(f"wrote {path}")
+
+
+def _print_table(result: Map) -> None:
+    try:
+        _write_table(sys.stdout.buffer, result, ",")
+        sys.stdout.flush()
+    except OSError:
+        discard_stdout()
+        raise
 
 
 def _suffix(path: str) -> str:
@@ -115,24 +150,23 @@ def _check_writable(path: str) -> None:
 
 def _inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell) else cell
+    return f"'{cell}" if _STARTS_FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def _write_table(file: BinaryIO, result: Map, separator: str) -> None:
     texts = [text for text in (result.ids, result.labels) if text is not None]
     axes = [f"tsne_{i + 1}" for i in range(result.points.shape[1])]
-    # A spreadsheet that expects semicolons would split an unquoted "a;=1" and run its second half.
-    is_split = any(re.search(r"[;\t,]\s*[-=+@]", cell) for text in texts for cell in (text.name, *text.cells))
-    stream = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+    is_split = any(_NEEDS_QUOTES.search(cell) for text in texts for cell in (text.name, *text.cells))
     quoting: Any = csv.QUOTE_ALL if is_split else csv.QUOTE_MINIMAL
-    writer = csv.writer(stream, delimiter=separator, lineterminator="\n", quoting=quoting)
-    try:
-        writer.writerow([_inert(text.name) for text in texts] + axes)
-        # The str of a float32 is the shortest text that reads back as the same float32.
-        columns = [map(_inert, text.cells) for text in texts] + [map(str, axis) for axis in result.points.T]
-        writer.writerows(zip(*columns, strict=True))
-    finally:
-        stream.detach()
+    writer = csv.writer(stream := io.StringIO(), delimiter=separator, lineterminator="\n", quoting=quoting)
+    writer.writerow([_inert(text.name) for text in texts] + axes)
+    # The str of a float32 is the shortest text that reads back as the same float32.
+    columns = [map(_inert, text.cells) for text in texts] + [map(str, axis) for axis in result.points.T]
+    writer.writerows(zip(*columns, strict=True))
+    # Unbuffered standard output may take only a part, and fail only at the next.
+    rest = memoryview(stream.getvalue().encode(errors="replace"))
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def _write_picture(file: BinaryIO, result: Map, kind: str, style: dict[str, Any]) -> None:

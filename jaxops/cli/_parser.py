@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from jaxops import __version__
+
 REDUCE_TO = 50
 MAX_SIZE_MIB = 2048
 
@@ -27,21 +29,10 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"jaxops: error: {message} (see '{self.prog} --help')\n")
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
-        import importlib.metadata
-
-        try:
-            print("jaxops", importlib.metadata.version("jaxops"))
-        except importlib.metadata.PackageNotFoundError:
-            print("jaxops (not installed)")
-        parser.exit()
-
-
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The arguments. Those of the groups that go to the library are also gathered in `embed` and `schedule`."""
     parser = _Parser(prog="jaxops", description="Differentiable ops, a gradient checker and t-SNE, in JAX.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"jaxops {__version__}")
     parser.set_defaults(quiet=False)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
 
@@ -68,7 +59,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", metavar="FILE", help="CSV, TSV, NPY or NPZ, plain or gzip; - for stdin")
+    formats = "CSV, TSV, NPY, NPZ, Parquet, h5ad, XLSX, JSON Lines, Matrix Market, svmlight or word vectors"
+    parser.add_argument("file", nargs="?", metavar="FILE", help=f"{formats}, plain or gzip; - for stdin")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     parser.add_argument("--no-cache", action="store_true", help="neither use nor keep compiled programs on disk")
     add = parser.add_argument_group("outputs").add_argument
@@ -76,7 +68,7 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", action="append", default=[], metavar="PATH", help=outputs)
     add("--title", metavar="TEXT", help="the picture's title")
     add("--continuous", action=argparse.BooleanOptionalAction, help="show the labels on a colour bar, or in a legend")
-    add("--point-size", type=_positive, metavar="PT", help="the points' diameter (default: fitted to their number)")
+    add("--point-size", type=_diameter, metavar="PT", help="the points' diameter (default: fitted to their number)")
     runs = parser.add_argument_group("saved runs")
     runs.add_argument("--save", metavar="RUN", help="save the run at its end, and when it is interrupted")
     runs.add_argument("--save-every", type=_whole(1), metavar="N", help="also save it every N iterations")
@@ -88,11 +80,10 @@ def _add_files(parser: argparse.ArgumentParser) -> None:
 
 def _add_reading(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     about = "These override what is found in the file. A COLUMN is a name, or a number from 1; -1 is the last."
-    group = parser.add_argument_group("reading", about)
-    add, labels = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add = parser.add_argument_group("reading", about).add_argument
     return [
-        labels("--label", metavar="COLUMN", help="the column to colour by"),
-        labels("--label-file", metavar="PATH", help="labels from an NPY vector, or one to a line"),
+        add("--label", metavar="COLUMN", help="the column to colour by; with --label-file, one of that file"),
+        add("--label-file", metavar="PATH", help="an NPY vector, a label on each line, or a table with a header"),
         add("--id", metavar="COLUMN", help="the column that identifies the rows"),
         add("--drop", action="append", metavar="COLUMN", help="ignore columns; repeat it, or use commas"),
         add("--keep", action="append", metavar="COLUMN", help="use columns as features, whatever they look like"),
@@ -101,8 +92,9 @@ def _add_reading(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis"),
         add("--header", action=argparse.BooleanOptionalAction, help="whether a line names the columns"),
         add("--skip-lines", type=_whole(0), metavar="N", help="ignore the first N lines"),
-        add("--array", metavar="NAME", help="the array of an NPZ file that holds the table"),
-        add("--max-size", type=_positive, metavar="MIB", help=f"the most to read, unpacked (default: {MAX_SIZE_MIB})"),
+        add("--array", metavar="NAME", help="the array, layer, sheet or column of lists that holds the features"),
+        add("--transpose", action="store_const", const=True, help="embed the columns, such as cells below genes"),
+        add("--max-size", type=_size, metavar="MIB", help=f"the most to read, unpacked (default: {MAX_SIZE_MIB})"),
     ]
 
 
@@ -196,6 +188,8 @@ def _whole(minimum: int) -> Callable[[str], int]:
 
 _NAMED_SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " "}
 _positive = _typed("a number above 0", float, lambda value: 0 < value < math.inf)
+_size = _typed("a number above 0 and below 1e300", float, lambda value: 0 < value < 1e300)
+_diameter = _typed("a number above 0, up to 10000", float, lambda value: 0 < value <= 10_000)
 _rate = _typed("a number above 0, or auto", lambda text: text if text == "auto" else _positive(text))
 _decimal = _typed("point or comma", {"point": ".", ".": ".", "comma": ",", ",": ","}.get)
 _encoding = _typed("the name of a text encoding", str, lambda name: bool("0".encode(name)))

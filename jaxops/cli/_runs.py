@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxops.cli import _outputs
 from jaxops.cli._messages import log
 from jaxops.cli._read import Text, arrays
 
@@ -33,10 +34,11 @@ class Context:
     scale: np.ndarray | None
 
     def attachments(self) -> dict[str, ArrayLike]:
-        arrays: dict[str, ArrayLike | None] = {"features": self.features or None, "scale": self.scale}
+        arrays: dict[str, ArrayLike | None] = {"scale": self.scale}
+        arrays["features"] = np.array(self.features, object) if self.features else None
         for key, text in (("ids", self.ids), ("labels", self.labels)):
             if text is not None:
-                arrays |= {key: text.cells, f"{key}_name": text.name}
+                arrays |= {key: np.array(text.cells, object), f"{key}_name": text.name}
         return {key: value for key, value in arrays.items() if value is not None}
 
     @classmethod
@@ -54,29 +56,42 @@ class Context:
         return cls(features, text("ids"), text("labels"), saved.get("scale"))
 
 
-def descend(start: Callable[..., "Result"], path: str | None, every: int | None, context: Context) -> "Result":
-    """Call `embed` or `resume` as `start`. Save to `path` at the end, every so many iterations, and on Ctrl-C."""
+def descend(
+    start: Callable[..., "Result"], path: str | None, every: int | None, context: Context
+) -> tuple["Result", list[str]]:
+    """Call `embed` or `resume` as `start`. Save to `path` at the end, every so many iterations, and on Ctrl-C.
+
+    A failure to save does not cost the map. That of the last save is returned beside it.
+    """
     if path is None:
-        return start()
+        return start(), []
     attachments = context.attachments()
     latest: Result | None = None
+
+    def save(result: "Result") -> list[str]:
+        try:
+            result.save(path, attachments=attachments)
+        except (OSError, MemoryError) as error:
+            return [_outputs.failure(path, error)]
+        return []
 
     def watch(result: "Result") -> None:
         nonlocal latest
         latest = result
         if every and result.iteration % every == 0 and result.iteration < result.schedule.total:
-            result.save(path, attachments=attachments)
+            for failure in save(result):
+                log.warning(f"{failure}; going on without the checkpoint at iteration {result.iteration}")
 
     try:
         result = start(callback=watch, callback_every=math.gcd(every or _STRIDE, _STRIDE))
-        result.save(path, attachments=attachments)
+        failures = save(result)
     except KeyboardInterrupt as interrupt:
         if latest is None:
             interrupt.add_note("the descent had made no progress to save")
         else:
-            latest.save(path, attachments=attachments)
-            interrupt.add_note(f"saved iteration {latest.iteration} of {latest.schedule.total}")
-            interrupt.add_note(f"go on with --resume {shlex.quote(path)}")
+            saved = f"saved iteration {latest.iteration} of {latest.schedule.total}"
+            interrupt.add_note("; ".join(save(latest) or [saved, f"go on with --resume {shlex.quote(path)}"]))
         raise
-    log.info(f"saved {path}")
-    return result
+    if not failures:
+        log.info(f"saved {path}")
+    return result, failures

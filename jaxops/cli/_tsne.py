@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxops.cli import _cache, _outputs, _parser, _read, _runs
-from jaxops.cli._messages import count, log, quote
+from jaxops.cli import _advice, _cache, _outputs, _parser, _read, _runs
+from jaxops.cli._messages import count, log
 from jaxops.cli._outputs import Map
 from jaxops.cli._read import Table, Text
 from jaxops.cli._read.table import Matrix
@@ -30,20 +30,21 @@ if TYPE_CHECKING:
     from jaxops.tsne import Result
 
 _STARTS = (None, "auto", "geodesic", "spectral", "pca", "random")
-# The share of the variance above which a map shows little but one column.
-_DOMINANT = 0.95
+# A map, and why the run could not be saved, if it could not.
+_Outcome = tuple[Map, list[str]]
 
 
 def run(args: Namespace) -> None:
-    _cache.configure(not args.no_cache)
     inputs = [args.file, args.label_file, args.into, args.init if _is_file(args.init) else None]
     _outputs.check(args.output, [path for path in inputs if path is not None], args.save)
     if args.resume is not None:
         # Only --save may replace the run that is resumed.
         for path in args.output:
             _outputs.check_apart(path, [args.resume])
-    result = _resume(args) if args.resume is not None else _place(args) if args.into is not None else _fit(args)
-    _outputs.write(args.output, result, title=args.title, continuous=args.continuous, size=args.point_size)
+    work = _resume if args.resume is not None else _place if args.into is not None else _fit
+    with _cache.kept(not args.no_cache):
+        outcome = work(args)
+    _outputs.write(args.output, *outcome, title=args.title, continuous=args.continuous, size=args.point_size)
 
 
 def _is_file(init: str | None) -> bool:
@@ -60,7 +61,7 @@ def shows_progress(args: Namespace) -> bool:
     return True
 
 
-def _fit(args: Namespace) -> Map:
+def _fit(args: Namespace) -> _Outcome:
     options = dict(args.embed)
     _check_drawable(args, options.get("n_components", 2))
     table = _table(args)
@@ -70,10 +71,10 @@ def _fit(args: Namespace) -> Map:
         raise ValueError(f"a map needs at least 2 rows, got {rows}")
     scale = _scale(table, args.metric) if options.pop("standardize", False) else None
     if scale is None and args.metric != "precomputed":
-        _warn_of_dominance(table)
+        _advice.on_dominance(table)
     if _is_file(args.init):
         log.info(f"start: {args.init}")
-        options["init"] = _read.read_table(args.init, _read.Options(max_bytes=_max_bytes(args))).x
+        options["init"] = _start(args, rows)
     # Principal components keep Euclidean distances and angles, but not these.
     reduce_to = options.pop("reduce_to", 0 if args.metric in ("manhattan", "precomputed") else _parser.REDUCE_TO)
     if 0 < reduce_to < width:
@@ -89,7 +90,7 @@ def _fit(args: Namespace) -> Map:
         return _descend(start, args, Context(table.features, table.ids, table.labels, scale))
 
 
-def _resume(args: Namespace) -> Map:
+def _resume(args: Namespace) -> _Outcome:
     saved, context = _load(args.resume, args)
     _check_colours(args, context.labels)
     schedule = dataclasses.replace(saved.schedule, **args.schedule)
@@ -103,7 +104,7 @@ def _resume(args: Namespace) -> Map:
         return _descend(functools.partial(saved.resume, schedule, progress=shows_progress(args)), args, context)
 
 
-def _place(args: Namespace) -> Map:
+def _place(args: Namespace) -> _Outcome:
     saved, context = _load(args.into, args)
     if saved.iteration < saved.schedule.total:
         log.warning(f"{args.into} stopped at iteration {saved.iteration} of {saved.schedule.total}; see --resume")
@@ -116,13 +117,13 @@ def _place(args: Namespace) -> Map:
     with _in_users_terms(table):
         points = np.asarray(saved.transform(_scaled(table.x, context.scale)))
     log.info(f"placed {count(len(points), 'row')} in the map of {args.into}")
-    return Map(points, table.ids, table.labels, Map(np.asarray(saved.embedding), labels=context.labels))
+    return Map(points, table.ids, table.labels, Map(np.asarray(saved.embedding), labels=context.labels)), []
 
 
-def _descend(start: Callable[..., "Result"], args: Namespace, context: Context) -> Map:
-    result = _runs.descend(start, args.save, args.save_every, context)
+def _descend(start: Callable[..., "Result"], args: Namespace, context: Context) -> _Outcome:
+    result, failures = _runs.descend(start, args.save, args.save_every, context)
     log.info(f"KL divergence {result.kl_divergence:.3f} after {count(result.iteration, 'iteration')}")
-    return Map(np.asarray(result.embedding), context.ids, context.labels)
+    return Map(np.asarray(result.embedding), context.ids, context.labels), failures
 
 
 def _max_bytes(args: Namespace) -> int:
@@ -133,11 +134,25 @@ def _table(args: Namespace, fitted: Context | None = None) -> Table:
     flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(_read.Options)}
     flags |= {"max_bytes": _max_bytes(args), "features": fitted and fitted.features}
     options = _read.Options(**{name: value for name, value in flags.items() if value is not None})
-    table = _read.read_table(args.file, options)
-    if args.label_file is not None:
-        table = dataclasses.replace(table, labels=_read.read_labels(args.label_file, table.x.shape[0], options))
+    if args.label_file is None:
+        table = _read.read_table(args.file, options)
+    else:
+        table = _read.read_table(args.file, dataclasses.replace(options, label=None))
         log.info(f"label: from {args.label_file}")
+        table = _read.labelled(table, args.label_file, options)
+    _advice.on_labels(table)
+    if args.metric != "precomputed":
+        _advice.on_whole_numbers(table)
     return table
+
+
+def _start(args: Namespace, rows: int) -> np.ndarray:
+    start = _read.read_table(args.init, _read.Options(max_bytes=_max_bytes(args)), features=r"tsne_\d+").x
+    if start.shape != (shape := (rows, args.n_components or 2)):
+        raise ValueError(
+            f"{args.init}: --init needs {shape[1]} coordinates for each of {rows:,} rows, got {start.shape}"
+        )
+    return start if isinstance(start, np.ndarray) else start.toarray()
 
 
 def _load(path: str, args: Namespace) -> tuple["Result", Context]:
@@ -186,26 +201,17 @@ def _scaled(x: Matrix, scale: np.ndarray | None) -> Matrix:
     return x if scale is None else (x - scale[0]) / scale[1]
 
 
-def _warn_of_dominance(table: Table) -> None:
-    if isinstance(table.x, np.ndarray) and table.x.shape[1] > 2:
-        with np.errstate(all="ignore"):
-            variances = table.x[:: len(table.x) // 2000 + 1].var(0, np.float64)
-            shares = variances / variances.sum()
-        if shares[at := int(shares.argmax())] > _DOMINANT:
-            name = f"column {quote(table.features[at])}" if table.features else f"feature {at + 1}"
-            log.warning(
-                f"{name} has {shares[at]:.1%} of the variance and will rule the map; see --standardize and --drop"
-            )
-
-
 @contextlib.contextmanager
 def _in_users_terms(table: Table | None) -> Iterator[None]:
     """The library's messages name its functions and count rows from 0; the user has a file with lines."""
 
+    def place(lines: list[int] | None, row: int) -> str:
+        return f"the row at index {row}" if lines is None else f"line {lines[row]}"
+
     def reworded(text: object) -> str:
         message = re.sub(r"^(embed|resume|transform|load): ", "", str(text))
         if table is not None:
-            message = re.sub(r"row (\d+) of x", lambda match: table.place(int(match[1])), message)
+            message = re.sub(r"row (\d+) of x", lambda match: place(table.lines, int(match[1])), message)
         return re.sub(r"^x ", "the table ", message)
 
     try:

@@ -20,7 +20,7 @@ def environment(monkeypatch, tmp_path):
 
 
 def test_the_cache_is_private_and_limited(environment, tmp_path):
-    _cache.configure(True)
+    _cache._configure(True)
     folder = Path(environment["JAX_COMPILATION_CACHE_DIR"])
     assert folder.is_relative_to(tmp_path)
     assert folder.stat().st_mode & 0o077 == 0
@@ -29,7 +29,7 @@ def test_the_cache_is_private_and_limited(environment, tmp_path):
 
 def test_a_folder_of_the_users_own_is_not_limited(environment):
     environment["JAX_COMPILATION_CACHE_DIR"] = "theirs"
-    _cache.configure(True)
+    _cache._configure(True)
     assert environment["JAX_COMPILATION_CACHE_DIR"] == "theirs"
     assert "JAX_COMPILATION_CACHE_MAX_SIZE" not in environment
 
@@ -37,8 +37,17 @@ def test_a_folder_of_the_users_own_is_not_limited(environment):
 def test_a_folder_that_cannot_be_made_is_done_without(environment, tmp_path):
     (tmp_path / "file").touch()
     environment.update(XDG_CACHE_HOME=str(tmp_path / "file"), HOME=str(tmp_path / "file"))
-    _cache.configure(True)
+    _cache._configure(True)
     assert "JAX_COMPILATION_CACHE_DIR" not in environment
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_only_our_own_cache_is_emptied_after_trouble(environment, tmp_path, caplog, is_ours):
+    environment.update({} if is_ours else {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)})
+    with _cache.kept(True):
+        (entry := Path(environment["JAX_COMPILATION_CACHE_DIR"], "short-cache")).touch()
+        _cache.log.warning("Error writing persistent compilation cache entry for 'jit_f': No space left")
+    assert entry.exists() == any(record.levelname == "WARNING" for record in caplog.records) == (not is_ours)
 
 
 @pytest.mark.slow
@@ -56,3 +65,5 @@ def test_a_second_table_reuses_the_programs(tmp_path):
     programs = run(120)
     assert programs
     assert run(131) == programs
+    min(programs, key=lambda path: "advance" not in path.name).write_bytes(b"cut short")
+    assert run(120) == set()

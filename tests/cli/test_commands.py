@@ -1,6 +1,7 @@
 """The entry point, `jaxops ops` and `jaxops demo`."""
 
 import argparse
+import importlib.metadata
 import re
 import signal
 import subprocess
@@ -66,6 +67,12 @@ def test_the_manual_has_every_flag_and_no_other(capsys):
         assert main([*command, "--help"]) == 0
     flags = re.compile(r"(?<![\w-])--[a-z][a-z-]+")
     assert set(flags.findall(capsys.readouterr().out)) == set(flags.findall((ROOT / "docs/cli.md").read_text("utf-8")))
+
+
+def test_the_version_is_the_installed_one(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.split() == ["jaxops", jaxops.__version__]
+    assert jaxops.__version__ == importlib.metadata.version("jaxops")
 
 
 def test_ops_lists_every_name(capsys):

@@ -86,9 +86,23 @@ def test_nothing_is_unpickled(read, tmp_path, save):
     assert not (tmp_path / "sprung").exists()
 
 
-def workbook():
+def test_members_that_cannot_be_used_do_not_cost_the_table(read, tmp_path, caplog):
+    traps, records = np.array([Trap(tmp_path / "sprung")] * 12), np.zeros(12, "i4,f4")
+    for options in ({}, {"array": "x"}):
+        table = read(saved(np.savez, x=X, label=traps, meta=records), **options)
+        np.testing.assert_array_equal(table.x, X)
+        assert (table.ids, table.labels) == (None, None)
+    assert "'label' not used (Python objects" in caplog.text
+    assert not (tmp_path / "sprung").exists()
+
+
+def flipped(data, at, bit):
+    return data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :]
+
+
+def zipped():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("xl/workbook.xml", "<workbook/>")
+        archive.writestr("data.csv", "1,2")
     return file.getvalue()
 
 
@@ -99,9 +113,12 @@ REFUSED = {
     "real numbers, got dtype complex": saved(np.save, X * 1j),
     "must have rows and columns": saved(np.save, X[:0]),
     "damaged or cut short": saved(np.save, X)[:-9],
-    "NumPy data are damaged": saved(np.savez, X)[:-30],
+    "is no NPZ or XLSX file": saved(np.savez, X)[:-30],
     "unpacked, it is over the limit": saved(np.savez_compressed, np.zeros((600, 600))),
-    "Excel": workbook(),
+    "neither NPZ nor XLSX": zipped(),
+    "is no NumPy file": flipped(saved(np.save, X), 21, 16),
+    "Bad CRC": flipped(saved(np.savez, x=X), saved(np.savez, x=X).index(b"\x93NUMPY") + 8, 4),
+    "over the limit of 1 MiB": saved(scipy.sparse.save_npz, scipy.sparse.coo_array((3, 10**12))),
 }
 
 
@@ -111,9 +128,33 @@ def test_a_bad_array_is_refused(read, message):
         read(REFUSED[message])
 
 
+@pytest.fixture
+def label(read, tmp_path):
+    def label(contents, table=None, **options):
+        (path := tmp_path / "labels").write_bytes(contents)
+        return _read.labelled(read(table or saved(np.save, X[:3])), str(path), _read.Options(max_bytes=1000, **options))
+
+    return label
+
+
 @pytest.mark.parametrize("contents", [b"1\n2\n1\n", b'"label"\r\n1\r\n2\r\n1', saved(np.save, [1.0, 2.0, 1.0])])
-def test_a_file_of_labels(tmp_path, contents):
-    (path := tmp_path / "labels").write_bytes(contents)
-    assert _read.read_labels(str(path), 3, _read.Options(max_bytes=1000)) == ("label", ["1", "2", "1"])
-    with pytest.raises(ValueError, match="a label for each of the 5 rows"):
-        _read.read_labels(str(path), 5, _read.Options(max_bytes=1000))
+def test_a_file_of_labels(label, contents):
+    assert label(contents).labels == ("label", ["1", "2", "1"])
+    with pytest.raises(ValueError, match="a label for each of the 12 rows"):
+        label(contents, saved(np.save, X))
+    with pytest.raises(ValueError, match="no column 'kind' for --label"):
+        label(contents, label="kind")
+
+
+def test_a_label_may_hold_a_separator(label):
+    assert label(b"a, b\nc\td\na, b").labels.cells == ["a, b", "c\td", "a, b"]
+
+
+@pytest.mark.parametrize("separator", [b"\t", b","])
+def test_the_projectors_metadata_gives_ids_and_labels(label, separator):
+    contents = b"word|label|size\nthe|red|7\nof|red|8\nand|blue|7\n".replace(b"|", separator)
+    table = label(contents)
+    assert (table.ids, table.labels) == (("word", ["the", "of", "and"]), ("label", ["red", "red", "blue"]))
+    assert label(contents, label="size").labels == ("size", ["7", "8", "7"])
+    with pytest.raises(ValueError, match="ids in another order"):
+        label(contents, b"of,1.5\nthe,2.5\nand,3.5")

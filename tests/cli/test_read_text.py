@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.cli import _read
+from jaxops.cli import _advice, _read
 
 CLEAN = "id,kind,a,b\nr1,café,1.5,-2.25\nr2,thé,1400.5,0.125\nr3,café,3,4e-3\nr4,thé,5.5,6\n"
 X = [[1.5, -2.25], [1400.5, 0.125], [3, 0.004], [5.5, 6]]
@@ -26,7 +26,10 @@ def read(tmp_path, caplog):
 
     def read(contents, **options):
         (path := tmp_path / "data.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return _read.read_table(str(path), _read.Options(**{"max_bytes": 2**24} | options))
+        table = _read.read_table(str(path), _read.Options(**{"max_bytes": 2**24} | options))
+        _advice.on_labels(table)
+        _advice.on_whole_numbers(table)
+        return table
 
     return read
 
@@ -107,16 +110,26 @@ REFUSED = [
     ("a,b\n1,5,2\n1,7,4\n", "header on line 1 has 2 names, but the rows have 3"),
     ("value\n1,5\n2,5\n", "line 1 has 1 field and the rows have 2"),
     ("a,b\n1,$2\n3,$4\n", r"line 2, column 'b': '\$2'"),
-    (f"{HEADER}\n-,-,cm,kg\n{BODY}", "line 2, column 'a': 'cm'.*row of units"),
+    (f"{HEADER}\n-,-,cm,kg\n{BODY}", "line 2, column 'a': 'cm'.*remove the row"),
     (CLEAN + CLEAN, "line 6, column 'a': 'a'"),
-    (CLEAN.encode().replace(b"r3", b"r\xff"), "line 4 is not valid utf-8"),
+    (CLEAN.encode().replace(b"r3", b"r\x81\x81"), "give --encoding"),
+    ("a,b\n" + "1.5,<0.01\n" * 18 + "2.5,0.25\n" * 2, "line 2, column 'b': '<0.01'"),
+    ("a,b\n" + "1.5,ND\n" * 18 + lines(noise(12, 2)), "line 2, column 'b': 'ND'"),
+    ("left,left,right,right\n1,2,1,2\n" + lines(noise(5, 4)), "line 2 looks like a second line of the header"),
+    ("left,,right,\n1,2,1,2\n" + "7,3,9,4\n" * 5, "line 2 looks like a second line"),
+    ('id,v\na,"[1, 2, 3]"\nb,"[1, 2, 3]"\nc,"[1, 2, 3, 4]"\n', "line 4, column 'v': expected 3 finite numbers, got 4"),
+    ('id,v\na,"[1, 2, 3]"\nb,"[1, 2, 3]"\nc,\n', "line 4, column 'v': expected 3 finite numbers, got 0"),
+    ("id,v\na,[1 2 3]\nb,[1 nan 3]\n", "line 3, column 'v': expected 3 finite numbers, got 2"),
+    (f"id,v\na,{np.arange(2000)}\nb,{np.arange(2000)}\n", "line 2, column 'v': NumPy shortened the list"),
+    ("u,v\n[1 2 3],[4 5 6]\n", "columns 'u', 'v' each hold lists of numbers; choose one with --array"),
+    ("the 0.5 -1.5\nof 1.5 2.5\nand 1 2.5 3.5\n", "line 3, which starts 'and', has 4 fields"),
     ("", "it is empty"),
     (HEADER, "no rows of numbers"),
     ("id,label\n1,2\n2,2\n", "no column of numbers is left"),
     (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
     (b"\x80\x04\x95", "a pickle"),
     (b"PAR1\x15\x04", "Parquet"),
-    (b"\x7fELF\x02\x01", "neither text nor NumPy"),
+    (b"2 3\nthe " + np.float32([1.5, 2, 3]).tobytes() * 9 + b"\x01", "neither text nor a known format"),
     ('[{"a": 1, "b": 2}]', "JSON"),
 ]
 
@@ -168,6 +181,76 @@ def test_the_decimal_mark_may_first_show_far_down(read):
     assert table.lines[-1] == 30_002
 
 
+@pytest.mark.parametrize("text", ["€", "\N{MINUS SIGN}", "°C", "µ", "日本"])
+def test_valid_utf8_is_never_taken_for_something_else(read, text):
+    assert read(f"{text};-1.8;2.25\n" * 2).labels.cells == [text] * 2
+
+
+@pytest.mark.parametrize("form", ["{:.17g}", "{:.3f}", "{:.25e}"])
+def test_numbers_are_rounded_as_python_rounds_them(read, form):
+    cells = [list(map(form.format, row)) for row in noise(40, 1100) * 10.0 ** np.linspace(-300, 300, 1100)]
+    assert read(lines([[f"g{i}" for i in range(1100)], *cells])).x.tolist() == [list(map(float, row)) for row in cells]
+
+
+@pytest.mark.parametrize("word", ["name", "#", '"', '"a', ". . .", "at home", ",", "1990", "a\N{NO-BREAK SPACE}b"])
+@pytest.mark.parametrize("at", [0, 8])
+@pytest.mark.parametrize(("sizes", "end"), [("", "\n"), ("30 6\n", " \n")], ids=["GloVe", "word2vec"])
+def test_word_vectors(read, word, at, sizes, end):
+    words = [word if i == at else f"w{i}" for i in range(29)] + ['b"']
+    table = read(
+        sizes + "".join(" ".join(map(str, [w, *row])) + end for w, row in zip(words, noise(30, 6), strict=True))
+    )
+    np.testing.assert_array_equal(table.x, noise(30, 6))
+    assert table.ids.cells == words
+
+
+def test_tabs_may_come_with_bare_quotation_marks(read):
+    titles = ['"Big" box', '12" disc', '"open', 'shut"']
+    assert read("title\ta\n" + "".join(f"{title}\t1.5\n" for title in titles)).ids.cells == titles
+
+
+@pytest.mark.parametrize("mark", ["", '"'])
+def test_a_cell_may_be_long(read, mark):
+    assert read(CLEAN.replace("r1", mark + "x" * 140_000 + mark)).ids.cells[0] == "x" * 140_000
+
+
+class TestLists:
+    X = noise(6, 40).round(4)
+
+    @pytest.mark.parametrize("spell", [str, lambda row: row.tolist(), list], ids=["NumPy", "Python", "NumPy's scalars"])
+    @pytest.mark.parametrize("separator", ",;\t")
+    def test_they_are_the_features(self, read, caplog, spell, separator):
+        rows = ([f"r{i}", i % 2, spell(row)] for i, row in enumerate(self.X))
+        csv.writer(text := io.StringIO(), delimiter=separator).writerows([["id", "stars", "embedding"], *rows])
+        table = read(text.getvalue())
+        np.testing.assert_array_equal(table.x, self.X)
+        assert (table.ids.cells[5], table.features) == ("r5", [])
+        assert "'stars' not used" in caplog.text
+        assert read(text.getvalue(), label="stars").labels.cells == list("010101")
+
+    def test_they_may_be_all_that_there_is(self, read):
+        np.testing.assert_array_equal(read("".join(f"{row}\n" for row in self.X.tolist())).x, self.X)
+
+    def test_short_ones_and_labels_do_not_displace_the_columns(self, read):
+        contents = "a,b,c,box,label\n" + "1.5,2.5,3.5,[1 2 3],[0 0 0 1]\n" * 3
+        assert read(contents).features == ["a", "b", "c"]
+        assert read(contents, array="box").x.tolist() == [[1, 2, 3]] * 3
+        with pytest.raises(ValueError, match="no column 'bx' for --array"):
+            read(contents, array="bx")
+        with pytest.raises(ValueError, match="--keep cannot add column 'box'"):
+            read(contents, keep=["box"])
+
+
+def test_a_transposed_table_reads_as_the_plain_one(read):
+    contents = lines([["gene", "length", *"pqrst"], *([f"g{i}", 900, *row] for i, row in enumerate(noise(3, 5)))])
+    table = read(contents, transpose=True, drop=["length"])
+    np.testing.assert_array_equal(table.x, noise(3, 5).T)
+    assert (table.features, table.ids.cells) == (["g0", "g1", "g2"], list("pqrst"))
+    matched = read(contents, transpose=True, drop=["length"], features=["g2", "g0"], label="g1")
+    np.testing.assert_array_equal(matched.x, noise(3, 5).T[:, [2, 0]])
+    np.testing.assert_allclose(np.float64(matched.labels.cells), noise(3, 5)[1])
+
+
 def test_a_row_that_is_only_called_total_stays(read):
     assert read(CLEAN + "total,thé,1,2\n").ids.cells[-1] == "total"
 
@@ -203,6 +286,15 @@ class TestRoles:
         assert read(contents).x.shape == (30, 4)
         assert doubt in caplog.text
 
+    def test_every_column_of_codes_is_named(self, read, caplog):
+        codes = np.random.default_rng(0).integers(3, size=(30, 3))
+        read(lines([["a", "leiden", "batch", "day", "b"], *np.insert(noise(30, 2), [1], codes, 1)]))
+        assert "columns 'leiden', 'batch', 'day': repeating whole numbers" in caplog.text
+
+    @pytest.mark.parametrize("classes", [["<30", ">30"], ["\u2160", "\u2161"], ["[0, 10]", "[10, 20]"]], ids=ascii)
+    def test_classes_that_resemble_numbers_are_labels(self, read, classes):
+        assert read("a;kind\n" + "".join(f"1.25;{name}\n" for name in classes * 3)).labels.cells == classes * 3
+
     def test_codes_keep_their_zeros(self, read):
         assert read("code,a\n007,1.5\n012,2.5\n").ids.cells == ["007", "012"]
 
@@ -213,6 +305,7 @@ class TestRoles:
 
     def test_measurements_with_suggestive_names_stay_features(self, read):
         assert read("x,y,index,valid\n1,2,1.33,1\n3,4,1.52,0\n").features == ["x", "y", "index", "valid"]
+        assert read("X,y,Z\n1,2,3\n4,2,6\n").features == ["X", "y", "Z"]
 
     def test_a_label_of_decimal_commas_reads_as_one_of_points(self, read):
         assert read(EUROPEAN, label="a").labels == read(CLEAN, label="a").labels

@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from jaxops import tsne
-from jaxops.cli import _outputs, _parser, main
-from jaxops.cli._read import Text
+from jaxops.cli import _parser, main
 
 BLOB = np.arange(120) % 3
 X = np.random.default_rng(0).normal(size=(120, 20)) + 10 * np.eye(3, 20)[BLOB]
@@ -92,7 +92,7 @@ def test_progress_shows_on_a_terminal(jaxops, monkeypatch):
 
 
 def test_flags_reach_the_library(jaxops, calls):
-    np.save("start.npy", X[:, :2])
+    np.save("start.npy", X[:, :3])
     jaxops(
         "tsne data.csv -o map.npy --perplexity 5,20 --components 3 --seed 0 --metric cosine --reduce-to 4 "
         "--neighbors 9 --search exact --init start.npy --method fft --dof 0.5 --angle 0 --devices 1 "
@@ -100,7 +100,7 @@ def test_flags_reach_the_library(jaxops, calls):
     )
     (call,) = calls
     np.testing.assert_array_equal(call.pop("x"), X)
-    np.testing.assert_array_equal(call.pop("init"), X[:, :2])
+    np.testing.assert_array_equal(call.pop("init"), X[:, :3])
     assert call.pop("mesh").size == 1
     assert call == {
         "perplexity": [5, 20],
@@ -173,6 +173,24 @@ class TestSavedRuns:
         jaxops(f"{FIT} --save run.npz --save-every 45")
         assert saves == [*range(45, fitted.iteration, 45), fitted.iteration]
 
+    def test_one_long_label_does_not_pad_the_others(self, jaxops, calls):
+        Path("labels.txt").write_text("x" * 100_000 + "\né" * 119, "utf-8")
+        jaxops(f"{FIT} --label-file labels.txt --save run.npz")
+        first = jaxops("tsne --resume run.npz --save again.npz -o -").out
+        assert Path("again.npz").stat().st_size < 300_000
+        assert tsne.load("again.npz").attachments["labels"].tolist() == ["x" * 100_000] + ["é"] * 119
+        assert first.splitlines()[2].startswith("r1,é,")
+
+    def test_a_run_that_cannot_be_saved_does_not_cost_the_map(self, jaxops, fitted, monkeypatch):
+        def fill_disk(*_, **__):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        monkeypatch.setattr(np, "savez", fill_disk)
+        *checkpoints, last = jaxops(f"{FIT} -q -o map.npy --save run.npz --save-every 100", 1).err.splitlines()
+        assert last == "jaxops: error: cannot write run.npz: No space left on device"
+        assert checkpoints[0].endswith("going on without the checkpoint at iteration 100")
+        np.testing.assert_array_equal(np.load("map.npy"), fitted.embedding)
+
     def test_a_run_saved_from_python_can_be_lengthened(self, jaxops, fitted):
         fitted.save("run.npz", attachments={"labels": BLOB})
         assert jaxops("tsne --resume run.npz --late-iterations 5 --save more.npz -o -").out.startswith("label,tsne_1")
@@ -216,6 +234,9 @@ class TestSavedRuns:
         ("absent.csv -o -", 1, "cannot read absent.csv: No such file"),
         ("--resume absent.npz -o -", 1, "cannot read absent.npz"),
         ("--resume data.csv -o -", 1, "not a saved t-SNE run"),
+        ("data.csv -o - --init data.csv", 1, "--init needs 2 coordinates for each of 120 rows, got (120, 20)"),
+        ("data.csv -o - --max-size 1e308", 2, "--max-size: expected"),
+        ("data.csv -o a.png --point-size 1e200", 2, "--point-size: expected"),
         ("data.csv", 2, "give an output"),
         ("-o -", 2, "give a FILE"),
         ("data.csv -o - --perplexity 0", 2, "--perplexity: expected"),
@@ -250,27 +271,23 @@ def test_the_librarys_messages_name_the_line(jaxops):
     assert "error: line 7 lies over" in jaxops(f"{FIT} -o -", 1).err
 
 
-def test_a_failed_write_leaves_the_old_file(jaxops, calls, monkeypatch):
-    def fill_disk(file, _):
-        file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_an_earlier_output_is_a_start(jaxops, calls, fitted):
+    np.savez("coded.npz", x=X, leiden=BLOB)
+    jaxops("tsne coded.npz -o first.csv")
+    jaxops("tsne coded.npz -o second.csv --init first.csv")
+    np.testing.assert_array_equal(np.float32(calls[1]["init"]), fitted.embedding)
+    scipy.sparse.save_npz("start.npz", scipy.sparse.csr_array(X[:, :2]))
+    jaxops("tsne coded.npz -o second.csv --init start.npz")
+    np.testing.assert_array_equal(calls[2]["init"], X[:, :2])
 
-    Path("map.npy").write_text("old")
-    monkeypatch.setattr(np, "save", fill_disk)
-    assert jaxops(f"{FIT} -q -o map.npy", 1).err == "jaxops: error: cannot write map.npy: No space left on device\n"
-    assert Path("map.npy").read_text() == "old"
-    assert sorted(path.name for path in Path().iterdir()) == ["data.csv", "map.npy"]
+
+def test_either_byte_order_gives_the_same_map(jaxops, fitted):
+    np.save("big.npy", X.astype(">f8"))
+    jaxops("tsne big.npy --perplexity 10 -o map.npy")
+    np.testing.assert_array_equal(np.load("map.npy"), fitted.embedding)
 
 
 def test_a_picture_without_matplotlib_names_the_extra(jaxops, calls, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "'cli' extra" in jaxops(f"{FIT} -o map.png", 1).err
     assert not calls
-
-
-def test_no_cell_is_a_formula_whichever_separator_a_spreadsheet_expects():
-    cells = ["=A1", "+A1", "-A1", "@A1", "a;=A1", "-1.5"]
-    _outputs.write(["map.csv"], _outputs.Map(np.zeros((6, 2), np.float32), Text("=name", cells)))
-    lines = Path("map.csv").read_text().splitlines()
-    assert [row[0] for row in csv.reader(lines)] == ["'=name", "'=A1", "'+A1", "'-A1", "'@A1", "a;=A1", "-1.5"]
-    assert {len(row) for row in csv.reader(lines, delimiter=";")} == {1}

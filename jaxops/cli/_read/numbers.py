@@ -1,42 +1,42 @@
-"""Reads numbers with either decimal mark, and tells which of the two a file uses."""
+"""Reads numbers with either decimal mark, and lists of them."""
 
-import contextlib
+import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import fastnumbers
 import numpy as np
+
+from jaxops.cli._messages import log, quote
 
 _MISSING = {"", "-", "--", ".", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "inf", "+inf", "-inf"}
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
-_OTHER = {".": ",", ",": "."}
-
-
-def _grammar(mark: str) -> re.Pattern[str]:
-    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{_OTHER[mark]}{_SPACES}]\d{{3}})+"
-    fraction = r"\.\d*" if mark == "." else r",\d+"
-    return re.compile(rf"[-+\N{{MINUS SIGN}}]?(?:(?:{whole})(?:{fraction})?|[{mark}]\d+)(?:[eE][-+]?\d+)?")
-
-
-_GRAMMARS = {mark: _grammar(mark) for mark in _OTHER}
-_TO_PLAIN = {mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", _OTHER[mark] + _SPACES) for mark in _OTHER}
+_NUMBER = re.compile(rf"[-+\u2212]?((\d+|[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_SWAP_MARKS, _TO_PLAIN = str.maketrans(",.", ".,"), str.maketrans("\u2212", "-", "," + _SPACES)
 
 
 def plain(cell: str, mark: str) -> str | None:
     """The number in a cell as Python writes it, or None."""
-    cell = cell.strip()
-    return cell.translate(_TO_PLAIN[mark]) if _GRAMMARS[mark].fullmatch(cell) else None
+    cell = cell.strip() if mark == "." else "" if cell.rstrip().endswith(",") else cell.strip().translate(_SWAP_MARKS)
+    return cell.translate(_TO_PLAIN) if _NUMBER.fullmatch(cell) else None
 
 
-def value(cell: str) -> float | None:
-    """The number in a cell under whichever mark fits."""
-    text = plain(cell, ".") or plain(cell, ",")
-    return None if text is None else float(text)
+def value(cell: str) -> float:
+    """The number in a cell under whichever mark fits, or NaN."""
+    return float(plain(cell, ".") or plain(cell, ",") or math.nan)
 
 
-def is_number(cell: str) -> bool:
-    cell = cell.strip()
-    return bool(_GRAMMARS["."].fullmatch(cell) or _GRAMMARS[","].fullmatch(cell))
+def items(cell: str) -> list[str]:
+    """The items of a list of numbers as JSON, Python or NumPy writes it, or none. A pair is more often a range."""
+    found = re.sub(r"np\.\w+\(|[][),]", " ", cell).split() if re.fullmatch(r"\[++[^]]*+]++", cell) else []
+    return found if len(found) > 2 and any(map(_NUMBER.fullmatch, found[:3])) else []
+
+
+def held(cell: str) -> int:
+    """How many numbers a cell holds."""
+    return 0 if cell[:1].isalpha() else 1 if plain(cell, ".") or plain(cell, ",") else len(items(cell))
 
 
 def is_missing(cell: str) -> bool:
@@ -45,31 +45,69 @@ def is_missing(cell: str) -> bool:
 
 def are_quantities(cells: Sequence[str]) -> bool:
     """Whether a column is meant as numbers, so that a cell that is not one is an error rather than a label."""
+    if "".join(cells).isascii() and all(map(fastnumbers.check_float, cells)):
+        return True
     filled = [cell for cell in cells if not is_missing(cell)]
-    return bool(filled) and 2 * sum(is_number(cell.strip("$€£¥%()- \N{NO-BREAK SPACE}")) for cell in filled) >= len(
-        filled
-    )
+    measured = {cell for cell in filled if value(cell) % 1 > 0}
+    # Among measurements, "<0.01" is one that fell below a limit. By itself it may be the name of a class.
+    words = [cell for cell in filled if held(cell.strip("$€£¥%()- \N{NO-BREAK SPACE}" + "<>≤≥=" * any(measured))) != 1]
+    return bool(filled) and (2 * len(words) <= len(filled) or len(measured) >= 10 * len(set(words)))
 
 
-def vote(cells: Sequence[str]) -> str | None:
-    """The decimal mark of most of the cells that allow only one. "1,234" and "12" allow both."""
-    lead, seen = 0, 0
-    for cell in cells:
-        if "." in cell or "," in cell:
-            side = (plain(cell, ".") is not None) - (plain(cell, ",") is not None)
-            lead, seen = lead + side, seen + abs(side)
-            if abs(lead) > 100:
-                break
-    return None if not seen else "." if lead >= 0 else ","
+def list_length(cells: Sequence[str]) -> int:
+    """The length that most of a column's first cells have as lists, or 0."""
+    lengths = [len(items(cell)) for cell in cells[:20] if cell] if "[" in "".join(cells[:20]) else []
+    return next((length for length in lengths if 2 * lengths.count(length) > len(lengths)), 0)
 
 
-def convert(cells: Sequence[str], mark: str) -> np.ndarray:
-    """The cells as float64, with NaN for whatever is not a number."""
-    joined = "\n".join(cells)
-    # `float` is many times faster than the grammar, and differs from it only in taking "1_0", "nan" and "inf".
-    if "_" not in joined and _OTHER[mark] not in joined:
-        pointed = cells if mark == "." else joined.replace(",", ".").split("\n")
-        if len(pointed) == len(cells):
-            with contextlib.suppress(ValueError):
-                return np.fromiter(map(float, pointed), np.float64, len(cells))
-    return np.array([float(plain(cell, mark) or math.nan) for cell in cells], np.float64)
+def convert(cells: list[str]) -> np.ndarray:
+    """Plain numbers as float64, correctly rounded, with NaN for whatever is none."""
+    return fastnumbers.try_array(cells, on_fail=math.nan)
+
+
+def lists(cells: Sequence[str | np.ndarray | None], length: int, place: Callable[[int], str]) -> np.ndarray:
+    """A row for each cell of a column of lists. `place` says where a cell stands."""
+    rows = [cell if isinstance(cell, np.ndarray) else convert(items((cell or "").strip())) for cell in cells]
+    for at, (cell, row) in enumerate(zip(cells, rows, strict=True)):
+        if isinstance(cell, str) and "..." in cell:
+            raise ValueError(f"{place(at)}: NumPy shortened the list with '...'; save it again, by way of tolist()")
+        if (good := np.isfinite(row).sum()) != length or len(row) != length:
+            raise ValueError(f"{place(at)}: expected {length:,} finite numbers, got {good:,} in a list of {len(row):,}")
+    return np.stack(rows)
+
+
+@dataclasses.dataclass
+class Parser:
+    """Converts a file block by block. The first with a point or a comma settles the decimal `mark`, by a vote.
+
+    "1,234" allows either mark and has no vote. If only such cells hold one that is `doubtful`, the user is asked.
+    """
+
+    mark: str | None
+    doubtful: str
+    has_shown_groups: bool = False
+
+    def __call__(self, cells: list[str], place: Callable[[int], str]) -> np.ndarray:
+        if self.mark is None and ("." in (joined := "".join(cells)) or "," in joined):
+            sides = (bool(plain(cell, ".")) - bool(plain(cell, ",")) for cell in cells if "." in cell or "," in cell)
+            votes = list(itertools.islice(filter(None, sides), 1000))
+            for at, cell in enumerate(() if votes else cells):
+                if held(cell) == 1 and any(mark in cell for mark in self.doubtful):
+                    readings = f"{plain(cell, '.')} or {plain(cell, ',')}"
+                    raise ValueError(f"{place(at)}: {quote(cell)} could be {readings}; give --decimal point or comma")
+            self.mark = "." if sum(votes) >= 0 else ","
+            if self.mark == ",":
+                log.info("numbers: decimal commas")
+        mark, grouping, name = (",", ".", "comma") if self.mark == "," else (".", ",", "point")
+        values = convert(cells if mark == "." else [cell.replace(".", "?").replace(",", ".") for cell in cells])
+        for at in np.flatnonzero(~np.isfinite(values)).tolist():
+            values[at] = number = float(plain(cell := cells[at].strip(), mark) or math.nan)
+            if math.isnan(number) and held(cell) == 1:
+                raise ValueError(f"{place(at)}: {quote(cell)} is not a number with a decimal {name}; see --decimal")
+            if not math.isfinite(number):
+                fault = f"{quote(cell)} is not a finite number" if cell else "the cell is empty"
+                raise ValueError(f"{place(at)}: {fault}; mend it, remove the row, or --drop the column")
+            if not self.has_shown_groups and grouping in cell:
+                log.info(f"numbers: thousands are grouped, so {quote(cell)} is {number:.15g}")
+                self.has_shown_groups = True
+        return values

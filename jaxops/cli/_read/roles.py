@@ -3,228 +3,153 @@
 import collections
 import difflib
 import re
-import unicodedata
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from jaxops.cli._messages import count, listed, log, quote
+from jaxops.cli._messages import columns, count, listed, log, quote
 from jaxops.cli._read import numbers
 from jaxops.cli._read.table import Columns, Options, Table, Text
 
-_ID = re.compile(r"(?i:(.*[ _.-])?ids?|index|idx|names?|row|sample|barcode|uuid|unnamed: 0.*|#)|.*[a-z]I[Dd]")
-_LABEL = re.compile(r"(?i)(.*[ _.-])?labels?|(class|cluster)([ _.-]?id)?|classes|targets?|category|group|species|digit")
+ID = re.compile(r"(?i:(.*[ _.-])?ids?|index|idx|names?|row|sample|barcode|uuid|unnamed: 0.*|__index_.*|#)|.*[a-z]I[Dd]")
+LABEL = re.compile(r"(?i:(.*[ _.-])?labels?|(class|cluster)([ _.-]?id)?|classes|targets?|category|group|species|digit)")
+ROLE = re.compile(f"{ID.pattern}|{LABEL.pattern}")
 # In fewer rows, a measurement may well take each whole number of a range once.
 _MIN_ROWS_TO_JUDGE = 10
 
 
-class Chosen(NamedTuple):
-    """The positions of the columns that the options name."""
-
-    label: int | None
-    id: int | None
-    drop: list[int]
-    keep: list[int]
-
-    @property
-    def not_features(self) -> set[int]:
-        return {i for i in (self.label, self.id, *self.drop) if i is not None} - set(self.keep)
-
-
-def is_role_name(name: str) -> bool:
-    return bool(_ID.fullmatch(name.strip()) or _LABEL.fullmatch(name.strip()))
-
-
-def distinct_names(header: Sequence[str]) -> list[str]:
+def distinct_names(header: Iterable[str]) -> list[str]:
     """Call a column without a name by its number, and add a count to a repeated name."""
     names, seen = [], collections.Counter[str]()
     for i, name in enumerate(header):
-        name = name or f"column {i + 1}"
-        seen[name] += 1
+        seen[name := name or f"column {i + 1}"] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names
 
 
-def shown(names: Sequence[str], i: int) -> str:
-    return str(i + 1) if _is_unnamed(names, i) else quote(names[i])
+def shown(names: Sequence[str], which: Iterable[int]) -> list[str]:
+    return [str(i + 1) if _is_unnamed(names, i) else quote(names[i]) for i in which]
 
 
-def chosen(names: list[str], named: bool, options: Options) -> Chosen:
-    positions = {name.casefold(): i for i, name in enumerate(names)} | {name: i for i, name in enumerate(names)}
+def positions(names: list[str], flag: str, given: str | Sequence[str] | None) -> list[int]:
+    """Where the columns are that a flag names or numbers. An item of a sequence may list several."""
+    known = {name: i for form in (str.casefold, str) for i, name in enumerate(map(form, names if given else ()))}
 
-    def position(name: str) -> int | None:
-        return positions.get(name, positions.get(name.strip().casefold()))
-
-    def find(flag: str, name: str) -> int:
-        if (at := position(name)) is not None:
+    def find(name: str) -> int:
+        if (at := known.get(name, known.get(name.strip().casefold()))) is not None:
             return at
         if re.fullmatch(r"-?[1-9]\d*", name) and abs(int(name)) <= len(names):
             return int(name) - 1 if int(name) > 0 else len(names) + int(name)
-        nearest = difflib.get_close_matches(name, names, 1)
-        known = listed([shown(names, i) for i in range(len(names))], 10)
-        hint = f"did you mean {quote(nearest[0])}?" if nearest else f"the columns are {known}"
+        nearest, known_ones = difflib.get_close_matches(name, names, 1), shown(names, range(len(names)))
+        hint = f"did you mean {quote(nearest[0])}?" if nearest else f"it has {columns(known_ones)}"
         raise ValueError(f"it has no column {quote(name)} for {flag}; {hint}")
 
-    def find_all(flag: str, given: Sequence[str]) -> list[int]:
-        return [find(flag, name) for item in given for name in ([item] if item in positions else item.split(","))]
-
-    label = None if options.label is None else find("--label", options.label)
-    id_ = None if options.id is None else find("--id", options.id)
-    drop, keep = find_all("--drop", options.drop), find_all("--keep", options.keep)
-    if named and options.features:
-        keep = [find("the saved run, which was fitted on it", name) for name in options.features]
-    if both := set(drop) & {label, id_, *keep}:
-        raise ValueError(f"column {shown(names, min(both))} cannot be both dropped and used")
-    return Chosen(label, id_, drop, keep)
+    if isinstance(given, str):
+        return [find(given)]
+    return [find(name) for item in given or () for name in ([item] if item in known else item.split(","))]
 
 
-def text_columns(names: list[str], named: bool, samples: list[list[str]], options: Options) -> list[int]:
-    """The columns of a text file that are not to be read as numbers, judged by their first cells."""
-    given = chosen(names, named, options)
-    keep, not_features = set(given.keep), given.not_features
-
-    def is_text(i: int) -> bool:
-        name, cells = names[i], samples[i]
-        if i in not_features or (named and options.features) or _LABEL.fullmatch(name):
-            return True
-        if not numbers.are_quantities(cells):
-            return True
-        if not all(re.fullmatch(r"-?\d*(\.0)?", cell) for cell in cells):
-            return False
-        is_code = len(set(cells)) == len(cells) and any(re.match(r"0\d", cell) for cell in cells)
-        is_index = named and i == 0 and _is_unnamed(names, i)
-        return is_code or is_index or bool(_ID.fullmatch(name)) or (name == "y" and "x" not in names)
-
-    return [i for i in range(len(names)) if i not in keep and is_text(i)]
-
-
-def are_decimals(name: str, cells: list[str], options: Options) -> bool:
-    """Whether a column that is held as text is a quantity to colour by."""
-    return not (_ID.fullmatch(name) or name == options.id) and numbers.are_quantities(cells[:1000])
-
-
-def assign(columns: Columns, options: Options) -> Table:
-    names, x, texts = columns.names, columns.numbers, dict(columns.texts)
-    given = chosen(names, columns.named, options)
-    features = [i for i in range(len(names)) if i not in texts]
-    is_fixed = columns.named and bool(options.features)
-    if apart := [i for i in given.keep if i in texts]:
-        raise ValueError(f"--keep cannot add {_columns(names, apart)} to the table, which is another array")
-
-    def spelled(i: int) -> list[str]:
-        return [f"{value:.15g}" for value in x[:, features.index(i)].tolist()]
-
-    texts |= {i: spelled(i) for i in (given.label, given.id) if i is not None and i not in texts}
-    used, counters = given.keep if is_fixed else features, []
-    if not is_fixed and isinstance(x, np.ndarray) and len(x) >= _MIN_ROWS_TO_JUDGE and len(features) > 1:
-        counters = _judge_whole_numbers(x, features, names, given.keep)
-        texts |= {i: spelled(i) for i in counters}
-        used = [i for i in features if i not in counters]
-    if used != features:
-        places = {i: at for at, i in enumerate(features)}
-        x = x[:, [places[i] for i in used]]
-    if not used:
+def assign(table: Columns, options: Options) -> Table:
+    names, named, heads, take = table
+    label, id_, drop, keep = (positions(names, f"--{r}", getattr(options, r)) for r in ("label", "id", "drop", "keep"))
+    if is_fixed := named and bool(options.features):
+        keep = positions(names, "the saved run, which was fitted on it", options.features)
+    if both := set(drop) & {*label, *id_, *keep}:
+        raise ValueError(f"{columns(shown(names, both))} cannot be both dropped and used")
+    spoken_for = {*label, *id_, *drop} - set(keep)
+    features = sorted(set(keep)) if is_fixed else _features(table, spoken_for, set(keep), options.array)
+    if not features:
         raise ValueError("no column of numbers is left to embed; --keep makes a column a feature")
+    others = set(range(len(names))) - set(features)
+    are_lists = len(features) == 1 and numbers.list_length(heads.get(features[0], ()))
 
-    free = [i for i in sorted(texts) if i not in (given.label, given.id, *given.drop) and any(texts[i])]
-    # Numbers that the saved run did not use are neither ids nor labels just because they are held as text.
-    free = [i for i in free if not (is_fixed and _is_spare_feature(names, i, texts[i]))]
-    label = given.label if given.label is not None else _pick_label(free, names, texts)
-    id_ = given.id if given.id is not None else _pick_id([i for i in free if i != label], names, texts)
+    def is_spare(i: int) -> bool:
+        """Numbers are neither ids nor labels just because lists or a saved run have settled the features."""
+        has_role = ROLE.fullmatch(names[i]) or names[i] == "y" or _is_unnamed(names, i)
+        return not has_role and bool(numbers.list_length(heads[i]) or numbers.are_quantities(heads[i]))
 
-    log.info(f"features: {count(x.shape[0], 'row')} of {_columns(names, used, counted=True)}")
-    log.info(f"id: {'none' if id_ is None else _columns(names, [id_])}")
-    unlabelled = "none" if columns.named else "none; --label 1 would take the first column, --label -1 the last"
-    log.info(f"label: {unlabelled if label is None else _columns(names, [label])}")
-    if given.drop:
-        log.info(f"dropped: {_columns(names, given.drop)}")
-    _report_unused([i for i in sorted(texts) if i not in (label, id_, *given.drop)], names, texts)
-    if label is not None:
-        _report_lookalikes(texts[label])
-    return Table(
-        x,
-        [names[i] for i in used] if columns.named else [],
-        None if id_ is None else Text("id" if _is_unnamed(names, id_) else names[id_], texts[id_]),
-        None if label is None else Text("label" if _is_unnamed(names, label) else names[label], texts[label]),
-        columns.lines,
-    )
+    if spare := sorted(i for i in others - spoken_for if i not in heads or ((is_fixed or are_lists) and is_spare(i))):
+        log.warning(f"{columns(shown(names, spare))} not used (numbers that are not among the features)")
+    x, texts, lines = take(features, sorted(others - set(spare) - (set(drop) - set(heads))))
+
+    places, guessed = {i: at for at, i in enumerate(features)}, set[int]()
+    if are_lists:
+        log.info(f"features: {count(len(x), 'row')} of {x.shape[1]:,} numbers, from {columns(shown(names, features))}")
+    else:
+        if not is_fixed and isinstance(x, np.ndarray) and len(x) >= _MIN_ROWS_TO_JUDGE and len(features) > 1:
+            guessed = set(features) - set(keep)
+        counters = guessed & {features[at] for at in _counters(x)} if guessed else guessed
+        for i in {*label, *id_, *counters} & set(features):
+            texts[i] = [f"{value:.15g}" for value in x[:, [places[i]]].sum(1).tolist()]
+        if (used := keep if is_fixed else sorted(set(features) - counters)) != features:
+            x, features = x[:, [places[i] for i in used]], used
+        which = listed(shown(names, features))
+        log.info(f"features: {count(x.shape[0], 'row')} of {count(len(features), 'column')} ({which})")
+    if drop:
+        log.info(f"dropped: {columns(shown(names, drop))}")
+    ids, labels = identify(names, {i: texts[i] for i in sorted(texts) if i not in drop}, id_, label)
+    calls = {at: name for at, name in enumerate(shown(names, features)) if features[at] in guessed}
+    return Table(x, [names[i] for i in features if named and not are_lists], ids, labels, lines, calls)
+
+
+def _features(table: Columns, spoken_for: set[int], keep: set[int], array: str | None) -> list[int]:
+    """An array's columns, or else the loose ones that hold measurements, unless a column of lists holds more."""
+    names, named, heads, _ = table
+
+    def is_measurement(i: int, name: str, cells: Sequence[str]) -> bool:
+        if i in spoken_for or LABEL.fullmatch(name) or not numbers.are_quantities(cells):
+            return False
+        is_code = re.search(r" 0\d", " ".join(["", *cells])) and len(set(cells)) == len(cells)
+        is_index = named and i == 0 and _is_unnamed(names, 0)
+        has_role = is_code or is_index or ID.fullmatch(name) or (name == "y" and not {"x", "X"} & set(names))
+        return not (has_role and all(re.fullmatch(r"-?\d*(\.0)?", cell) for cell in cells))
+
+    features = [i for i in range(len(names) - len(heads)) if i not in spoken_for]
+    if len(names) == len(heads):
+        lists = {i: length for i in heads if (length := numbers.list_length(heads[i]))}
+        features = [i for i in heads if i not in lists and (i in keep or is_measurement(i, names[i], heads[i]))]
+        free = [i for i in lists if i not in spoken_for | keep and not LABEL.fullmatch(names[i])]
+        chosen = positions(names, "--array", array if lists else None) or [i for i in free if lists[i] > len(features)]
+        if len(chosen) > 1:
+            raise ValueError(f"{columns(shown(names, chosen))} each hold lists of numbers; choose one with --array")
+        features = chosen or features
+    if apart := sorted(keep - set(features)):
+        raise ValueError(f"--keep cannot add {columns(shown(names, apart))} to the table, which is another array")
+    return features
+
+
+def _counters(x: np.ndarray) -> list[int]:
+    """The columns that number the rows, in any order."""
+    head = np.sort(x[:1000], axis=0)
+    unique = np.flatnonzero((head % 1 == 0).all(0) & (head[1:] != head[:-1]).all(0))
+    return [at for at in unique.tolist() if (np.diff(np.sort(x[:, at]).astype(float)) == 1).all()]
+
+
+def identify(names: list[str], texts: dict[int, list[str]], id_: list[int], label: list[int]) -> list[Text | None]:
+    """The ids and the labels among columns of text. `id_` and `label` hold the user's choice, if any."""
+    rows = max(map(len, texts.values()), default=0)
+    free = {i: set(cells) for i, cells in texts.items() if i not in id_ + label and any(cells)}
+    # A column with a label's name, or else the first text in which values repeat.
+    repeating = [i for i in free if not ID.fullmatch(names[i]) and len(free[i] - {""}) <= 0.9 * rows]
+    varied = [i for i in repeating if len(free[i]) > 1]
+    by_name = [i for i in free if re.fullmatch("(?i)names?", names[i]) and 2 * len(free[i]) <= rows]
+    label = (label + [i for i in free if LABEL.fullmatch(names[i])] + varied + by_name + repeating)[:1]
+    # The first column whose values all differ, or nearly, with preference for one that has an id's name.
+    distinct = [i for i in free if i not in label and len(free[i]) > 0.9 * rows]
+    by_name = [i for i in free if i not in label and ID.fullmatch(names[i])]
+    id_ = (id_ + [i for i in distinct if i in by_name] + distinct + by_name)[:1]
+
+    log.info(f"id: {columns(shown(names, id_)) if id_ else 'none'}")
+    log.info(f"label: {columns(shown(names, label)) if label else 'none; see --label'}")
+    unused = collections.defaultdict(list)
+    for i in (i for i in texts if i not in id_ + label):
+        kind = "numbers; see --keep" if numbers.are_quantities(texts[i][:1000]) else "text; see --label and --id"
+        unused["empty" if all(map(numbers.is_missing, texts[i])) else kind].append(i)
+    for kind, which in unused.items():
+        log.warning(f"{columns(shown(names, which))} not used ({kind})")
+    picks = (("id", id_), ("label", label))
+    return [Text(role if _is_unnamed(names, *at) else names[at[0]], texts[at[0]]) if at else None for role, at in picks]
 
 
 def _is_unnamed(names: Sequence[str], i: int) -> bool:
     return names[i] == f"column {i + 1}"
-
-
-def _is_spare_feature(names: list[str], i: int, cells: list[str]) -> bool:
-    has_role = is_role_name(names[i]) or names[i] == "y" or _is_unnamed(names, i)
-    return not has_role and numbers.are_quantities(cells[:1000])
-
-
-def _columns(names: list[str], positions: Sequence[int], counted: bool = False) -> str:
-    which = listed([shown(names, i) for i in positions])
-    if counted:
-        return f"{count(len(positions), 'column')} ({which})"
-    return f"column{'s' * (len(positions) > 1)} {which}"
-
-
-def _judge_whole_numbers(x: np.ndarray, features: list[int], names: list[str], keep: list[int]) -> list[int]:
-    """Return the columns that number the rows, in any order, and warn of others that may be ids or classes."""
-    head = x[:1000]
-    whole = np.flatnonzero((head == np.round(head)).all(0)) if x.dtype.kind == "f" else np.arange(x.shape[1])
-    all_differ = (np.diff(np.sort(head[:, whole], axis=0), axis=0) != 0).all(0)
-    counters: list[int] = []
-    suspects: list[int] = []
-    for at in whole[all_differ]:
-        values = np.unique(x[:, at]).astype(float)
-        if features[at] not in keep and len(values) == len(x) and not (values % 1).any():
-            (counters if values[-1] - values[0] == len(x) - 1 else suspects).append(features[at])
-    if suspects and 2 * len(suspects) <= len(features):
-        log.warning(
-            f"{_columns(names, suspects)}: a different whole number in every row, as an id has, but used as a "
-            "feature; settle it with --id, --drop or --keep"
-        )
-    others = [at for at in whole[~all_differ] if at in (0, x.shape[1] - 1) and features[at] not in keep]
-    if len(others) == (~all_differ).sum() == 1 and len(features) > 2 and np.ptp(x[:, others[0]].astype(float)):
-        log.warning(
-            f"{_columns(names, [features[others[0]]])}: the only repeating whole numbers, as classes would be, but "
-            "used as a feature; settle it with --label, --drop or --keep"
-        )
-    return counters
-
-
-def _pick_label(free: list[int], names: list[str], texts: dict[int, list[str]]) -> int | None:
-    """A column with a label's name, or else the first text in which values repeat."""
-    named = [i for i in free if _LABEL.fullmatch(names[i])]
-    repeating = [i for i in free if not _ID.fullmatch(names[i]) and len(set(texts[i]) - {""}) <= 0.9 * len(texts[i])]
-    varied = [i for i in repeating if len(set(texts[i])) > 1]
-    by_name = [i for i in free if re.fullmatch("(?i)names?", names[i]) and 2 * len(set(texts[i])) <= len(texts[i])]
-    return next(iter(named + varied + by_name + repeating), None)
-
-
-def _pick_id(free: list[int], names: list[str], texts: dict[int, list[str]]) -> int | None:
-    """The first column whose values all differ, or nearly, with preference for one that has an id's name."""
-    distinct = [i for i in free if len(set(texts[i])) > 0.9 * len(texts[i])]
-    named = [i for i in free if _ID.fullmatch(names[i])]
-    return next(iter([i for i in distinct if i in named] + distinct + named), None)
-
-
-def _report_unused(unused: list[int], names: list[str], texts: dict[int, list[str]]) -> None:
-    kinds = collections.defaultdict(list)
-    for i in unused:
-        if all(map(numbers.is_missing, texts[i])):
-            kinds["empty"].append(i)
-        elif numbers.are_quantities(texts[i]):
-            kinds["numbers that are not taken for features; see --keep"].append(i)
-        else:
-            kinds["text; see --label and --id"].append(i)
-    for kind, positions in kinds.items():
-        log.warning(f"{_columns(names, positions)} not used ({kind})")
-
-
-def _report_lookalikes(labels: list[str]) -> None:
-    seen: dict[str, str] = {}
-    for label in dict.fromkeys(labels):
-        other = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if other != label and len(label) > 1:
-            log.warning(f"the labels {quote(other)} and {quote(label)} look alike, but count as two")
-            return

@@ -1,7 +1,7 @@
 """What goes into the reader, passes between its stages, and comes out."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,11 +14,7 @@ Matrix: TypeAlias = "np.ndarray | csr_array"
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """The command's reading flags. None leaves the choice to the reader.
-
-    Attributes:
-        features: The names of the features of a saved run. They are the features, in this order, if there is a header.
-    """
+    """The command's reading flags, and the names of a saved run's `features`. None leaves the choice to the reader."""
 
     max_bytes: int
     label: str | None = None
@@ -32,25 +28,22 @@ class Options:
     header: bool | None = None
     skip_lines: int = 0
     array: str | None = None
+    transpose: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    """A file's columns, each held either as numbers or as text.
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
 
-    Attributes:
-        names: Every column's name, all different. One that the file does not name is called by its number, from 1.
-        named: Whether the file names the columns of `numbers`.
-        numbers: A dense or sparse matrix of the columns that are not in `texts`, in order.
-        texts: The cells of the other columns, by position.
-        lines: The line on which each row starts, in a text file.
-    """
 
-    names: list[str]
-    named: bool
-    numbers: Matrix
-    texts: dict[int, list[str]]
-    lines: np.ndarray | None = None
+class Columns(NamedTuple):
+    """The table that every format gives: the columns of an array, if it has one, and then loose columns."""
+
+    names: list[str]  # all different; a column that the file does not name is called by its number
+    named: bool  # whether the file names the columns that may be features
+    heads: dict[int, Sequence[str]]  # the first cells of each loose column
+    # Reads some columns as finite numbers (or one as lists) and others as text, with each row's line. Call it once.
+    take: Callable[[list[int], list[int]], tuple[Matrix, dict[int, list[str]], list[int] | None]]
 
 
 class Text(NamedTuple):
@@ -58,16 +51,12 @@ class Text(NamedTuple):
     cells: list[str]
 
 
-@dataclasses.dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """The features `x`, with their names if the file gave any, and what identifies and labels the rows."""
 
     x: Matrix
     features: list[str]
     ids: Text | None
     labels: Text | None
-    lines: np.ndarray | None
-
-    def place(self, row: int) -> str:
-        """Where the user finds a row."""
-        return f"the row at index {row}" if self.lines is None else f"line {self.lines[row]}"
+    lines: list[int] | None
+    guessed: dict[int, str]  # what to call each column of `x` whose role only its values decided
