@@ -12,7 +12,7 @@ import pytest
 
 import jaxops
 from jaxops import gradcheck, plot, tsne
-from jaxops._core.declare import entries_of, sections_of
+from jaxops._core.docstrings import entries_of, sections_of
 from jaxops.forward.linalg import SlogdetResult
 from jaxops.tsne import barnes
 from tests.ops.records import BY_NAME
