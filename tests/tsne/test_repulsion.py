@@ -36,6 +36,11 @@ def test_force_error_against_the_exact_sum(method, tolerance, dimensions, dof):
         assert_close(repulsion, clumps(N, dimensions, scale, seed), tolerance)
 
 
+def test_the_exact_sum_in_the_groups_of_an_accelerator():
+    with backend.forced("accelerator"):
+        assert_close(Repulsion("exact", 1.0, 0.5), clumps(600, 2, 7), 1e-4)
+
+
 @pytest.mark.usefixtures("repeatable")
 def test_the_grid_gives_the_same_bits_every_time():
     y, repulsion = clumps(N, 2, 35), Repulsion("fft", 1.0, 0.5, reach=100)

@@ -3,12 +3,16 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backend import ByBackend
 from jaxops._numerics import similarity
 from jaxops._numerics.rows import PRECISE, TILE, ceil_div, fused_sums, iota, map_blocks, pad_rows
 from jaxops.tsne._shards import Shards
 
-# A CPU unrolls a sum of this many sources, and vectorises it along the targets.
-_GROUP = 16
+# A CPU unrolls a sum of this many sources, and vectorises it along the targets. An accelerator stores the sum of each
+# group, and so wants few.
+_GROUP = ByBackend(cpu=16, accelerator=256)
+# For one reduction of several arrays, an accelerator would store each of them first.
+_FUSES_SUMS = ByBackend(cpu=True, accelerator=False)
 
 
 def field(sources: Array, targets: Array, dof: float, counts: Array | bool = True) -> tuple[Array, Array]:
@@ -29,16 +33,18 @@ def _in_a_plane(y: Array, real: Array, targets: Array, center: Array, needed: in
     So each point feels itself, and taking 1 off its sum of w would cancel for a lone point. But w = w² + w² d², and
     over all pairs the second part, which is nearly all for a lone point, sums to twice the forces' virial.
     """
-    n, rows = _GROUP * ceil_div(len(y), _GROUP), len(targets)
-    mass, *there = (pad_rows(x, n, "constant").reshape(-1, _GROUP, 1) for x in (real.astype(y.dtype), *y.T))
-    here, block = list(targets.T), min(_GROUP * max(4 * TILE.now() // (_GROUP * n), 1), rows)
+    group = _GROUP.now()
+    n, rows = group * ceil_div(len(y), group), len(targets)
+    mass, *there = (pad_rows(x, n, "constant").reshape(-1, group, 1) for x in (real.astype(y.dtype), *y.T))
+    here, block = list(targets.T), min(group * max(4 * TILE.now() // (group * n), 1), rows)
 
     # Slices are clamped, so the last block overlaps the one before it and nothing is padded.
     def fill(i: Array, sums: Array) -> Array:
         points = (lax.dynamic_slice_in_dim(x, i * block, block, allow_negative_indices=False) for x in here)
         offsets = [t - s for t, s in zip(points, there, strict=True)]
         w = mass / (1 + similarity.squared_length(offsets))
-        found = jnp.stack(fused_sums([w * w, *(w * w * d for d in offsets)], 1)).sum(1)
+        terms = [w * w, *(w * w * d for d in offsets)]
+        found = jnp.stack(fused_sums(terms, 1) if _FUSES_SUMS.now() else [x.sum(1) for x in terms]).sum(1)
         return lax.dynamic_update_slice_in_dim(sums, found, i * block, 1, allow_negative_indices=False)
 
     sums = lax.fori_loop(0, ceil_div(needed, block), fill, jnp.zeros_like(targets, shape=(1 + len(here), rows)))
