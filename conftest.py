@@ -2,7 +2,6 @@
 
 import collections
 import os
-import re
 import zlib
 
 import jax
@@ -21,8 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_itemcollected(item):
-    """The examples of a `_bp` are taken from those of its op, so a second run only shows that they stand alone."""
-    if isinstance(item, pytest.DoctestItem) and re.fullmatch(r"jaxops\.\w+_bp", item.name):
+    """An example runs eagerly, and so compiles each of its steps."""
+    if isinstance(item, pytest.DoctestItem):
         item.add_marker("slow")
 
 

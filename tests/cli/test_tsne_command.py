@@ -80,6 +80,7 @@ def test_every_kind_of_output(jaxops, fitted):
     assert "%|" not in err
 
 
+@pytest.mark.slow
 def test_standard_input_quietly(jaxops, fitted, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path("data.csv").read_bytes())))
     assert jaxops("tsne - --perplexity 10 -o map.npy -q") == ("", "")

@@ -59,6 +59,7 @@ def test_a_vector_that_is_no_triangle():
     [1 / (1 + D), np.exp(-(D**2) / 20) * (1 - np.eye(120)), scipy.sparse.csr_array(np.where(D < 8, 1 / (1 + D), 0))],
     ids=["dense", "no diagonal", "sparse"],
 )
+@pytest.mark.slow
 def test_similarities_are_noticed(x):
     with pytest.warns(UserWarning, match=r"Affinities\.from_matrix"):
         dense(x, 5 if scipy.sparse.issparse(x) else 10)

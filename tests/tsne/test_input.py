@@ -75,6 +75,7 @@ def test_options_are_refused_before_a_projection_or_scikit_learns_search(options
     [(BLOBS, "euclidean", ["finite"]), (cdist(BLOBS, BLOBS), "precomputed", ["finite", "0 or more"])],
     ids=["features", "distances"],
 )
+@pytest.mark.slow
 def test_embed_converts_and_scans_its_table_once(x, metric, scans, monkeypatch):
     calls = collections.defaultdict(list)
 
