@@ -2,13 +2,14 @@
 
 `jax.custom_vjp` alone refuses forward mode. So the op is a `jax.custom_jvp` whose tangent is one linear primitive: the
 transpose of the `custom_vjp`'s pullback. Reverse mode transposes it back and so runs the rule as written; forward mode
-evaluates it, so both modes agree at every kink. The kernel is never differentiated; higher derivatives differentiate
-the rule.
+evaluates it, so both modes agree at every kink. Where JAX's transpose of a rule would be slow, a tangent rule stands in
+for it. The kernel is never differentiated; higher derivatives differentiate the rule.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -19,11 +20,24 @@ from jax.extend.core import Jaxpr, primitives
 from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
-from jaxops._core.sealed import Flat, Mapped, Sealed, of_only, seal
+from jaxops._core.sealed import Flat, Mapped, Sealed, Transpose, of_only, seal
 from jaxops._core.sharding import vary_like
 
 R = TypeVar("R")
 Optionals = Sequence[Array | None]
+# Takes the inputs, the kernel's results and an operand in which it is linear.
+Rule = Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals]
+
+
+def present_settings() -> contextlib.ContextDecorator:
+    """A decorator for a rule, which JAX traces only after the caller's `with` blocks have ended."""
+    return _settings(jax.default_matmul_precision.value)
+
+
+@contextlib.contextmanager
+def _settings(precision: str | None) -> Iterator[None]:
+    with standard_promotion(), jax.default_matmul_precision(precision or jax.default_matmul_precision.value):
+        yield
 
 
 @dataclasses.dataclass
@@ -36,6 +50,8 @@ class Joined:
         rule: Takes the inputs, the kernel's results and a cotangent for each output; gives a gradient for each input.
             It is linear in the cotangents. None stands for a zero, and for a result that was not kept.
             Without a rule, JAX differentiates the kernel.
+        tangent: The transpose of the rule, if it is written out. It takes a tangent for each input in place of the
+            cotangents, and gives one for each output.
         residuals: Takes the inputs and gives the residuals, in a form that JAX can differentiate.
         outputs: How many outputs there are.
         kept: For each input, whether the rule reads its values. If not, it receives the type in their place.
@@ -46,13 +62,15 @@ class Joined:
     name: str
     types: Sequence[ShapedArray]
     kernel: Flat
-    rule: Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals] | None
+    rule: Rule | None
+    tangent: Rule | None
     residuals: Flat | None
     outputs: int
     kept: Sequence[bool]
     linear: Sequence[bool]
     uses_outputs: bool
     exposed: bool = False
+    settings: contextlib.ContextDecorator = dataclasses.field(default_factory=present_settings)
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, which the rule differentiates in both modes."""
@@ -92,7 +110,7 @@ class Joined:
             return results[:end], slopes[:end]
 
         function = jax.custom_jvp(lambda *inputs: self._kernel(*inputs)[:end])
-        function.defjvp(standard_promotion()(jvp), symbolic_zeros=True)
+        function.defjvp(self.settings(jvp), symbolic_zeros=True)
         return function
 
     def _reverse_mode(self) -> Flat:
@@ -115,21 +133,43 @@ class Joined:
         )
 
     def _pull(self, saved: tuple[Optionals, Optionals], grads: Optionals) -> Optionals:
-        operands, tree = jax.tree.flatten((saved, grads))
-        floats = [i for i, aval in enumerate(self.types) if is_float(aval)]
+        tree, floats = jax.tree.structure(saved), [i for i, aval in enumerate(self.types) if is_float(aval)]
+        live = {i: jax.typeof(grad) for i, grad in enumerate(grads) if grad is not None}
 
-        def rule(*operands: Array) -> list[Array]:
-            (inputs, results), grads = jax.tree.unflatten(tree, operands)
+        def transpose(fixed: Sequence[Array], tangents: Optionals) -> list[Array]:
+            by_input = dict(zip(floats, tangents, strict=True))
+            directions = [by_input.get(i) for i in range(len(self.types))]
+            return self._apply("jvp", self.tangent, jax.tree.unflatten(tree, fixed), directions, live)
+
+        wanted = {i: self.types[i] for i in floats}
+        pulled = self._apply("bp", self.rule, saved, grads, wanted, transpose if self.tangent else None)
+        gradients = dict(zip(floats, _shown(pulled), strict=True))
+        return [gradients.get(i) for i in range(len(self.types))]
+
+    def _apply(
+        self,
+        suffix: str,
+        rule: Rule | None,
+        saved: tuple[Optionals, Optionals],
+        operand: Optionals,
+        wanted: Mapping[int, ShapedArray],
+        transpose: Transpose | None = None,
+    ) -> list[Array]:
+        """Run the rule or the tangent rule as one equation, for some of its results in the types that they must have."""
+        operands, tree = jax.tree.flatten((saved, operand))
+
+        @self.settings
+        def run(*operands: Array) -> list[Array]:
+            (inputs, results), operand = jax.tree.unflatten(tree, operands)
             inputs = [aval if x is None else x for x, aval in zip(inputs, self.types, strict=True)]
-            assert self.rule is not None
-            gradients = self.rule(inputs, results, grads)
-            return [_cast_like(gradients[i], self.types[i]) for i in floats]
+            assert rule is not None
+            found = rule(inputs, results, operand)
+            return [_cast_like(found[i], aval) for i, aval in wanted.items()]
 
         fixed = len(jax.tree.leaves(saved))
         linear = [i >= fixed for i in range(len(operands))]
-        run = seal(f"{self.name}_bp", rule, operands, linear, exposed=self.exposed)
-        gradients = dict(zip(floats, _shown(run(*operands)), strict=True))
-        return [gradients.get(i) for i in range(len(self.types))]
+        sealed = seal(f"{self.name}_{suffix}", run, operands, linear, exposed=self.exposed)
+        return dataclasses.replace(sealed, transpose=transpose)(*operands)
 
 
 def _push(
@@ -154,8 +194,7 @@ def _push(
         return list(jax.linear_transpose(function, *map(ad.zeros_like_aval, tangent_types))(live))
 
     def push(*operands: Array) -> list[Array]:
-        # The pullback is linear, so its own pullback, at any point, is its transpose.
-        _, transpose = jax.vjp(functools.partial(pull, operands[:fixed]), [ad.zeros_like_aval(t) for t in types])
+        transpose = jax.linear_transpose(functools.partial(pull, operands[:fixed]), list(map(zeros_of, types)))
         return transpose(list(operands[fixed:]))[0]
 
     linear = (False,) * fixed + (True,) * len(tangents)
@@ -200,7 +239,7 @@ def with_derivatives_of(reference: Callable[..., R], function: Callable[..., R])
     A rule can then use bit tricks and branches, and still be differentiated exactly to any order.
     """
 
-    @standard_promotion()
+    @present_settings()
     def jvp(primals: tuple[object, ...], tangents: tuple[object, ...]) -> tuple[R, R]:
         (points, tree), directions = jax.tree.flatten(primals), jax.tree.leaves(tangents)
         moving = [i for i, t in enumerate(directions) if not isinstance(t, SymbolicZero)]

@@ -35,6 +35,8 @@ class Method:
             tree like the outputs. There and in the result None is a zero. A gradient may have any shape
             with the elements of its input in their order. The rule is linear in `grad`, and JAX must be able
             to differentiate it. None if the op has no gradient.
+        tangent: `tangent(*arrays, directions)` gives the tangents of the outputs, and takes all else as the rule does.
+            `directions` is like the rule's result. It is the rule's transpose, for where JAX's would be slow.
         residuals: `residuals(*arrays)` gives what the kernel saves for the rule, which takes it as `saved=`. They are
             only a cache: a higher derivative differentiates this function.
         uses_inputs: False if the rule needs only the shapes of the floats. It then receives their types.
@@ -49,6 +51,7 @@ class Method:
     kernel: Callable[..., Tree]
     rule: Callable[..., Tree] | None = None
     _: dataclasses.KW_ONLY
+    tangent: Callable[..., Tree] | None = None
     residuals: Callable[..., Tree] | None = None
     uses_inputs: bool = True
     uses_output: bool = False
@@ -58,8 +61,8 @@ class Method:
 
     def given(self, **options: object) -> Self:
         """The same method with some of its options fixed."""
-        rule, residuals = (function and partial(function, **options) for function in (self.rule, self.residuals))
-        return dataclasses.replace(self, kernel=partial(self.kernel, **options), rule=rule, residuals=residuals)
+        parts: dict[str, Any] = {part: getattr(self, part) for part in ("kernel", "rule", "tangent", "residuals")}
+        return dataclasses.replace(self, **{part: f and partial(f, **options) for part, f in parts.items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,19 +93,24 @@ class Output:
 
 
 class Batch(NamedTuple):
-    """The arrays of an op with one output that may all take one more leading axis, while the others stay as they are.
+    """The arrays of an op that may all take one more leading axis, while the others stay as they are.
 
     A vmap of just those becomes one larger call. Otherwise the rule would give each member its own gradient of the
     others, such as a table or a kernel, only for JAX to add them up.
 
     Attributes:
-        axis: Where the result has the new axis.
+        axis: Where the results have the new axis.
         options: What the plan of the larger call takes beside the op's options.
+        broadcast: Further arrays that may be mapped or not, since they broadcast. They take the axis before the shape
+            that the plan gives them.
+        repeated: The same for small arrays that do not broadcast. One that is not mapped is repeated for each member.
     """
 
     inputs: tuple[str, ...]
     axis: int = 0
     options: tuple[tuple[str, Hashable], ...] = ()
+    broadcast: tuple[str, ...] = ()
+    repeated: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

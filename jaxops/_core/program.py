@@ -62,12 +62,21 @@ class Program:
     def _as_batch(
         self, again: Callable[..., Array], leaves: Sequence[Array], axes: Sequence[int | None]
     ) -> tuple[list[Array], list[int | None]] | None:
-        assert self.plan.batch is not None
-        if [axis is not None for axis in axes] != [owner in self.plan.batch.inputs for owner in self.owners]:
+        batch = self.plan.batch
+        assert batch is not None
+        free, required = {*batch.broadcast, *batch.repeated}, {*batch.inputs} & {*self.owners}
+        if {owner for owner, axis in zip(self.owners, axes, strict=True) if axis is not None} - free != required:
             return None
-        leaves = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
-        result = again(*jax.tree.unflatten(self.inputs_tree, leaves))
-        return [result.astype(result.dtype)], [self.plan.batch.axis]
+        size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
+
+        def joined(x: Array, axis: int | None, owner: str) -> Array:
+            if axis is None and owner not in batch.repeated:
+                return x
+            x = lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
+            return x.reshape(size, *self.plan.shapes.get(owner, x.shape[1:])) if owner in free else x
+
+        results = jax.tree.leaves(again(*jax.tree.unflatten(self.inputs_tree, map(joined, leaves, axes, self.owners))))
+        return [x.astype(x.dtype) for x in results], [batch.axis] * len(results)
 
     def _linear(self) -> list[bool]:
         names = self.roles if self.method.linear is True else self.method.linear or ()
@@ -126,7 +135,7 @@ class Program:
         return [x if i in kept else sharding.vary_like(x, *arrays) for i, x in enumerate(arrays)]
 
     def _joined(self, leaves: Sequence[Array]) -> Joined:
-        method, options = self.method, self.plan.options
+        method, options, wide = self.method, self.plan.options, self.method.precision != "own"
         saved_trees = []  # known once the kernel is traced, which is before a rule that reads residuals is
 
         def kernel(*leaves: Array) -> list[Array]:
@@ -143,18 +152,28 @@ class Program:
             assert method.residuals is not None
             return jax.tree.leaves(method.residuals(*self._arrays(leaves, wide=method.precision == "wide"), **options))
 
+        def extras(results: Optionals) -> dict[str, Tree]:
+            count = len(self.outputs)
+            out = {"out": self._as_outputs(results[:count], wide=False)} if method.uses_output else {}
+            return out | ({"saved": jax.tree.unflatten(saved_trees[-1], results[count:])} if method.residuals else {})
+
         def rule(leaves: Sequence[Array | ShapedArray], results: Optionals, grads: Optionals) -> Optionals:
-            wide, count = method.precision != "own", len(self.outputs)
-            extras = {"out": self._as_outputs(results[:count], wide=False)} if method.uses_output else {}
-            if method.residuals:
-                extras["saved"] = jax.tree.unflatten(saved_trees[-1], results[count:])
-            return self._run_rule(self._arrays(leaves, wide=wide), self._as_outputs(grads, wide=wide), extras)
+            return self._run_rule(self._arrays(leaves, wide=wide), self._as_outputs(grads, wide=wide), extras(results))
+
+        def tangent(leaves: Sequence[Array | ShapedArray], results: Optionals, tangents: Optionals) -> Optionals:
+            assert method.tangent is not None
+            pairs = zip(self._arrays(tangents, wide=wide), self.roles.values(), strict=True)
+            moved = tuple(x for x, role in pairs if isinstance(role, Values))
+            arrays, directions = self._arrays(leaves, wide=wide), moved if len(moved) > 1 else moved[0]
+            slopes = self.outputs_tree.flatten_up_to(method.tangent(*arrays, directions, **extras(results), **options))
+            return [None if x is None else x.reshape(o.shape) for x, o in zip(slopes, self.outputs, strict=True)]
 
         return Joined(
             self.name,
             [jax.typeof(x) for x in leaves],
             kernel,
             rule if method.rule else None,
+            tangent if method.tangent else None,
             residuals if method.residuals else None,
             outputs=len(self.outputs),
             kept=[not is_float(x) or (method.uses_inputs and method.linear is not True) for x in leaves],
@@ -189,11 +208,11 @@ class Program:
         function = with_derivatives_of(plain, fastest) if method.fast else plain
         return function([None if i in types else x for i, x in enumerate(operands)])
 
-    def _arrays(self, leaves: Sequence[Array | ShapedArray], *, wide: bool) -> list[Tree]:
+    def _arrays(self, leaves: Sequence[Array | ShapedArray | None], *, wide: bool) -> list[Tree]:
         """The arrays as kernels and rules take them: in the plan's shapes and, if `wide`, the values in one dtype."""
 
-        def prepared(i: int, x: Array | ShapedArray) -> Array | ShapedArray:
-            if isinstance(x, ShapedArray):
+        def prepared(i: int, x: Array | ShapedArray | None) -> Array | ShapedArray | None:
+            if x is None or isinstance(x, ShapedArray):
                 return x
             x = x.reshape(self.plan.shapes.get(self.owners[i], x.shape))
             return x.astype(wide_dtype(self.dtype)) if wide and i in self.values else x

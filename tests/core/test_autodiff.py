@@ -92,3 +92,19 @@ def test_only_a_linear_op_is_transposed():
 
 def test_a_function_with_the_derivatives_of_another():
     assert jax.value_and_grad(with_derivatives_of(jnp.square, jnp.floor))(2.5) == (2, 5)
+
+
+@pytest.mark.parametrize(("mode", "factor"), [*zip(MODES, [2, 3, 3, 2, 2], strict=True)])
+def test_forward_mode_alone_runs_a_tangent_rule(mode, factor):
+    op, _ = toy(Method(jnp.sin, lambda x, grad: 2 * grad * x, tangent=lambda x, direction: 3 * direction * x))
+    assert jax.vmap(mode(op))(np.float32([1, 5])).tolist() == [factor, 5 * factor]
+    assert jax.jit(lambda x: [outer(mode(op))(x) for outer in MODES[:2]])(1.0) == [factor] * 2
+
+
+def test_a_tangent_rule_gets_none_for_what_is_held_fixed():
+    def tangent(a, b, directions, out):
+        assert directions[1] is None
+        return directions[0] * out
+
+    op, _ = toy(Method(jnp.add, lambda a, b, grad, out: (grad, grad), tangent=tangent, uses_output=True), "ab")
+    assert forward(lambda a: op(a, jnp.float32(2)))(3.0) == 5
