@@ -12,6 +12,9 @@ from jaxops._numerics.rows import PRECISE
 
 # How many roundings of the largest eigenvalue a solver may leave in one that should be 0.
 _NOISE = 4
+# The share by which a symmetric matrix may differ from its transpose. It is four roundings of bfloat16, in which an
+# accelerator may have multiplied the factors of a wider matrix too, and more than the step of a finite difference.
+_ASYMMETRY = 2.0**-5
 
 
 def chain(*matrices: Array) -> Array:
@@ -21,6 +24,21 @@ def chain(*matrices: Array) -> Array:
 
 def symmetric(a: Array) -> Array:
     return a / 2 + a.mT / 2
+
+
+def is_symmetric(a: Array, ignored: Array | float = 0) -> Array:
+    """For each matrix, whether it equals its transpose but for rounding or the step of a finite difference.
+
+    The largest entry of the difference shows one wrong pair at any size, and its longest row many small ones. An entry
+    of up to `ignored` counts as 0.
+    """
+    tiny, largest = jnp.finfo(a.dtype).tiny, abs(a).max((-2, -1), keepdims=True, initial=0)
+    gaps = jnp.where(abs(a - a.mT) <= ignored, 0, abs(a - a.mT))
+
+    def longest_row(x: Array) -> Array:
+        return jnp.square(x / jnp.clip(largest, tiny, 1 / tiny)).sum(-1).max(-1, initial=0)
+
+    return (gaps <= _ASYMMETRY * largest).all((-2, -1)) & (longest_row(gaps) <= _ASYMMETRY**2 * longest_row(a))
 
 
 def identity_like(a: Array) -> Array:
@@ -40,11 +58,11 @@ class Spectrum(NamedTuple):
     vectors: Array
 
     @classmethod
-    def of(cls, a: Array) -> Self:
-        """That of the symmetric part of `a`, in ascending order. The values are NaN if an entry is not finite."""
-        a, finite = _finite(symmetric(a))
-        vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
-        return cls(jnp.where(finite, values, jnp.nan), vectors)
+    def of(cls, a: Array, ignored: Array | float = 0) -> Self:
+        """That of `a`, in ascending order. The values are NaN unless it is finite and `is_symmetric`."""
+        part, finite = _finite(symmetric(a))
+        vectors, values = lax.linalg.eigh(part, symmetrize_input=False)
+        return cls(jnp.where(finite & is_symmetric(a, ignored)[..., None], values, jnp.nan), vectors)
 
     def matrix(self, values: Array) -> Array:
         """The symmetric matrix with these eigenvectors and other eigenvalues."""

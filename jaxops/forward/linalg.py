@@ -13,7 +13,7 @@ from jaxops._core.backend import shortcut
 from jaxops._core.closure import Opened
 from jaxops._core.dtypes import widen
 from jaxops._numerics import floats, spectra
-from jaxops._numerics.differences import each
+from jaxops._numerics.differences import Function, each
 from jaxops._numerics.elimination import Balanced, Factors, product_of, sign_of, two_by_two
 from jaxops._numerics.spectra import Spectrum
 
@@ -21,7 +21,9 @@ T = TypeVar("T")
 Side = Literal["right", "left"]
 
 # How many roundings of its largest eigenvalue the sums that made a covariance may have cost.
-_SUMMING = 64
+_SUMMING = 128
+# A long step for a finite difference from the zero matrix, which has no scale of its own.
+_STEP = 2.0**-10
 
 
 class SlogdetResult(NamedTuple):
@@ -77,19 +79,31 @@ def slogdet(a: Array) -> tuple[SlogdetResult, Factors | None]:
     return _by_pivots(a, finish)
 
 
+def _unfelt(f: Function, zero: Array) -> Array:
+    """A step from 0, of at most `_STEP`, that changes `f` by about that share of itself. NaN if `f` has a pole."""
+    start = each(f, zero)
+    return _STEP * jnp.minimum(_STEP * abs(start / (each(f, zero + _STEP) - start)), 1)
+
+
 def matrix_function(
     a: Array, captured: list[Array], constants: list[Array], *, f: Opened, dtype: jnp.dtype
 ) -> tuple[Array, Spectrum]:
-    spectrum = Spectrum.of(widen(a.astype(dtype)))
-    values = each(f.closed(captured, constants), spectrum.values)
+    a, function = widen(a.astype(dtype)), f.closed(captured, constants)
+    spectrum = Spectrum.of(a, _unfelt(function, jnp.zeros_like(a[..., :1, :1])))
+    values = each(function, spectrum.values)
     return spectrum.matrix(jnp.where(jnp.isnan(spectrum.values), jnp.nan, values)), spectrum
 
 
 def sqrtm(a: Array, *, rounding: float) -> tuple[Array, Spectrum]:
     """`rounding` is the relative error of the entries as they arrived."""
-    spectrum = Spectrum.of(a)
-    slack = (_SUMMING * jnp.finfo(a.dtype).eps + rounding) * jnp.sqrt(jnp.asarray(a.shape[-1], a.dtype))
-    semidefinite = spectrum.values[..., :1] >= -slack * spectrum.values[..., -1:]
+    spectrum, eps = Spectrum.of(a), float(jnp.finfo(a.dtype).eps)
+    largest = spectrum.values[..., -1:]
+    slack = _SUMMING * eps * largest
+    if rounding > eps:
+        # Rounding moves an eigenvalue by a share of the entries that its eigenvector meets, and of no others.
+        weights = abs(spectrum.vectors)
+        slack += rounding * jnp.minimum((weights * spectra.chain(abs(a), weights)).sum(-2), largest)
+    semidefinite = (spectrum.values >= -slack).all(-1, keepdims=True)
     roots = jnp.where(semidefinite, jnp.sqrt(spectrum.resolved()), jnp.nan)
     return spectrum.matrix(roots), spectrum._replace(values=roots)
 

@@ -9,12 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.validate import Data
+from jaxops._numerics.spectra import is_symmetric
 from jaxops.libnd4j._composite import Composite, Decoder
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import linalg
 
 # With scaling, Denman and Beavers' iteration takes about 10 steps, and more for an eigenvalue near the negative axis.
 _ROOT_STEPS = 32
+# The most roundings of the largest singular value that an SVD leaves in one that should be 0, at any size.
+_RANK_ROUNDINGS = 128
 _FUNCTIONS = jnp.exp, jnp.log, jnp.sqrt, lax.rsqrt, jnp.reciprocal, jax.nn.relu
 
 _product = functools.partial(jnp.matmul, precision="highest")
@@ -47,7 +50,7 @@ def _least_squares(call: Call) -> Array:
         )
     if fast and ridge:
         a = jnp.concatenate([a, jnp.broadcast_to(ridge**0.5 * jnp.eye(n, dtype=a.dtype), (*a.shape[:-2], n, n))], -2)
-    return _product(jnp.linalg.pinv(a, max(m, n) * jnp.finfo(a.dtype).eps)[..., :m], b)
+    return _product(jnp.linalg.pinv(a, min(max(m, n), _RANK_ROUNDINGS) * jnp.finfo(a.dtype).eps)[..., :m], b)
 
 
 def _svd(call: Call) -> list[Array]:
@@ -96,8 +99,13 @@ def _sqrtm(call: Call) -> Data:
     return jnp.where(public, *roots)
 
 
+def _cholesky(x: Data) -> Array:
+    symmetric = is_symmetric(lax.stop_gradient(jnp.asarray(x)))
+    return jnp.linalg.cholesky(x) * jnp.where(symmetric, 1, jnp.nan)[..., None, None]
+
+
 def _log_determinant(x: Data) -> Array:
-    return 2 * jnp.log(jnp.linalg.diagonal(jnp.linalg.cholesky(x))).sum(-1)
+    return 2 * jnp.log(jnp.linalg.diagonal(_cholesky(x))).sum(-1)
 
 
 def _row(name: str, about: str, decode: Decoder, inputs: str, arguments: str = "", *synonyms: str) -> Composite:
@@ -137,11 +145,11 @@ ENTRIES = (
     _row("solve_ls", *_LEAST_SQUARES),
     _row("svd", "Return the singular values and, on request, u and v.", _svd, "x", "iargs: full, withUV"),
     _of_square("lu", "Return both LU factors in one array, and each row's source.", lambda x: lax.linalg.lu(x)[::2]),
-    _of_square("cholesky", "Return the lower Cholesky factor.", jnp.linalg.cholesky),
+    _of_square("cholesky", "Return the lower Cholesky factor, or NaN unless x is symmetric and definite.", _cholesky),
     _of_square("matrix_inverse", "Return the inverse.", jnp.linalg.inv),
     _of_square("matrix_determinant", "Return the determinant.", linalg.det),
     _of_square("log_matrix_determinant", "Return log(abs(det(x))).", lambda x: linalg.slogdet(x)[1]),
-    _of_square("logdet", "Return log(det(x)) of a positive definite x.", _log_determinant),
+    _of_square("logdet", "Return log(det(x)) of a symmetric positive definite x.", _log_determinant),
     *_row("sqrtm", "Return the principal square root, or NaN if it is not real.", _sqrtm, "x").with_vjp(),
     *Entry("det", linalg.det, _plain, "a").with_bp(),
     *Entry("slogdet", linalg.slogdet, _plain, "a").with_bp(),

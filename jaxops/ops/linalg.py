@@ -155,10 +155,12 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
     """Return the symmetric matrix with the eigenvectors of `a`, and `f` of each of its eigenvalues.
 
     First and second derivatives are right at equal and nearly equal eigenvalues, wherever `f` has them. A third
-    derivative raises NotImplementedError. A matrix with an entry that is not finite gives NaN.
+    derivative raises NotImplementedError. A matrix that is not symmetric, or has an entry that is not finite, gives
+    NaN. One that differs from its transpose by up to 3%, as after rounding or the step of a finite difference, stands
+    for its symmetric part.
 
     Args:
-        a: Matrices of shape (..., n, n), of which only the symmetric part counts. Integers and bools become floats.
+        a: Symmetric matrices of shape (..., n, n). Integers and bools become floats.
         f: A JAX function from one number to one number, in float32 or wider. It may close over traced arrays, and
             they get their gradients. Outside jit, each new function object is compiled anew.
 
@@ -190,11 +192,13 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
 def sqrtm(a: ArrayLike) -> Array:
     """Return the positive semidefinite square root of a positive semidefinite matrix.
 
-    Eigenvalues that are 0 but for rounding count as 0. A matrix with a clearly negative eigenvalue, or an entry that is
-    not finite, gives NaN. Derivatives of every order are right at repeated eigenvalues.
+    Eigenvalues that are 0 but for rounding count as 0. A matrix that is not symmetric, or has a clearly negative
+    eigenvalue or an entry that is not finite, gives NaN. One that differs from its transpose by up to 3%, as after
+    rounding or the step of a finite difference, stands for its symmetric part. Derivatives of every order are right at
+    repeated eigenvalues.
 
     Args:
-        a: Matrices of shape (..., n, n), of which only the symmetric part counts. Integers and bools become floats.
+        a: Symmetric matrices of shape (..., n, n). Integers and bools become floats.
 
     Returns:
         An array with the shape of `a`, in its float dtype.

@@ -387,7 +387,53 @@ def test_polar_below_full_rank():
     assert abs(gradient).max() < 10
 
 
+@slow
+@pytest.mark.parametrize(("dtype", "negative"), [("bfloat16", -0.1), ("float16", -0.01), ("float32", -1e-4)])
+def test_what_sqrtm_takes_for_rounding_does_not_grow_with_the_matrix(dtype, negative):
+    x = _normal(0, 256, 64)
+    indefinite = _with_spectra([[1] * 255 + [negative]])
+    beside_large_entries = scipy.linalg.block_diag(np.ones((255, 255)), 100 * negative)
+    singular = [x @ x.T / 64, (x + 3) @ (x + 3).T / 64, np.eye(256) - x @ np.linalg.pinv(x)]
+    a = jnp.asarray(np.array([*indefinite, beside_large_entries, *singular]), dtype)
+    roots = np.float64(run(jaxops.sqrtm, a))
+    assert np.isnan(roots[:3]).all()
+    assert_close(roots[3:] @ roots[3:], singular, 1e-2)
+
+
 # All of them
+
+_OF_SYMMETRIC = {"sqrtm": jaxops.sqrtm, "matrix_function": partial(jaxops.matrix_function, f=jnp.sqrt)}
+
+
+@pytest.mark.parametrize("name", ["sqrtm", pytest.param("matrix_function", marks=slow)])
+def test_an_asymmetric_matrix_gives_nan_at_any_scale_and_spares_its_batch(name):
+    scales = np.float32([1e-30, 1, 1e38])[:, None, None, None]
+    a = scales * np.float32([[[1, 1], [0, 1]], [[1, 0.1], [0, 1]], [[1, 1e-2], [0, 1]]])
+    roots, gradients = map(np.asarray, run(partial(_summed, _OF_SYMMETRIC[name]), a))
+    assert np.isnan([roots[:, :2], gradients[:, :2]]).all()
+    assert_close((roots / scales**0.5)[:, 2], [scipy.linalg.sqrtm([[1, 5e-3], [5e-3, 1]])] * 3, 1e-5)
+    assert np.isfinite(gradients[:, 2]).all()
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_matrix_hides_no_asymmetry_and_may_come_from_bfloat16_products(dtype):
+    n = 256
+    q = np.linalg.qr(_normal(0, n, n))[0]
+    left, right = (np.float64(x.astype(jnp.bfloat16)) for x in (q * np.linspace(0.1, 2, n), q.T))
+    one_pair, many_small = np.eye(n) + 1, np.eye(n) + np.tri(n) / 100
+    one_pair[0, 1] += 0.5
+    roots = np.float64(run(jaxops.sqrtm, jnp.asarray(np.array([one_pair, many_small, left @ right]), dtype)))
+    assert np.isnan(roots[:2]).all()
+    assert_close(roots[2] @ roots[2], left @ right, 1e-2)
+
+
+@slow
+def test_the_exponential_takes_a_finite_difference_from_zero_but_no_rotation():
+    exponential, turn = partial(jaxops.matrix_function, f=jnp.exp), np.float32([[0, 1], [-1, 0]])
+    assert np.isnan(run(exponential, np.array([turn, turn / 100]))).all()
+    assert np.isnan(run(partial(jaxops.matrix_function, f=lambda w: jnp.exp(1e6 * w)), turn / 1e6)).all()
+    jaxops.assert_gradients(exponential, jnp.zeros((2, 2)))
 
 
 @slow

@@ -73,7 +73,9 @@ _SOLVERS = {"test_lowers_for_accelerators_without_callbacks_or_doubles": "solver
 _record = partial(Record, floats_only=True, exempt=_SOLVERS)
 _SQUARE = (({0: values(4, 2, 3)}, r"a must have shape \(\.\.\., n, n\)"), ({0: values(3)}, "a must have shape"))
 _SMALL = values(4, 3, 3) / 2
-_DEFINITE, _REGULAR = _SMALL / 8 + 2 * np.eye(3), np.round(values(4, 4, 4) * 4) / 64 + np.eye(4)[::-1]
+_SYMMETRIC = np.triu(_SMALL) + np.triu(_SMALL, 1).mT
+_SYMMETRIC[:2, 1, ::2] = _SYMMETRIC[:2, ::2, 1] = 0  # so that it stays symmetric where a generic test puts zeros
+_DEFINITE, _REGULAR = _SYMMETRIC / 8 + 2 * np.eye(3), np.round(values(4, 4, 4) * 4) / 64 + np.eye(4)[::-1]
 
 RECORDS = (
     _record(
@@ -91,13 +93,13 @@ RECORDS = (
         (_REGULAR,),
         output=1,
         bad=(*_SQUARE, ({"method": "svd"}, "method must be one of None, 'lu', 'qr'")),
-        edges=({0: _DEFINITE},),
+        edges=({0: _SMALL / 8 + 2 * np.eye(3)},),
         timed=_timed(regular, lambda a: jnp.linalg.slogdet(a)[1], lambda a: a.slogdet()[1]),
     ),
     _record(
         "matrix_function",
         lambda a, f: spectral(a, f=np.sin),
-        (_SMALL,),
+        (_SYMMETRIC,),
         {"f": lambda a: jnp.sin},
         bad=_SQUARE,
         smooth_at_zero=True,
