@@ -336,7 +336,7 @@ def conv_general_dilated_bp(lhs: ArrayLike, rhs: ArrayLike, grad: ArrayLike, win
     Returns:
         A tuple of the gradients of `lhs` and `rhs`, each with the shape and dtype of its argument."""
 
-def ctc_loss_bp(logits: ArrayLike, logit_paddings: ArrayLike, labels: ArrayLike, label_paddings: ArrayLike, grad: ArrayLike, *, blank_id: int = 0, log_epsilon: float = -100000.0) -> Array:
+def ctc_loss_bp(logits: ArrayLike, logit_paddings: ArrayLike, labels: ArrayLike, label_paddings: ArrayLike, grad: ArrayLike, *, blank_id: int = 0, log_epsilon: float = -100000.0, check_indices: bool = False) -> Array:
     """Return `grad` times the softmax of `logits`, less the chance that each frame emits each class.
 
     This is the rule of `ctc_loss`. All but `grad` are the arguments of the call to differentiate.
@@ -344,11 +344,14 @@ def ctc_loss_bp(logits: ArrayLike, logit_paddings: ArrayLike, labels: ArrayLike,
     Args:
         logits: Floats of shape (batch, frames, classes), which may hold -inf. Half precision is computed in float32.
         logit_paddings: Shape (batch, frames); True or 1 for a frame that is absent, even if it holds NaN.
-        labels: Integers of shape (batch, length), other than the blank. One outside `[0, classes)` is padding.
-        label_paddings: Shape (batch, length); True or 1 for a label that is absent. Padding may stand anywhere.
+        labels: Integers of shape (batch, length). A negative one is padding. One that is the blank, or `classes` or
+            more, is a mistake that makes its sequence's loss and gradient NaN.
+        label_paddings: Shape (batch, length); True or 1 for a label that is absent, whatever it holds. Padding may
+            stand anywhere.
         grad: The upstream gradient: floats in the shape of the result of `ctc_loss`.
         blank_id: The class of the blank.
         log_epsilon: Optax's stand-in for log(0). It has no effect, since none is needed.
+        check_indices: Whether a label that would give NaN raises IndexError.
 
     Returns:
         The gradient of `logits`, with its shape and dtype.
@@ -507,14 +510,15 @@ def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad:
     Args:
         x: Floats of shape (..., features).
         w: Floats of shape (features, classes).
-        labels: Integers of shape (...). One outside `[0, classes)` is padding: its loss and gradient are 0, even if its
-            row of `x` holds NaN.
+        labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
+            holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
         grad: The upstream gradient: floats in the shape of the result of `linear_cross_entropy`.
         bias: A term for each class. One at -inf rules its class out.
-        label_smoothing: The share of the probability that is taken from the label, and spread over the classes.
+        label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
+            are not ruled out.
         logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.
         transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
-        check_indices: Whether padding raises IndexError.
+        check_indices: Whether a label of `classes` or more raises IndexError.
 
     Returns:
         A tuple of the gradients of `x`, `w` and `bias`, each with the shape and dtype of its argument. That of
@@ -617,12 +621,14 @@ def cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, l
 
     Args:
         logits: Floats of shape (..., classes). Half precision is computed in float32.
-        labels: Integers of shape (...), of which one outside `[0, classes)` is padding. Or floats with the shape of
-            `logits`, the probabilities of the classes; one that is 0 adds nothing, even at a logit of -inf.
+        labels: Integers of shape (...), of which a negative one is padding, and one of `classes` or more is a mistake
+            that makes its row's loss and gradient NaN. Or floats with the shape of `logits`, the probabilities of the
+            classes; one that is 0 adds nothing, even at a logit of -inf.
         grad: The upstream gradient: floats in the shape of the result of `cross_entropy`.
-        label_smoothing: The share of the probability that is taken from the labels, and spread over the classes.
+        label_smoothing: The share of the probability that is taken from the labels, and spread over the classes that
+            are neither masked nor at a logit of -inf.
         where: Bools that broadcast to the shape of `logits`. A class where it is False is absent.
-        check_indices: Whether padding raises IndexError.
+        check_indices: Whether a label of `classes` or more raises IndexError.
 
     Returns:
         A tuple of the gradients of `logits` and `labels`, each with the shape and dtype of its argument. That of

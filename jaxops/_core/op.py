@@ -72,7 +72,7 @@ class Op:
         self.name, self.plan, self.method, self.inputs, self.extras = name, plan, method, inputs, extras
         self.reads_values = "before" in extras or "after" in extras
         self._grad = extras.get("grad", Values(FLOAT))
-        self._indices = [(i, key) for i, (key, role) in enumerate(inputs.items()) if isinstance(role, Index)]
+        self._indices = [(i, role) for i, role in enumerate(inputs.values()) if isinstance(role, Index)]
         floats = {k: dataclasses.replace(role, dtypes=FLOAT) for k, role in inputs.items() if isinstance(role, Values)}
         self._inputs_of_bp = {**inputs, **floats}
         self._forward, self._backward = self._jit(name), self._jit(f"{name}_bp")
@@ -111,7 +111,7 @@ class Op:
 
         def converter(key: str, role: Role) -> Callable[[object], Tree]:
             accept = functools.partial(role.accept, name, key)
-            return (lambda x: validate.narrow_indices(accept(x))) if isinstance(role, Index) else accept
+            return (lambda x: role.narrow(accept(x))) if isinstance(role, Index) else accept
 
         required = [converter(key, role) for key, role in inputs.items() if not role.optional]
         return [*required, converter("grad", self._grad)] if bp else required
@@ -136,12 +136,10 @@ class Op:
         static = tuple(options.items()), repr(tuple(options.values()))
         if call.check and self._indices:
             types = [None if x is None else (x.shape, x.dtype) for x in map(validate.with_shape, arrays)]
-            bounds = _bounds(self.plan, name, static, *types)
-            for i, key in self._indices:
-                if key in bounds and arrays[i] is not None:
-                    checking.check_indices(name, key, arrays[i], bounds[key])
-        for i, _ in self._indices:
-            arrays[i] = validate.narrow_indices(arrays[i])
+            by_name = dict(zip(self.inputs, arrays, strict=True))
+            checking.check_arrays(name, by_name, _bounds(self.plan, name, static, *types))
+        for i, role in self._indices:
+            arrays[i] = role.narrow(arrays[i])
         if not tracing.is_recording():
             return compiled(static, call.grad, *arrays)
         with tracing.paused():

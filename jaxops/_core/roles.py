@@ -65,14 +65,22 @@ class Captured(Values):
 class Index(Role):
     """Positions. One outside the bound that the plan gives is padding or, on request, an error."""
 
+    narrow = staticmethod(validate.narrow_indices)
+
     def accept(self, op: str, name: str, value: object) -> Data:
         if isinstance(value, Array) and value.dtype in INTEGER.members:
             return value
         return validate.as_indices(op, name, value)
 
 
-class Labels(Values, Index):
-    """Positions if they are integers, and values if they are floats."""
+class Class(Index):
+    """Class labels. A negative one is padding. One that is too large gives NaN or, on request, an error."""
+
+    narrow = staticmethod(validate.narrow_labels)
+
+
+class Labels(Values, Class):
+    """Class labels if they are integers, and values if they are floats."""
 
     def accept(self, op: str, name: str, value: object) -> Data:
         labels = validate.as_numbers(op, name, value)

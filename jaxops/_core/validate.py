@@ -180,6 +180,13 @@ def narrow_indices(indices: Data) -> Data:
     return np.where(changed, np.int32(-1), narrow) if _narrowed_limits(indices) else indices
 
 
+def narrow_labels(labels: Data) -> Data:
+    """Cut 64-bit host labels to 32 bits. A negative one stays negative, and one that is too large stays too large."""
+    if not (isinstance(labels, np.ndarray) and labels.dtype.kind in "iu" and labels.dtype.itemsize == 8):
+        return labels
+    return np.where(labels < 0, np.int32(-1), np.minimum(labels, labels.dtype.type(2**31 - 1)).astype(np.int32))
+
+
 PLAIN_OPTIONS = frozenset({type(None), bool, int, str})  # hashable as they are, and equal to themselves
 
 

@@ -36,7 +36,7 @@ def ctc_loss_bp(
     blank_id: int,
 ) -> Array:
     logits, sums = frames(logits, logit_paddings)
-    target = Labels.of(labels, label_paddings, logits.shape[2])
+    target = Labels.of(labels, label_paddings, logits.shape[2], blank_id)
     chances = _chances(target, saved).transpose(1, 2, 0)
 
     def by_class(classes: Array, chances: Array) -> Array:
@@ -46,4 +46,6 @@ def ctc_loss_bp(
     slopes = exp_below(logits, sums.peak) * (1 / sums.divisor()) - (
         jax.vmap(by_class)(target.classes, chances) + of_blank
     )
-    return jnp.where((saved.possible & ~logit_paddings)[..., None], slopes * grad[:, None, None], 0)
+    grad = grad[:, None] * jnp.where(target.mistaken, jnp.nan, jnp.ones((), grad.dtype))
+    counts = (saved.possible | target.mistaken) & ~logit_paddings
+    return jnp.where(counts[..., None], slopes * grad[..., None], 0)

@@ -6,7 +6,7 @@ from jaxops._numerics import tiles
 from jaxops._numerics.tiles import Tile
 from jaxops.backward.loss import of_logits
 from jaxops.forward.head import TILING, Head, Options, Tiling
-from jaxops.forward.loss import Row, other_terms
+from jaxops.forward.loss import Row
 
 Gradients = tuple[Array, Array, Array | None]
 
@@ -21,8 +21,7 @@ def linear_cross_entropy_bp(
         def step(tile: Tile, gradients: Gradients) -> Gradients:
             (of_x, of_w, of_bias), (logits, slope) = gradients, head.logits(tile)
             is_label = tile["V"].places() == head.places
-            terms = other_terms(logits, saved.peak, is_label, head.present)
-            part = of_logits(terms, is_label, saved, grad[..., None, None], options.smoothing, head.classes)
+            part = of_logits(logits, is_label, saved, grad[..., None, None], options.smoothing)
             part = head.fresh(tile, part if slope is None else part * slope, 0)
             flat = lax.collapse(part, -2)
             of_columns = tiles.product(f"{rows}D,{rows}C->{merged}", head.x, flat, head.dtype)

@@ -11,23 +11,24 @@ from jaxops.forward import loss as forward
 from jaxops.forward.loss import Row
 
 
-def of_logits(terms: Array, is_label: Array, row: Row, grad: Array, smoothing: float, classes: Array | int) -> Array:
-    """`grad` times the softmax less the smoothed label, given some or all of the `other_terms` of each row."""
-    grad = jnp.where(row.is_absent(), 0, grad)
-    share = grad / row.sums().divisor()
-    at_label, elsewhere = -row.others * share, terms * share
-    if smoothing:
-        even = grad * (smoothing / classes)
-        at_label, elsewhere = at_label + (grad * smoothing - even), elsewhere - even
-    return jnp.where(is_label, at_label, elsewhere)
+def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: float) -> Array:
+    """`grad` times the softmax less the smoothed label, for some or all of the logits of each row."""
+    grad = jnp.where(row.present, grad, 0)
+    share = grad / row.total()
+    at_label, elsewhere = -row.others * share, forward.other_terms(logits, row.peak, is_label, row.present) * share
+    if row.left is None:
+        return jnp.where(is_label, at_label, elsewhere)
+    even = jnp.where(logits == -jnp.inf, 0, grad * (smoothing / row.left))
+    return jnp.where(is_label, at_label + grad * smoothing, elsewhere) - even
 
 
 def cross_entropy_bp(
     logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: Row, smoothing: float
 ) -> tuple[Array, None]:
-    slices, (_, is_label, present) = forward.classes(logits, where), forward.labelled(logits, labels, where)
-    terms = forward.other_terms(slices.present(logits, -jnp.inf), saved.peak, is_label, present)
-    return slices.present(of_logits(terms, is_label, saved, grad[..., None], smoothing, slices.size(logits))), None
+    slices, (_, is_label) = forward.classes(logits, where), forward.labelled(logits, labels)
+    return slices.present(
+        of_logits(slices.present(logits, -jnp.inf), is_label, saved, grad[..., None], smoothing)
+    ), None
 
 
 def soft_cross_entropy_bp(

@@ -61,17 +61,23 @@ class Labels(NamedTuple):
 
     Attributes:
         differs: Whether a label differs from the one before, so that a path may skip the blank between them.
+        mistaken: Whether a sequence has a label that is the blank, or no class at all.
     """
 
     classes: Array
     length: Array
     differs: Array
+    mistaken: Array
 
     @classmethod
-    def of(cls, labels: Array, paddings: Array, classes: int) -> Self:
+    def of(cls, labels: Array, paddings: Array, classes: int, blank: int) -> Self:
         labels = pad(jnp.where(paddings, -1, in_range(labels, classes)), 1, 0, 1, -1)
         _, labels = lax.sort([labels < 0, labels], num_keys=1)
-        return cls(jnp.maximum(labels, 0), (labels >= 0).sum(1, keepdims=True), labels != shift(labels, 1, -1))
+        length, mistaken = (
+            (labels >= 0).sum(1, keepdims=True),
+            ((labels == classes) | (labels == blank)).any(1, keepdims=True),
+        )
+        return cls(jnp.maximum(labels, 0), length, labels != shift(labels, 1, -1), mistaken)
 
 
 class Shares(NamedTuple):
@@ -100,7 +106,7 @@ def ctc_loss(
     logits: Array, logit_paddings: Array, labels: Array, label_paddings: Array, *, blank_id: int
 ) -> tuple[Array, Shares]:
     logits, sums = frames(logits, logit_paddings)
-    target = Labels.of(labels, label_paddings, logits.shape[2])
+    target = Labels.of(labels, label_paddings, logits.shape[2], blank_id)
     of_labels = jax.vmap(lambda x, classes: x.at[:, classes].get(mode="clip"))(logits, target.classes)
     emissions = [below(x, sums.peak) - jnp.log(sums.divisor()) for x in (logits[..., blank_id, None], of_labels)]
 
@@ -120,7 +126,7 @@ def ctc_loss(
     by_frame = [x.swapaxes(0, 1) for x in (*emissions, logit_paddings[..., None])]
     (blank, label), shares = UNROLLED.apply(lambda count: lax.scan(step, start, by_frame, unroll=count))
     (mantissa, exponent), at_end = jax.tree.map(lambda x: at_label(x, target.length), blank.plus(label.shifted()))
-    loss = jnp.maximum(-(jnp.log(mantissa) + exponent * math.log(2)), 0)
+    loss = jnp.where(target.mistaken, jnp.nan, jnp.maximum(-(jnp.log(mantissa) + exponent * math.log(2)), 0))
     return loss, Shares(*shares, at_end, exponent != -jnp.inf)  # type: ignore[call-arg]
 
 

@@ -21,7 +21,7 @@ from jaxops._numerics import tiles
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.tiles import Cut, Tile
-from jaxops.forward.loss import Row, at_label, in_range, other_terms
+from jaxops.forward.loss import Row, at_label, count_left, in_range, other_terms, shortfalls
 
 T = TypeVar("T")
 
@@ -58,6 +58,7 @@ class Head:
         self.bias = None if bias is None else bias.reshape(u, v)
         labels = in_range(labels, self.classes)[..., None, None]
         self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
+        self.unknown = labels == self.classes
         # The label's place along V, which is out of range but in its own part of U.
         self.places = labels - lax.iota(jnp.int32, u)[:, None] * v
         wanted = tiling.logits // max(labels.size, 1) if is_known(labels.size) else 0
@@ -97,32 +98,48 @@ class Head:
         return jnp.where(tile["V"].places() >= tile["V"].fresh, x, otherwise)
 
 
-def _summary(
-    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling
-) -> tuple[Row, Array | None]:
-    """The row, and the mean of its logits if they are smoothed. Both keep the axes U and V, at size 1."""
-    head, axes = Head(x, w, labels, bias, options, tiling), (-2, -1)
+class _Running(NamedTuple):
+    """The parts of a `Row` over the classes so far, and the sum of their `shortfalls` if they are smoothed."""
 
-    def step(tile: Tile, state: tuple[Row, Array | None]) -> tuple[Row, Array | None]:
-        (before, own, others), mean = state
+    peak: Array
+    own: Array
+    others: Array
+    left: Array
+    shortfall: Array
+
+
+def _losses(
+    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling
+) -> tuple[Array, Row]:
+    """The losses and the row, which keep the axes U and V at size 1."""
+    head, axes, smoothing = Head(x, w, labels, bias, options, tiling), (-2, -1), options.smoothing
+    zeros = head.zeros(head.present.shape)
+    weight = smoothing / jnp.asarray(head.classes, zeros.dtype)
+
+    def step(tile: Tile, state: _Running) -> _Running:
+        before, own, others, left, shortfall = state
         (logits, _), span = head.logits(tile), tile["V"]
         peak = jnp.maximum(before, lax.stop_gradient(logits).max(axes, keepdims=True))
         terms = other_terms(logits, peak, span.places() == head.places, head.present)
         inside = (head.places >= span.fresh) & (head.places < span.start + span.size)
         own += jnp.where(inside, at_label(logits, head.places - span.start), 0).sum(-2, keepdims=True)
-        row = Row(peak, own, others * exp_below(before, peak) + terms.sum(axes, keepdims=True))
-        return row, None if mean is None else mean + head.fresh(tile, logits, 0).sum(axes, keepdims=True) / head.classes
+        if smoothing:
+            shortfall += shortfalls(before, peak, weight * left) + shortfalls(logits, peak, weight).sum(
+                axes, keepdims=True
+            )
+            left += count_left(logits, axes)
+        return _Running(peak, own, others * exp_below(before, peak) + terms.sum(axes, keepdims=True), left, shortfall)
 
-    zeros = head.zeros(head.present.shape)
-    row, mean = head.over_classes(step, (Row(zeros - jnp.inf, zeros, zeros), zeros if options.smoothing else None))
-    return Row(*(jnp.where(head.present, x, absent) for x, absent in zip(row, (0, -jnp.inf, 0), strict=True))), mean
+    start = _Running(zeros - jnp.inf, zeros, zeros, zeros.astype(jnp.int32), zeros)
+    peak, own, others, left, shortfall = head.over_classes(step, start)
+    row = Row.of(peak, own, jnp.where(head.unknown, jnp.nan, others), head.present, left if smoothing else None)
+    return row.loss(smoothing, None if row.left is None else shortfall * (head.classes / row.left)), row
 
 
 def linear_cross_entropy(
     x: Array, w: Array, labels: Array, bias: Array | None, *, options: Options
 ) -> tuple[Array, Row]:
-    row, mean = TILING.apply(partial(_summary, x, w, labels, bias, options))
-    return row.loss(options.smoothing, None if mean is None else row.peak - mean), row
+    return TILING.apply(partial(_losses, x, w, labels, bias, options))
 
 
 def summary(*arrays: Array, options: Options) -> Row:

@@ -66,7 +66,11 @@ def _smoothed(call: Call, labels: Data, classes: int) -> Data:
 
 def _softmax(call: Call, p: Data, labels: Data) -> Array:
     classes = validate.check_classes(call.entry.name, "predictions", p, -1)
-    losses = cross_entropy(p, _smoothed(call, labels, classes))
+    smoothing = call.targ(0, "the label smoothing")
+    if 0 <= smoothing <= 1:
+        losses = cross_entropy(p, labels, label_smoothing=smoothing)
+    else:  # libnd4j takes any number
+        losses = cross_entropy(p, _smoothed(call, labels, classes))
     return losses[:, None] if p.ndim == 2 else losses
 
 

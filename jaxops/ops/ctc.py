@@ -3,10 +3,11 @@
 from jax import Array
 
 from jaxops._core import validate
+from jaxops._core.checking import Classes
 from jaxops._core.declare import op
 from jaxops._core.dtypes import ANY, FLOAT, wide_dtype
 from jaxops._core.plan import Method, Output, Plan
-from jaxops._core.roles import Integer, Mask, Values
+from jaxops._core.roles import Class, Mask, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
 from jaxops._numerics.blocks import is_known
@@ -34,13 +35,14 @@ def _plan(
     blank_id = validate.as_size(name, "blank_id", blank_id)
     if is_known(classes) and blank_id >= classes:
         raise ValueError(f"{name}: blank_id must be one of the {classes} classes, got {blank_id}")
-    return Plan(Output((batch,), mesh_axes(logits)[:1], dtype=wide_dtype(logits.dtype)), {"blank_id": blank_id})
+    output = Output((batch,), mesh_axes(logits)[:1], dtype=wide_dtype(logits.dtype))
+    return Plan(output, {"blank_id": blank_id}, bounds={"labels": Classes(classes, blank_id, "label_paddings")})
 
 
 @op(
     _plan,
     Method(forward.ctc_loss, backward.ctc_loss_bp, residuals=forward.shares),
-    {"logits": Values(FLOAT), "logit_paddings": Mask(ANY), "labels": Integer(), "label_paddings": Mask(ANY)},
+    {"logits": Values(FLOAT), "logit_paddings": Mask(ANY), "labels": Class(), "label_paddings": Mask(ANY)},
 )
 def ctc_loss(
     logits: ArrayLike,
@@ -50,6 +52,7 @@ def ctc_loss(
     *,
     blank_id: int = 0,
     log_epsilon: float = -1e5,
+    check_indices: bool = False,
 ) -> Array:
     """Return the negative log-probability of each sequence of labels over all its alignments, as `optax.ctc_loss` does.
 
@@ -59,10 +62,13 @@ def ctc_loss(
     Args:
         logits: Floats of shape (batch, frames, classes), which may hold -inf. Half precision is computed in float32.
         logit_paddings: Shape (batch, frames); True or 1 for a frame that is absent, even if it holds NaN.
-        labels: Integers of shape (batch, length), other than the blank. One outside `[0, classes)` is padding.
-        label_paddings: Shape (batch, length); True or 1 for a label that is absent. Padding may stand anywhere.
+        labels: Integers of shape (batch, length). A negative one is padding. One that is the blank, or `classes` or
+            more, is a mistake that makes its sequence's loss and gradient NaN.
+        label_paddings: Shape (batch, length); True or 1 for a label that is absent, whatever it holds. Padding may
+            stand anywhere.
         blank_id: The class of the blank.
         log_epsilon: Optax's stand-in for log(0). It has no effect, since none is needed.
+        check_indices: Whether a label that would give NaN raises IndexError.
 
     Returns:
         An array of shape (batch,), in float32 or wider.

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core import validate
+from jaxops._core.checking import Classes
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT, wide_dtype
 from jaxops._core.plan import Batch, Method, Output, Plan
-from jaxops._core.roles import Index, Values
+from jaxops._core.roles import Class, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
 from jaxops.backward import head as backward
@@ -42,13 +43,13 @@ def _plan(
     if bias is not None:
         validate.check_shape(name, "bias", bias, (classes,), "a term for each class")
     output = Output(labels.shape, mesh_axes(x)[:-1], dtype=wide_dtype(jnp.result_type(x, w)))
-    return Plan(output, {"options": options}, bounds={"labels": classes}, batch=Batch(("x", "labels")))
+    return Plan(output, {"options": options}, bounds={"labels": Classes(classes)}, batch=Batch(("x", "labels")))
 
 
 @op(
     _plan,
     Method(forward.linear_cross_entropy, backward.linear_cross_entropy_bp, residuals=forward.summary, precision="own"),
-    {"x": Values(FLOAT), "w": Values(FLOAT), "labels": Index(), "bias": Values(FLOAT, optional=True)},
+    {"x": Values(FLOAT), "w": Values(FLOAT), "labels": Class(), "bias": Values(FLOAT, optional=True)},
 )
 def linear_cross_entropy(
     x: ArrayLike,
@@ -69,13 +70,14 @@ def linear_cross_entropy(
     Args:
         x: Floats of shape (..., features).
         w: Floats of shape (features, classes).
-        labels: Integers of shape (...). One outside `[0, classes)` is padding: its loss and gradient are 0, even if its
-            row of `x` holds NaN.
+        labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
+            holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
         bias: A term for each class. One at -inf rules its class out.
-        label_smoothing: The share of the probability that is taken from the label, and spread over the classes.
+        label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
+            are not ruled out.
         logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.
         transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
-        check_indices: Whether padding raises IndexError.
+        check_indices: Whether a label of `classes` or more raises IndexError.
 
     Returns:
         An array of shape (...), in float32 or wider.

@@ -6,6 +6,7 @@ Classes come last, and each example has its own loss: nothing is averaged.
 from jax import Array
 
 from jaxops._core import validate
+from jaxops._core.checking import Classes
 from jaxops._core.declare import op
 from jaxops._core.dtypes import FLOAT, is_float
 from jaxops._core.plan import Method, Output, Plan
@@ -26,7 +27,7 @@ def _plan(name: str, logits: Array, labels: Array, where: Array | None, *, label
     options = {"smoothing": validate.as_fraction(name, "label_smoothing", label_smoothing)}
     if not is_float(labels):
         validate.check_shape(name, "labels", labels, output.shape, "a class for each row, unless they are floats")
-        return Plan(output, options, bounds={"labels": logits.shape[-1]})
+        return Plan(output, options, bounds={"labels": Classes(logits.shape[-1])})
     validate.check_shape(name, "labels", labels, logits.shape, "a probability for each logit, unless they are integers")
     return Plan(output, options, method=_SOFT)
 
@@ -47,11 +48,13 @@ def cross_entropy(
 
     Args:
         logits: Floats of shape (..., classes). Half precision is computed in float32.
-        labels: Integers of shape (...), of which one outside `[0, classes)` is padding. Or floats with the shape of
-            `logits`, the probabilities of the classes; one that is 0 adds nothing, even at a logit of -inf.
-        label_smoothing: The share of the probability that is taken from the labels, and spread over the classes.
+        labels: Integers of shape (...), of which a negative one is padding, and one of `classes` or more is a mistake
+            that makes its row's loss and gradient NaN. Or floats with the shape of `logits`, the probabilities of the
+            classes; one that is 0 adds nothing, even at a logit of -inf.
+        label_smoothing: The share of the probability that is taken from the labels, and spread over the classes that
+            are neither masked nor at a logit of -inf.
         where: Bools that broadcast to the shape of `logits`. A class where it is False is absent.
-        check_indices: Whether padding raises IndexError.
+        check_indices: Whether a label of `classes` or more raises IndexError.
 
     Returns:
         An array of shape (...) in the dtype of `logits`.

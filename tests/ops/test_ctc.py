@@ -1,6 +1,7 @@
 import itertools
 from functools import partial
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -43,7 +44,7 @@ def test_impossible_alignments_infinities_and_padding():
         ([[0, -inf, 0]] * 2 + [none], [2, -1], -log(0.75), [[1 / 6, 0, -1 / 6]] * 2 + [zero]),
         ([even, none, even], [-1, 1], -log(0.75), [[1 / 6, -1 / 6, 0], zero, [1 / 6, -1 / 6, 0]]),
         ([[0, -2e5, -inf], none, none], [1, -1], 2e5, [[1, -1, 0], zero, zero]),
-        ([even, none, none], [5, -1], log(2), [[-0.5, 0.5, 0], zero, zero]),
+        ([even, none, none], [-5, -1], log(2), [[-0.5, 0.5, 0], zero, zero]),
         ([even, [-inf] * 3, none], [1, -1], inf, [zero] * 3),
         ([none] * 3, [-1, -1], 0, [zero] * 3),
     ]
@@ -51,6 +52,26 @@ def test_impossible_alignments_infinities_and_padding():
     out, gradient = summed(lambda x: jaxops.ctc_loss(x, np.isnan(logits[..., 0]), labels, 0 * labels), logits)
     np.testing.assert_allclose(out, losses, rtol=1e-6)
     assert_close(gradient, gradients, 1e-6)
+
+
+def test_a_label_that_is_no_class_or_the_blank_gives_nan_unless_it_is_padded():
+    labels = np.array([[1, 7], [3, 3], [1, 0], [1, 2**32 + 1], [1, 7], [1, 0], [1, -(2**32) + 1]])
+    paddings = (np.c_[[0, 0, 0, 0, 1, 1, 0]] * [0, 1]).astype(bool)
+    logits, frames = np.zeros((7, 2, 3), np.float32), np.tile([False, True], (7, 1))
+    out, gradient = summed(lambda x: jaxops.ctc_loss(x, frames, labels, paddings), logits)
+    assert_close(out, [nan] * 4 + [log(3)] * 3, 1e-6)
+    assert_close(gradient, [[[nan] * 3, [0] * 3]] * 4 + [[[1 / 3, -2 / 3, 1 / 3], [0] * 3]] * 3, 1e-6)
+
+    def check(paddings):
+        jax.eval_shape(lambda x: jaxops.ctc_loss(x, frames, labels, paddings, check_indices=True), logits)
+
+    check(paddings | (np.arange(7) < 4)[:, None])
+    message = r"ctc_loss: 5 of labels out of range \[0, 3\) without the blank, 0; the first is 7, at position \(0, 1\)"
+    for given in (paddings, jax.device_put(paddings)):
+        with pytest.raises(IndexError, match=message):
+            check(given)
+    with pytest.raises(IndexError, match=message), jaxops.checking():
+        jax.jit(lambda paddings: jaxops.ctc_loss(logits, frames, labels, paddings))(paddings).block_until_ready()
 
 
 def test_nan_in_a_real_frame_is_not_hidden():

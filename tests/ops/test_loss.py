@@ -45,11 +45,11 @@ def test_it_gives_the_values_and_gradients_of_optax(labels, options, dtype):
     assert_like(partial(jaxops.cross_entropy, **options), partial(_optax, **options), [LOGITS, labels], dtype)
 
 
-def _through_a_head(logits, labels):
+def _through_a_head(logits, labels, **options):
     """Row by row, since a logit that is not finite can only be a bias."""
 
     def row(bias, label):
-        return jaxops.linear_cross_entropy(jnp.ones(1), jnp.zeros((1, len(bias))), label, bias=bias)
+        return jaxops.linear_cross_entropy(jnp.ones(1), jnp.zeros((1, len(bias))), label, bias=bias, **options)
 
     return jax.vmap(row)(logits, labels)
 
@@ -64,7 +64,9 @@ def test_extreme_logits_and_padding(loss):
         ([-inf, -inf, -inf], 0, 0, [0, 0, 0]),
         ([nan, 0, 0], 1, nan, [nan, nan, nan]),
         ([nan, inf, 3], -100, 0, [0, 0, 0]),
-        *(([1, 2, 3], label, 0, [0, 0, 0]) for label in (-1, 3, -100)),
+        *(([1, 2, 3], label, 0, [0, 0, 0]) for label in (-1, -100)),
+        *(([1, 2, 3], label, nan, [nan] * 3) for label in (3, 2**31 - 1)),
+        ([-inf, -inf, -inf], 3, nan, [nan] * 3),
     ]
     logits, labels, losses, gradients = zip(*rows, strict=True)
     check(lambda logits: loss(logits, np.array(labels)), logits, losses, gradients)
@@ -72,8 +74,44 @@ def test_extreme_logits_and_padding(loss):
 
 def test_half_precision_and_labels_of_any_width():
     check(lambda x: jaxops.cross_entropy(x, 0), [20, 16], 0.01815, [-0.01799, 0.01799], dtype="bfloat16", rtol=4e-3)
-    labels = [np.array([2**32 + 1, 1]), np.uint32([2**32 - 1, 1]), np.int8([-128, 1])]
-    assert_close([jaxops.cross_entropy(np.zeros((2, 300)), x) for x in labels], [[0, log(300)]] * 3, 1e-6)
+    padded = [np.array([1 - 2**32, 1]), np.int8([-128, 1])]
+    too_large = [np.array([2**32 + 1, 1]), np.uint32([2**32 - 1, 1]), np.uint64([2**64 - 1, 1])]
+    found = [jaxops.cross_entropy(np.zeros((2, 300)), x) for x in padded + too_large]
+    assert_close(found, [[0, log(300)]] * 2 + [[nan, log(300)]] * 3, 1e-6)
+
+
+@pytest.mark.parametrize("loss", [jaxops.cross_entropy, lambda x, labels: jaxops.linear_cross_entropy(x, x, labels)])
+def test_checking_refuses_a_label_that_is_too_large_and_passes_padding(loss):
+    def check(labels):
+        with jaxops.checking():
+            jax.eval_shape(partial(loss, labels=np.array(labels)), np.eye(3, dtype=np.float32))
+
+    check([-1, -100, 2])
+    with pytest.raises(IndexError, match=r"1 of labels out of range \[0, 3\); the first is 3, at position \(1,\)"):
+        check([-1, 3, 2])
+
+
+def _one_hot(logits, labels, **options):
+    return jaxops.cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]), **options)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("loss", [jaxops.cross_entropy, _one_hot, _through_a_head])
+def test_smoothing_covers_the_classes_that_are_left(loss):
+    """Two classes stand in different tiles, among 68 that are masked in some way."""
+    least, pair = float(np.finfo(np.float32).min), np.isin(np.arange(70), [35, 69])
+    rows = [
+        (0, -inf, 35, log(2), [-0.45, 0.45, 0]),
+        (1e8, -inf, 35, log(2), [-0.45, 0.45, 0]),
+        (0, least, 35, -0.1 * least * 68 / 70, [-0.4 - 0.1 / 70, 0.5 - 0.1 / 70, -0.1 / 70]),
+        (-inf, -inf, 35, 0, [0, 0, 0]),
+    ]
+    kept, masked, labels, losses, gradients = map(np.array, zip(*rows, strict=True))
+    logits, gradients = (
+        np.where(pair, kept[:, None], masked[:, None]),
+        gradients[:, np.where(pair, np.arange(70) // 69, 2)],
+    )
+    check(lambda logits: loss(logits, labels, label_smoothing=0.1), logits, losses, gradients, rtol=2e-6)
 
 
 def test_the_mean_over_a_batch_of_padding_is_zero():
@@ -118,7 +156,7 @@ def small_tiles(monkeypatch):
 def _head(classes, transposed=False):
     rng = np.random.default_rng(0)
     w = rng.standard_normal((classes, 5) if transposed else (5, classes))
-    labels = np.append(rng.integers(0, classes, 20), [0, classes - 1, -1, classes]).reshape(4, 6)
+    labels = np.append(rng.integers(0, classes, 20), [0, classes - 1, -1, -100]).reshape(4, 6)
     return [rng.standard_normal((4, 6, 5)), w, labels, rng.standard_normal(classes)]
 
 
@@ -129,7 +167,7 @@ def _ours(x, w, labels, bias, **options):
 def _plain(x, w, labels, bias, logit_cap=None, transposed=False, **options):
     logits = x @ (w.T if transposed else w) + bias
     losses = _optax(logit_cap * jnp.tanh(logits / logit_cap) if logit_cap else logits, labels, **options)
-    return jnp.where((labels >= 0) & (labels < len(bias)), losses, 0)
+    return jnp.where(labels >= 0, losses, 0)
 
 
 @pytest.mark.usefixtures("small_tiles")

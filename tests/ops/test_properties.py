@@ -171,7 +171,10 @@ def attentions(draw):
 @st.composite
 def losses(draw):
     rows, classes = draw(shapes(0, 2)), draw(st.integers(1, 4))
-    labels, options = np.asarray(_indices(draw, rows)), {"label_smoothing": draw(st.sampled_from([0.0, 0.25, 1.0]))}
+    labels, options = (
+        np.asarray(np.minimum(_indices(draw, rows), classes - 1)),
+        {"label_smoothing": draw(st.sampled_from([0.0, 0.25, 1.0]))},
+    )
     if draw(st.booleans()):
         logits = _values(draw, (*rows, classes))
         return _call("cross_entropy", (logits, labels), options | {"where": _mask(draw, logits.shape)})
@@ -187,7 +190,7 @@ def alignments(draw):
     (batch, length), frames = draw(shapes(2, 2)), draw(st.integers(0, 5))
     paddings = (_array(draw, (batch, n), [False, False, True]) for n in (frames, length))
     arrays = _values(draw, (batch, frames, 3)), next(paddings), _indices(draw, (batch, length)), next(paddings)
-    return _call("ctc_loss", (*arrays[:3], arrays[3] | (arrays[2] == 2)), {"blank_id": 2})
+    return _call("ctc_loss", (*arrays[:3], arrays[3] | (arrays[2] >= 2)), {"blank_id": 2})
 
 
 FAMILIES = [tiles, matrices, reductions, scans, scatters, gathers, segments, layers]

@@ -2,6 +2,7 @@ import numpy as np
 from scipy import special
 
 from tests.ops.records._record import FLOAT, Record, Timed, normal, optax, torch, values
+from tests.ops.records.loss import LABELLED
 
 
 def paths(logarithms, labels, blank):
@@ -19,7 +20,9 @@ def paths(logarithms, labels, blank):
 
 def ctc_loss(logits, logit_paddings, labels, label_paddings, blank_id=0):
     def one(logits, frame_paddings, labels, paddings):
-        labels = labels[~paddings & (labels >= 0) & (labels < logits.shape[1])]
+        labels = labels[~paddings & (labels >= 0)]
+        if ((labels >= logits.shape[1]) | (labels == blank_id)).any():
+            return np.nan
         logits = logits[~frame_paddings]
         rows, _ = paths(special.log_softmax(logits, 1) if len(logits) else logits, labels, blank_id)
         return -np.logaddexp.reduce(rows[-1, -2:])
@@ -40,7 +43,7 @@ def peer(logits, logit_paddings, labels, label_paddings):
 
 
 _FRAMES = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]], bool)
-_LABELS, _PADDINGS = np.array([[0, 0], [2, 0], [7, 2], [2, 0]]), np.array([[0, 0], [0, 0], [0, 0], [1, 1]], bool)
+_LABELS, _PADDINGS = np.array([[0, 0], [2, 0], [-7, 2], [2, 0]]), np.array([[0, 0], [0, 0], [0, 0], [1, 1]], bool)
 
 RECORDS = (
     Record(
@@ -61,5 +64,6 @@ RECORDS = (
         ),
         split=(0, 1, 2, 3),
         fixed_sizes=(3,),
+        exempt=LABELLED,
     ),
 )

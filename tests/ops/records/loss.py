@@ -14,7 +14,9 @@ def cross_entropy(logits, labels, label_smoothing=0.0, where=True):
     where, out = np.broadcast_to(where, logits.shape), np.zeros(logits.shape[:-1])
     for i in np.ndindex(out.shape):
         target = (labels[i] if labels.dtype.kind == "f" else np.arange(logits.shape[-1]) == labels[i])[where[i]]
-        if len(target) and (labels.dtype.kind == "f" or target.any()):
+        if len(target) and labels.dtype.kind != "f" and labels[i] >= logits.shape[-1]:
+            out[i] = np.nan
+        elif len(target) and (labels.dtype.kind == "f" or target.any()):
             target = target * (1 - label_smoothing) + label_smoothing / len(target)
             out[i] = -target @ special.log_softmax(logits[i][where[i]])
     return out
@@ -48,7 +50,8 @@ def peer(logits, labels):
 
 
 _record = partial(Record, dtypes=FLOAT, smooth_at_zero=True)
-_LABELS = np.array([2, -100, 0, 3])
+_LABELS = np.array([2, -100, 0, -1])
+LABELLED = {"test_padding_raises_when_indices_are_checked": "a negative label is padding on purpose"}
 _NO_INDICES = dict.fromkeys(["test_float_indices_are_refused"], "float labels are probabilities")
 
 RECORDS = (
@@ -65,9 +68,8 @@ RECORDS = (
             ({"where": np.ones(4, bool)}, "where must broadcast"),
             ({"label_smoothing": -0.1}, "label_smoothing must be from 0 to 1"),
         ),
-        padding=(2, -100),
         split=(0, 1),
-        exempt=_NO_INDICES,
+        exempt=_NO_INDICES | LABELLED,
     ),
     _record(
         "cross_entropy",
@@ -115,7 +117,7 @@ RECORDS = (
             ({3: values(2)}, "bias must have shape"),
             ({"logit_cap": -1}, "logit_cap must be finite and above 0"),
         ),
-        padding=(2, -100),
         split=(0, 2),
+        exempt=LABELLED,
     ),
 )
