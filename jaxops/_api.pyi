@@ -255,7 +255,7 @@ def flax_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: 
     Kinks:
         A query that sees no key gives 0, with gradient 0, where Flax averages all the values."""
 
-def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float) -> Any:
+def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float | Array) -> Any:
     """Return the gradient of `tree`, with its structure.
 
     This is the rule of `clip_by_global_norm`. All but `grad` are the arguments of the call to differentiate.
@@ -263,7 +263,7 @@ def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float) -> Any:
     Args:
         tree: A pytree of float arrays, whose dtypes may differ. A list of plain numbers counts as one array.
         grad: The upstream gradient: that of the clipped tree, or a pair for both outputs in which None is a zero.
-        max_norm: A static number from 0 to inf.
+        max_norm: A number from 0 to inf. It may be traced, and then has a gradient, and gives NaN if it is negative.
 
     Returns:
         The gradient of `tree`, with its structure, shapes and dtypes.
@@ -567,7 +567,7 @@ def matrix_function_bp(a: ArrayLike, grad: ArrayLike, f: Callable[[Array], Array
         a: As in `matrix_function`, but only floats.
         grad: The upstream gradient: floats in the shape of the result of `matrix_function`.
         f: A JAX function from one number to one number, in float32 or wider. It may close over traced arrays, and
-            they get their gradients. Outside jit, each new function object is compiled anew.
+            they get their gradients. Functions with equal traces share one compiled program.
 
     Returns:
         The gradient of `a`, with its shape and dtype.

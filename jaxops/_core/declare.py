@@ -65,7 +65,8 @@ def op(plan: Callable[..., Plan], method: Method, inputs: Mapping[str, Role], **
 
 def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[..., dict[str, Any]]) -> Callable:
     parameters, implied = list(signature.parameters.values()), core.extras.get("implied", {})
-    leading = list(itertools.takewhile(lambda p: p.name in core.inputs and p.kind != p.KEYWORD_ONLY, parameters))
+    arrays = {key: role for key, role in core.inputs.items() if not isinstance(role, Captured)}
+    leading = list(itertools.takewhile(lambda p: p.name in arrays and p.kind != p.KEYWORD_ONLY, parameters))
     count, positions = len(leading), {p.name: i for i, p in enumerate(parameters) if p.name in implied}
 
     def split(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[dict[str, Any], object]:
@@ -88,7 +89,7 @@ def _bp(core: Op, signature: inspect.Signature, doc: str | None, bind: Callable[
 
     several = "grad" in core.extras
     upstream = ArrayLike | tuple[ArrayLike | None, ...] if several else ArrayLike
-    values = {k: role for k, role in core.inputs.items() if isinstance(role, Values) and not isinstance(role, Captured)}
+    values = {key: role for key, role in arrays.items() if isinstance(role, Values)}
     gradients = [Array | None if role.optional or isinstance(role, Labels) else Array for role in values.values()]
     function.__signature__ = own = inspect.Signature(  # type: ignore[attr-defined]
         [

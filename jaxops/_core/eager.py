@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import checking, tracing
+from jaxops._core.cache import Programs, jit_named
+from jaxops._core.op import may_be_fleeting
 from jaxops._core.plan import Tree
 
 _SCALARS = frozenset({type(None), bool, int, float, str, np.int32, np.int64})
 _PLAIN = _SCALARS | {tuple, list}
-_MOST = 1024  # different sets of options to remember for one function
 
 
 def remembering(
@@ -28,18 +29,13 @@ def remembering(
     """
     count = len(converters)
     # By the text of the options: Python counts 1, 1.0 and True, or 0.0 and -0.0, as one key, and NaN as many.
-    programs: dict[str, Callable[..., Tree] | None] = {}
+    programs = Programs[str, Callable[..., Tree] | None]()
 
     def program(args: tuple, kwargs: dict[str, object]) -> Callable[..., Tree] | None:
         if not (_SCALARS.issuperset(map(type, jax.tree.leaves((args[count:], kwargs)))) and is_routine(args, kwargs)):
             return None
         options, named = copy.deepcopy((args[count:], kwargs))
-
-        def whole(*arrays: Array) -> Tree:
-            return function(*arrays, *options, **named)
-
-        whole.__name__ = whole.__qualname__ = function.__name__
-        return jax.jit(whole)
+        return jit_named(function.__name__, lambda *arrays: function(*arrays, *options, **named))
 
     @functools.wraps(function)
     def call(*args: object, **kwargs: object) -> Tree:
@@ -53,9 +49,7 @@ def remembering(
         ):
             return function(*args, **kwargs)
         if (key := repr((options, kwargs))) not in programs:
-            if len(programs) >= _MOST:
-                programs.clear()
-            programs[key] = program(args, kwargs)
+            programs.keep(key, program(args, kwargs), fleeting=may_be_fleeting((options, kwargs)))
         if (compiled := programs.get(key)) is None:
             return function(*args, **kwargs)
         if all(map(_is_array, map(type, arrays))):

@@ -7,8 +7,7 @@ import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core.autodiff import zeros_of
-from jaxops._core.dtypes import standard_promotion
+from jaxops._core.autodiff import present_settings, zeros_of
 from jaxops._core.plan import Tree
 from jaxops._core.sealed import Sealed, seal
 
@@ -60,7 +59,7 @@ def linear_map(
         return linear_map(name, transposed(function), transposed(slope), point, cache, _or_zeros(grads, sealed.types))
 
     twin = jax.custom_jvp(flat)
-    twin.defjvp(standard_promotion()(jvp), symbolic_zeros=True)
+    twin.defjvp(present_settings()(jvp), symbolic_zeros=True)
     sealed = seal(name, flat, leaves, [i >= fixed for i in range(len(leaves))], twin)
     return jax.tree.unflatten(results[0], dataclasses.replace(sealed, transpose=transpose)(*leaves))
 

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 
 from jaxops._core import checking, tracing, validate
+from jaxops._core.cache import jit_for_each
+from jaxops._core.closure import Opened
 from jaxops._core.dtypes import FLOAT, standard_promotion
 from jaxops._core.plan import Method, Plan, Tree
 from jaxops._core.program import Program
-from jaxops._core.roles import Index, Role, Values
+from jaxops._core.roles import Captured, Index, Role, Values
 
 # The options by name, and their text. Python counts 1, 1.0 and True, or 0.0 and -0.0, as one key; their texts differ.
 _Static = tuple[tuple[tuple[str, Hashable], ...], str]
@@ -71,6 +73,7 @@ class Op:
     ) -> None:
         self.name, self.plan, self.method, self.inputs, self.extras = name, plan, method, inputs, extras
         self.reads_values = "before" in extras or "after" in extras
+        self.reads_values |= any(isinstance(role, Captured) for role in inputs.values())
         self._grad = extras.get("grad", Values(FLOAT))
         self._indices = [(i, role) for i, role in enumerate(inputs.values()) if isinstance(role, Index)]
         floats = {k: dataclasses.replace(role, dtypes=FLOAT) for k, role in inputs.items() if isinstance(role, Values)}
@@ -146,8 +149,6 @@ class Op:
             return compiled(static, call.grad, *arrays)
 
     def _jit(self, name: str) -> Callable[..., Tree]:
-        """Compile under the op's name, which is what jaxprs and profiles then show."""
-
         def function(static: _Static, grad: Tree, *arrays: Tree) -> Tree:
             with standard_promotion():
                 plan = self.plan(name, *arrays, **dict(static[0]))
@@ -157,8 +158,12 @@ class Op:
                 larger = (static[0] + (plan.batch.options if plan.batch else ()), static[1])
                 return program.forward(arrays, functools.partial(self._forward, larger, None))
 
-        function.__name__ = function.__qualname__ = name
-        return jax.jit(function, static_argnums=0)
+        return jit_for_each(name, function, lambda static: may_be_fleeting(static[0]))
+
+
+def may_be_fleeting(options: object) -> bool:
+    """Whether options hold a float or a function. Whole numbers give shapes and axes, which come again."""
+    return any(isinstance(x, float | Opened) for x in jax.tree.leaves(options))
 
 
 @functools.lru_cache(maxsize=1024)

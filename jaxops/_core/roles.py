@@ -56,9 +56,9 @@ def _is_one_array(value: object) -> bool:
 
 
 class Captured(Values):
-    """Floats that a function among the options closes over, which the op's `before` finds.
+    """Floats that come with the options: a number that may be traced, or what a function closes over.
 
-    They are no parameter of the op. Autodiff gets their gradients from the rule, and the `_bp` leaves those out.
+    Autodiff gets their gradients from the rule, and the `_bp` leaves those out.
     """
 
 

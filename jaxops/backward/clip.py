@@ -9,7 +9,9 @@ from jaxops._numerics.moments import inverse_root
 from jaxops.forward.clip import shrinkage, widened
 
 
-def clip_by_global_norm_bp(tree: Tree, grad: Tree, *, saved: tuple[Array, Array], max_norm: float) -> list[Array]:
+def clip_by_global_norm_bp(
+    tree: Tree, max_norm: Array, grad: Tree, *, saved: tuple[Array, Array]
+) -> tuple[list[Array], Array]:
     """Where the tree is clipped, `grad` loses its part along the tree, and shrinks as the tree did."""
     (scale, total), (of_tree, of_norm), (clipped, first, second) = saved, grad, shrinkage(saved, max_norm)
     units = [x * scale * inverse_root(total) for x in widened(tree)]
@@ -18,4 +20,4 @@ def clip_by_global_norm_bp(tree: Tree, grad: Tree, *, saved: tuple[Array, Array]
     return [
         (g - unit * along) * second * first + (0 if of_norm is None else unit * of_norm)
         for g, unit in zip(grads, units, strict=True)
-    ]
+    ], jnp.where(max_norm >= 0, along, jnp.nan)

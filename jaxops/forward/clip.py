@@ -11,10 +11,11 @@ from jaxops._numerics.moments import inverse_root, square_limits
 
 def widened(tree: Tree) -> list[Array]:
     leaves = jax.tree.leaves(tree)
-    return [x.astype(jnp.result_type(jnp.float32, *leaves)) for x in leaves]
+    dtype = jnp.result_type(jnp.float32, *{x.dtype for x in leaves})
+    return [x if x.dtype == dtype else x.astype(dtype) for x in leaves]
 
 
-def squares(tree: Tree, *, max_norm: float) -> tuple[Array, Array]:
+def squares(tree: Tree, max_norm: Array) -> tuple[Array, Array]:
     """A power of two, and the sum of squares at that scale. One branch serves all the leaves, however many."""
     leaves = widened(tree)
 
@@ -27,15 +28,16 @@ def squares(tree: Tree, *, max_norm: float) -> tuple[Array, Array]:
     return scale, shortcut(scale == 1, lambda: plain, lambda: at(scale))
 
 
-def shrinkage(saved: tuple[Array, Array], max_norm: float) -> tuple[Array, Array, Array]:
+def shrinkage(saved: tuple[Array, Array], max_norm: Array) -> tuple[Array, Array, Array]:
     """Whether the tree is clipped, and two factors that do it. Their product may be out of range."""
     scale, total = saved
+    max_norm = jnp.where(max_norm < 0, jnp.nan, max_norm).astype(total.dtype)
     clipped = ~(jnp.sqrt(total) < max_norm * scale)
     factor = jnp.where(clipped, max_norm, 0) * inverse_root(total)
     return clipped, jnp.where(clipped, scale, 1), jnp.where(clipped, factor, 1)
 
 
-def clip_by_global_norm(tree: Tree, *, max_norm: float) -> tuple[tuple[list[Array], Array], tuple[Array, Array]]:
-    scale, total = saved = squares(tree, max_norm=max_norm)
+def clip_by_global_norm(tree: Tree, max_norm: Array) -> tuple[tuple[list[Array], Array], tuple[Array, Array]]:
+    scale, total = saved = squares(tree, max_norm)
     _, first, second = shrinkage(saved, max_norm)
     return ([x * first * second for x in widened(tree)], jnp.sqrt(total) * (1 / scale)), saved

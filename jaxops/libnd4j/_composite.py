@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core import checking, tracing, validate
+from jaxops._core.cache import jit_for_each
 from jaxops._core.dtypes import Dtypes, is_float, standard_promotion, wide_dtype
 from jaxops._core.validate import Data
 from jaxops.libnd4j._entry import Call, Row
@@ -114,8 +115,7 @@ class Composite(Row):
                 validate.check_size(self.name, "the result", output.shape)
             return outputs, dict.fromkeys(call.bounds.items())
 
-        function.__name__ = function.__qualname__ = self.name
-        return jax.jit(function, static_argnums=0)
+        return jit_for_each(self.name, function, lambda static: bool(static.targs))
 
     def _values(self, call: Call) -> dict[str, Data]:
         others = {*self.concrete, *self.discrete, *map(_slot, _upstream(call))}

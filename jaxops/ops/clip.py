@@ -9,26 +9,37 @@ from jax import Array
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import FLOAT
+from jaxops._core.dtypes import FLOAT, NUMERIC, is_float
 from jaxops._core.plan import Method, Output, Plan, Tree
-from jaxops._core.roles import Values
+from jaxops._core.roles import Captured, Values
 from jaxops.backward import clip as backward
 from jaxops.forward import clip as forward
 
 
-def _plan(name: str, tree: Tree, *, max_norm: float) -> Plan:
+class _Limit(Captured):
+    """A number from 0 to inf. It is an operand, so that a new one compiles nothing."""
+
+    def accept(self, op: str, name: str, value: object) -> Any:
+        if isinstance(value, jax.core.Tracer):
+            validate.check_shape(op, name, value, (), "one number")
+            validate.check_dtype(op, name, value.dtype, NUMERIC)
+            return value.astype(value.dtype if is_float(value) else float)
+        value = validate.as_static(op, name, value)
+        return value if value == math.inf else validate.as_tolerance(op, name, value)
+
+
+def _plan(name: str, tree: Tree, max_norm: Array) -> Plan:
     norm = Output((), dtype=jnp.result_type(jnp.float32, *jax.tree.leaves(tree)))
-    limit = max_norm if max_norm == math.inf else validate.as_tolerance(name, "max_norm", max_norm)
-    return Plan((jax.tree.map(Output.like, tree), norm), {"max_norm": limit})
+    return Plan((jax.tree.map(Output.like, tree), norm))
 
 
 @op(
     _plan,
     Method(forward.clip_by_global_norm, backward.clip_by_global_norm_bp, residuals=forward.squares, precision="own"),
-    {"tree": Values(FLOAT, tree=True)},
+    {"tree": Values(FLOAT, tree=True), "max_norm": _Limit()},
     grad=Values(FLOAT, tree=True),
 )
-def clip_by_global_norm(tree: Any, max_norm: float) -> tuple[Any, Array]:
+def clip_by_global_norm(tree: Any, max_norm: float | Array) -> tuple[Any, Array]:
     """Scale all the arrays of a pytree by one factor, so that their joint Euclidean norm is at most `max_norm`.
 
     This is gradient clipping (Pascanu et al., 2013) with the values of Optax's `clip_by_global_norm`, even where the
@@ -36,7 +47,7 @@ def clip_by_global_norm(tree: Any, max_norm: float) -> tuple[Any, Array]:
 
     Args:
         tree: A pytree of float arrays, whose dtypes may differ. A list of plain numbers counts as one array.
-        max_norm: A static number from 0 to inf.
+        max_norm: A number from 0 to inf. It may be traced, and then has a gradient, and gives NaN if it is negative.
 
     Returns:
         The clipped tree, with its shapes and dtypes; and its norm before clipping, in float32 or wider.

@@ -162,7 +162,7 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
     Args:
         a: Symmetric matrices of shape (..., n, n). Integers and bools become floats.
         f: A JAX function from one number to one number, in float32 or wider. It may close over traced arrays, and
-            they get their gradients. Outside jit, each new function object is compiled anew.
+            they get their gradients. Functions with equal traces share one compiled program.
 
     Returns:
         An array with the shape of `a`, in its float dtype.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import eager
+from jaxops._core import cache, eager
 from jaxops._core.op import Op
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -61,7 +61,7 @@ def test_a_list_may_hold_tracers():
 
 
 def test_only_so_many_sets_of_options_are_remembered(monkeypatch):
-    monkeypatch.setattr(eager, "_MOST", 2)
+    monkeypatch.setattr(cache, "_MOST", 2)
     traced = []
     function = eager.remembering(lambda x, n: traced.append(n) or x + n, [np.float32], lambda *_: True)
     assert [function(1, n) for n in (1, 2, 1, 3, 1)] == [2, 3, 2, 4, 2]

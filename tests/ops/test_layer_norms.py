@@ -136,6 +136,19 @@ def test_clipping_at_any_scale():
     assert jaxops.clip_by_global_norm_bp([0.0, 0.0], [1.0, 1.0], 0).tolist() == [0, 0]
 
 
+def test_the_limit_may_be_traced_and_has_a_gradient():
+    def total(limit):
+        return jaxops.clip_by_global_norm([3.0, 4.0], limit)[0].sum()
+
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(total)))(np.float32([1, 10, -1]))
+    assert_close([values, slopes], [[1.4, 7, nan], [1.4, 0, nan]], 1e-6)
+    for bad in (-1, nan, jnp.float32(-1)):
+        with pytest.raises(ValueError, match="max_norm must be finite and 0 or more"):
+            total(bad)
+    with pytest.raises(ValueError, match=r"max_norm must have shape \(\)"):
+        jax.jit(total)(np.ones(2))
+
+
 def test_clipping_keeps_each_dtype_and_any_structure():
     tree = {"half": np.float16([300, 400]), "none": None, "single": [np.zeros(1, np.float32)]}
     clipped, norm = jaxops.clip_by_global_norm(tree, 1.0)
