@@ -17,6 +17,7 @@ LAYERS = [
     "_numerics",
     "forward",
     "backward",
+    "tangent",
     "ops",
     "tsne",
     "plot",

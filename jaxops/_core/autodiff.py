@@ -155,7 +155,7 @@ class Joined:
         wanted: Mapping[int, ShapedArray],
         transpose: Transpose | None = None,
     ) -> list[Array]:
-        """Run the rule or the tangent rule as one equation, for some of its results in the types that they must have."""
+        """Run the rule or the tangent rule as one equation, for the results that are wanted and in their types."""
         operands, tree = jax.tree.flatten((saved, operand))
 
         @self.settings
@@ -233,19 +233,31 @@ def weakened(x: Array) -> Array:
     return primitives.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
-def with_derivatives_of(reference: Callable[..., R], function: Callable[..., R]) -> Callable[..., R]:
+def with_derivatives_of(
+    reference: Callable[..., R], function: Callable[..., R], *, own_tangents: bool = False
+) -> Callable[..., R]:
     """Return `function` with the derivatives of `reference`, a slower way to write the same function of arrays.
 
-    A rule can then use bit tricks and branches, and still be differentiated exactly to any order.
+    A rule can then use bit tricks and branches, and still be differentiated exactly to any order. With `own_tangents`,
+    forward mode differentiates `function` itself, as it can a loop with a traced number of steps.
     """
+    settings = present_settings()
 
-    @present_settings()
+    @settings
     def jvp(primals: tuple[object, ...], tangents: tuple[object, ...]) -> tuple[R, R]:
         (points, tree), directions = jax.tree.flatten(primals), jax.tree.leaves(tangents)
         moving = [i for i, t in enumerate(directions) if not isinstance(t, SymbolicZero)]
-        restricted = of_only(moving, lambda *leaves: reference(*jax.tree.unflatten(tree, leaves)), points)
-        _, slopes = jax.jvp(restricted, [points[i] for i in moving], [directions[i] for i in moving])
-        return joined(*primals), slopes
+        results, count, operands = joined(*primals), len(points), [*points, *(directions[i] for i in moving)]
+
+        def slopes(form: Callable[..., R], *operands: Array) -> list[Array]:
+            restricted = of_only(moving, lambda *leaves: form(*jax.tree.unflatten(tree, leaves)), operands[:count])
+            return jax.tree.leaves(jax.jvp(restricted, [operands[i] for i in moving], list(operands[count:]))[1])
+
+        run: Flat = functools.partial(slopes, reference)
+        if own_tangents:
+            linear = [i >= count for i in range(len(operands))]
+            run = seal("tangents", functools.partial(slopes, function), operands, linear, twin=settings(run))
+        return results, jax.tree.unflatten(jax.tree.structure(results), run(*operands))
 
     def joined(*operands: object) -> R:
         # JAX skips some work on empty arrays. A vmap may then map the tangent and not the result, which breaks a rule.

@@ -1,6 +1,7 @@
 """Loops over the tiles of a product that is too large to hold. Tiles are read and added to in place, with no padding.
 
-Axes are named by letters, as in `einsum`. An axis of size 1 broadcasts.
+Axes are named by letters, as in `einsum`. Any before those are a batch, and go by their numbers. An axis of size 1
+broadcasts.
 """
 
 import math
@@ -81,7 +82,11 @@ def by_device(length: int) -> tuple[int, int]:
     return shards, length // shards
 
 
-class Tile(dict[str, Span]):
+def _with_batch(axes: str, count: int) -> list[str | int]:
+    return [*range(count), *axes]
+
+
+class Tile(dict[str | int, Span]):
     """A span for each axis that is cut."""
 
     def along(self, **spans: Span) -> "Tile":
@@ -90,7 +95,7 @@ class Tile(dict[str, Span]):
     def _corner(self, x: Array, axes: str) -> tuple[list[Array], list[int]]:
         spans = [
             self[axis] if axis in self and size != 1 else Span(0, size, 0)
-            for axis, size in zip(axes, x.shape, strict=True)
+            for axis, size in zip(_with_batch(axes, x.ndim - len(axes)), x.shape, strict=True)
         ]
         return [jnp.asarray(span.start, jnp.int32) for span in spans], [span.size for span in spans]
 
@@ -107,7 +112,7 @@ class Tile(dict[str, Span]):
         return lax.dynamic_update_slice(total, tile, starts, allow_negative_indices=False)
 
 
-def tile_number(index: Position, cuts: Mapping[str, Cut]) -> Tile:
+def tile_number(index: Position, cuts: Mapping[str | int, Cut]) -> Tile:
     """One of the tiles that the cuts make, counted in C order."""
     tile = Tile()
     for axis, cut in reversed(list(cuts.items())):
@@ -126,6 +131,19 @@ def loop(count: int, step: Callable[[Array, T], T], state: T) -> T:
     return state
 
 
+@jax.custom_batching.custom_vmap
+def common_range(start: Array, stop: Array) -> tuple[Array, Array]:
+    """One range for all the members of a vmap. If their loops differed in length, each step would copy their state."""
+    return start, stop
+
+
+common_range.def_vmap(lambda size, batched, start, stop: (_spanning(start, stop), (False, False)))
+
+
+def _spanning(starts: Array, stops: Array) -> tuple[Array, Array]:
+    return common_range(starts.min(initial=np.iinfo(np.int32).max), stops.max(initial=0))
+
+
 def summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     """The transpose of broadcasting from `shape` to the shape of `x`."""
     sizes = (1,) * (x.ndim - len(shape)) + shape
@@ -142,7 +160,8 @@ def product(axes: str, a: Array, b: Array, dtype: DTypeLike, precision: lax.Prec
 
     `jnp.einsum` may swap the operands and transpose the result, which for a large tile costs as much as the product.
     """
-    left, right, result = re.split(",|->", axes)
+    letters = re.split(",|->", axes)
+    left, right, result = (_with_batch(own, a.ndim - len(letters[0])) for own in letters)
     summed, batch = ([axis for axis in left if axis in right and (axis in result) == kept] for kept in (False, True))
     numbers = [tuple([own.index(axis) for axis in some] for own in (left, right)) for some in (summed, batch)]
     a, b = (x.astype(operand_dtype(dtype)) for x in (a, b))

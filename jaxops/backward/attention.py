@@ -1,78 +1,100 @@
 """The attention rule. Each tile of weights is computed again, once, for all the gradients."""
 
 from functools import partial
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.plan import Tree
 from jaxops._numerics.exponentials import Exponentials
-from jaxops._numerics.tiles import Tile, summed_to
+from jaxops._numerics.tiles import Tile, operand_dtype
 from jaxops.forward import attention as forward
-from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, TILING, Inputs, Options, Scores, Tiling, finite
-
-Gradients = tuple[Array, Array, Array, Array | None]
+from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, Floats, Inputs, Options, Scores, finite, over_tiles
 
 
-def _pull(
-    inputs: Inputs,
-    out: Array,
-    sums: Exponentials,
-    of_out: Array,
-    of_logsumexp: Array | None,
-    tiling: Tiling,
-    *,
-    options: Options,
-    skipping: bool,
-) -> Gradients:
-    """With weights p, the gradient of a row of scores is `p * (grad @ value.T - grad @ out + of_logsumexp)`."""
-    scores = Scores(inputs, options, tiling, skipping=skipping)
-    levels = (of_out.astype(scores.wide) * out).sum(-1) - (0 if of_logsumexp is None else of_logsumexp)
-    peaks, totals, levels = (x.reshape(scores.rows) for x in (*sums, levels.swapaxes(-1, -2)))
+class _Gradients(NamedTuple):
+    query: Array
+    key: Array
+    value: Array
+    bias: Array | None
+    scale: Array
 
-    def for_queries(rows: Tile, gradients: Gradients) -> Gradients:
-        query, row = (
-            finite(scores.of_queries(rows, inputs.query)),
-            Exponentials(rows.of(peaks, ROWS), rows.of(totals, ROWS)),
-        )
+
+class _Leak(NamedTuple):
+    """What rounding adds to the gradients of a row of scores, whose true sum is known, and where that ends up.
+
+    Attributes:
+        size: Their sum, less the true one.
+        query, scale: How much the gradients of these grow with that size.
+    """
+
+    size: Array
+    query: Array
+    scale: Array
+
+
+def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logsumexp: Array | None) -> _Gradients:
+    """With weights p, the gradient of a row of scores is `p * (grad @ value.T - grad @ out + of_logsumexp)`.
+
+    That row sums to `of_logsumexp`, and so an offset of the keys cancels in the query's gradient. Where rounding spoils
+    the sum, the offset would multiply the leak, which is therefore measured and taken back. The same goes for the scale
+    and an offset of the scores.
+    """
+    inputs, operands = scores.inputs, jnp.finfo(operand_dtype(scores.options.dtype))
+    of_out = of_out.astype(operands.dtype)
+    rises = scores.zeros(out.shape[:-1]) if of_logsumexp is None else of_logsumexp
+    levels = (of_out.astype(scores.wide) * out).sum(-1) - rises
+    levels, rises = (x.swapaxes(-1, -2).reshape(scores.rows) for x in (levels, rises))
+
+    def for_queries(rows: Tile, gradients: _Gradients) -> _Gradients:
+        query, row = finite(scores.of_queries(rows, inputs.query)), scores.of_rows(rows, sums)
         grad = jnp.where(row.total[..., None] == 0, 0, scores.of_queries(rows, of_out))
-        level, share = rows.of(levels, ROWS), 1 / row.divisor()
+        level, rise = (jnp.where(row.total == 0, 0, rows.of(x, ROWS)) for x in (levels, rises))
 
-        def for_keys(tile: Tile, gradients: Gradients) -> Gradients:
-            of_query, of_key, of_value, of_bias = gradients
+        def for_keys(tile: Tile, state: tuple[_Gradients, _Leak]) -> tuple[_Gradients, _Leak]:
+            (of_query, of_key, of_value, of_bias, of_scale), (size, to_query, to_scale) = state
             key, value = finite(scores.of_keys(tile, inputs.key)), finite(scores.of_keys(tile, inputs.value))
-            logits, slope = scores.tile(tile, query, key)
-            # Both selections keep the NaN of a spoilt row from the keys that it does not see.
-            weights = jnp.where(logits == -jnp.inf, 0, jnp.exp(logits - row.peak[..., None]) * share[..., None])
+            logits, by_key = scores.tile(tile, query, key), partial(scores.product, f"{ROWS}H,{SCORES}->{KEYS}")
+            weights = logits.weights(row)
             of_weights = scores.dropped(tile, scores.product(f"{ROWS}H,{KEYS}->{SCORES}", grad, value))
             of_logits = jnp.where(weights == 0, 0, weights * (of_weights - level[..., None]))
-            of_products = of_logits * slope
-            return (
-                of_query + scores.product(f"{SCORES},{KEYS}->{ROWS}H", of_products, key),
-                tile.added(of_key, KEYS, scores.product(f"{ROWS}H,{SCORES}->{KEYS}", query, of_products)),
-                tile.added(
-                    of_value, KEYS, scores.product(f"{ROWS}H,{SCORES}->{KEYS}", grad, scores.dropped(tile, weights))
-                ),
+            of_products = of_logits * logits.bend
+            if scores.tiling.rounds:
+                rounded = lax.reduce_precision(of_products, operands.nexp, operands.nmant)
+                of_logits = rounded if scores.options.cap is None else of_logits + (rounded - of_products)
+                of_products, to_query = rounded, to_query + scores.mixed(weights * logits.bend, key)
+            if scores.tiling.rounds or inputs.scale is not None:
+                size += of_logits.sum(-1)
+            if inputs.scale is not None:
+                of_scale += (of_logits * logits.by_scale).sum(-1)
+                to_scale += (weights * logits.by_scale).sum(-1)
+            return _Gradients(
+                of_query + scores.mixed(of_products, key),
+                tile.added(of_key, KEYS, by_key(query, of_products) * scores.scale),
+                tile.added(of_value, KEYS, by_key(grad, scores.dropped(tile, weights))),
                 None if of_bias is None else tile.added(of_bias, SCORES, of_logits),
-            )
+                of_scale,
+            ), _Leak(size, to_query, to_scale)
 
-        start = scores.zeros(query.shape)
-        of_query, of_key, of_value, of_bias = scores.over_keys(rows, for_keys, (start, *gradients[1:]))
-        return rows.added(gradients[0], QUERIES, jnp.moveaxis(of_query, -2, 2)), of_key, of_value, of_bias
+        vectors, numbers = scores.zeros(query.shape), scores.zeros(level.shape)
+        start = gradients._replace(query=vectors, scale=numbers), _Leak(-rise, vectors, numbers)
+        own, leak = scores.over_keys(rows, for_keys, start)
+        of_query = own.query - leak.size[..., None] * leak.query if scores.tiling.rounds else own.query
+        return own._replace(
+            query=rows.added(gradients.query, QUERIES, jnp.moveaxis(of_query * scores.scale, -2, -5)),
+            scale=rows.added(gradients.scale, ROWS, own.scale - leak.size * leak.scale),
+        )
 
-    start = (
+    start = _Gradients(
         scores.zeros(scores.like_queries(inputs.query)),
         scores.zeros(scores.like_keys(inputs.key)),
         scores.zeros(scores.like_keys(inputs.value)),
         None if scores.bias is None else scores.zeros(scores.bias.shape),
+        scores.zeros(scores.rows),
     )
-    of_query, of_key, of_value, of_bias = scores.over_queries(for_queries, start)
-    if inputs.bias is not None and of_bias is not None:
-        batch = (1,) * len(scores.batch) if of_bias.shape[:2] == (1, 1) else scores.batch
-        of_bias = summed_to(of_bias.reshape(*batch, *inputs.bias.shape[-3:]), inputs.bias.shape)
-    return of_query, of_key, of_value, of_bias
+    gradients = scores.over_queries(for_queries, start)
+    return gradients._replace(scale=gradients.scale.sum())
 
 
 def attention_bp(*arrays: Tree, out: Tree, saved: Exponentials, options: Options) -> tuple[Array | None, ...]:
@@ -80,21 +102,17 @@ def attention_bp(*arrays: Tree, out: Tree, saved: Exponentials, options: Options
     inputs, grad = Inputs(*arrays[:-1]), arrays[-1]
     (out, _), (of_out, of_logsumexp) = (out, grad) if options.with_logsumexp else ((out, None), (grad, None))
     if forward.is_empty(inputs):
-        return (None,) * 4
-
-    def pull(*operands: Tree, skipping: bool) -> Gradients:
-        return TILING.apply(partial(_pull, *operands, options=options, skipping=skipping))
-
-    rule = with_derivatives_of(partial(pull, skipping=False), partial(pull, skipping=True))
-    return rule(inputs, out, saved, jnp.zeros_like(out) if of_out is None else of_out, of_logsumexp)
+        return Floats()
+    return over_tiles(
+        _pull, options, inputs, out, saved, jnp.zeros_like(out) if of_out is None else of_out, of_logsumexp
+    )
 
 
 def without_residuals(*arrays: Array, options: Options) -> tuple[Array | None, ...]:
     """What stands behind cuDNN, whose residuals are its own."""
-    out, sums = forward.attended(Inputs(*arrays[:-1]), options, skipping=False)
+    out, sums = forward.attended(Inputs(*arrays[:-1]), options)
     return attention_bp(*arrays, out=out, saved=sums, options=options)
 
 
-def by_cudnn(*arrays: Array, options: Options) -> tuple[Array | None, ...]:
-    _, pullback = jax.vjp(lambda *floats: forward.by_cudnn(*floats, *arrays[4:-1], options=options), *arrays[:4])
-    return pullback(arrays[-1])
+def by_cudnn(*arrays: Array, options: Options) -> Floats:
+    return forward.cudnn_and_pullback(Inputs(*arrays[:-1]), options)[1](arrays[-1])[0]

@@ -1,12 +1,13 @@
 """The attention scores, a tile at a time: which tiles there are, what each query sees in one, and what dropout keeps.
 
-The axes are A and B for the batch, J and K for the key heads, G for the queries' heads that share a key head, T for the
-queries, S for the keys and H for the features. A and J take any sharding, and are never cut.
+The axes are J and K for the key heads, G for the queries' heads that share a key head, T for the queries, S for the
+keys and H for the features. J takes any sharding, and is never cut. Each batch axis is split likewise, and comes first.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -14,27 +15,36 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import tiles
 from jaxops._numerics.blocks import is_known
+from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.rows import ceil_div
 from jaxops._numerics.tiles import Cut, Tile
 
 T = TypeVar("T")
-QUERIES, KEYS, ROWS, SCORES = "ABTJKGH", "ABSJKH", "ABJKGT", "ABJKGTS"
+QUERIES, KEYS, ROWS, SCORES = "TJKGH", "SJKH", "JKGT", "JKGTS"
 
 
 class Tiling(NamedTuple):
-    """The most keys in a tile, and the scores to fill it up to with further heads and sequences."""
+    """How a backend works.
+
+    Attributes:
+        side: The most keys in a tile.
+        scores: Those to fill a tile up to, with further heads and sequences.
+        rounds: Whether a tile of weights is rounded for a product: to bfloat16 for speed, or unasked to TF32.
+    """
 
     side: int
     scores: int
+    rounds: bool = False
 
 
 # XLA's CPU backend leaves a product of less than 512 x 512 to one core.
-TILING = ByBackend(cpu=Tiling(512, 2**18), accelerator=Tiling(2048, 2**27))
+TILING = ByBackend(cpu=Tiling(512, 2**18), accelerator=Tiling(2048, 2**27, rounds=True))
 
 
 class Inputs(NamedTuple):
@@ -49,11 +59,40 @@ class Inputs(NamedTuple):
     query_lengths: Array | None = None
     key_lengths: Array | None = None
     segment_ids: Array | None = None
+    scale: Array | None = None
+
+
+class Floats(NamedTuple):
+    """A gradient or a tangent for each float of the `Inputs`, where None is a zero."""
+
+    query: Array | None = None
+    key: Array | None = None
+    value: Array | None = None
+    bias: Array | None = None
+    scale: Array | None = None
+
+
+class Logits(NamedTuple):
+    """A tile of scores, which are -inf where a key is not seen; and their slopes under the cap and by the scale."""
+
+    values: Array
+    bend: Array | float
+    by_scale: Array
+
+    def seen(self, x: Array) -> Array:
+        return jnp.where(self.values == -jnp.inf, 0, x)
+
+    def weights(self, row: Exponentials) -> Array:
+        """The selection keeps the NaN of a spoilt row from the keys that it does not see."""
+        return self.seen(jnp.exp(self.values - row.peak[..., None]) * (1 / row.divisor())[..., None])
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The options of a call. A query sees at most `left` keys before its own place, and `right` after it."""
+    """The options of a call. A query sees at most `left` keys before its own place, and `right` after it.
+
+    A traced scale is among the `Inputs` instead.
+    """
 
     dtype: np.dtype
     scale: float
@@ -85,30 +124,42 @@ def _scrambled(x: Array) -> Array:
 
 
 class Scores:
-    """One call, with its arrays in the axes above. `skipping` leaves out masked tiles, in a loop with no derivative.
+    """One call, with its arrays in the axes above. `skipping` leaves out masked tiles, in a loop with no transpose.
 
     The arrays with features are reshaped tile by tile. Outside the loop, XLA's CPU backend would copy them.
     """
 
     def __init__(self, inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool) -> None:
-        self.inputs, self.options, self.skipping, self.wide = inputs, options, skipping, wide_dtype(options.dtype)
-        *self.batch, queries, heads, _ = inputs.query.shape
+        self.inputs, self.options, self.tiling, self.skipping = inputs, options, tiling, skipping
+        self.wide = wide_dtype(options.dtype)
+        *batch, queries, heads, _ = inputs.query.shape
         keys, key_heads = inputs.key.shape[-3:-1]
-        (a, b), (j, k), g = tiles.by_device(math.prod(self.batch)), tiles.by_device(key_heads), heads // key_heads
-        self.rows = (a, b, j, k, g, queries)
-        self.bias, self.mask = (None if x is None else self._as_scores(x) for x in (inputs.bias, inputs.mask))
+        self.batch = tuple(part for size in batch for part in tiles.by_device(size))
+        (j, k), g = tiles.by_device(key_heads), heads // key_heads
+        self.rows = (*self.batch, j, k, g, queries)
+        self.scale = options.scale if inputs.scale is None else inputs.scale.astype(self.wide)
+        self.bias, self.mask = (None if x is None else self.as_scores(x) for x in (inputs.bias, inputs.mask))
         self.query_lengths, self.key_lengths, self.ids = (
-            None if x is None else x.reshape(a, b, 1, 1, 1, size)
-            for x, size in zip(inputs[6:], (1, 1, queries), strict=True)
+            None if x is None else x.reshape(*self.batch, 1, 1, 1, size)
+            for x, size in ((inputs.query_lengths, 1), (inputs.key_lengths, 1), (inputs.segment_ids, queries))
         )
         self.poison = (poison(inputs.key) + poison(inputs.value)).astype(self.wide)
         self.seeds = self._seeds(keys) if options.dropout_rate else None
 
         by_query = Cut.even(queries, max(tiling.side // g, tiling.side // 4) if is_known(g) else tiling.side)
         self.keys = Cut.even(keys, self._widest(by_query.size, tiling.side))
-        one = g * by_query.size * self.keys.size
-        room = tiling.scores // one if is_known(one, k) else 0
-        self.cuts = {"B": Cut.exact(b, room // k if room else 1), "K": Cut.exact(k, room), "T": by_query}
+        self.cuts = self._filled(g * by_query.size * self.keys.size) | {"T": by_query}
+
+    def _filled(self, one: int) -> dict[str | int, Cut]:
+        """Cut the batch and the heads so as to fill a tile, in which each head of a sequence has `one` scores."""
+        lengths: dict[str | int, int] = {axis: self.batch[axis] for axis in range(1, len(self.batch), 2)}
+        lengths["K"], shards = self.rows[-3], math.prod(self.batch[::2])
+        # Each batch axis allows for all the devices, though they can share only one.
+        room, cuts = self.tiling.scores // (one * tiles.by_device(shards)[1]) if is_known(one) else 0, {}
+        for axis, length in reversed(lengths.items()):
+            cuts[axis] = Cut.exact(length, room)
+            room = room // length if is_known(length) else 0
+        return dict(reversed(cuts.items()))
 
     def _widest(self, queries: int, side: int) -> int:
         """The most keys in a tile. With a window, whole tiles just span the keys that a tile of queries sees."""
@@ -117,41 +168,56 @@ class Scores:
             return side
         return ceil_div(band := left + queries + right, max(band // side, 1))
 
-    def _as_scores(self, x: Array) -> Array:
+    def as_scores(self, x: Array) -> Array:
         """From (batch..., heads, queries, keys), where any size may be 1."""
-        shared = all(size == 1 for size in x.shape[:-3])
-        x = x if shared else jnp.broadcast_to(x, (*self.batch, *x.shape[-3:]))
-        batch, heads = (1, 1) if shared else self.rows[:2], (1, 1, 1) if x.shape[-3] == 1 else self.rows[2:5]
-        return x.reshape(*batch, *heads, *x.shape[-2:])
+        batch = (1 if x.shape[axis // 2] == 1 else size for axis, size in enumerate(self.batch))
+        return x.reshape(*batch, *((1, 1, 1) if x.shape[-3] == 1 else self.rows[-4:-1]), *x.shape[-2:])
 
     def _seeds(self, keys: int) -> tuple[Array, Array]:
         """Random bits for each query and each key. Hashing their sums is cheap, and does not depend on the tiles."""
         assert self.inputs.dropout_key is not None
-        rows = (1, 1, 1, 1, 1, self.rows[-1]) if self.options.broadcast_dropout else self.rows
+        rows = (1, 1, 1, self.rows[-1]) if self.options.broadcast_dropout else self.rows
         of_rows, of_keys = jax.random.split(self.inputs.dropout_key)
         return jax.random.bits(of_rows, rows, jnp.uint32), jax.random.bits(of_keys, (keys,), jnp.uint32)
 
     def like_queries(self, x: Array) -> tuple[int, ...]:
         """The shape in the axes `QUERIES` of an array with the features of `x`."""
-        a, b, j, k, g, t = self.rows
-        return a, b, t, j, k, g, x.shape[-1]
+        *batch, j, k, g, t = self.rows
+        return *batch, t, j, k, g, x.shape[-1]
 
     def like_keys(self, x: Array) -> tuple[int, ...]:
-        a, b, j, k, _, _ = self.rows
-        return a, b, self.keys.length, j, k, x.shape[-1]
+        *batch, j, k, _, _ = self.rows
+        return *batch, self.keys.length, j, k, x.shape[-1]
 
     def of_queries(self, tile: Tile, x: Array) -> Array:
         """A tile of an array with features for each query, in the axes `ROWS` and H."""
-        return jnp.moveaxis(tile.of(x.reshape(self.like_queries(x)), QUERIES), 2, -2)
+        return jnp.moveaxis(tile.of(x.reshape(self.like_queries(x)), QUERIES), -5, -2)
 
     def of_keys(self, tile: Tile, x: Array) -> Array:
         return tile.of(x.reshape(self.like_keys(x)), KEYS)
+
+    def of_rows(self, tile: Tile, sums: Exponentials) -> Exponentials:
+        return Exponentials(*(tile.of(x.reshape(self.rows), ROWS) for x in sums))
+
+    def by_head(self, x: Array) -> Array:
+        """From the axes `ROWS` to (batch..., heads, queries)."""
+        *batch, queries, heads, _ = self.inputs.query.shape
+        return x.reshape(*batch, heads, queries)
+
+    def along_keys(self, x: Array) -> Array:
+        """A number for each key of a tile, ready to broadcast against its scores."""
+        return jnp.moveaxis(x, -3, -1)[..., None, None, :]
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return vary_like(jnp.zeros(shape, self.wide), self.inputs.query)
 
     def product(self, axes: str, a: Array, b: Array) -> Array:
         return tiles.product(axes, a, b, self.options.dtype, self.options.precision)
+
+    def mixed(self, weights: Array, x: Array) -> Array:
+        """For each query, the sum of a tile of keys or values by these weights."""
+        dtype = self.options.dtype if self.tiling.rounds else self.wide
+        return tiles.product(f"{SCORES},{KEYS}->{ROWS}H", weights, x, dtype, self.options.precision)
 
     def over_queries(self, step: Callable[[Tile, T], T], state: T) -> T:
         count = math.prod(cut.runs for cut in self.cuts.values())
@@ -161,7 +227,7 @@ class Scores:
         """Take a step for each tile of keys that these rows may see."""
         if not self.skipping or self.keys.runs == 1:
             return tiles.loop(self.keys.runs, lambda i, state: step(rows.along(S=self.keys.span(i)), state), state)
-        start, stop = self._in_sight(rows)
+        start, stop = tiles.common_range(*self._in_sight(rows))
         count = lax.div(stop - start + (size := jnp.asarray(self.keys.size, jnp.int32)) - 1, size)
         return lax.fori_loop(0, count, lambda i, state: step(rows.along(S=self.keys.span(i, start)), state), state)
 
@@ -181,11 +247,11 @@ class Scores:
         places = lax.iota(jnp.int32, self.keys.length)
         wanted = (places >= start) & (places < stop)
         if self.mask is not None:
-            wanted &= rows.of(self.mask, SCORES).any(range(6))
+            wanted &= rows.of(self.mask, SCORES).any(range(len(self.rows)))
         if self.ids is not None:
-            own, ids = rows.of(self.ids, ROWS), rows.of(self.ids, "AB____")
+            own, ids = rows.of(self.ids, ROWS), rows.of(self.ids, "____")
             lowest = jnp.where(own < 0, jnp.iinfo(own.dtype).max, own).min(-1, keepdims=True)
-            wanted &= ((ids >= lowest) & (ids <= own.max(-1, keepdims=True))).any(range(5))
+            wanted &= ((ids >= lowest) & (ids <= own.max(-1, keepdims=True))).any(range(ids.ndim - 1))
         return jnp.where(wanted, places, end).min(), jnp.where(wanted, places + 1, 0).max()
 
     def _seen(self, tile: Tile) -> Array:
@@ -208,27 +274,29 @@ class Scores:
                 seen &= places < tile.of(lengths, ROWS)[..., None]
         if self.ids is not None:
             own = tile.of(self.ids, ROWS)[..., None]
-            seen &= (own >= 0) & (own == tile.of(self.ids, "AB___S")[..., None, :])
+            seen &= (own >= 0) & (own == tile.of(self.ids, "___S")[..., None, :])
         return seen if self.mask is None else seen & tile.of(self.mask, SCORES)
 
-    def tile(self, tile: Tile, query: Array, key: Array) -> tuple[Array, Array | float]:
-        """The scores, which are -inf where a key is not seen; and their slopes with respect to the products.
+    def tile(self, tile: Tile, query: Array, key: Array) -> Logits:
+        """The scores of these queries and keys.
 
         Adding the poison also fixes how they round, whatever the compiler fuses. The backward pass must find the same
         bits, since the last bit of a large score is a large factor in its weight.
         """
-        options, seen, scores = self.options, self._seen(tile), self.product(f"{ROWS}H,{KEYS}->{SCORES}", query, key)
-        spoilt = jnp.moveaxis(self.of_keys(tile, self.poison[..., None]), 2, -1)[..., None, :]
-        slope: Array | float = options.scale
-        if options.cap is None:
-            scores = scores * options.scale + spoilt
-        else:
-            bent = jnp.tanh(scores * (options.scale / options.cap))
-            scores, slope = bent * options.cap + spoilt, (1 - bent) * (1 + bent) * options.scale
+        cap, seen, products = self.options.cap, self._seen(tile), self.product(f"{ROWS}H,{KEYS}->{SCORES}", query, key)
+        spoilt = self.along_keys(self.of_keys(tile, self.poison[..., None])[..., 0])
         if self.bias is not None:
             bias = tile.of(self.bias, SCORES).astype(self.wide)
-            scores, seen = scores + bias, seen & (bias != -jnp.inf)
-        return jnp.where(seen, scores, -jnp.inf), slope
+            seen &= bias != -jnp.inf
+        # A product with a key that is not seen may have overflowed, and so must not meet a factor that has a slope.
+        present = jnp.where(seen, products, 0)
+        if cap is None:
+            scores, bend = (products if self.inputs.scale is None else present) * self.scale + spoilt, 1.0
+        else:
+            bent = jnp.tanh(present * (self.scale / cap))
+            scores, bend = bent * cap + spoilt, (1 - bent) * (1 + bent)
+        scores = scores if self.bias is None else scores + bias
+        return Logits(jnp.where(seen, scores, -jnp.inf), bend, bend * present)
 
     def dropped(self, tile: Tile, x: Array) -> Array:
         """A tile after dropout."""
@@ -238,3 +306,13 @@ class Scores:
         bits = _scrambled(tile.of(of_rows, ROWS)[..., None] + tile.of(of_keys, "S"))
         kept = bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
         return jnp.where(kept, x * (1 / (1 - rate) if rate < 1 else 0), 0)
+
+
+def over_tiles(function: Callable[..., T], options: Options, inputs: Inputs, *operands: object) -> T:
+    """Return `function(scores, *operands)`. Only its own reverse mode has to visit the tiles that are masked."""
+
+    def run(inputs: Inputs, *operands: object, skipping: bool) -> T:
+        return TILING.apply(lambda tiling: function(Scores(inputs, options, tiling, skipping=skipping), *operands))
+
+    forms = (partial(run, skipping=skipping) for skipping in (False, True))
+    return with_derivatives_of(*forms, own_tangents=True)(inputs, *operands)

@@ -1,15 +1,26 @@
 """The attention kernel: a softmax that runs over tiles of keys (Milakov and Gimelshein, 2018; Dao et al., 2022)."""
 
 import math
-from functools import partial
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
-from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, TILING, Inputs, Options, Scores, Tiling, finite, poison
+from jaxops.forward._scores import (
+    QUERIES,
+    ROWS,
+    Floats,
+    Inputs,
+    Options,
+    Scores,
+    finite,
+    over_tiles,
+    poison,
+)
 
 State = tuple[Array, Array, Array]
 
@@ -19,8 +30,9 @@ def is_empty(inputs: Inputs) -> bool:
     return 0 in (*inputs.query.shape[:-1], inputs.key.shape[-3])
 
 
-def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool) -> tuple[Array, Exponentials]:
-    scores, features = Scores(inputs, options, tiling, skipping=skipping), inputs.value.shape[-1]
+def _attend(scores: Scores) -> tuple[Array, Exponentials]:
+    """The result is in float32 or wider, since the rule takes differences of it."""
+    inputs, features = scores.inputs, scores.inputs.value.shape[-1]
 
     def for_queries(rows: Tile, results: State) -> State:
         given = scores.of_queries(rows, inputs.query)
@@ -28,17 +40,16 @@ def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool)
 
         def for_keys(tile: Tile, state: State) -> State:
             before, total, mixed = state
-            logits, _ = scores.tile(tile, query, finite(scores.of_keys(tile, inputs.key)))
+            logits = scores.tile(tile, query, finite(scores.of_keys(tile, inputs.key))).values
             peak = jnp.maximum(before, lax.stop_gradient(logits).max(-1))
             weights, decay = jnp.exp(logits - peak[..., None]), jnp.exp(before - peak)
-            value = finite(scores.of_keys(tile, inputs.value))
-            part = scores.product(f"{SCORES},{KEYS}->{ROWS}H", scores.dropped(tile, weights), value)
+            part = scores.mixed(scores.dropped(tile, weights), finite(scores.of_keys(tile, inputs.value)))
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
         peak, total, mixed = scores.over_keys(rows, for_keys, start)
         total = jnp.where(total == 0, 0, total + poison(given).astype(scores.wide))
-        mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, 2)
+        mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, -5)
         out, peaks, totals = results
         return (
             rows.added(out, QUERIES, mixed),
@@ -48,33 +59,29 @@ def _attend(inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool)
 
     out = scores.zeros(scores.like_queries(inputs.value))
     out, *sums = scores.over_queries(for_queries, (out, scores.zeros(scores.rows), scores.zeros(scores.rows)))
-    *batch, queries, heads, _ = inputs.query.shape
-    out = out.astype(options.dtype)
-    return out.reshape(*batch, queries, heads, features), Exponentials(
-        *(x.reshape(*batch, heads, queries) for x in sums)
-    )
+    return out.reshape(*inputs.query.shape[:-1], features), Exponentials(*map(scores.by_head, sums))
 
 
-def attended(inputs: Inputs, options: Options, *, skipping: bool) -> tuple[Array, Exponentials]:
+def attended(inputs: Inputs, options: Options) -> tuple[Array, Exponentials]:
     if not is_empty(inputs):
-        return TILING.apply(partial(_attend, inputs, options, skipping=skipping))
-    rows = inputs.query.shape[:-1]
-    nothing = jnp.zeros(rows, jnp.promote_types(options.dtype, jnp.float32)).swapaxes(-1, -2)
-    return jnp.zeros((*rows, inputs.value.shape[-1]), options.dtype), Exponentials(nothing, nothing)
+        return over_tiles(_attend, options, inputs)
+    rows, wide = inputs.query.shape[:-1], wide_dtype(options.dtype)
+    nothing = jnp.zeros(rows, wide).swapaxes(-1, -2)
+    return jnp.zeros((*rows, inputs.value.shape[-1]), wide), Exponentials(nothing, nothing)
 
 
 def attention(*arrays: Array, options: Options) -> tuple[Array | tuple[Array, Array], Exponentials]:
     """The peak and the total stay apart, since one log-sum-exp would lose the total beside a large peak."""
-    out, sums = attended(Inputs(*arrays), options, skipping=True)
+    out, sums = attended(Inputs(*arrays), options)
     return (out, (sums.peak + jnp.log(sums.total)).swapaxes(-1, -2)) if options.with_logsumexp else out, sums
 
 
 def exponentials(*arrays: Array, options: Options) -> Exponentials:
-    return attended(Inputs(*arrays), options, skipping=False)[1]
+    return attended(Inputs(*arrays), options)[1]
 
 
 def without_residuals(*arrays: Array, options: Options) -> Array:
-    return attended(Inputs(*arrays), options, skipping=True)[0]
+    return attended(Inputs(*arrays), options)[0].astype(options.dtype)
 
 
 def by_cudnn(*arrays: Array, options: Options) -> Array:
@@ -82,6 +89,7 @@ def by_cudnn(*arrays: Array, options: Options) -> Array:
     inputs = Inputs(*arrays)
     *batch, queries, heads, _ = inputs.query.shape
     count, keys = math.prod(batch), inputs.key.shape[-3]
+    query = inputs.query if inputs.scale is None else (widen(inputs.query) * inputs.scale).astype(options.dtype)
 
     def as_scores(x: Array | None) -> Array | None:
         if x is None:
@@ -93,7 +101,7 @@ def by_cudnn(*arrays: Array, options: Options) -> Array:
         return None if x is None else jnp.clip(x.astype(jnp.int32), 0, most).reshape(count)
 
     out = jax.nn.dot_product_attention(
-        *(x.reshape(count, *x.shape[-3:]) for x in (inputs.query, inputs.key, inputs.value)),
+        *(x.reshape(count, *x.shape[-3:]) for x in (query, inputs.key, inputs.value)),
         *map(as_scores, (inputs.bias, inputs.mask)),
         scale=options.scale,
         is_causal=options.right == 0,
@@ -111,4 +119,9 @@ def by_cudnn_for_training(*arrays: Array, options: Options) -> Array:
     odd = inputs.query.shape[-3] % 2 != 0 or inputs.key.shape[-3] % 2 != 0
     if odd and (inputs.bias is not None or inputs.mask is not None):  # cuDNN then has a result, but no gradient
         return by_cudnn(*arrays, options=options)
-    return jax.vjp(lambda *floats: by_cudnn(*floats, *arrays[4:], options=options), *arrays[:4])[0]
+    return cudnn_and_pullback(inputs, options)[0]
+
+
+def cudnn_and_pullback(inputs: Inputs, options: Options) -> tuple[Array, Callable[[Array], tuple[Floats]]]:
+    floats = Floats(*(getattr(inputs, name) for name in Floats._fields))
+    return jax.vjp(lambda floats: by_cudnn(*inputs._replace(**floats._asdict()), options=options), floats)

@@ -14,26 +14,35 @@ from jax.typing import DTypeLike
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import ANY, FLOAT
+from jaxops._core.dtypes import ANY, FLOAT, wide_dtype
 from jaxops._core.op import Call
-from jaxops._core.plan import Fast, Method, Output, Plan
-from jaxops._core.roles import Integer, Key, Mask, Values
+from jaxops._core.plan import Batch, Fast, Method, Output, Plan
+from jaxops._core.roles import Captured, Integer, Key, Mask, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
 from jaxops.backward import attention as backward
 from jaxops.forward import attention as forward
 from jaxops.forward._scores import Inputs, Options
+from jaxops.tangent import attention as tangent
 
 _BLOCKED = Method(
-    forward.attention, backward.attention_bp, residuals=forward.exponentials, uses_output=True, precision="own"
+    forward.attention,
+    backward.attention_bp,
+    tangent=tangent.attention,
+    residuals=forward.exponentials,
+    uses_output=True,
+    precision="own",
 )
 _CUDNN = Method(
     forward.without_residuals,
     backward.without_residuals,
+    tangent=tangent.without_residuals,
     precision="own",
     fast={"cuda": Fast(forward.by_cudnn_for_training, backward.by_cudnn)},
 )
 _FLOATS = {**dict.fromkeys(("query", "key", "value"), Values(FLOAT)), "bias": Values(FLOAT, optional=True)}
+_LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
+_BATCH = Batch(("query", "key", "value"), broadcast=("bias", "mask"), repeated=(*_LENGTHS, "segment_ids"))
 # A window this wide hides nothing, and still leaves room in an int32 for a position.
 _WIDEST = 2**30
 
@@ -60,8 +69,14 @@ def _plan(name: str, inputs: Inputs, options: Options, key_name: str) -> Plan:
     if options.dropout_rate and inputs.dropout_key is None:
         raise ValueError(f"{name}: {key_name} must be given with a dropout_rate of {options.dropout_rate}, got None")
     out = Output((*batch, queries, heads, value.shape[-1]), (*mesh_axes(query)[:-1], None), dtype=options.dtype)
-    logsumexp = Output(out.shape[:-1], out.mesh_axes[:-1], dtype=options.dtype)
-    return Plan((out, logsumexp) if options.with_logsumexp else out, {"options": options}, shapes=shapes)
+    logsumexp = Output(out.shape[:-1], out.mesh_axes[:-1], dtype=wide_dtype(options.dtype))
+    return Plan(
+        (out, logsumexp) if options.with_logsumexp else out,
+        {"options": options},
+        shapes=shapes | dict.fromkeys(_LENGTHS, tuple(batch)),
+        # The members of a vmap that share a key drop the same weights, which those of a batch do not.
+        batch=None if options.dropout_rate else _BATCH,
+    )
 
 
 def _scale(name: str, scale: object, query: Array) -> float:
@@ -122,7 +137,7 @@ def _plan_of_jax(
     plan, batch = _plan(name, inputs, options, "dropout_key"), query.shape[:-3]
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"{name}: key and value must have query's dtype {query.dtype}, got {key.dtype}, {value.dtype}")
-    for argument, x in (("query_seq_lengths", inputs.query_lengths), ("key_value_seq_lengths", inputs.key_lengths)):
+    for argument, x in zip(_LENGTHS, (inputs.query_lengths, inputs.key_lengths), strict=True):
         if x is not None and (batch or x.shape != (1,)):
             validate.check_shape(name, argument, x, batch, "one length for each sequence")
     if inputs.segment_ids is not None:
@@ -133,14 +148,13 @@ def _plan_of_jax(
     if implementation != "cudnn":
         return plan
     _check_for_cudnn(name, inputs, options)
-    return dataclasses.replace(plan, method=_CUDNN)
+    return dataclasses.replace(plan, method=_CUDNN, batch=None)
 
 
-def _fold_a_traced_scale(call: Call) -> None:
+def _take_a_traced_scale(call: Call) -> None:
     """`jax.nn` takes a scale that is learnt, or merely computed under jit."""
-    if call.grad is None and validate.is_traced(scale := call.options["scale"]) and jnp.ndim(scale) == 0:
-        query = jnp.asarray(call.arrays[0])
-        call.arrays[0], call.options["scale"] = query * jnp.asarray(scale, query.dtype), 1.0
+    if validate.is_traced(scale := call.options["scale"]) and jnp.ndim(scale) == 0:
+        call.arrays[-1], call.options["scale"] = jnp.asarray(scale, wide_dtype(jnp.result_type(call.arrays[0]))), 1.0
 
 
 @op(
@@ -150,10 +164,11 @@ def _fold_a_traced_scale(call: Call) -> None:
         **_FLOATS,
         "mask": Mask(optional=True),
         "dropout_key": Key(optional=True),
-        **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths", "segment_ids"), Integer(optional=True)),
+        **dict.fromkeys((*_LENGTHS, "segment_ids"), Integer(optional=True)),
+        "traced_scale": Captured(optional=True),
     },
     grad=Values(FLOAT, tree=True),
-    before=_fold_a_traced_scale,
+    before=_take_a_traced_scale,
 )
 def dot_product_attention(
     query: ArrayLike,
@@ -189,7 +204,7 @@ def dot_product_attention(
         value: The shape of `key`, but with any number of features.
         bias: Terms of the scores that broadcast to (batch..., heads, queries, keys). A key at -inf is not seen.
         mask: Bools that broadcast likewise, False where a key is not seen.
-        scale: A factor of the products; by default `features ** -0.5`. A traced one is multiplied into `query`.
+        scale: A factor of the products; by default `features ** -0.5`. It may be traced, and so learnt.
         is_causal: Whether query i sees only the keys up to i.
         query_seq_lengths: For each sequence, how many queries are real. The others see nothing.
         key_value_seq_lengths: For each sequence, how many keys are real.
@@ -198,8 +213,8 @@ def dot_product_attention(
         implementation: None or "xla" for the tiles. "cudnn" asks for NVIDIA's kernel through `jax.nn`, without the
             guarantees above and the arguments below. jaxops has never run it on a GPU.
         return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
-            (batch..., queries, heads). It is -inf for a query that sees nothing and, unlike that of `jax.nn`, has a
-            gradient.
+            (batch..., queries, heads). It is -inf for a query that sees nothing. Unlike that of `jax.nn`, it is in
+            float32 or wider, and has a gradient.
         segment_ids: For packed sequences, an integer for each place, of shape (batch..., length). A query sees only the
             keys with its own id, and a negative id is padding. Ids that rise along the sequence skip the most.
         logit_cap: Bounds the scaled products, before the bias, as `cap * tanh(product / cap)`.

@@ -13,8 +13,19 @@ from numpy import inf, nan
 
 import jaxops
 from jaxops._core import program
+from jaxops._numerics import tiles
 from jaxops.forward import _scores
-from tests.ops.support import PRECISIONS, assert_close, assert_like, mesh, pulled, run, run_without_gathers, summed
+from tests.ops.support import (
+    HURRY,
+    PRECISIONS,
+    assert_close,
+    assert_like,
+    mesh,
+    pulled,
+    run,
+    run_without_gathers,
+    summed,
+)
 
 attend = jaxops.dot_product_attention
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -29,7 +40,7 @@ LENGTHS = np.int32([23, 1, 8, 9, 16, 20, 7, 22])
 def small_tiles(monkeypatch):
     """The lengths that these tests use are theirs alone, so no compiled program has other tiles."""
     for kind in ("cpu", "accelerator"):
-        monkeypatch.setitem(vars(_scores.TILING), kind, _scores.Tiling(8, 64))
+        monkeypatch.setitem(vars(_scores.TILING), kind, getattr(_scores.TILING, kind)._replace(side=8, scores=64))
 
 
 def _arrays(keys=LENGTH, key_heads=2, bias=None):
@@ -146,6 +157,121 @@ def test_large_scores_and_small_differences():
         assert run(attend, *_heads([1], [0, 1e-9], [-1, 1], dtype="float64")).item() == pytest.approx(5e-10, rel=1e-6)
 
 
+def test_half_precision_loses_nothing_to_an_offset():
+    _, of_query, *_ = summed(attend, *_heads([0], [8, 8], [256, 258], dtype="bfloat16"))
+    assert of_query.item() == 0
+    _, logsumexp = run(partial(attend, return_residual=True), *_heads([16], [16] * 3, [1] * 3, dtype="bfloat16"))
+    assert logsumexp.dtype == jnp.float32
+    assert logsumexp.item() == pytest.approx(256 + np.log(3), rel=1e-7)
+
+
+def _errors(function, arrays, exact):
+    """Of the value, the gradients and a tangent."""
+
+    def results(function, *arrays):
+        return *pulled(function, *arrays), jax.jvp(function, arrays, tuple(map(jnp.sin, map(jnp.sign, arrays))))[1]
+
+    with jax.enable_x64():
+        expected = run(partial(results, exact), *(np.float64(x) for x in arrays))
+    found = run(partial(results, function), *arrays)
+    return np.array([np.linalg.norm(np.float64(x) - np.asarray(y)) for x, y in zip(found, expected, strict=True)])
+
+
+def _in_float64(q, k, v, scale=5**-0.5):
+    """`jax.nn` takes its softmax in float32."""
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(jnp.einsum("btnh,bsnh->bnts", q, k) * scale), v)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles", "tuning")
+@pytest.mark.parametrize("offsets", [(0, 100, 0), (0, 0, 100), (0, 100, 100)], ids=str)
+def test_across_tiles_it_is_as_exact_as_jax_nn_at_any_offset(offsets):
+    """The last array is the scale."""
+    arrays = [(x + offset).astype(jnp.bfloat16) for x, offset in zip(_arrays(key_heads=4), offsets, strict=True)]
+    ours, theirs = (
+        _errors(lambda q, k, v, scale, f=f: f(q, k, v, scale=scale), [*arrays, np.float32(0.1)], _in_float64)
+        for f in (attend, jax.nn.dot_product_attention)
+    )
+    assert (ours < 3 * theirs).all(), ours / theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_products_that_round_unasked_cost_no_more_than_they_do_in_plain_jax(dtype, monkeypatch):
+    """As a GPU's do, which keep 10 bits. The offsets would multiply an error that only one side of a difference has."""
+
+    def rounding(axes, a, b, *more, product=tiles.product):
+        return product(axes, *(jax.lax.reduce_precision(x.astype("float32"), 8, 10) for x in (a, b)), *more)
+
+    monkeypatch.setattr(tiles, "product", rounding)
+    monkeypatch.setitem(vars(_scores.TILING), "cpu", _scores.TILING.accelerator._replace(side=8, scores=64))
+    q, k, v, grad = np.random.default_rng(0).standard_normal((4, 2, 25, 2, 5))
+    arrays = [np.float16(x).astype(dtype) for x in (q, k + 30, v + 30)]
+    with jax.enable_x64():
+        grad = np.float64(grad.astype(dtype))
+        expected = np.asarray(jax.vjp(_in_float64, *map(np.float64, arrays))[1](grad)[0])
+    found = jaxops.dot_product_attention_bp(*arrays, None, None, grad.astype(dtype))[0]
+    assert np.linalg.norm(np.float64(found) - expected) < 30 * 2**-11 * np.linalg.norm(expected)
+
+
+def test_a_traced_scale_is_as_exact_as_a_static_one():
+    arrays = [(4 * x[0, :5]).astype(jnp.bfloat16) for x in _arrays()]
+    traced, static = run(lambda scale: [attend(*arrays, scale=x) for x in (scale, 0.1)], 0.1)
+    np.testing.assert_array_equal(traced, static)
+
+
+@pytest.mark.parametrize("cap", [slow(None), 3.0])
+def test_padding_reaches_no_derivative_of_a_traced_scale(cap):
+    def loss(scale, *arrays):
+        lengths = dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), np.array(2))
+        return jnp.sin(attend(*arrays, scale=scale, logit_cap=cap, **lengths)).sum()
+
+    def derivatives(*arrays):
+        return jax.jvp(jax.value_and_grad(loss, (0, 1, 2, 3)), arrays, arrays)
+
+    program = jax.jit(derivatives, compiler_options=HURRY)
+    dirty, clean = (program(0.5, *_heads([1, 2, *x], [3, 1, *x], [2, 5, *x])) for x in ([nan, 3e38], [0, 0]))
+    assert clean[0][1][0] != 0
+    jax.tree.map(partial(np.testing.assert_allclose, equal_nan=False), dirty, clean)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("case", ["causal with a bias", "packed", "lengths", "window"])
+def test_tangents_of_the_value_and_of_the_gradients_across_tiles(case):
+    def results(function, *arrays):
+        function = partial(function, **CASES[case][1])
+        return jax.jvp(lambda *xs: pulled(function, *xs), arrays, tuple(map(jnp.cos, arrays)))[1]
+
+    arrays = _arrays(**CASES[case][0])
+    for pair in zip(*(run(partial(results, f), *arrays) for f in (attend, _jax)), strict=True):
+        assert_close(*pair, 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+def test_a_bias_and_a_mask_may_each_leave_out_any_batch_axis():
+    rng = np.random.default_rng(0)
+    arrays = *rng.normal(size=(3, 2, 3, 4, 9, 2, 3)), rng.normal(size=(2, 1, 4, 2, 9, 9))
+    mask = (rng.random((3, 1, 1, 1, 9)) < 0.5) | (np.arange(9) == 4)
+    assert_like(*(partial(f, mask=mask) for f in (jaxops.flax_attention, linen.dot_product_attention)), arrays)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axes", [(0, 0, 0, None, 0), (0, 0, 0, 0, None), (0, None, None, None, 0)], ids=str)
+def test_under_vmap_with_lengths_and_a_bias(axes):
+    def call(function, q, k, v, bias, length):
+        return function(q, k, v, bias, key_value_seq_lengths=length[None])
+
+    arrays = *_arrays(bias=(8, LENGTH, LENGTH)), LENGTHS
+    arrays = [x[2] if axis is None else x for x, axis in zip(arrays, axes, strict=True)]
+    ours, theirs = (jax.vmap(partial(call, f), axes) for f in (attend, _jax))
+    assert_like(ours, theirs, arrays)
+    if axes[1] == 0:  # one larger call, in which a bias that is shared has one gradient
+        assert ("8,23,23]" in str(jax.make_jaxpr(partial(pulled, ours))(*arrays))) == (axes[3] == 0)
+
+
 def _weights(function, rate, seed=0, length=200, **options):
     """With equal scores and the identity for values, the result shows what dropout kept."""
     zeros, values = np.zeros((2, length, 2, 1)), np.broadcast_to(np.eye(length)[:, None], (2, length, 2, length))
@@ -190,7 +316,7 @@ def test_the_gradient_drops_the_same_weights_whatever_the_tiles(request):
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles", "repeatable")
 @pytest.mark.parametrize(
-    ("options", "tiles"),
+    ("options", "count"),
     [
         ({}, 64),
         ({"is_causal": True}, 36),
@@ -200,7 +326,7 @@ def test_the_gradient_drops_the_same_weights_whatever_the_tiles(request):
         ({"key_value_seq_lengths": np.array(16), "query_seq_lengths": np.array(24)}, 6),
     ],
 )
-def test_tiles_that_are_all_masked_are_skipped_in_both_passes(options, tiles, monkeypatch):
+def test_tiles_that_are_all_masked_are_skipped_in_both_modes(options, count, monkeypatch):
     calls, tile = [], _scores.Scores.tile
 
     def counted(self, span, *arrays):
@@ -210,7 +336,10 @@ def test_tiles_that_are_all_masked_are_skipped_in_both_passes(options, tiles, mo
     monkeypatch.setattr(_scores.Scores, "tile", counted)
     jax.block_until_ready(summed(partial(attend, **options), *np.ones((3, 64, 1, 7))))
     jax.effects_barrier()
-    assert len(calls) == 2 * tiles
+    assert len(calls) == 2 * count
+    jax.block_until_ready(run(lambda *xs: jax.jvp(partial(attend, **options), xs, xs), *np.ones((3, 64, 1, 7))))
+    jax.effects_barrier()
+    assert len(calls) == 4 * count
 
 
 @pytest.mark.slow

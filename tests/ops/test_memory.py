@@ -70,6 +70,15 @@ def test_attention_over_32768_tokens_fits_in_250_mb(dtype):
 
 
 @pytest.mark.slow
+def test_attention_does_not_broadcast_a_bias_over_the_batch():
+    def needs(batch):
+        x, bias = (jax.ShapeDtypeStruct((batch, *s), "float32") for s in [(256, 256, 4, 32), (1, 4, 256, 256)])
+        return temporary_bytes(jaxops.dot_product_attention, x, x, x, bias)
+
+    assert needs(2) < 2.5 * needs(1) < 250e6
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_loss_over_128000_words_fits_in_250_mb_and_so_copies_no_weights(transposed):
     w = (128_000, 1024) if transposed else (1024, 128_000)
