@@ -6,18 +6,28 @@ promises XLA that they do not decrease.
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.core import max_dim
+from jax.typing import DTypeLike
 
+from jaxops._core.backend import apart, shortcut
 from jaxops._core.dtypes import is_float
+from jaxops._core.linear import with_transpose
+from jaxops._core.sharding import vary_like
+from jaxops._numerics import crowds
 from jaxops._numerics.blocks import is_known
 
-# A scatter adds one update after another, so its rounding grows with their number. Runs of this length lose a few ulps.
-_RUN = 128
-# 2**32 over the golden ratio. Its multiples spread the positions of any regular pattern of indices evenly.
-_GOLDEN = np.uint32(2654435769)
+# `add(sums, coordinates, positions, updates)` adds some of the terms, given their places among all, in C order.
+Add = Callable[[Any, Array, Array, Array], Any]
+# `feed(add, sums)` hands every term to `add` once, and returns the sums.
+Feed = Callable[[Add, Any], Any]
+
+# With this many updates for each slice of an array, a pass over that costs little beside them.
+_MOSTLY_UPDATES = 8
 
 
 def signed(coordinates: Array) -> Array:
@@ -43,8 +53,8 @@ def in_range(coordinates: Array, shape: tuple[int, ...]) -> Array:
     return trailing(_in_range(signed(coordinates), shape[:k]), coordinates.ndim - 1 + len(shape) - k)
 
 
-def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0, in_order: bool = False) -> Array:
-    """The slices of `x` at `coordinates`, which address the axes from `axis` on. Padding gives `fill`."""
+def read(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0, in_order: bool = False) -> Array:
+    """`take` with JAX's own transpose, for use inside a loop that keeps its sums short itself."""
     batch, k = coordinates.shape[:-1], coordinates.shape[-1]
     shape = x.shape[:axis] + batch + x.shape[axis + k :]
     if 0 in x.shape or 0 in batch:
@@ -82,27 +92,143 @@ def put(
     return scatter(x, signed(coordinates), updates, numbers, mode="drop", indices_are_sorted=in_order)
 
 
-def lanes(shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0) -> int:
-    """How many partial sums `accumulate` keeps for each slice of `shape`: a power of two."""
-    count, slots = math.prod(coordinates.shape[:-1]), math.prod(shape[axis : axis + coordinates.shape[-1]])
-    if not (is_float(updates) and is_known(count, slots) and slots):
-        return 1
-    return 2 ** max((count // (slots * _RUN)).bit_length() - 1, 0)
+def positions(batch: tuple[int, ...]) -> Array:
+    """The place of each term in C order. It is not a reshaped range, which could not be sharded along every axis."""
+    places = jnp.zeros(batch, jnp.uint32)
+    for axis, size in enumerate(batch):
+        places = places * jnp.asarray(size, jnp.uint32) + lax.broadcasted_iota(jnp.uint32, batch, axis)
+    return places
+
+
+def _keys(coordinates: Array, sizes: tuple[int, ...]) -> Array:
+    """The place of each addressed slice in C order, or -1."""
+    coordinates, keys = signed(coordinates), jnp.zeros(coordinates.shape[:-1], int)
+    for i, size in enumerate(sizes):
+        keys = keys * size + coordinates[..., i].astype(keys.dtype)
+    return jnp.where(_in_range(coordinates, sizes), keys, -1)
+
+
+def _tuples(keys: Array, sizes: tuple[int, ...]) -> Array:
+    """Undo `_keys`. A key out of range gives padding."""
+    digits = list[Array]()
+    for size in reversed(sizes[1:]):
+        keys, digit = jnp.divmod(keys, jnp.asarray(max_dim(size, 1), keys.dtype))
+        digits.insert(0, digit)
+    return jnp.stack([keys, *digits], -1)[..., : len(sizes)]
+
+
+def _are_many(coordinates: Array) -> bool:
+    size = math.prod(coordinates.shape[:-1])
+    return not is_known(size) or size >= 2 * crowds.RUN
+
+
+def _terms(coordinates: Array, sizes: tuple[int, ...]) -> crowds.Terms:
+    def keys_at(places: Array) -> Array:
+        return _keys(read(signed(coordinates), _tuples(places, coordinates.shape[:-1]), fill=-1), sizes)
+
+    return crowds.Terms(math.prod(coordinates.shape[:-1]), math.prod(sizes), keys_at)
+
+
+def _diverted(spares: crowds.Spares, sizes: tuple[int, ...], coordinates: Array, places: Array) -> tuple[Array, Array]:
+    """The coordinates of the terms in their own slices and in the spare rows. Each is padding in one of the two."""
+    rows = apart(lambda at: spares.rows(_keys(at, sizes), places)[..., None], coordinates)
+    return jnp.where(rows < 0, signed(coordinates), -1), rows
+
+
+def _merged(spares: crowds.Spares, sizes: tuple[int, ...], parts: Array, axis: int = 0) -> tuple[Array, Array]:
+    """The spare rows as coordinates and updates, of which no slice gets many that are not 0."""
+    for rows in spares.merges():
+        parts = put(lax.scatter_add, jnp.zeros_like(parts), rows[:, None], parts, axis=axis)
+    return _tuples(spares.owners, sizes), parts
+
+
+def add_up(
+    shape: tuple[int, ...], dtype: DTypeLike, coordinates: Array, feed: Feed, *, axis: int = 0, in_order: bool = False
+) -> Array:
+    """Add the terms that `feed` gives into zeros of `shape`. Long sums are made of short ones.
+
+    If the terms are spread evenly, every slice has the same number of partial sums. Otherwise each has what it needs.
+    """
+    k, into = coordinates.shape[-1], partial(put, lax.scatter_add, axis=axis)
+    before, sizes, after = shape[:axis], shape[axis : axis + k], shape[axis + k :]
+    terms = _terms(coordinates, sizes)
+
+    def zeros(*middle: int) -> Array:
+        return vary_like(jnp.zeros((*before, *middle, *after), dtype), coordinates)
+
+    def directly() -> Array:
+        return feed(lambda total, at, _, updates: into(total, at, updates, in_order=in_order), zeros(*sizes))
+
+    def in_lanes() -> Array:
+        def add(parts: Array, at: Array, places: Array, updates: Array) -> Array:
+            lane = crowds.lane(places, terms.lanes()).astype(signed(at).dtype)
+            return into(parts, jnp.concatenate([signed(at), lane[..., None]], -1), updates)
+
+        return feed(add, zeros(*sizes, terms.lanes())).sum(axis + k)
+
+    def in_spare_rows() -> Array:
+        def add(sums: tuple[Array, Array], at: Array, places: Array, updates: Array) -> tuple[Array, Array]:
+            own, rows = _diverted(spares, sizes, at, places)
+            return into(sums[0], own, updates) if k else sums[0], into(sums[1], rows, updates)
+
+        spares = crowds.Spares.of(terms, room=terms.size * math.prod(before + after))
+        total, parts = feed(add, (zeros(*sizes), zeros(spares.owners.size)))
+        return into(total, *_merged(spares, sizes, parts, axis))
+
+    if 0 in shape or not (jnp.issubdtype(dtype, jnp.floating) and _are_many(coordinates)):
+        return directly()
+    evenly = in_lanes if terms.lanes() > 1 else directly
+    return shortcut(terms.are_spread(), evenly, in_spare_rows, costly=True) if terms.may_crowd() else evenly()
+
+
+def add_to(x: Array, coordinates: Array, updates: Array, *, subtract: bool = False, in_order: bool = False) -> Array:
+    """`x` plus or minus the sums of `updates`, at a cost that does not grow with `x` if that may be overwritten."""
+    k, scatter = coordinates.shape[-1], lax.scatter_sub if subtract else lax.scatter_add
+    terms = _terms(coordinates, sizes := x.shape[:k])
+    if not (is_float(x) and _are_many(coordinates)) or 0 in x.shape or not (terms.may_crowd() or terms.lanes() > 1):
+        return put(scatter, x, coordinates, updates, in_order=in_order)
+    if k == 0 or (is_known(terms.size, terms.slots) and terms.size >= _MOSTLY_UPDATES * terms.slots):
+        sums = accumulate(x.shape, coordinates, updates, in_order=in_order)
+        return x - sums if subtract else x + sums
+
+    def zeros(*shape: int, dtype: DTypeLike = x.dtype) -> Array:
+        return vary_like(jnp.zeros(shape, dtype), x)
+
+    def spread() -> tuple[Array, Array, Array]:
+        return signed(coordinates), zeros(terms.spare_rows(), k, dtype=int) - 1, zeros(terms.spare_rows(), *x.shape[k:])
+
+    def crowded() -> tuple[Array, Array, Array]:
+        spares = crowds.Spares.of(terms, room=updates.size)
+        own, rows = _diverted(spares, sizes, coordinates, positions(coordinates.shape[:-1]))
+        parts = put(lax.scatter_add, zeros(terms.spare_rows(), *x.shape[k:]), rows, updates)
+        return own, *_merged(spares, sizes, parts)
+
+    # XLA copies what a branch writes to, so `x` stays outside.
+    own, owners, parts = shortcut(terms.are_spread(), spread, crowded, costly=True)
+    return put(scatter, put(scatter, x, own, updates), owners, parts)
+
+
+def _sum(shape: tuple[int, ...], updates: Array, coordinates: Array, *, axis: int, in_order: bool) -> Array:
+    def feed(add: Add, sums: Any) -> Any:
+        return add(sums, coordinates, positions(coordinates.shape[:-1]), updates)
+
+    return add_up(shape, updates.dtype, vary_like(coordinates, updates), feed, axis=axis, in_order=in_order)
+
+
+def take(x: Array, coordinates: Array, *, axis: int = 0, fill: float = 0, in_order: bool = False) -> Array:
+    """The slices of `x` at `coordinates`, which address the axes from `axis` on. Padding gives `fill`."""
+    gather, add = (partial(f, axis=axis, in_order=in_order) for f in (read, partial(_sum, x.shape)))
+    if fill == 0 and is_float(x) and _are_many(coordinates):
+        return with_transpose(gather, add)(x, coordinates)
+    return gather(x, coordinates, fill=fill)
 
 
 def accumulate(
     shape: tuple[int, ...], coordinates: Array, updates: Array, *, axis: int = 0, in_order: bool = False
 ) -> Array:
-    """Add `updates` into zeros of `shape`: the transpose of `take`. Long sums are made of short ones."""
-    parts, (*batch, k) = lanes(shape, coordinates, updates, axis=axis), coordinates.shape
-    if parts == 1:
-        return put(lax.scatter_add, jnp.zeros(shape, updates.dtype), coordinates, updates, axis=axis, in_order=in_order)
-    positions = lax.iota(jnp.uint32, math.prod(batch)).reshape(*batch, 1)
-    lane = (positions * _GOLDEN) >> np.uint32(33 - parts.bit_length())
-    coordinates = signed(coordinates)
-    coordinates = jnp.concatenate([coordinates, lane.astype(coordinates.dtype)], -1)
-    zeros = jnp.zeros((*shape[: axis + k], parts, *shape[axis + k :]), updates.dtype)
-    return put(lax.scatter_add, zeros, coordinates, updates, axis=axis).sum(axis + k)
+    """Add `updates` into zeros of `shape`: the transpose of `take`."""
+    gather, add = (partial(f, axis=axis, in_order=in_order) for f in (read, partial(_sum, shape)))
+    return (with_transpose(add, gather) if is_float(updates) and _are_many(coordinates) else add)(updates, coordinates)
 
 
 def count(shape: tuple[int, ...], coordinates: Array) -> Array:

@@ -29,8 +29,8 @@ def aggregate_bp(
     def won(run: Run, rows: Array) -> Array:
         return rows if out is None else jnp.where(winners(run, out), rows, 0)
 
-    def step(run: Run, of_x: Array) -> Array:
-        return run.to_senders(of_x, run.weighted(won(run, run.at_receivers(grad)), weights))
+    def messages(run: Run) -> Array:
+        return run.weighted(won(run, run.at_receivers(grad)), weights)
 
     def products(run: Run) -> Array:
         return won(run, run.at_senders(x)) * won(run, run.at_receivers(grad))
@@ -45,7 +45,7 @@ def aggregate_bp(
     elif reduce == "mean":
         grad = grad / jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
     of_weights = None if weights is None else edges.sums_by_head(products, weights.shape[-1])
-    return edges.in_runs(step, edges.full(x.shape)), of_weights
+    return edges.returned(messages), of_weights
 
 
 def embedding_bag_bp(

@@ -6,7 +6,8 @@ to a dropped edge is read as 0.
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import indexing, tiles
+from jaxops._numerics import carries, indexing, means, tiles
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.rows import PRECISE
 from jaxops._numerics.tiles import Cut, Span
@@ -56,7 +57,7 @@ class Run(NamedTuple):
 
     def _rows(self, x: Array, ids: Array) -> Array:
         # On a CPU, rows that are only copied are slower to arrive than rows that meet some arithmetic.
-        return indexing.take(x, ids[..., None]).astype(self.dtype) * lax.optimization_barrier(jnp.ones((), self.dtype))
+        return indexing.read(x, ids[..., None]).astype(self.dtype) * lax.optimization_barrier(jnp.ones((), self.dtype))
 
     def at_senders(self, x: Array) -> Array:
         return self._rows(x, self.senders)
@@ -72,17 +73,13 @@ class Run(NamedTuple):
         own, heads = self.of(weights), weights.shape[-1]
         return rows * (own if heads in (0, 1) else jnp.repeat(own, rows.shape[-1] // heads, -1))
 
-    def to_senders(self, total: Array, messages: Array) -> Array:
-        return _add(total, self.senders, messages)
-
     def to_receivers(self, total: Array, messages: Array, reduce: Reduce = "sum") -> Array:
-        if reduce in ("sum", "mean"):
-            if self.receivers is None:
-                return total + self.kept(messages).sum(self.axis, dtype=total.dtype)
-            return _add(total, self.receivers, messages)
+        """For extremes and counts. Floats keep their digits in `Edges.received`."""
         if self.receivers is not None:
-            scatter = lax.scatter_max if reduce == "max" else lax.scatter_min
+            scatter = {"max": lax.scatter_max, "min": lax.scatter_min}.get(reduce, lax.scatter_add)
             return indexing.put(scatter, total, self.receivers[..., None], messages)
+        if reduce in ("sum", "mean"):
+            return total + self.kept(messages).sum(self.axis, dtype=total.dtype)
         # XLA's CPU library may overlook a NaN in an extreme, but not in a sum.
         messages = self.kept(messages, -jnp.inf if reduce == "max" else jnp.inf)
         nan = jnp.where(jnp.isnan(messages), messages, 0).sum(self.axis)
@@ -93,13 +90,6 @@ class Run(NamedTuple):
 
 def _part(x: Array, span: Span, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(x, span.start, span.size, axis, allow_negative_indices=False)
-
-
-def _add(total: Array, ids: Array, messages: Array) -> Array:
-    # Few rows receive many terms each. Summing a run by itself keeps the rounding small, and costs less than the run.
-    if is_known(total.shape[0], ids.size) and total.shape[0] <= ids.size:
-        return total + indexing.accumulate(total.shape, ids[..., None], messages)
-    return indexing.put(lax.scatter_add, total, ids[..., None], messages)
 
 
 class Edges(NamedTuple):
@@ -128,13 +118,48 @@ class Edges(NamedTuple):
         """`step(run, state)` for each run. A message has `width` elements, by default those of a row."""
         if not self.senders.size:
             return state
-        across = math.prod(self.senders.shape[:-1]) * (width or self.x.shape[1])
 
         def loop(elements: int) -> T:
-            cut = Cut.even(self.senders.shape[-1], max(elements // max(across, 1), 1) if is_known(across) else 1024)
+            cut = self._cut(elements, width)
             return tiles.loop(cut.runs, lambda index, state: step(self._run(cut.span(index)), state), state)
 
         return _RUN.apply(loop)
+
+    def received(self, messages: Callable[[Run], Array]) -> Array:
+        """For each target, the sum of the rows that `messages(run)` gives for its edges."""
+        shape = self.targets + self.x.shape[1:]
+        if self.receivers is not None:
+            return self._by_index(shape, self.receivers, lambda run: (run.receivers, messages(run)))
+
+        def loop(elements: int) -> Array:
+            def step(index: Array, total: Array) -> Array:
+                run = self._run(cut.span(index))
+                return run.to_receivers(total, messages(run))
+
+            cut = self._cut(elements)
+            return carries.summed(cut.runs, step, self.full(shape))
+
+        return _RUN.apply(loop) if self.senders.size else self.full(shape)
+
+    def returned(self, messages: Callable[[Run], Array]) -> Array:
+        """The same for each row of `x`, and the edges that leave it."""
+        return self._by_index(self.x.shape, self.senders, lambda run: (run.senders, messages(run)))
+
+    def _by_index(self, shape: tuple[int, ...], ids: Array, terms: Callable[[Run], tuple[Any, Array]]) -> Array:
+        def feed(add: indexing.Add, sums: T) -> T:
+            def step(run: Run, sums: T) -> T:
+                own, messages = terms(run)
+                lines = indexing.positions(ids.shape[:-1])[..., None] * jnp.asarray(ids.shape[-1], jnp.uint32)
+                places = lines + lax.expand_dims(run.span.places().astype(jnp.uint32), range(run.axis))
+                return add(sums, own[..., None], places, messages)
+
+            return self.in_runs(step, sums)
+
+        return indexing.add_up(shape, self.dtype, ids[..., None], feed)
+
+    def _cut(self, elements: int, width: int | None = None) -> Cut:
+        across = math.prod(self.senders.shape[:-1]) * (width or self.x.shape[1])
+        return Cut.even(self.senders.shape[-1], max(elements // max(across, 1), 1) if is_known(across) else 1024)
 
     def _run(self, span: Span) -> Run:
         senders = indexing.signed(_part(self.senders, span, self.senders.ndim - 1))
@@ -173,14 +198,18 @@ def aggregate(
 ) -> Array:
     edges = Edges.of(x, senders, receivers, count, weights)
 
-    def step(run: Run, total: Array) -> Array:
-        return run.to_receivers(total, run.weighted(run.at_senders(x), weights), reduce)
+    def messages(run: Run) -> Array:
+        return run.weighted(run.at_senders(x), weights)
 
-    start = {"max": -jnp.inf, "min": jnp.inf}.get(reduce, 0)
-    total = edges.in_runs(step, edges.full(edges.targets + x.shape[1:], start))
+    if reduce == "sum":
+        return edges.received(messages)
     if reduce == "mean":
-        return total / jnp.maximum(edges.degrees(), 1).astype(total.dtype)
-    return total if reduce == "sum" else jnp.where(edges.degrees() == 0, 0, total)
+        sizes = jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
+        shrunk = partial(edges.received, lambda run: run.weighted(means.shrunk(run.at_senders(x)), weights))
+        return means.quotient(edges.received(messages), shrunk, sizes)
+    start = edges.full(edges.targets + x.shape[1:], -jnp.inf if reduce == "max" else jnp.inf)
+    extremes = edges.in_runs(lambda run, total: run.to_receivers(total, messages(run), reduce), start)
+    return jnp.where(edges.degrees() == 0, 0, extremes)
 
 
 def embedding_bag(table: Array, ids: Array, weights: Array | None, *, reduce: Reduce) -> Array:

@@ -22,18 +22,16 @@ _SORT_COST = 64
 
 
 def scatter_add(x: Array, coordinates: Array, updates: Array, *, in_order: bool = False) -> Array:
-    if indexing.lanes(x.shape, coordinates, updates) > 1:
-        return x + indexing.accumulate(x.shape, coordinates, updates)
-    return indexing.put(lax.scatter_add, x, coordinates, updates, in_order=in_order)
+    return indexing.add_to(x, coordinates, updates, in_order=in_order)
 
 
 def scatter_sub(x: Array, coordinates: Array, updates: Array, *, in_order: bool = False) -> Array:
     on_mesh = not all(jax.typeof(array).sharding.mesh.empty for array in (x, coordinates, updates))
 
     def run(by_adding: bool) -> Array:
-        if by_adding or on_mesh or indexing.lanes(x.shape, coordinates, updates) > 1:
+        if by_adding or on_mesh:
             return scatter_add(x, coordinates, -updates, in_order=in_order)
-        return indexing.put(lax.scatter_sub, x, coordinates, updates)
+        return indexing.add_to(x, coordinates, updates, subtract=True)
 
     return _SUBTRACT_BY_ADDING.apply(run)
 

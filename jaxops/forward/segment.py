@@ -8,10 +8,15 @@ from jax import Array, lax
 
 from jaxops._core.backend import shortcut
 from jaxops._core.dtypes import is_float
-from jaxops._numerics import floats, indexing, product
+from jaxops._numerics import floats, indexing, means, product, tiles
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import Exponentials, exp_below
 from jaxops._numerics.moments import Moments
+from jaxops._numerics.rows import ceil_div
 from jaxops._numerics.ties import identity
+
+# A second sum of the data holds one of this many parts of the columns at a time.
+_PARTS = 64
 
 
 class Segments(NamedTuple):
@@ -49,7 +54,23 @@ def segment_sum(data: Array, ids: Array, *, segments: Segments) -> Array:
 
 
 def segment_mean(data: Array, ids: Array, *, segments: Segments, root: bool) -> Array:
-    return segments.filled(segments.sum(data, ids) / segments.divisor(ids, data.dtype, root=root), ids)
+    """After an overflow it sums again at a smaller scale: in place, and a few columns of each shard at a time."""
+    (count, *row), sizes = segments.shape, segments.divisor(ids, data.dtype, root=root)
+    mean = segments.sum(data, ids) / sizes
+    if 0 in data.shape:
+        return segments.filled(mean, ids)
+    row[-1:] = tiles.by_device(row[-1] if row else 1)
+    cut = tiles.Cut(row[-1], ceil_div(row[-1], _PARTS) if is_known(row[-1]) else 1)
+
+    def again(index: Array, mean: Array) -> Array:
+        start, mean = cut.span(index).start, mean.reshape(count, *row)
+        old, terms = (lax.dynamic_slice_in_dim(x, start, cut.size, -1) for x in (mean, data.reshape(*ids.shape, *row)))
+        small = indexing.accumulate(old.shape, ids[..., None], means.shrunk(terms))
+        new = jnp.where(jnp.isfinite(old), old, small / means.shrunk(indexing.trailing(sizes, old.ndim)))
+        return lax.dynamic_update_slice_in_dim(mean, new, start, -1).reshape(segments.shape)
+
+    steps = jnp.where(jnp.isfinite(mean.sum()), 0, jnp.asarray(cut.runs, jnp.int32))
+    return segments.filled(lax.fori_loop(jnp.int32(0), steps, again, mean), ids)
 
 
 def _flip_negatives(bits: Array) -> Array:

@@ -95,7 +95,7 @@ def _segment(name, reference, timed, **fields):
     return Record(name, reference, (values(8, 2), IDS), {"num_segments": 4}, **fields)
 
 
-# Where a sum is split into lanes.
+# Where a sum is split into lanes, and beyond which it looks for crowds.
 _MANY = tuple({0: factors(count, 2), 1: many_ids(count, 4)} for count in (1023, 1024))
 
 RECORDS = (

@@ -1,0 +1,29 @@
+"""Sums that a loop carries from step to step. Their rounding grows with the steps, so long loops are nested."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.core import max_dim
+
+from jaxops._numerics import tiles
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.crowds import RUN
+from jaxops._numerics.rows import ceil_div
+
+
+def summed(count: int, step: Callable[[Array, Array], Array], zeros: Array, levels: int = 3) -> Array:
+    """The sum of what `step(index, total)` adds to `total`, for each index below `count`, in up to `levels` loops."""
+    if levels == 1 or (is_known(count) and count <= 2 * RUN):
+        return tiles.loop(count, step, zeros)
+    groups = ceil_div(count, RUN)
+    size, last = ceil_div(count, max_dim(groups, 1)), jnp.asarray(count - 1, jnp.int32)
+
+    def add_group(group: Array, total: Array) -> Array:
+        def inner(place: Array, part: Array) -> Array:
+            index = group * jnp.asarray(size, jnp.int32) + place
+            return jnp.where(index <= last, step(jnp.minimum(index, last), part), part)
+
+        return total + tiles.loop(size, inner, zeros)
+
+    return summed(groups, add_group, zeros, levels - 1)
