@@ -21,7 +21,7 @@ from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
 from jaxops._core.sealed import Flat, Mapped, Sealed, Transpose, of_only, seal
-from jaxops._core.sharding import vary_like
+from jaxops._core.sharding import vary_like, varying_like
 
 R = TypeVar("R")
 Optionals = Sequence[Array | None]
@@ -85,7 +85,7 @@ class Joined:
     @functools.cached_property
     def _kernel(self) -> Sealed:
         def kernel(*inputs: Array) -> list[Array]:
-            return [vary_like(x, *inputs) for x in self.kernel(*inputs)]
+            return list(map(varying_like(inputs), self.kernel(*inputs)))
 
         twin = self._differentiable(with_residuals=True) if self.rule else None
         return seal(self.name, kernel, self.types, self.linear, twin, exposed=self.exposed)

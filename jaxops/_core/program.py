@@ -132,7 +132,8 @@ class Program:
         if self.plan.axis_name is not None:
             arrays = [sharding.member_of(self.plan.axis_name, x) if is_float(x) else x for x in arrays]
         kept = [i for i, owner in enumerate(self.owners) if owner in self.plan.verbatim]
-        return [x if i in kept else sharding.vary_like(x, *arrays) for i, x in enumerate(arrays)]
+        vary = sharding.varying_like(arrays)
+        return [x if i in kept else vary(x) for i, x in enumerate(arrays)]
 
     def _joined(self, leaves: Sequence[Array]) -> Joined:
         method, options, wide = self.method, self.plan.options, self.method.precision != "own"

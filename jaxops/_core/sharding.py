@@ -84,8 +84,18 @@ def number_beside(dtype: DTypeLike, *arrays: object) -> ShapedArray:
 
 def vary_like(x: Array, *others: Array | ShapedArray) -> Array:
     """Inside `shard_map`, mark `x` as varying over every mesh axis that one of `others` varies over."""
-    missing = frozenset().union(*map(_varying_axes, others)) - _varying_axes(x)
-    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+    return varying_like(others)(x)
+
+
+def varying_like(others: Sequence[Array | ShapedArray]) -> Callable[[Array], Array]:
+    """`vary_like` for many arrays, such as the leaves of a tree. It reads `others` once."""
+    axes = frozenset[Hashable]().union(*map(_varying_axes, others))
+
+    def vary(x: Array) -> Array:
+        missing = axes - _varying_axes(x)
+        return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
+
+    return vary
 
 
 def _varying_axes(x: Array | ShapedArray) -> frozenset[Hashable]:

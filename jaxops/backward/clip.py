@@ -14,7 +14,8 @@ def clip_by_global_norm_bp(
 ) -> tuple[list[Array], Array]:
     """Where the tree is clipped, `grad` loses its part along the tree, and shrinks as the tree did."""
     (scale, total), (of_tree, of_norm), (clipped, first, second) = saved, grad, shrinkage(saved, max_norm)
-    units = [x * scale * inverse_root(total) for x in widened(tree)]
+    over = inverse_root(total)
+    units = [x * scale * over for x in widened(tree)]
     grads = jax.tree.leaves(jax.tree.map(lambda _, g: 0 if g is None else g, tree, of_tree))
     along = jnp.where(clipped, sum((g * unit).sum() for g, unit in zip(grads, units, strict=True)), 0)
     return [

@@ -1,4 +1,9 @@
-"""The kernel that clips a whole tree of arrays by one norm."""
+"""The kernel that clips a whole tree of arrays by one norm.
+
+What it does to each leaf is written in `lax`, which traces faster than `jax.numpy`.
+"""
+
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +20,21 @@ def widened(tree: Tree) -> list[Array]:
     return [x if x.dtype == dtype else x.astype(dtype) for x in leaves]
 
 
+def _sum_of_squares(x: Array) -> Array:
+    return lax.reduce_sum(lax.square(x), range(x.ndim))
+
+
 def squares(tree: Tree, max_norm: Array) -> tuple[Array, Array]:
     """A power of two, and the sum of squares at that scale. One branch serves all the leaves, however many."""
     leaves = widened(tree)
 
-    def at(scale: Array | float) -> Array:
-        return sum((jnp.square(x * scale).sum() for x in leaves), jnp.float32(0))
+    def total(leaves: list[Array]) -> Array:
+        return reduce(lax.add, map(_sum_of_squares, leaves)) if leaves else jnp.float32(0)
 
-    plain = at(1.0)
+    plain = total(leaves)
     floor, up = square_limits(plain.dtype)
     scale = lax.stop_gradient(jnp.select([plain < floor, jnp.isinf(plain)], [up, 1 / up], 1).astype(plain.dtype))
-    return scale, shortcut(scale == 1, lambda: plain, lambda: at(scale))
+    return scale, shortcut(scale == 1, lambda: plain, lambda: total([lax.mul(x, scale) for x in leaves]))
 
 
 def shrinkage(saved: tuple[Array, Array], max_norm: Array) -> tuple[Array, Array, Array]:
@@ -40,4 +49,4 @@ def shrinkage(saved: tuple[Array, Array], max_norm: Array) -> tuple[Array, Array
 def clip_by_global_norm(tree: Tree, max_norm: Array) -> tuple[tuple[list[Array], Array], tuple[Array, Array]]:
     scale, total = saved = squares(tree, max_norm)
     _, first, second = shrinkage(saved, max_norm)
-    return ([x * first * second for x in widened(tree)], jnp.sqrt(total) * (1 / scale)), saved
+    return ([lax.mul(lax.mul(x, first), second) for x in widened(tree)], jnp.sqrt(total) * (1 / scale)), saved

@@ -1,3 +1,4 @@
+import cProfile
 from functools import partial
 
 import jax
@@ -147,6 +148,18 @@ def test_the_limit_may_be_traced_and_has_a_gradient():
             total(bad)
     with pytest.raises(ValueError, match=r"max_norm must have shape \(\)"):
         jax.jit(total)(np.ones(2))
+
+
+@pytest.mark.slow
+def test_the_work_of_tracing_grows_as_the_leaves_do():
+    def calls(leaves):
+        tree = [jax.ShapeDtypeStruct((3,), "float32")] * leaves
+        with cProfile.Profile() as profile:
+            jax.eval_shape(lambda tree: jax.vjp(partial(jaxops.clip_by_global_norm, max_norm=1.0), tree)[0], tree)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)
+    assert calls(400) < 4 * calls(100)
 
 
 def test_clipping_keeps_each_dtype_and_any_structure():
