@@ -198,7 +198,7 @@ def dot_product_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike,
         mask: Bools that broadcast likewise, False where a key is not seen.
         grad: The upstream gradient: that of the result or, with `return_residual`, a pair for both outputs in which
             None is a zero.
-        scale: A factor of the products; by default `features ** -0.5`. A traced one is multiplied into `query`.
+        scale: A factor of the products; by default `features ** -0.5`. It may be traced, and so learnt.
         is_causal: Whether query i sees only the keys up to i.
         query_seq_lengths: For each sequence, how many queries are real. The others see nothing.
         key_value_seq_lengths: For each sequence, how many keys are real.
@@ -207,8 +207,8 @@ def dot_product_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike,
         implementation: None or "xla" for the tiles. "cudnn" asks for NVIDIA's kernel through `jax.nn`, without the
             guarantees above and the arguments below. jaxops has never run it on a GPU.
         return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
-            (batch..., queries, heads). It is -inf for a query that sees nothing and, unlike that of `jax.nn`, has a
-            gradient.
+            (batch..., queries, heads). It is -inf for a query that sees nothing. Unlike that of `jax.nn`, it is in
+            float32 or wider, and has a gradient.
         segment_ids: For packed sequences, an integer for each place, of shape (batch..., length). A query sees only the
             keys with its own id, and a negative id is padding. Ids that rise along the sequence skip the most.
         logit_cap: Bounds the scaled products, before the bias, as `cap * tanh(product / cap)`.
@@ -513,7 +513,7 @@ def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad:
         labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
             holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
         grad: The upstream gradient: floats in the shape of the result of `linear_cross_entropy`.
-        bias: A term for each class. One at -inf rules its class out.
+        bias: A term for each class. One at -inf rules its class out, even if its weights hold NaN.
         label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
             are not ruled out.
         logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.

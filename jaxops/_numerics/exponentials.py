@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backend import shortcut
-from jaxops._numerics.ties import plain_extreme
 
 # A sum just above 1 is rounded by half an ulp of 1. In a result of this size or more, that is at most 32 of its ulps.
 _SMALL_RESULT = 2.0**-6
@@ -23,7 +22,10 @@ def exp_below(x: Array, peak: Array) -> Array:
 
 
 class Exponentials(NamedTuple):
-    """The largest element of each slice, which has no derivative, and the sum of the exponentials relative to it."""
+    """The largest element of each slice, which has no derivative, and the sum of the exponentials relative to it.
+
+    An empty slice has the lowest finite peak. Rules save it, and `jax.debug_infs` would see a -inf.
+    """
 
     peak: Array
     total: Array
@@ -44,5 +46,5 @@ class Exponentials(NamedTuple):
 
 def exponentials(x: Array, where: Array | None = None, *, axes: tuple[int, ...]) -> Exponentials:
     x = x if where is None else jnp.where(where, x, -jnp.inf)
-    peak = plain_extreme(lax.stop_gradient(x), axes, largest=True)
+    peak = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
     return Exponentials(peak, exp_below(x, peak).sum(axes, keepdims=True))

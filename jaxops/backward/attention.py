@@ -81,8 +81,9 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
         start = gradients._replace(query=vectors, scale=numbers), _Leak(-rise, vectors, numbers)
         own, leak = scores.over_keys(rows, for_keys, start)
         of_query = own.query - leak.size[..., None] * leak.query if scores.tiling.rounds else own.query
+        of_query = jnp.where(row.total[..., None] == 0, 0, of_query * scores.scale)
         return own._replace(
-            query=rows.added(gradients.query, QUERIES, jnp.moveaxis(of_query * scores.scale, -2, -5)),
+            query=rows.added(gradients.query, QUERIES, jnp.moveaxis(of_query, -2, -5)),
             scale=rows.added(gradients.scale, ROWS, own.scale - leak.size * leak.scale),
         )
 

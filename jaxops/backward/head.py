@@ -1,5 +1,6 @@
 """The rule of a linear layer and its cross-entropy. Each tile of logits is computed again, for all the gradients."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import tiles
@@ -34,6 +35,6 @@ def linear_cross_entropy_bp(
         of_bias = None if head.bias is None else head.zeros(head.bias.shape)
         of_w = head.zeros(head.shape) if tiling.wide else head.zeros(head.shape).astype(w.dtype)
         of_x, of_w, of_bias = head.over_classes(step, (head.zeros(x.shape), of_w, of_bias))
-        return of_x, of_w.astype(w.dtype), of_bias
+        return jnp.where(head.present[..., 0], of_x, 0), of_w.astype(w.dtype), of_bias
 
     return TILING.apply(pull)

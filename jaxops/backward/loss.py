@@ -3,18 +3,18 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._numerics.exponentials import Exponentials, exp_below
+from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import summed_to
 from jaxops.backward.activation import odds
 from jaxops.forward import loss as forward
-from jaxops.forward.loss import Row
+from jaxops.forward.loss import Row, SoftRow
 
 
 def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: float) -> Array:
     """`grad` times the softmax less the smoothed label, for some or all of the logits of each row."""
-    grad = jnp.where(row.present, grad, 0)
-    share = grad / row.total()
+    grad = jnp.where(row.is_absent(), 0, grad)
+    share = grad / row.sums().divisor()
     at_label, elsewhere = -row.others * share, forward.other_terms(logits, row.peak, is_label, row.present) * share
     if row.left is None:
         return jnp.where(is_label, at_label, elsewhere)
@@ -32,12 +32,15 @@ def cross_entropy_bp(
 
 
 def soft_cross_entropy_bp(
-    logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: Exponentials, smoothing: float
+    logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: SoftRow, smoothing: float
 ) -> tuple[Array, Array]:
-    slices, grad = forward.classes(logits, where), jnp.where(saved.total == 0, 0, grad[..., None])
-    logits = slices.present(logits, -jnp.inf)
-    targets, logarithms = forward.soft_terms(logits, labels, where, saved, smoothing)
-    expected = times(targets.sum(-1, keepdims=True), exp_below(logits, saved.peak) * (1 / saved.divisor()))
+    slices, sums = forward.classes(logits, where), saved.sums
+    logits, grad = slices.present(logits, -jnp.inf), jnp.where(sums.total == 0, 0, grad[..., None])
+    targets, logarithms = forward.soft_terms(logits, labels, where, sums)
+    if saved.left is not None:
+        targets = targets * (1 - smoothing) + jnp.where(logits == -jnp.inf, 0, smoothing / saved.left)
+    mass = jnp.where(sums.total == 0, 0, slices.sum(labels) * (1 - smoothing) + smoothing)
+    expected = times(mass, exp_below(logits, sums.peak) * (1 / sums.divisor()))
     slopes = jnp.where(logarithms == -jnp.inf, 0, logarithms) * (smoothing - 1)
     return slices.present(grad * (expected - targets)), summed_to(slices.present(grad * slopes), labels.shape)
 

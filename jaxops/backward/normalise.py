@@ -12,6 +12,10 @@ from jaxops.forward.normalise import Axes, affine, over_batch, standardised
 Gradients = tuple[Array | None, ...]
 
 
+def _with_rank(x: Array, rank: int) -> Array:
+    return lax.expand_dims(x, range(rank - x.ndim))
+
+
 def batch_norm_bp(
     x: Array,
     scale: Array | None,
@@ -57,11 +61,15 @@ def batch_norm_given_bp(
     slices, (of_y, of_mean, of_variance) = over_batch(x, where, None), grad
     if of_y is None:
         return None, None, None, of_mean, of_variance
+    if where is not None:
+        used = _with_rank(where, x.ndim).any(slices.axes)
+        mean, variance = jnp.where(used, mean, 0), jnp.where(used, variance, 1)
+        scale = None if scale is None else jnp.where(used, scale, 0)
     of_y, factor = slices.present(of_y), inverse_root(variance + eps)
     of_scale, of_bias = (of_y * (slices.present(x - mean) * factor)).sum(slices.axes), of_y.sum(slices.axes)
     slope = affine(factor, scale, None)
     return (
-        of_y * slope,
+        slices.present(of_y * slope),
         of_scale,
         of_bias,
         affine(of_bias, -slope, of_mean),
@@ -74,6 +82,15 @@ def _weighted_sum(x: Array, scale: Array | None, axes: Axes) -> Array:
     if scale is not None and axes == (x.ndim - 1,) and scale.size == scale.shape[-1] == x.shape[-1]:
         return jnp.dot(x, scale.ravel(), precision=lax.Precision.HIGHEST)[..., None]
     return affine(x, scale, None).sum(axes, keepdims=True)
+
+
+def _present_scale(scale: Array | None, slices: Slices, uniform: Axes, rank: int) -> Array | None:
+    """The scale with 0 wherever a slice does not use it. A slice that is masked as a whole can spoil only itself."""
+    if scale is None or slices.where is None:
+        return scale
+    used = _with_rank(slices.where, rank).any(uniform, keepdims=True)
+    within = slices.axes if slices.group == 1 else (*slices.axes, rank - 1)
+    return scale if all(used.shape[axis] == 1 for axis in within) else jnp.where(used, scale, 0)
 
 
 def layer_norm_bp(
@@ -92,11 +109,12 @@ def layer_norm_bp(
     """As for a batch, but the scale may vary within a slice. Where it does not, one sum serves all the gradients."""
     slices = Slices(axes, where, group=group)
     (z, factor), n, grad = standardised(x, saved, slices, eps), slices.size(x), slices.present(grad)
-    shapes = [(1,) * (x.ndim - p.ndim) + p.shape for p in (scale, bias) if p is not None]
+    shapes = [_with_rank(p, x.ndim).shape for p in (scale, bias) if p is not None]
     uniform = tuple(axis for axis in axes if all(shape[axis] == 1 for shape in shapes))
     of_scale, of_bias = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
-    along, level = (slices.pooled(_weighted_sum(part, scale, axes)) / n for part in (of_scale, of_bias))
-    of_x = affine(grad, scale, None) - z * along - (level if centred else 0)
+    factors = _present_scale(scale, slices, uniform, x.ndim)
+    along, level = (slices.pooled(_weighted_sum(part, factors, axes)) / n for part in (of_scale, of_bias))
+    of_x = affine(grad, factors, None) - z * along - (level if centred else 0)
     return (
         slices.present(of_x * (factor * saved.scale)),
         None if scale is None else summed_to(of_scale, scale.shape),

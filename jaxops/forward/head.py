@@ -71,9 +71,11 @@ class Head:
         return tiles.loop(self.cut.runs, lambda index, state: step(Tile(V=self.cut.span(index)), state), state)
 
     def columns(self, tile: Tile) -> Array:
-        """A tile of `w`. If that were reshaped outside the loop, XLA's CPU backend would copy it."""
-        start = self.weights.index("U")
-        return lax.collapse(tile.of(self.w.reshape(self.shape), self.weights), start, start + 2)
+        """A tile of `w`, with 0 for a class that is ruled out. XLA's CPU backend would copy `w` to reshape it once."""
+        start, w = self.weights.index("U"), tile.of(self.w.reshape(self.shape), self.weights)
+        if self.bias is not None:
+            w = jnp.where(jnp.expand_dims(tile.of(self.bias, "UV"), self.weights.index("D")) == -jnp.inf, 0, w)
+        return lax.collapse(w, start, start + 2)
 
     def separated(self, x: Array, axes: str) -> Array:
         """The result of a product, with U and V in place of C."""
@@ -132,7 +134,8 @@ def _losses(
 
     start = _Running(zeros - jnp.inf, zeros, zeros, zeros.astype(jnp.int32), zeros)
     peak, own, others, left, shortfall = head.over_classes(step, start)
-    row = Row.of(peak, own, jnp.where(head.unknown, jnp.nan, others), head.present, left if smoothing else None)
+    peak, own, others = (jnp.where(head.present, x, 0) for x in (peak, own, jnp.where(head.unknown, jnp.nan, others)))
+    row = Row(peak, own, others, head.present, jnp.maximum(left, 1).astype(zeros.dtype) if smoothing else None)
     return row.loss(smoothing, None if row.left is None else shortfall * (head.classes / row.left)), row
 
 

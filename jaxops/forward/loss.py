@@ -1,10 +1,12 @@
 """Cross-entropy kernels. Classes come last."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backend import shortcut
+from jaxops._core.sharding import vary_like
 from jaxops._numerics.exponentials import Exponentials, below, exp_below, exponentials
 from jaxops._numerics.floats import times
 from jaxops._numerics.moments import Slices
@@ -21,8 +23,8 @@ class Row(NamedTuple):
         own: The label's logit.
         others: The sum of the exponentials of the other logits, relative to the peak. It is NaN if the label is too
             large, and so are the loss and the gradient.
-        present: Whether the row has a label and a logit above -inf. If not, the three above are 0.
-        left: The number of logits above -inf, as a float, if they are smoothed.
+        present: Whether the row has a label. If not, the three above are 0: `jax.debug_infs` would see a -inf.
+        left: The number of logits above -inf, as a float of 1 or more, if they are smoothed.
     """
 
     peak: Array
@@ -31,22 +33,17 @@ class Row(NamedTuple):
     present: Array
     left: Array | None
 
-    @classmethod
-    def of(cls, peak: Array, own: Array, others: Array, present: Array, left: Array | None) -> Self:
-        """The row with 0 for whatever is absent. It is saved for the rule, so `jax.debug_infs` would see a -inf."""
-        present &= others + exp_below(own, peak) != 0
-        peak, own, others = (jnp.where(present, x, 0) for x in (peak, own, others))
-        return cls(peak, own, others, present, None if left is None else jnp.maximum(left, 1).astype(peak.dtype))
-
     def loss(self, smoothing: float, shortfall: Array | None) -> Array:
         """`shortfall` is `smoothing` times the distance from the peak down to the mean of the logits that are left."""
-        gap = -below(self.own, self.peak)
+        gap = jnp.where(self.is_absent(), 0, -below(self.own, self.peak))
         loss = jnp.log1p(self.others + jnp.expm1(-gap)) + (0 if smoothing == 1 else (1 - smoothing) * gap)
-        return jnp.where(self.present, loss if shortfall is None else loss + shortfall, 0)
+        return jnp.where(self.is_absent(), 0, loss if shortfall is None else loss + shortfall)
 
-    def total(self) -> Array:
-        """The sum of all the exponentials relative to the peak, and 1 in a row that is absent."""
-        return self.others + exp_below(self.own, self.peak)
+    def is_absent(self) -> Array:
+        return ~self.present | (self.sums().total == 0)
+
+    def sums(self) -> Exponentials:
+        return Exponentials(self.peak, self.others + exp_below(self.own, self.peak))
 
 
 def in_range(labels: Array, classes: int) -> Array:
@@ -82,52 +79,65 @@ def labelled(logits: Array, labels: Array) -> tuple[Array, Array]:
     return labels, lax.iota(jnp.int32, logits.shape[-1]) == labels
 
 
-def summary(logits: Array, labels: Array, where: Array | None, *, smoothing: float) -> Row:
-    logits, (labels, is_label) = classes(logits, where).present(logits, -jnp.inf), labelled(logits, labels)
-    present, unknown = labels >= 0, labels == logits.shape[-1]
-    if where is not None:
-        where = jnp.broadcast_to(where, logits.shape)
-        present &= jnp.where(unknown, where.any(-1, keepdims=True), at_label(where, labels))
-    peak = jnp.where(present, plain_extreme(lax.stop_gradient(logits), (logits.ndim - 1,), largest=True), 0)
-    others = jnp.where(unknown, jnp.nan, other_terms(logits, peak, is_label, present).sum(-1, keepdims=True))
-    own = jnp.where(present, at_label(logits, labels), 0)
-    return Row.of(peak, own, others, present, count_left(logits, (-1,)) if smoothing else None)
-
-
 def classes(logits: Array, where: Array | None) -> Slices:
     return Slices((logits.ndim - 1,), where)
 
 
+def _smoothed(logits: Array, slices: Slices, peak: Array, smoothing: float) -> tuple[Array, Array]:
+    """How many classes are left in each row, and its shortfall. The plain sum is finite only if all of them are."""
+    total = slices.sum(logits - peak)
+    size = vary_like(jnp.broadcast_to(slices.size(logits), total.shape), total)
+
+    def careful() -> tuple[Array, Array]:
+        left = jnp.maximum(count_left(slices.present(logits, -jnp.inf), slices.axes), 1).astype(logits.dtype)
+        return left, slices.sum(shortfalls(logits, peak, smoothing / left))
+
+    return shortcut(jnp.isfinite(total), lambda: (size, total * (-smoothing / size)), careful)
+
+
 def cross_entropy(logits: Array, labels: Array, where: Array | None, *, smoothing: float) -> tuple[Array, Row]:
-    row = summary(logits, labels, where, smoothing=smoothing)
-    if row.left is None:
-        return row.loss(smoothing, None), row
-    terms = shortfalls(classes(logits, where).present(logits, -jnp.inf), row.peak, smoothing / row.left)
-    return row.loss(smoothing, terms.sum(-1, keepdims=True)), row
+    slices, (labels, is_label) = classes(logits, where), labelled(logits, labels)
+    logits, present, unknown = slices.present(logits, -jnp.inf), labels >= 0, labels == logits.shape[-1]
+    if where is not None:
+        where = jnp.broadcast_to(where, logits.shape)
+        present &= jnp.where(unknown, where.any(-1, keepdims=True), at_label(where, labels))
+    peak = jnp.where(present, plain_extreme(lax.stop_gradient(logits), slices.axes, largest=True), 0)
+    others = jnp.where(unknown, jnp.nan, other_terms(logits, peak, is_label, present).sum(-1, keepdims=True))
+    left, shortfall = _smoothed(logits, slices, peak, smoothing) if smoothing else (None, None)
+    row = Row(peak, jnp.where(present, at_label(logits, labels), 0), jnp.where(present, others, 0), present, left)
+    return row.loss(smoothing, shortfall), row
 
 
-def soft_sums(logits: Array, labels: Array, where: Array | None, *, smoothing: float) -> Exponentials:
-    return exponentials(logits, where, axes=(logits.ndim - 1,))
+def summary(*arrays: Array, smoothing: float) -> Row:
+    return cross_entropy(*arrays, smoothing=smoothing)[1]
 
 
-def soft_terms(
-    logits: Array, labels: Array, where: Array | None, sums: Exponentials, smoothing: float
-) -> tuple[Array, Array]:
-    """The smoothed labels and the log-probabilities, both 0 where a class is absent."""
+class SoftRow(NamedTuple):
+    """The sums of the softmax of a row with float labels, and `left` as in a `Row`."""
+
+    sums: Exponentials
+    left: Array | None
+
+
+def soft_terms(logits: Array, labels: Array, where: Array | None, sums: Exponentials) -> tuple[Array, Array]:
+    """The labels and the log-probabilities, both 0 where a class is absent."""
     slices = classes(logits, (sums.total != 0) & (True if where is None else where))
-    if smoothing:
-        logits = classes(logits, where).present(logits, -jnp.inf)
-        even = smoothing / jnp.maximum(count_left(logits, (-1,)), 1).astype(logits.dtype)
-        labels = labels * (1 - smoothing) + jnp.where(logits == -jnp.inf, 0, even)
     return slices.present(labels), slices.present(below(logits, sums.peak) - jnp.log(sums.divisor()))
 
 
-def soft_cross_entropy(
-    logits: Array, labels: Array, where: Array | None, *, smoothing: float
-) -> tuple[Array, Exponentials]:
-    sums = soft_sums(logits, labels, where, smoothing=smoothing)
-    targets, logarithms = soft_terms(logits, labels, where, sums, smoothing)
-    return times(targets, -logarithms).sum(-1), sums
+def soft_cross_entropy(logits: Array, labels: Array, where: Array | None, *, smoothing: float) -> tuple[Array, SoftRow]:
+    slices = classes(logits, where)
+    sums = exponentials(logits, where, axes=slices.axes)
+    labels, logarithms = soft_terms(logits, labels, where, sums)
+    loss = times(labels * (1 - smoothing), -logarithms).sum(-1, keepdims=True)
+    if not smoothing:
+        return loss, SoftRow(sums, None)
+    left, shortfall = _smoothed(logits, slices, sums.peak, smoothing)
+    return loss + shortfall + smoothing * jnp.log(sums.divisor()), SoftRow(sums, left)
+
+
+def soft_summary(*arrays: Array, smoothing: float) -> SoftRow:
+    return soft_cross_entropy(*arrays, smoothing=smoothing)[1]
 
 
 def sigmoid_cross_entropy(logits: Array, labels: Array) -> Array:

@@ -22,7 +22,7 @@ def affine(x: Array, scale: Array | None, bias: Array | None) -> Array:
 def standardised(x: Array, m: Moments, slices: Slices, eps: float) -> tuple[Array, Array]:
     """`(x - mean) / sqrt(variance + eps)`, and the factor that took the deviations there from the moments' scale."""
     factor = inverse_root(m.squares / slices.size(x) + eps * m.scale * m.scale)
-    return slices.present(m.deviations(slices.present(x))) * factor, factor
+    return slices.present(m.deviations(slices.present(x)) * factor), factor
 
 
 def batch_moments(

@@ -138,7 +138,8 @@ def terms_below(peak: Array, data: Array, ids: Array, segments: Segments) -> Arr
 
 
 def exponentials(data: Array, ids: Array, *, segments: Segments) -> Exponentials:
-    peak = segment_extreme(lax.stop_gradient(data), ids, segments=segments._replace(fill=-jnp.inf), largest=True)
+    lowest = segments._replace(fill=jnp.finfo(data.dtype).min)
+    peak = segment_extreme(lax.stop_gradient(data), ids, segments=lowest, largest=True)
     return Exponentials(peak, segments.sum(terms_below(peak, data, ids, segments), ids))
 
 

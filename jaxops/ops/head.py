@@ -72,7 +72,7 @@ def linear_cross_entropy(
         w: Floats of shape (features, classes).
         labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
             holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
-        bias: A term for each class. One at -inf rules its class out.
+        bias: A term for each class. One at -inf rules its class out, even if its weights hold NaN.
         label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
             are not ruled out.
         logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.

@@ -17,7 +17,7 @@ from jaxops.backward import loss as backward
 from jaxops.forward import loss as forward
 
 _HARD = Method(forward.cross_entropy, backward.cross_entropy_bp, residuals=forward.summary)
-_SOFT = Method(forward.soft_cross_entropy, backward.soft_cross_entropy_bp, residuals=forward.soft_sums)
+_SOFT = Method(forward.soft_cross_entropy, backward.soft_cross_entropy_bp, residuals=forward.soft_summary)
 
 
 def _plan(name: str, logits: Array, labels: Array, where: Array | None, *, label_smoothing: float) -> Plan:

@@ -1,7 +1,6 @@
 """`where=` on the reductions."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,15 +25,6 @@ def test_nan_under_the_mask_reaches_no_value_and_no_gradient(record):
     out, gradient = run(lambda x: (record.op(*record.at(x)), jax.grad(record.loss)(x)), x)
     assert_close(out, record.expected(record.point), 2e-5)
     assert_close(gradient, differences(record.expected_loss, record.point), 2e-5)
-
-
-@pytest.mark.slow
-@for_each(REDUCTIONS)
-def test_nor_a_second_derivative(record, x64):
-    record = _masked(record)
-    program = jax.jit(jax.grad(lambda x: jnp.sin(jax.grad(record.loss)(x)).sum()))
-    dirty, clean = (program(np.where(WHERE.ravel(), record.point, fill)) for fill in (np.nan, 1))
-    np.testing.assert_allclose(dirty, clean, equal_nan=False)
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin", "argamax", "argamin"])

@@ -35,7 +35,7 @@ RECORDS = (
     ),
     Record(
         "log_softmax",
-        lambda x, axis=-1: special.log_softmax(x, axis),
+        lambda x, axis=-1, where=True: np.where(where, special.log_softmax(np.where(where, x, -np.inf), axis), -np.inf),
         (values(4, 3),),
         dtypes=FLOAT,
         bad=NO_AXIS,
