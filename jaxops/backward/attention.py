@@ -1,6 +1,5 @@
 """The attention rule. Each tile of weights is computed again, once, for all the gradients."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -42,37 +41,38 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
     and an offset of the scores.
     """
     inputs, operands = scores.inputs, jnp.finfo(operand_dtype(scores.options.dtype))
-    of_out = of_out.astype(operands.dtype)
+    # Both terms of the difference must meet the same gradient, and so that is rounded as for a product.
+    of_out = lax.reduce_precision(of_out.astype(scores.wide), operands.nexp, operands.nmant)
     rises = scores.zeros(out.shape[:-1]) if of_logsumexp is None else of_logsumexp
-    levels = (of_out.astype(scores.wide) * out).sum(-1) - rises
-    levels, rises = (x.swapaxes(-1, -2).reshape(scores.rows) for x in (levels, rises))
+    levels, rises = (x.swapaxes(-1, -2).reshape(scores.rows) for x in ((of_out * out).sum(-1) - rises, rises))
 
     def for_queries(rows: Tile, gradients: _Gradients) -> _Gradients:
         query, row = finite(scores.of_queries(rows, inputs.query)), scores.of_rows(rows, sums)
         grad = jnp.where(row.total[..., None] == 0, 0, scores.of_queries(rows, of_out))
         level, rise = (jnp.where(row.total == 0, 0, rows.of(x, ROWS)) for x in (levels, rises))
+        queries, grads, grad = scores.features_first(query), scores.features_first(grad), grad.astype(operands.dtype)
 
         def for_keys(tile: Tile, state: tuple[_Gradients, _Leak]) -> tuple[_Gradients, _Leak]:
             (of_query, of_key, of_value, of_bias, of_scale), (size, to_query, to_scale) = state
             key, value = finite(scores.of_keys(tile, inputs.key)), finite(scores.of_keys(tile, inputs.value))
-            logits, by_key = scores.tile(tile, query, key), partial(scores.product, f"{ROWS}H,{SCORES}->{KEYS}")
+            logits = scores.tile(tile, query, key)
             weights = logits.weights(row)
-            of_weights = scores.dropped(tile, scores.product(f"{ROWS}H,{KEYS}->{SCORES}", grad, value))
+            of_weights = scores.dropped(tile, scores.pairs(grad, value))
             of_logits = jnp.where(weights == 0, 0, weights * (of_weights - level[..., None]))
             of_products = of_logits * logits.bend
             if scores.tiling.rounds:
                 rounded = lax.reduce_precision(of_products, operands.nexp, operands.nmant)
                 of_logits = rounded if scores.options.cap is None else of_logits + (rounded - of_products)
-                of_products, to_query = rounded, to_query + scores.mixed(weights * logits.bend, key)
+                of_products, to_query = rounded, to_query + scores.by_query(weights * logits.bend, key)
             if scores.tiling.rounds or inputs.scale is not None:
                 size += of_logits.sum(-1)
             if inputs.scale is not None:
-                of_scale += (of_logits * logits.by_scale).sum(-1)
-                to_scale += (weights * logits.by_scale).sum(-1)
+                of_scale += logits.dot(of_logits, logits.by_scale)
+                to_scale += logits.dot(weights, logits.by_scale)
             return _Gradients(
-                of_query + scores.mixed(of_products, key),
-                tile.added(of_key, KEYS, by_key(query, of_products) * scores.scale),
-                tile.added(of_value, KEYS, by_key(grad, scores.dropped(tile, weights))),
+                of_query + scores.by_query(of_products, key),
+                tile.added(of_key, KEYS, scores.by_key(of_products, queries) * scores.scale),
+                tile.added(of_value, KEYS, scores.by_key(scores.dropped(tile, weights), grads)),
                 None if of_bias is None else tile.added(of_bias, SCORES, of_logits),
                 of_scale,
             ), _Leak(size, to_query, to_scale)

@@ -82,6 +82,10 @@ class Logits(NamedTuple):
     def seen(self, x: Array) -> Array:
         return jnp.where(self.values == -jnp.inf, 0, x)
 
+    def dot(self, a: Array, b: Array) -> Array:
+        """Of two tiles along the keys. Without the selection XLA's CPU library would fuse this, and run it slowly."""
+        return self.seen(a * b).sum(-1)
+
     def weights(self, row: Exponentials) -> Array:
         """The selection keeps the NaN of a spoilt row from the keys that it does not see."""
         return self.seen(jnp.exp(self.values - row.peak[..., None]) * (1 / row.divisor())[..., None])
@@ -132,6 +136,7 @@ class Scores:
     def __init__(self, inputs: Inputs, options: Options, tiling: Tiling, *, skipping: bool) -> None:
         self.inputs, self.options, self.tiling, self.skipping = inputs, options, tiling, skipping
         self.wide = wide_dtype(options.dtype)
+        self.weights_dtype = tiles.operand_dtype(options.dtype) if tiling.rounds else self.wide
         *batch, queries, heads, _ = inputs.query.shape
         keys, key_heads = inputs.key.shape[-3:-1]
         self.batch = tuple(part for size in batch for part in tiles.by_device(size))
@@ -211,13 +216,22 @@ class Scores:
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return vary_like(jnp.zeros(shape, self.wide), self.inputs.query)
 
-    def product(self, axes: str, a: Array, b: Array) -> Array:
-        return tiles.product(axes, a, b, self.options.dtype, self.options.precision)
+    def pairs(self, of_queries: Array, of_keys: Array) -> Array:
+        """The product of each query's vector with each key's."""
+        axes = f"{ROWS}H,{KEYS}->{SCORES}"
+        return tiles.product(axes, of_queries, of_keys, self.options.dtype, self.options.precision)
 
-    def mixed(self, weights: Array, x: Array) -> Array:
+    def by_query(self, weights: Array, x: Array) -> Array:
         """For each query, the sum of a tile of keys or values by these weights."""
-        dtype = self.options.dtype if self.tiling.rounds else self.wide
-        return tiles.product(f"{SCORES},{KEYS}->{ROWS}H", weights, x, dtype, self.options.precision)
+        return tiles.product(f"{SCORES},{KEYS}->{ROWS}H", weights, x, self.weights_dtype, self.options.precision)
+
+    def by_key(self, weights: Array, x: Array) -> Array:
+        """For each key, the sum of a tile of `features_first` by these weights."""
+        return tiles.product(f"JKHGT,{SCORES}->{KEYS}", x, weights, self.weights_dtype, self.options.precision)
+
+    def features_first(self, x: Array) -> Array:
+        """A tile of queries, really transposed. The product would do that again for each tile of keys."""
+        return lax.optimization_barrier(jnp.moveaxis(x, -1, -3).astype(self.weights_dtype))
 
     def over_queries(self, step: Callable[[Tile, T], T], state: T) -> T:
         count = math.prod(cut.runs for cut in self.cuts.values())
@@ -283,7 +297,7 @@ class Scores:
         Adding the poison also fixes how they round, whatever the compiler fuses. The backward pass must find the same
         bits, since the last bit of a large score is a large factor in its weight.
         """
-        cap, seen, products = self.options.cap, self._seen(tile), self.product(f"{ROWS}H,{KEYS}->{SCORES}", query, key)
+        cap, seen, products = self.options.cap, self._seen(tile), self.pairs(query, key)
         spoilt = self.along_keys(self.of_keys(tile, self.poison[..., None])[..., 0])
         if self.bias is not None:
             bias = tile.of(self.bias, SCORES).astype(self.wide)

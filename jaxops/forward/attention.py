@@ -43,7 +43,7 @@ def _attend(scores: Scores) -> tuple[Array, Exponentials]:
             logits = scores.tile(tile, query, finite(scores.of_keys(tile, inputs.key))).values
             peak = jnp.maximum(before, lax.stop_gradient(logits).max(-1))
             weights, decay = jnp.exp(logits - peak[..., None]), jnp.exp(before - peak)
-            part = scores.mixed(scores.dropped(tile, weights), finite(scores.of_keys(tile, inputs.value)))
+            part = scores.by_query(scores.dropped(tile, weights), finite(scores.of_keys(tile, inputs.value)))
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))

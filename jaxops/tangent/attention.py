@@ -1,6 +1,5 @@
 """The tangent of attention, over the same tiles as its kernel."""
 
-from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +9,6 @@ from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import attention as forward
 from jaxops.forward._scores import (
-    KEYS,
     QUERIES,
     ROWS,
     SCORES,
@@ -27,11 +25,11 @@ from jaxops.forward._scores import (
 
 def _of_logits(scores: Scores, tile: Tile, logits: Logits, query: Array, key: Array, moved: Floats) -> Array:
     """How a tile of scores moves. It is 0 where a key is not seen."""
-    multiply, total = partial(scores.product, f"{ROWS}H,{KEYS}->{SCORES}"), jnp.zeros_like(logits.values)
+    total = jnp.zeros_like(logits.values)
     if moved.query is not None:
-        total += logits.seen(multiply(scores.of_queries(tile, moved.query), key))
+        total += logits.seen(scores.pairs(scores.of_queries(tile, moved.query), key))
     if moved.key is not None:
-        total += logits.seen(multiply(query, scores.of_keys(tile, moved.key)))
+        total += logits.seen(scores.pairs(query, scores.of_keys(tile, moved.key)))
     total *= logits.bend * scores.scale
     if moved.scale is not None:
         total += logits.by_scale * moved.scale.astype(scores.wide)
@@ -48,7 +46,7 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
     The level `p @ d` is known only after the last tile. Each tile is centred on its own level first, since an offset
     of the keys moves all the scores alike, and would drown the rest when they are rounded for the product.
     """
-    inputs, mix = scores.inputs, scores.mixed
+    inputs, mix = scores.inputs, scores.by_query
 
     def for_queries(rows: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
         query, row = finite(scores.of_queries(rows, inputs.query)), scores.of_rows(rows, sums)
@@ -57,7 +55,7 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
             (of_out, level, out), key = state, finite(scores.of_keys(tile, inputs.key))
             logits, value = scores.tile(tile, query, key), finite(scores.of_keys(tile, inputs.value))
             weights, change = logits.weights(row), _of_logits(scores, tile, logits, query, key, moved)
-            mass, rise = weights.sum(-1), (weights * change).sum(-1)
+            mass, rise = weights.sum(-1), logits.dot(weights, change)
             centre = lax.stop_gradient(rise / jnp.where(mass == 0, 1, mass))[..., None]
             part = mix(scores.dropped(tile, weights), value)
             of_out += mix(scores.dropped(tile, weights * (change - centre)), value) + centre * part
