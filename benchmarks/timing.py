@@ -46,6 +46,23 @@ def with_gradients(function: Callable) -> Callable:
     return run
 
 
+def with_tangents(function: Callable) -> Callable:
+    """A function of a direction for each float and of the arrays, which gives the result and its tangent."""
+
+    def run(directions, *arrays):
+        def of_floats(floats):
+            return function(*(floats.get(i, x) for i, x in enumerate(arrays)))
+
+        return jax.jvp(of_floats, ({i: arrays[i] for i in directions},), (directions,))
+
+    return run
+
+
+def directions(call: Record) -> dict[int, np.ndarray]:
+    rng = np.random.default_rng(1)
+    return {i: rng.standard_normal(call.arrays[i].shape, np.float32) for i in call.floats}
+
+
 def medians(
     contenders: dict[str, Callable], seconds: float, wait: Callable = jax.block_until_ready, settle: float = 0
 ) -> dict[str, float]:

@@ -50,6 +50,15 @@ def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, A
     return _pulls(y, x, weights.mT, term), _pulls(x, y, weights, term)
 
 
+def centred(x: Array, y: Array, distances: Array, *, squared: bool) -> tuple[Array, Array, Array]:
+    """The points about their centre, and for each pair whether matrix products of those keep its digits."""
+    centre = y.mean(-2, keepdims=True)
+    a, b = x - centre, y - centre
+    radii = (a * a).sum(-1, keepdims=True) + (b * b).sum(-1, keepdims=True).mT
+    far = (distances if squared else distances * distances) >= _CLOSEST**2 * radii
+    return a, b, (radii > square_limits(x.dtype)[0]) & (radii < jnp.inf) & (far | (distances == 0))
+
+
 def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: bool) -> Gradients:
     """The sums of `weights * (x - y)` for each point."""
 
@@ -57,9 +66,7 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
         return _by_differences(x, y, weights, jnp.multiply)
 
     def fastest(x: Array, y: Array, weights: Array, distances: Array) -> Gradients:
-        centre = y.mean(-2, keepdims=True)
-        a, b = x - centre, y - centre
-        radii = (a * a).sum(-1, keepdims=True) + (b * b).sum(-1, keepdims=True).mT
+        a, b, safe = centred(x, y, distances, squared=squared)
 
         def by_products() -> Gradients:
             apart, product = jnp.where(distances == 0, 0, weights), partial(jnp.matmul, precision=PRECISE)
@@ -68,8 +75,6 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
                 b * apart.sum(-2)[..., None] - product(a.mT, apart).mT,
             )
 
-        far = (distances if squared else distances * distances) >= _CLOSEST**2 * radii
-        safe = (radii > square_limits(x.dtype)[0]) & (radii < jnp.inf) & (far | (distances == 0))
         return shortcut(safe, by_products, lambda: exact(x, y, weights, distances), costly=True)
 
     return with_derivatives_of(exact, fastest)(x, y, weights, distances)
@@ -79,8 +84,8 @@ def _signed(gap: Array, weight: Array) -> Array:
     return jnp.sign(gap) * weight
 
 
-def _of_directions(x: Array, of_x: Moments, grad: Array) -> Array:
-    """Pull `grad` back through `unit`."""
+def of_directions(x: Array, of_x: Moments, grad: Array) -> Array:
+    """Pull `grad` back through `unit`, or push a tangent forward: the Jacobian is symmetric."""
     u = unit(x, of_x)
     return (grad - u * (u * grad).sum(-1, keepdims=True)) * inverse_root(of_x.squares) * of_x.scale
 
@@ -95,7 +100,7 @@ def _both(x: Array, y: Array, grad: Array, out: Array, metric: Metric) -> Gradie
     of_x, of_y = (lengths(points, (x.ndim - 1,)) for points in (x, y))
     grad = jnp.where((of_x.squares == 0) | (of_y.squares.mT == 0), 0, grad)
     of_u, of_v = _springs(unit(x, of_x), unit(y, of_y), grad, out, squared=True)
-    return _of_directions(x, of_x, of_u), _of_directions(y, of_y, of_v)
+    return of_directions(x, of_x, of_u), of_directions(y, of_y, of_v)
 
 
 def pairwise_distances_bp(

@@ -82,11 +82,13 @@ class Head:
         axis = axes.index("C")
         return x.reshape(*x.shape[:axis], self.places.shape[-2], self.cut.size, *x.shape[axis + 1 :])
 
+    def product(self, x: Array, columns: Array) -> Array:
+        flat = tiles.product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns, self.dtype)
+        return self.separated(flat, f"{self.rows}C")
+
     def logits(self, tile: Tile) -> tuple[Array, Array | None]:
         """The logits, and their slopes under the cap. Those that the tile before has dealt with are -inf."""
-        w, cap, slope = self.columns(tile), self.options.cap, None
-        logits = tiles.product(f"{self.rows}D,{self.merged}->{self.rows}C", self.x, w, self.dtype)
-        logits = self.separated(logits, f"{self.rows}C")
+        logits, cap, slope = self.product(self.x, self.columns(tile)), self.options.cap, None
         bias = None if self.bias is None else tile.of(self.bias, "UV").astype(logits.dtype)
         logits = logits if bias is None else logits + bias
         if cap is not None:

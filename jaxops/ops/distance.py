@@ -18,6 +18,7 @@ from jaxops._core.validate import ArrayLike
 from jaxops.backward import distance as backward
 from jaxops.forward import distance as forward
 from jaxops.forward.distance import Metric
+from jaxops.tangent import distance as tangent
 
 
 def _plan_pairs(name: str, x: Array, y: Array | None, *, metric: Metric) -> Plan:
@@ -51,7 +52,9 @@ def _plan_cosine(name: str, x: Array, y: Array, *, axis: int) -> Plan:
 
 @op(
     _plan_pairs,
-    Method(forward.pairwise_distances, backward.pairwise_distances_bp, uses_output=True),
+    Method(
+        forward.pairwise_distances, backward.pairwise_distances_bp, tangent=tangent.pairwise_distances, uses_output=True
+    ),
     {"x": Values(FLOAT), "y": Values(FLOAT, optional=True)},
 )
 def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric = "euclidean") -> Array:

@@ -24,9 +24,18 @@ from jaxops._numerics.tiles import by_device
 from jaxops.backward import graph as backward
 from jaxops.forward import graph as forward
 from jaxops.forward.graph import Reduce
+from jaxops.tangent import graph as tangent
 
-_AGGREGATE = Method(forward.aggregate, backward.aggregate_bp, linear=("x", "weights"), precision="own")
-_BAG = Method(forward.embedding_bag, backward.embedding_bag_bp, linear=("table", "weights"), precision="own")
+_AGGREGATE = Method(
+    forward.aggregate, backward.aggregate_bp, tangent=tangent.aggregate, linear=("x", "weights"), precision="own"
+)
+_BAG = Method(
+    forward.embedding_bag,
+    backward.embedding_bag_bp,
+    tangent=tangent.embedding_bag,
+    linear=("table", "weights"),
+    precision="own",
+)
 
 
 def _edge_list(name: str, senders: Array, receivers: Array) -> dict[str, tuple[int, ...]]:
@@ -151,7 +160,7 @@ def aggregate(
 
 @op(
     _plan_dot,
-    Method(forward.edge_dot, backward.edge_dot_bp, linear=("a", "b"), precision="own"),
+    Method(forward.edge_dot, backward.edge_dot_bp, tangent=tangent.edge_dot, linear=("a", "b"), precision="own"),
     {"a": Values(FLOAT), "b": Values(FLOAT), **_ENDS},
 )
 def edge_dot(

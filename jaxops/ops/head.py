@@ -16,6 +16,7 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
 from jaxops.backward import head as backward
 from jaxops.forward import head as forward
+from jaxops.tangent import head as tangent
 
 
 def _plan(
@@ -48,7 +49,13 @@ def _plan(
 
 @op(
     _plan,
-    Method(forward.linear_cross_entropy, backward.linear_cross_entropy_bp, residuals=forward.summary, precision="own"),
+    Method(
+        forward.linear_cross_entropy,
+        backward.linear_cross_entropy_bp,
+        tangent=tangent.linear_cross_entropy,
+        residuals=forward.summary,
+        precision="own",
+    ),
     {"x": Values(FLOAT), "w": Values(FLOAT), "labels": Class(), "bias": Values(FLOAT, optional=True)},
 )
 def linear_cross_entropy(

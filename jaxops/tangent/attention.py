@@ -1,6 +1,5 @@
 """The tangent of attention, over the same tiles as its kernel."""
 
-
 import jax.numpy as jnp
 from jax import Array, lax
 
