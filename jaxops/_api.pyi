@@ -1107,8 +1107,8 @@ def reduce_sum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdims:
         keepdims: Whether the reduced axes stay, at size 1.
         where: Bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN,
             and has gradient 0.
-        dtype: That in which to add; by default that of `x`, but float32 for half precision. So `dtype=int` counts
-            bools. An integer one is refused for floats.
+        dtype: That in which to add. By default half precision is added in float32, and bools and narrow integers in the
+            default integer dtype, unsigned if they are. An integer one is refused for floats.
 
     Returns:
         The gradient of `x`, with its shape and dtype."""
@@ -1208,7 +1208,7 @@ def reduce_same_bp(x: ArrayLike, grad: ArrayLike, op: str | int, axis: Axes = No
         x: As in `reduce_same`, but only floats.
         grad: The upstream gradient: floats in the shape of the result of `reduce_same`.
         op: "sum" (0), "max" (1), "min" (2), "prod" (3), "asum" (4), "amax" (5) or "amin" (6). Each behaves as the
-            function `reduce_NAME` does.
+            function `reduce_NAME` does, except that narrow integers wrap around and a sum of bools is their "or".
         axis: As in `reduce_sum`, and libnd4j's `2**31 - 1` means None.
         keepdims: As in `reduce_sum`.
         old_format: Whether, without `keepdims`, a scalar result has shape (1, 1), and a vector has shape (1, n) if axis
@@ -1232,7 +1232,8 @@ def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bo
         axis: An int; or a sequence of ints, which are scanned as one axis, in C order. None flattens `x`, as in NumPy.
         exclusive: Whether each element is left out of its own sum.
         reverse: Whether to start from the end.
-        dtype: That in which to add, as in `reduce_sum`.
+        dtype: That in which to add. By default, as in `jnp.cumsum`, bools are counted in the default integer dtype,
+            and narrow integers keep theirs and may wrap around. Half precision is added in float32.
 
     Returns:
         The gradient of `x`, with its shape and dtype."""
@@ -1248,7 +1249,7 @@ def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: b
         axis: As in `cumsum`.
         exclusive: As in `cumsum`.
         reverse: As in `cumsum`.
-        dtype: That in which to multiply, as in `reduce_sum`.
+        dtype: That in which to multiply, as in `cumsum`.
 
     Returns:
         The gradient of `x`, with its shape and dtype."""
@@ -1477,7 +1478,8 @@ def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num
         fill_value: A static number for the empty segments to hold instead.
         indices_are_sorted: Promises XLA that the ids do not decrease, padding included, which may save time on an
             accelerator. As in `jax.ops`, the promise is not checked.
-        dtype: That in which to add, as in `reduce_sum`.
+        dtype: That in which to add. By default bools are counted in the default integer dtype, and narrow integers
+            keep theirs and may wrap around, as in `jax.ops.segment_sum`. Half precision is added in float32.
         check_indices: Whether padding raises IndexError.
 
     Returns:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.dtypes import ANY, FLOAT, INTEGER, NUMERIC, Dtypes, standard_promotion
+from jaxops._core.dtypes import ANY, BOOL, FLOAT, INTEGER, NUMERIC, Dtypes, standard_promotion
 
 
 class HoldsArray(Protocol):
@@ -282,12 +282,17 @@ def as_dtype(op: str, name: str, value: Any, allowed: Dtypes) -> np.dtype:
     return jnp.zeros((), value).dtype
 
 
-def as_accumulator(op: str, x: Array, dtype: object, allowed: Dtypes = ANY) -> np.dtype:
-    """Return the dtype in which `x` is summed or multiplied: its own, or `dtype`, which for floats is a float one."""
-    if dtype is None:
-        check_dtype(op, "x", x.dtype, allowed)
-        return x.dtype
-    return as_dtype(op, "dtype", dtype, FLOAT if x.dtype in FLOAT.members else NUMERIC if allowed is ANY else allowed)
+def as_accumulator(op: str, x: Array, dtype: object, *, widens: bool) -> np.dtype:
+    """Return the dtype in which `x` is summed or multiplied: `dtype`, which for floats is a float one, or a default.
+
+    By default bools become integers. Narrow integers stay so, as in `jnp.cumsum`, unless the op `widens` them as
+    `jnp.sum` does.
+    """
+    if dtype is not None:
+        return as_dtype(op, "dtype", dtype, FLOAT if x.dtype in FLOAT.members else NUMERIC)
+    if x.dtype in BOOL.members or (widens and x.dtype in INTEGER.members):
+        return jax.dtypes.canonicalize_dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    return x.dtype
 
 
 def as_precision(op: str, precision: Any) -> jax.lax.PrecisionLike:

@@ -93,8 +93,7 @@ def entering(products: tuple[Array, Array], terms: Array | None, axis: int, reve
 def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:
     def run(x: Array, axis: int) -> Array:
         if not is_float(x):
-            factors = shift(x, axis, 1, reverse=reverse) if exclusive else x
-            return lax.cumprod(factors.astype(jnp.uint8) if x.dtype == bool else factors, axis, reverse).astype(x.dtype)
+            return lax.cumprod(shift(x, axis, 1, reverse=reverse) if exclusive else x, axis, reverse)
         through = partial(scanning.running, jnp.multiply, axis=axis, reverse=reverse, exclusive=exclusive)
         return scanning.expand(through, [entering(block_products(x, axis), None, axis, reverse)], [x], axis)
 

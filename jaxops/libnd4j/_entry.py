@@ -218,6 +218,10 @@ class Call:
         with jax.ensure_compile_time_eval():  # so that a concrete array stays concrete under jit
             return x.ravel()
 
+    def like_x(self, outputs: list[Array]) -> list[Array]:
+        """Sums or products in the dtype of x, as libnd4j's are: integers wrap around, and a sum of bools is an "or"."""
+        return [y.astype(jnp.result_type(self["x"])) for y in outputs]
+
     def run(self, *arrays: object, grad: object = None, **options: object) -> list[Array]:
         """Call the public function. A `_bp` also gets the gradient, whose shape replaces a `shape` option."""
         assert isinstance(self.entry, Entry)

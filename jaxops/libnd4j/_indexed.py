@@ -67,7 +67,7 @@ def _run_segments(call: Call, ids: Any, n: int | None, **options: Any) -> list[A
         total = segment.segment_sum(x.astype(wide), ids, n, check_indices=True)
         sizes = segment.segment_sum(np.ones(x.shape, wide), ids, n, fill_value=1)
         return [lax.div(total, sizes).astype(jnp.result_type(x))]
-    return call.run(x, ids, num_segments=n, check_indices=True, **options)
+    return call.like_x(call.run(x, ids, num_segments=n, check_indices=True, **options))
 
 
 def _sorted_segments(call: Call) -> list[Array]:

@@ -40,7 +40,7 @@ def keepdims_and_correction(call: Call) -> list[bool]:
 
 
 def _reduction(call: Call) -> list[Array]:
-    return _run(call, distinct_axes(call, call.listed("axes")), keepdims_and_correction(call)[0])
+    return call.like_x(_run(call, distinct_axes(call, call.listed("axes")), keepdims_and_correction(call)[0]))
 
 
 def _deviation(call: Call) -> list[Array]:
@@ -77,7 +77,7 @@ def _reduce_same(call: Call) -> list[Array]:
 def _scan(call: Call) -> list[Array]:
     call.require(len(call.iargs) >= 2, "iargs must begin with the flags exclusive and reverse", call.iargs)
     axes = distinct_axes(call, call.integers("axes") if "axes" in call else call.iargs[2:])
-    outputs = call.run(call["x"], axis=axes, exclusive=call.iargs[0] == 1, reverse=call.iargs[1] == 1)
+    outputs = call.like_x(call.run(call["x"], axis=axes, exclusive=call.iargs[0] == 1, reverse=call.iargs[1] == 1))
     if call.is_bp and "axes" in call:
         outputs.append(jnp.ones(call["axes"].shape, outputs[0].dtype))
     return outputs
@@ -124,7 +124,9 @@ ENTRIES = (
     *Entry("log_softmax", softmax.log_softmax, _softmax, "x", "iargs: [axis]").with_bp(),
     *(
         entry
-        for f in (scan.cumsum, scan.cumprod)
-        for entry in Entry(f.__name__, f, _scan, "x, [axes]", "iargs: exclusive, reverse, [axes...]").with_bp()
+        for f, dtypes in ((scan.cumsum, NUMERIC), (scan.cumprod, None))
+        for entry in Entry(
+            f.__name__, f, _scan, "x, [axes]", "iargs: exclusive, reverse, [axes...]", dtypes=dtypes
+        ).with_bp()
     ),
 )

@@ -1,5 +1,7 @@
 """What the reductions in `reduce`, `norm` and `position` share: their checks and the shape of their results."""
 
+import dataclasses
+
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -41,3 +43,11 @@ def plan(
     shape = tuple(1 if i is None else x.shape[i] for i in sources)
     sharded = tuple(None if i is None else mesh_axes(x)[i] for i in sources)
     return Plan(Output(shape, sharded, dtype=dtype, kernel_shape=unit_shape), {"axes": axes})
+
+
+def plan_total(
+    name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, dtype: DTypeLike | None = None
+) -> Plan:
+    """The plan of a sum, a mean or a product, which is computed in `dtype` or in that of `jnp.sum`."""
+    reduction = plan(name, x, where, axis=axis, keepdims=keepdims)
+    return dataclasses.replace(reduction, dtype=validate.as_accumulator(name, x, dtype, widens=True))

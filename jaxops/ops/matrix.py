@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import ANY, NUMERIC
+from jaxops._core.dtypes import ANY
 from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
@@ -91,7 +91,7 @@ def _plan_matrix_band_part(name: str, x: Array, *, lower: int, upper: int) -> Pl
 def _plan_trace(name: str, x: Array, *, offset: int, dtype: DTypeLike | None) -> Plan:
     validate.check_rank(name, "x", x, 2)
     output, options = Output(x.shape[:-2], mesh_axes(x)[:-2]), {"offset": _as_offset(name, offset)}
-    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, NUMERIC))
+    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=True))
 
 
 _selection = partial(Method, linear=True, precision="wide rule")
@@ -265,12 +265,12 @@ def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> A
     Unlike `numpy.trace`, this takes the last two axes.
 
     Args:
-        x: Matrices of shape (..., m, n). Bools need a `dtype`.
+        x: Matrices of shape (..., m, n).
         offset: Which diagonal to sum, as in `matrix_diag_part`.
         dtype: That in which to add, as in `reduce_sum`.
 
     Returns:
-        An array of shape (...), in `dtype` or else that of `x`.
+        An array of shape (...), in `dtype` or else that of `jnp.trace`.
 
     Gradient:
         Return `grad` along the diagonals of zeros shaped like `x`.

@@ -17,7 +17,7 @@ from jaxops._core.validate import ArrayLike, Axes
 from jaxops._numerics.blocks import is_known, slice_size
 from jaxops.backward import norm as backward
 from jaxops.forward import norm as forward
-from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan
+from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
 
 
 def _plan_deviation(name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, ddof: int) -> Plan:
@@ -73,7 +73,7 @@ def reduce_norm(
     """
 
 
-@op(plan, ASUM, ANY_X)
+@op(plan_total, ASUM, ANY_X)
 def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the magnitudes over `axis`. An empty sum is 0.
 
@@ -82,7 +82,7 @@ def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
         axis, keepdims, where: As in `reduce_sum`.
 
     Returns:
-        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
+        An array in the dtype that `reduce_sum` gives, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad * sign(x)`.
@@ -148,7 +148,7 @@ def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
     """
 
 
-@op(plan, ASUM, ANY_X)
+@op(plan_total, ASUM, ANY_X)
 def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the 1-norm over `axis`; the same as `reduce_asum`.
 
@@ -157,7 +157,7 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, whe
         axis, keepdims, where: As in `reduce_sum`.
 
     Returns:
-        An array in the dtype of `x`, without the reduced axes unless `keepdims`.
+        An array in the dtype that `reduce_sum` gives, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad * sign(x)`.

@@ -1,8 +1,8 @@
 """Sums, products and extremes.
 
 `axis` is an int, a sequence of ints, or None for all axes; an empty sequence reduces nothing. The reduced axes are
-dropped, or kept at size 1 with `keepdims`. The result has the input's dtype, so integers wrap around and a sum of bools
-is their "or". A `_bp` function takes `grad` with the reduced axes even without `keepdims`.
+dropped, or kept at size 1 with `keepdims`. The result has the input's dtype, except that sums and products widen bools
+and narrow integers as `jax.numpy` does. A `_bp` function takes `grad` with the reduced axes even without `keepdims`.
 
 `where` holds bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN. A
 slice with nothing left gives 0, but 1 for a product and -inf for `reduce_logsumexp`, and has gradient 0.
@@ -13,14 +13,13 @@ import dataclasses
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
 from jaxops.ops import norm
-from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan
+from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
 
 ALL_AXES = 2**31 - 1  # libnd4j's INT_MAX
 
@@ -43,14 +42,7 @@ def _plan_same(
     )
 
 
-def _plan_in_dtype(
-    name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, dtype: DTypeLike | None
-) -> Plan:
-    reduction = plan(name, x, where, axis=axis, keepdims=keepdims)
-    return dataclasses.replace(reduction, dtype=validate.as_accumulator(name, x, dtype))
-
-
-@op(_plan_in_dtype, _SUM, ANY_X)
+@op(plan_total, _SUM, ANY_X)
 def reduce_sum(
     x: ArrayLike,
     axis: Axes = None,
@@ -67,11 +59,11 @@ def reduce_sum(
         keepdims: Whether the reduced axes stay, at size 1.
         where: Bools that broadcast to the shape of `x`. An element where it is False is absent, even if it holds NaN,
             and has gradient 0.
-        dtype: That in which to add; by default that of `x`, but float32 for half precision. So `dtype=int` counts
-            bools. An integer one is refused for floats.
+        dtype: That in which to add. By default half precision is added in float32, and bools and narrow integers in the
+            default integer dtype, unsigned if they are. An integer one is refused for floats.
 
     Returns:
-        An array in `dtype` or else that of `x`, without the reduced axes unless `keepdims`.
+        An array in `dtype` or else that of `jnp.sum`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad` at every element of its slice.
@@ -79,12 +71,14 @@ def reduce_sum(
     Examples:
         >>> reduce_sum([[1, 2], [3, 4]], axis=1).tolist()
         [3, 7]
+        >>> reduce_sum([True, True, True]).tolist()
+        3
         >>> reduce_sum_bp([[0.0, 0.0], [0.0, 0.0]], [1.0, 2.0], axis=1).tolist()
         [[1.0, 1.0], [2.0, 2.0]]
     """
 
 
-@op(_plan_in_dtype, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
+@op(plan_total, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
 def reduce_mean(
     x: ArrayLike,
     axis: Axes = None,
@@ -114,7 +108,7 @@ def reduce_mean(
     """
 
 
-@op(_plan_in_dtype, _PROD, ANY_X)
+@op(plan_total, _PROD, ANY_X)
 def reduce_prod(
     x: ArrayLike,
     axis: Axes = None,
@@ -133,7 +127,7 @@ def reduce_prod(
         dtype: That in which to multiply, as in `reduce_sum`.
 
     Returns:
-        An array in `dtype` or else that of `x`, without the reduced axes unless `keepdims`.
+        An array in `dtype` or else that of `jnp.prod`, without the reduced axes unless `keepdims`.
 
     Gradient:
         Return `grad` times the product of the other elements of the slice.
@@ -240,7 +234,7 @@ def reduce_same(
     Args:
         x: An array of any dtype.
         op: "sum" (0), "max" (1), "min" (2), "prod" (3), "asum" (4), "amax" (5) or "amin" (6). Each behaves as the
-            function `reduce_NAME` does.
+            function `reduce_NAME` does, except that narrow integers wrap around and a sum of bools is their "or".
         axis: As in `reduce_sum`, and libnd4j's `2**31 - 1` means None.
         keepdims, where: As in `reduce_sum`.
         old_format: Whether, without `keepdims`, a scalar result has shape (1, 1), and a vector has shape (1, n) if axis

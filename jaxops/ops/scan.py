@@ -3,15 +3,13 @@
 Running sums and products, and linear recurrences.
 """
 
-from functools import partial
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._core import validate
 from jaxops._core.declare import op
-from jaxops._core.dtypes import ANY, FLOAT, NUMERIC, Dtypes
+from jaxops._core.dtypes import FLOAT
 from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
@@ -20,9 +18,7 @@ from jaxops.backward import scan as backward
 from jaxops.forward import scan as forward
 
 
-def _plan(
-    name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None, allowed: Dtypes = ANY
-) -> Plan:
+def _plan(name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None) -> Plan:
     options = {
         "axes": validate.as_axes(name, axis, x.shape),
         "exclusive": validate.as_flag(name, "exclusive", exclusive),
@@ -30,24 +26,25 @@ def _plan(
     }
     flat = Output((x.size,), mesh_axes(x)[:1], kernel_shape=x.shape)
     output = flat if axis is None else Output(x.shape, mesh_axes(x))
-    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, allowed))
+    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=False))
 
 
-@op(partial(_plan, allowed=NUMERIC), Method(forward.cumsum, backward.cumsum_bp, linear=True), {"x": Values()})
+@op(_plan, Method(forward.cumsum, backward.cumsum_bp, linear=True), {"x": Values()})
 def cumsum(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
     """Return the running sums along `axis`.
 
     Args:
-        x: An array. Bools need a `dtype`.
+        x: An array of any dtype.
         axis: An int; or a sequence of ints, which are scanned as one axis, in C order. None flattens `x`, as in NumPy.
         exclusive: Whether each element is left out of its own sum.
         reverse: Whether to start from the end.
-        dtype: That in which to add, as in `reduce_sum`.
+        dtype: That in which to add. By default, as in `jnp.cumsum`, bools are counted in the default integer dtype,
+            and narrow integers keep theirs and may wrap around. Half precision is added in float32.
 
     Returns:
-        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `x`.
+        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `jnp.cumsum`.
 
     Gradient:
         Return the running sums of `grad` in the opposite direction.
@@ -73,10 +70,10 @@ def cumprod(
     Args:
         x: An array of any dtype.
         axis, exclusive, reverse: As in `cumsum`.
-        dtype: That in which to multiply, as in `reduce_sum`.
+        dtype: That in which to multiply, as in `cumsum`.
 
     Returns:
-        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `x`.
+        An array with the shape of `x`, or a vector if `axis` is None, in `dtype` or else that of `jnp.cumprod`.
 
     Gradient:
         Return, for each element, the sum of `grad` times the other factors over the products that hold it.

@@ -40,7 +40,7 @@ def _plan(
     num_segments: int,
     indices_are_sorted: bool,
     fill_value: float | None = None,
-    dtype: DTypeLike | None = None,
+    dtype: np.dtype | None = None,
 ) -> Plan:
     validate.check_rank(name, "data", data, 1)
     n, rank = validate.as_size(name, "num_segments", num_segments), max(segment_ids.ndim, 1)
@@ -48,11 +48,15 @@ def _plan(
     validate.check_shape(name, "segment_ids", segment_ids, data.shape[:rank], reason)
     shape = (n, *data.shape[rank:])
     validate.check_size(name, "the segments", shape)
-    dtype = validate.as_accumulator(name, data, dtype)
+    dtype = data.dtype if dtype is None else dtype
     fill = None if fill_value is None else validate.as_scalar(name, "fill_value", fill_value, dtype)
     segments = forward.Segments(shape, fill, validate.as_flag(name, "indices_are_sorted", indices_are_sorted))
     output = Output(shape, (None, *mesh_axes(data)[rank:]))
     return Plan(output, {"segments": segments}, bounds={"segment_ids": n}, dtype=dtype)
+
+
+def _plan_total(name: str, data: Array, segment_ids: Array, *, dtype: DTypeLike | None = None, **options: Any) -> Plan:
+    return _plan(name, data, segment_ids, dtype=validate.as_accumulator(name, data, dtype, widens=False), **options)
 
 
 def _plan_softmax(name: str, data: Array, segment_ids: Array, **options: Any) -> Plan:
@@ -87,7 +91,7 @@ _DEVIATION = Method(forward.segment_deviation, backward.segment_deviation_bp, re
 _SOFTMAX = Method(forward.segment_softmax, backward.segment_softmax_bp, uses_inputs=False, uses_output=True)
 
 
-@_reduction(Method(forward.segment_sum, backward.segment_sum_bp, linear=True))
+@_reduction(Method(forward.segment_sum, backward.segment_sum_bp, linear=True), plan=_plan_total)
 def segment_sum(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -108,11 +112,13 @@ def segment_sum(
         fill_value: A static number for the empty segments to hold instead.
         indices_are_sorted: Promises XLA that the ids do not decrease, padding included, which may save time on an
             accelerator. As in `jax.ops`, the promise is not checked.
-        dtype: That in which to add, as in `reduce_sum`.
+        dtype: That in which to add. By default bools are counted in the default integer dtype, and narrow integers
+            keep theirs and may wrap around, as in `jax.ops.segment_sum`. Half precision is added in float32.
         check_indices: Whether padding raises IndexError.
 
     Returns:
-        An array of shape `(num_segments, *data.shape[segment_ids.ndim:])`, in `dtype` or else that of `data`.
+        An array of shape `(num_segments, *data.shape[segment_ids.ndim:])`, in `dtype` or else that of `data`;
+        for bools, in the default integer dtype.
 
     Gradient:
         Return, for each row, `grad` of its segment; 0 for padding.
@@ -327,7 +333,7 @@ def segment_min(
     """
 
 
-@_reduction(Method(forward.segment_prod, backward.segment_prod_bp))
+@_reduction(Method(forward.segment_prod, backward.segment_prod_bp), plan=_plan_total)
 def segment_prod(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -347,7 +353,7 @@ def segment_prod(
         num_segments, fill_value, indices_are_sorted, check_indices: As in `segment_sum`.
 
     Returns:
-        An array of shape (num_segments, ...), in the dtype of `data`.
+        An array of shape (num_segments, ...), in the dtype of `data`; for bools, in the default integer dtype.
 
     Gradient:
         Return, for each row, `grad` times the product of the other rows of its segment.

@@ -65,7 +65,9 @@ def test_values_and_half_precision_gradients(record):
         found = run(lambda points: jax.tree.map(results, points), points)
     for dtype, (out, gradient) in found.items():
         widened = record.widens or (record.floats_only and not jnp.issubdtype(dtype, jnp.floating))
-        assert out.dtype == {None: "float32" if widened else dtype, int: "int32"}.get(record.result, record.result)
+        with jax.enable_x64(False):
+            promoted = record.promoted(dtype)
+        assert out.dtype == {None: "float32" if widened else promoted, int: "int32"}.get(record.result, record.result)
         with np.errstate(over="ignore"):
             assert_close(
                 out, record.expected(points[dtype]).astype(out.dtype), TOLERANCE.get(dtype, 1e-6 * widened), dtype

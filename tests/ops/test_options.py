@@ -76,6 +76,24 @@ def test_a_sum_in_another_dtype(name):
             SUMS[name](jnp.ones(3), dtype=bad)
 
 
+def test_bools_are_counted_and_narrow_integers_are_widened_as_in_jax_numpy():
+    def results(flags, small):
+        totals = [add(flags, dtype=None) for add in SUMS.values()]
+        return totals, [op(small) for op in (jaxops.reduce_sum, jaxops.reduce_asum, jaxops.reduce_prod, jaxops.cumsum)]
+
+    counts, totals = run(results, np.ones(3, bool), np.uint8([200, 100]))
+    assert counts == [3] * len(SUMS)
+    assert [x.tolist() for x in totals] == [300, 300, 20_000, [200, 44]]
+    assert jaxops.reduce_asum(np.int8([-128, -128])) == 256
+
+
+def test_reduce_same_and_the_op_table_keep_the_dtype():
+    for x, total in [(np.ones(3, bool), True), (np.uint8([200, 100]), 44)]:
+        found = [jaxops.reduce_same(x, "sum"), *jaxops.execute("reduce_sum", [x])]
+        found += jaxops.execute("segment_sum", [x, [0] * len(x)])
+        assert [(y.dtype, y.item()) for y in found] == [(x.dtype, total)] * 3
+
+
 def test_products_and_means_in_another_dtype(x64):
     x = np.int8([100, 100])
     assert jaxops.reduce_prod(x, dtype="int32") == jaxops.cumprod(x, dtype="int16")[-1] == 10_000

@@ -217,9 +217,9 @@ def _compare(family, data):
         return record.op(*record.at(x)), jax.grad(record.loss)(x) if differentiate else None
 
     with jax.enable_x64(x64):
-        out, gradient = run(results, point)
+        (out, gradient), promoted = run(results, point), record.promoted(dtype)
     assert out.dtype == (
-        ("int64" if x64 else "int32") if is_position else wide_dtype(dtype) if record.widens else dtype
+        ("int64" if x64 else "int32") if is_position else wide_dtype(dtype) if record.widens else promoted
     )
     assert_close(out, record.expected(point).astype(out.dtype), TOLERANCE.get(dtype.name, 0))
     if differentiate:

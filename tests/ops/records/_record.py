@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -53,6 +54,7 @@ class Record:
         result: The dtype of the result, if not that of the values.
         widens: Whether half precision values give a float32 result.
         floats_only: Whether integers and bools do.
+        namesake: A sum or a product of `jax.numpy` whose dtype the result has, for integers and bools.
         bad: Changes that make the call invalid, each with words from the ValueError.
         edges: Changes that put a size on each side of every block size and threshold of the op.
         padding: How many indices are out of range, and the first of them.
@@ -76,6 +78,7 @@ class Record:
     result: type | str | None = None
     widens: bool = False
     floats_only: bool = False
+    namesake: Callable | None = None
     bad: tuple[tuple[dict, str], ...] = ()
     edges: tuple[dict, ...] = ()
     padding: tuple[int, int] | None = None
@@ -141,6 +144,14 @@ class Record:
         dtype = jnp.dtype(dtype)
         return (self.point > 0 if dtype.kind == "b" else abs(self.point) if dtype.kind == "u" else self.point).astype(
             dtype
+        )
+
+    def promoted(self, dtype):
+        """What becomes of values of `dtype` in a sum or a product."""
+        return (
+            jax.eval_shape(self.namesake, jax.ShapeDtypeStruct((1, 1), dtype)).dtype
+            if self.namesake
+            else jnp.dtype(dtype)
         )
 
     @property

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import NUMERIC, Record, Timed, normal, torch, values
+from tests.ops.records._record import Record, Timed, normal, torch, values
 
 _NOT_A_MATRIX = (({0: values(3)}, "x must have rank 2"),)
 _SIDE = 64  # of the matrices in a stack that is timed
@@ -118,7 +118,7 @@ RECORDS = (
         partial(np.trace, axis1=-2, axis2=-1),
         (values(4, 2, 3),),
         bad=_NOT_A_MATRIX,
-        dtypes=NUMERIC,
+        namesake=jnp.trace,
         timed=(Timed(_stacks(2), partial(jnp.trace, axis1=1, axis2=2), lambda x: x.diagonal(0, 1, 2).sum(-1)),),
     ),
 )

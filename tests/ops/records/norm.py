@@ -31,10 +31,10 @@ _CUBIC = Timed(
 )
 
 RECORDS = (
-    reduction("reduce_asum", lambda v: abs(v).sum(), _norm(1, arithmetic=False)),
+    reduction("reduce_asum", lambda v: abs(v).sum(), _norm(1, arithmetic=False), namesake=jnp.sum),
     extreme("reduce_amax", _amax, _norm(math.inf, arithmetic=False), options={"axis": 1, "keepdims": True}),
     extreme("reduce_amin", lambda largest, v: -largest(-abs(v)), _norm(-math.inf, arithmetic=False)),
-    reduction("reduce_norm1", lambda v: abs(v).sum(), _norm(1), options={"axis": None}),
+    reduction("reduce_norm1", lambda v: abs(v).sum(), _norm(1), options={"axis": None}, namesake=jnp.sum),
     extreme("reduce_norm_max", _amax, _norm(math.inf), options={"axis": None}),
     reduction("reduce_norm2", np.linalg.norm, _norm(2), dtypes=FLOAT, smooth_at_zero=True),
     *(

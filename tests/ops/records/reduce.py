@@ -14,7 +14,7 @@ def _same(largest, v, op):
 
 
 RECORDS = (
-    reduction("reduce_sum", np.sum, by_rows(jnp.sum, lambda x, axis: x.sum(axis), arithmetic=False)),
+    reduction("reduce_sum", np.sum, by_rows(jnp.sum, lambda x, axis: x.sum(axis), arithmetic=False), namesake=jnp.sum),
     reduction(
         "reduce_mean",
         lambda v: v.mean() if len(v) else np.nan,
@@ -27,6 +27,7 @@ RECORDS = (
         np.prod,
         by_rows(*_PRODUCT, near_one),
         by_rows(*_PRODUCT, arithmetic=False, label="underflowing"),
+        namesake=jnp.prod,
         # The zero sends the product through its blocks.
         edges=tuple({0: factors(2, n) * (np.arange(n) != 5), "axis": 1} for n in (32, 33, 128, 129, 1025)),
         smooth_at_zero=True,

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tests.ops.records._record import FLOAT, NUMERIC, Record, Timed, factors, near_one, normal, values
+from tests.ops.records._record import FLOAT, Record, Timed, factors, near_one, normal, values
 from tests.ops.records._slices import NO_AXIS, axes_of, by_rows, slices
 
 
@@ -52,7 +52,7 @@ RECORDS = (
         _scan(np.sum),
         (values(4, 10),),
         {"axis": 1, "exclusive": True},
-        dtypes=NUMERIC,
+        namesake=jnp.cumsum,
         bad=NO_AXIS,
         edges=_EDGES,
         timed=(by_rows(jnp.cumsum, lambda x, axis: x.cumsum(axis), arithmetic=False),),
@@ -62,6 +62,7 @@ RECORDS = (
         _scan(np.prod),
         (values(4, 3),),
         {"axis": 1, "reverse": True},
+        namesake=jnp.cumprod,
         bad=NO_AXIS,
         edges=_EDGES,
         smooth_at_zero=True,

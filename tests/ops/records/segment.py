@@ -100,7 +100,11 @@ _MANY = tuple({0: factors(count, 2), 1: many_ids(count, 4)} for count in (1023, 
 
 RECORDS = (
     _segment(
-        "segment_sum", _over_segments(partial(np.sum, axis=0)), _timed(jax.ops.segment_sum, _peer_sum), edges=_MANY
+        "segment_sum",
+        _over_segments(partial(np.sum, axis=0)),
+        _timed(jax.ops.segment_sum, _peer_sum),
+        edges=_MANY,
+        namesake=jnp.cumsum,
     ),
     _segment("segment_mean", _over_segments(partial(np.mean, axis=0)), _timed(_plain_mean, _peer_mean), dtypes=FLOAT),
     _segment(
@@ -128,6 +132,7 @@ RECORDS = (
         "segment_prod",
         _over_segments(partial(np.prod, axis=0), 1),
         _timed(jax.ops.segment_prod, partial(_peer_reduce, how="prod"), near_one, autodiff=False),
+        namesake=jnp.cumprod,
         edges=_MANY[1:],
         smooth_at_zero=True,
     ),
