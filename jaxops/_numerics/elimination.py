@@ -4,11 +4,14 @@ Each call of a solver is made to depend on the one before it. On a CPU, JAX 0.10
 LAPACK calls run at once as there are cores.
 """
 
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._numerics import floats
 from jaxops._numerics.blocks import is_known
 
@@ -23,6 +26,18 @@ def is_small(a: Array) -> bool:
 def _minor(a: Array, b: Array, c: Array, d: Array) -> Array:
     """`a * d - b * c`. Equal products cancel, where a fused multiply-add would leave the rounding error of one."""
     return jnp.where(a * d == b * c, a * d * 0, a * d - b * c)
+
+
+def _polynomial(a: Array, b: Array, c: Array, d: Array) -> Array:
+    return a * d - b * c
+
+
+@partial(with_derivatives_of, _polynomial)
+def minor_in_range(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """`a * d - b * c`, which overflows only if it is that large, and not if one of its products is."""
+    fits, up = abs(_polynomial(a, b, c, d)) < jnp.inf, a.dtype.type(2.0 ** (jnp.finfo(a.dtype).maxexp // 2 + 2))
+    down, back = jnp.where(fits, 1, 1 / up), jnp.where(fits, 1, up)
+    return _minor(a * down, b * down, c * down, d * down) * back * back
 
 
 def _entries(a: Array) -> list[list[Array]]:
@@ -70,9 +85,22 @@ def small_cofactors(a: Array) -> Array:
         (w, x), (y, z) = _entries(a[..., None, :, :])
         place = jnp.arange(4)  # on a CPU, selecting is twice as fast as stacking or flipping
         return jnp.where(place < 2, jnp.where(place == 0, z, -y), jnp.where(place == 2, -x, w)).reshape(a.shape)
+    return by_minors(_polynomial, a)
+
+
+def by_minors(determinant: Callable[..., Array], a: Array) -> Array:
+    """The cofactors of 3 x 3 matrices, by a determinant of four entries."""
     e, places = _entries(a), [(i, j) for i in range(3) for j in range(3)]
-    cofactors = [e[i - 2][j - 2] * e[i - 1][j - 1] - e[i - 2][j - 1] * e[i - 1][j - 2] for i, j in places]
+    cofactors = [determinant(e[i - 2][j - 2], e[i - 2][j - 1], e[i - 1][j - 2], e[i - 1][j - 1]) for i, j in places]
     return jnp.stack(cofactors, -1).reshape(a.shape)
+
+
+def inner(direction: Array, gradient: Array) -> Array:
+    """The sum of products over each matrix, in which a 0 of `direction` cancels any factor."""
+    terms = floats.times(direction, gradient)
+    if is_small(terms) and terms.shape[-1]:
+        return reduce(jnp.add, (x for row in _entries(terms) for x in row))
+    return terms.sum(MATRIX)
 
 
 def product_of(factors: Array) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Eigenvalue and singular value decompositions, and the Sylvester equation of a square root or a polar factor."""
 
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import NamedTuple, Self
 
@@ -32,13 +33,17 @@ def is_symmetric(a: Array, ignored: Array | float = 0) -> Array:
     The largest entry of the difference shows one wrong pair at any size, and its longest row many small ones. An entry
     of up to `ignored` counts as 0.
     """
-    tiny, largest = jnp.finfo(a.dtype).tiny, abs(a).max((-2, -1), keepdims=True, initial=0)
-    gaps = jnp.where(abs(a - a.mT) <= ignored, 0, abs(a - a.mT))
+    tiny, zero, last = jnp.finfo(a.dtype).tiny, a.dtype.type(0), a.ndim - 1
 
-    def longest_row(x: Array) -> Array:
-        return jnp.square(x / jnp.clip(largest, tiny, 1 / tiny)).sum(-1).max(-1, initial=0)
+    def reduced(operation: Callable[[Array, Array], Array], pair: Sequence[Array], *axes: int) -> Sequence[Array]:
+        """One pass for both, which on a CPU is three times as fast as two over small matrices."""
+        return lax.reduce(tuple(pair), (zero, zero), lambda x, y: tuple(map(operation, x, y)), axes)
 
-    return (gaps <= _ASYMMETRY * largest).all((-2, -1)) & (longest_row(gaps) <= _ASYMMETRY**2 * longest_row(a))
+    sizes = jnp.where(abs(a - a.mT) <= ignored, 0, abs(a - a.mT)), abs(a)
+    gap, entry = reduced(lax.max, sizes, last - 1, last)
+    squares = [jnp.square(x / jnp.clip(entry, tiny, 1 / tiny)[..., None, None]) for x in sizes]
+    gaps, row = reduced(lax.max, reduced(lax.add, squares, last), last - 1)
+    return (gap <= _ASYMMETRY * entry) & (gaps <= _ASYMMETRY**2 * row)
 
 
 def identity_like(a: Array) -> Array:

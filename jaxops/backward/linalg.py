@@ -20,7 +20,9 @@ from jaxops._numerics.elimination import (
     MATRIX,
     Balanced,
     Factors,
+    by_minors,
     is_small,
+    minor_in_range,
     product_of,
     sign_of,
     small_cofactors,
@@ -100,12 +102,20 @@ def _(primals: tuple[Array, Factors], tangents: tuple[Array, Factors]) -> tuple[
     return cofactors, finish(chain(u, eye * diagonal - others * e.mT, v.mT))
 
 
+def cofactors(a: Array, factors: Factors) -> Array:
+    if a.shape[-1] == 3:
+        return by_minors(minor_in_range, a)
+    return small_cofactors(a) if is_small(a) else _cofactors(a, factors)
+
+
 def det_bp(a: Array, grad: Array, *, saved: Factors) -> Array:
-    return floats.times(_for_matrices(grad), small_cofactors(a) if is_small(a) else _cofactors(a, saved))
+    if a.shape[-1] == 3:  # on a CPU it is faster to multiply before stacking
+        return by_minors(lambda *entries: floats.times(grad, minor_in_range(*entries)), a)
+    return floats.times(_for_matrices(grad), cofactors(a, saved))
 
 
 @jax.custom_jvp
-def _inverse_transposed(a: Array, factors: Factors | None) -> Array:
+def inverse_transposed(a: Array, factors: Factors | None) -> Array:
     """Zeros for a singular matrix."""
     if factors is None:
         x, exponent = two_by_two(a)
@@ -125,16 +135,16 @@ def _inverse_transposed(a: Array, factors: Factors | None) -> Array:
     return _where_safe(safe, factors.inverse_transposed(a), careful, a)
 
 
-@_inverse_transposed.defjvp
+@inverse_transposed.defjvp
 def _(primals: tuple[Array, Factors], tangents: tuple[Array, Factors]) -> tuple[Array, Array]:
-    x = _inverse_transposed(*primals)
+    x = inverse_transposed(*primals)
     return x, -chain(x, tangents[0].mT, x)
 
 
 def slogdet_bp(a: Array, grad: SlogdetResult, *, saved: Factors | None) -> Array | None:
     if grad.logabsdet is None:
         return None
-    return floats.times(_for_matrices(grad.logabsdet), _inverse_transposed(a, saved))
+    return floats.times(_for_matrices(grad.logabsdet), inverse_transposed(a, saved))
 
 
 def _of_captured(f: Opened, point: Point, cache: Cache, weights: Array) -> list[Array]:

@@ -23,6 +23,7 @@ from jaxops._core.validate import ArrayLike, Data
 from jaxops.backward import linalg as backward
 from jaxops.forward import linalg as forward
 from jaxops.forward.linalg import Side, SlogdetResult, saved_by
+from jaxops.tangent import linalg as tangent
 
 
 def _float_dtype(a: Data) -> np.dtype:
@@ -86,7 +87,11 @@ def _plan_polar(name: str, a: Array, *, side: Side, method: str) -> Plan:
     return Plan((Output(a.shape, mesh_axes(a), weak=True), p), {"side": side}, dtype=_float_dtype(a))
 
 
-@op(_plan_det, Method(forward.det, backward.det_bp, residuals=saved_by(forward.det)), {"a": Values()})
+@op(
+    _plan_det,
+    Method(forward.det, backward.det_bp, tangent=tangent.det, residuals=saved_by(forward.det)),
+    {"a": Values()},
+)
 def det(a: ArrayLike) -> Array:
     """Return the determinant, as `jnp.linalg.det` does, with first and second derivatives that are right at any rank.
 
@@ -110,7 +115,11 @@ def det(a: ArrayLike) -> Array:
     """
 
 
-@op(_plan_slogdet, Method(forward.slogdet, backward.slogdet_bp, residuals=saved_by(forward.slogdet)), {"a": Values()})
+@op(
+    _plan_slogdet,
+    Method(forward.slogdet, backward.slogdet_bp, tangent=tangent.slogdet, residuals=saved_by(forward.slogdet)),
+    {"a": Values()},
+)
 def slogdet(a: ArrayLike, *, method: Literal["lu", "qr"] | None = None) -> SlogdetResult:
     """Return the sign of the determinant and the logarithm of its magnitude, as `jnp.linalg.slogdet` does.
 

@@ -135,6 +135,23 @@ def test_det_of_a_large_matrix_whose_pivots_leave_the_range_and_return():
 
 
 @slow
+def test_a_cofactor_may_fit_where_its_products_do_not():
+    plain = np.array([[1, 0, 0], [0, 2**10, 2**10 - 1], [0, 2**10 + 1, 2**10]])
+    scale = np.array([1, 2.0**60, 2.0**60])[:, None]
+    expected = np.round(_cofactors(np.float64(plain))) * scale.prod() / scale
+    assert_close(run(jax.grad(jaxops.det), np.float32(plain * scale)) / scale.prod(), expected / scale.prod(), 1e-6)
+
+
+@slow
+@pytest.mark.parametrize("n", [1, 2, 3, 4])
+def test_the_tangents_of_the_determinants(n):
+    a, direction = linalg.regular(np.random.default_rng(n), 8, n), np.float32(_normal(n, 8, n, n))
+    found = run(lambda a: [jax.jvp(OPS[name], (a,), (direction,))[1] for name in ("det", "slogdet")], a)
+    expected = slope(np.linalg.det, np.float64(a), np.float64(direction))
+    assert_close(found, [expected, expected / np.linalg.det(a)], 1e-5)
+
+
+@slow
 def test_solvers_wait_for_each_other():
     """Two large batched calls at once can hang a machine with two cores, so each must depend on the one before."""
     gradient = jax.grad(lambda a: jnp.sin(jaxops.det(a)).sum())
