@@ -10,10 +10,12 @@ import jaxops
 from benchmarks.gradcheck.cases import Call
 from tests.ops.records import RECORDS
 from tests.ops.records._record import Record, values
+from tests.ops.records.linalg import symmetric
 
 EVERY_CHECK = {"forward": True, "jit": True, "vmap": True}
 # Parameters that accept nothing but their default, or need an explicit mesh.
 NOT_SET = {"module", "qk_attn_weights_einsum", "attn_weights_value_einsum", "out_sharding"}
+_OF_SYMMETRIC = {"matrix_function", "sqrtm"}
 
 
 def _mask(x, *others):
@@ -120,9 +122,10 @@ def _call(title: str, record: Record) -> Call:
 
     def draw(rng):
         """The record's values, each moved by up to a tenth. Whole numbers may be masks, and stay."""
-        return [
+        arrays = [
             x * np.float32(rng.uniform(0.9, 1.1, x.shape)) if x.dtype.kind == "f" and np.any(x % 1) else x
             for x in record.narrow
         ]
+        return list(map(symmetric, arrays)) if record.name in _OF_SYMMETRIC else arrays
 
     return Call(title, in_members if "axis_name" in record.options else op, draw, EVERY_CHECK)
