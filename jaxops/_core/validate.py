@@ -167,7 +167,7 @@ def as_indices(op: str, name: str, value: object) -> Data:
     return indices
 
 
-def narrow_indices(indices: Data) -> Data:
+def narrow_indices(indices: Data, /) -> Data:
     """Cut 64-bit host indices to 32 bits, unless x64 is on and they need more. What does not fit becomes padding.
 
     Left to JAX, 2**32 + 1 would become 1, and an array first used with x64 on would fail once it is off.
@@ -180,7 +180,7 @@ def narrow_indices(indices: Data) -> Data:
     return np.where(changed, np.int32(-1), narrow) if _narrowed_limits(indices) else indices
 
 
-def narrow_labels(labels: Data) -> Data:
+def narrow_labels(labels: Data, /) -> Data:
     """Cut 64-bit host labels to 32 bits. A negative one stays negative, and one that is too large stays too large."""
     if not (isinstance(labels, np.ndarray) and labels.dtype.kind in "iu" and labels.dtype.itemsize == 8):
         return labels

@@ -5,11 +5,14 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.moments import Moments, Slices, inverse_root
 from jaxops._numerics.tiles import summed_to
 from jaxops.forward.normalise import Axes, affine, over_batch, standardised
 
 Gradients = tuple[Array | None, ...]
+# A CPU's matrix product adds one term after another. Up to this many, equal terms lose no more than about 1e-4.
+_LONGEST_PRODUCT = 2**15
 
 
 def _with_rank(x: Array, rank: int) -> Array:
@@ -79,7 +82,8 @@ def batch_norm_given_bp(
 
 def _weighted_sum(x: Array, scale: Array | None, axes: Axes) -> Array:
     """A matrix product where it can be one, since for a sum XLA's CPU backend writes out the broadcast of the scale."""
-    if scale is not None and axes == (x.ndim - 1,) and scale.size == scale.shape[-1] == x.shape[-1]:
+    short = axes == (x.ndim - 1,) and is_known(x.shape[-1]) and x.shape[-1] <= _LONGEST_PRODUCT
+    if short and scale is not None and scale.size == scale.shape[-1] == x.shape[-1]:
         return jnp.dot(x, scale.ravel(), precision=lax.Precision.HIGHEST)[..., None]
     return affine(x, scale, None).sum(axes, keepdims=True)
 

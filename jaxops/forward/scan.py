@@ -14,7 +14,7 @@ from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.dtypes import is_float, wide_dtype
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import floats, scanning
-from jaxops._numerics.blocks import along, is_known, shift
+from jaxops._numerics.blocks import along, cut, is_known, paste, shift
 from jaxops._numerics.floats import times
 
 # XLA's own scans are slow on a CPU, so there the state goes from block to block in a loop, or by blocks of blocks.
@@ -23,6 +23,12 @@ _ON_CPU = ByBackend(cpu=True, accelerator=False)
 _FEW = 2**12
 # The elements of an array that a CPU transposes within its cache.
 _CACHED = 2**17
+# A loop's state adds one term after another, and over this many steps equal terms lose about 1e-4.
+_LONGEST_LOOP = 2**14
+# Beyond that, the blocks go in groups of this many, each of which is summarised from 0.
+_GROUP = 128
+# The gates that are looked at in each such stretch.
+_SAMPLES = 8
 
 
 def _block_sums(x: Array, axis: int) -> Array:
@@ -65,6 +71,10 @@ def block_products(x: Array, axis: int) -> tuple[Array, Array]:
     return shortcut(floats.is_normal(plain), lambda: floats.split(plain), careful)
 
 
+def _is_long(length: int) -> bool:
+    return is_known(length) and length > _LONGEST_LOOP
+
+
 def entering(products: tuple[Array, Array], terms: Array | None, axis: int, reverse: bool) -> Array:
     """The state before each block, in `s = product * s + term` from 0 or, without terms, `s = product * s` from 1."""
     multiply, initial = (jnp.multiply, 1) if terms is None else (times, 0)
@@ -79,11 +89,22 @@ def entering(products: tuple[Array, Array], terms: Array | None, axis: int, reve
         mantissa, exponent = floats.split(multiply(second[0], first[0]))
         return [mantissa, exponent + first[1] + second[1], *(cross(term, second) for term in first[2:])]
 
+    def in_turn(first: Array, rows: Sequence[Array]) -> Array:
+        return lax.scan(lambda state, run: (cross(state, run), state), first, rows, reverse=reverse)[1]
+
+    def by_groups() -> Array:
+        rows = [jnp.moveaxis(cut(x, axis, _GROUP, fill), axis + 1, 0) for x, fill in zip(runs, (1, 0, 0), strict=True)]
+        nothing = [vary_like(jnp.full_like(rows[0][0], fill), *runs) for fill in (1, 0, 0)]
+        (mantissa, exponent, total), _ = lax.scan(lambda a, b: (merge(a, b), None), nothing, rows, reverse=reverse)
+        states = in_turn(entering((mantissa, exponent), total, axis, reverse), rows)
+        return paste(jnp.moveaxis(states, 0, axis + 1), axis, count)
+
     def carry(sequential: bool) -> Array:
+        if sequential and terms is not None and _is_long(count):
+            return by_groups()
         if sequential or not is_known(count):
             first, *rows = (jnp.moveaxis(x, axis, 0) for x in (start, *runs))
-            _, states = lax.scan(lambda state, run: (cross(state, run), state), first[0], rows, reverse=reverse)
-            return jnp.moveaxis(states, 0, axis)
+            return jnp.moveaxis(in_turn(first[0], rows), 0, axis)
         merged = lax.associative_scan(merge, runs, reverse, axis)
         return shift(cross(start, merged) if terms is None else merged[2], axis, initial, reverse=reverse)
 
@@ -98,6 +119,12 @@ def cumprod(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) 
         return scanning.expand(through, [entering(block_products(x, axis), None, axis, reverse)], [x], axis)
 
     return along(axes, run, x) if x.size else x
+
+
+def _forgets(gates: Array, axis: int) -> Array:
+    """Whether each stretch of `_LONGEST_LOOP` steps has gates well below 1, judged by some that are evenly spaced."""
+    samples = lax.slice_in_dim(lax.stop_gradient(gates), 0, None, _LONGEST_LOOP // _SAMPLES, axis)
+    return (cut(abs(samples), axis, _SAMPLES, 0) < 1 - _SAMPLES / _LONGEST_LOOP).any(axis + 1)
 
 
 def recur(step: scanning.Step, gates: Array, terms: Array, axis: int, *, reverse: bool, exclusive: bool) -> Array:
@@ -120,7 +147,13 @@ def recur(step: scanning.Step, gates: Array, terms: Array, axis: int, *, reverse
 
     # A plain loop is the faster on a CPU, unless it has to transpose arrays that do not fit the cache.
     in_order = all(size == 1 for size in terms.shape[:axis]) or (is_known(terms.size) and terms.size <= _CACHED)
-    return _ON_CPU.apply(lambda on_cpu: by_steps() if on_cpu and in_order else by_blocks())
+
+    def on_cpu() -> Array:
+        if not in_order:
+            return by_blocks()
+        return shortcut(_forgets(gates, axis), by_steps, by_blocks) if _is_long(terms.shape[axis]) else by_steps()
+
+    return _ON_CPU.apply(lambda cpu: on_cpu() if cpu else by_blocks())
 
 
 def alike(a: Array, b: Array, initial: Array | None) -> tuple[Array, Array]:

@@ -33,7 +33,7 @@ def _reduced(call: Call, losses: Data, weights: Data) -> Data:
     if mode < 2:
         return (losses * weights).sum() if mode else losses * weights
     divisor = weights.sum() if mode == 2 else (weights != 0).sum(dtype=losses.dtype)
-    return jnp.where(divisor == 0, 0, (losses * weights).sum() / jnp.where(divisor == 0, 1, divisor))
+    return jnp.where(divisor == 0, 0, (losses * (weights / jnp.where(divisor == 0, 1, divisor))).sum())
 
 
 def _huber(call: Call, p: Data, labels: Data) -> Array:

@@ -11,6 +11,7 @@ from jaxops._core.dtypes import FLOAT, widen
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops.clip import clip_by_global_norm
 from jaxops.ops.normalise import batch_norm, group_norm, l2_normalize, layer_norm, rms_norm
+from jaxops.ops.reduce import reduce_mean
 
 
 def _batchnorm(call: Call) -> list[Array]:
@@ -44,7 +45,7 @@ def _batchnorm(call: Call) -> list[Array]:
     validate.check_shape(name, "grad", call["grad"], x.shape, "that of x")
     of_x, *affine, of_mean, of_variance = call.run(rows, scale, bias, grad=by_channel(call["grad"]), **options)
     # As in training, the statistics count as those of x, so their gradients flow on into it.
-    deviations = widen(rows) - widen(rows).mean(0)
+    deviations = widen(rows) - reduce_mean(widen(rows), 0, keepdims=True)
     of_x += ((of_mean[None] + 2 * of_variance[None] * deviations) / len(rows)).astype(of_x.dtype)
     gradients = [jnp.zeros_like(of_mean), jnp.zeros_like(of_variance), *affine]
     return [restored(of_x), *(g.reshape(shape) for g in gradients)]

@@ -175,3 +175,9 @@ def test_clipping_keeps_each_dtype_and_any_structure():
         jaxops.clip_by_global_norm_bp(tree, {"other": 1.0}, 1.0)
     with pytest.raises(ValueError, match="clip_by_global_norm_bp: grad must be one array or have the structure"):
         jaxops.clip_by_global_norm_bp(tree, tree["half"], 1.0)
+
+
+def test_the_gradient_of_a_long_row_keeps_its_digits():
+    """The upstream gradient lies along x, so that of x is 0."""
+    x, scale = np.ones((3, 2**18), np.float32), np.ones(2**18, np.float32)
+    assert abs(run(lambda x, scale: jaxops.rms_norm_bp(x, scale, 0.1 * x, eps=0)[0], x, scale)).max() < 0.1 * 2e-5

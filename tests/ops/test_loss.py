@@ -91,6 +91,12 @@ def test_checking_refuses_a_label_that_is_too_large_and_passes_padding(loss):
         check([-1, 3, 2])
 
 
+@pytest.mark.parametrize("loss", [jaxops.cross_entropy, _through_a_head])
+def test_a_label_that_is_too_large_has_a_tangent_of_nan(loss):
+    tangent = run(lambda x: jax.jvp(partial(loss, labels=np.array([2, -1, 0])), [x], [x])[1], np.eye(3, 2, dtype="f4"))
+    assert_close(tangent, [nan, 0, 0], 0)
+
+
 def _one_hot(logits, labels, **options):
     return jaxops.cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]), **options)
 

@@ -120,3 +120,10 @@ def test_statistics_and_axes_that_make_no_sense():
         jaxops.batch_norm(X, mean=BIAS)
     with pytest.raises(ValueError, match=r"batch_norm: axis_name must name an axis .* got 'members'"):
         jaxops.batch_norm(X, axis_name="members")
+
+
+def test_a_mean_whose_sum_would_overflow():
+    x = np.float32([[3e38], [3e38], [2e38], [-1e38]])
+    np.testing.assert_allclose(run(lambda x: jaxops.batch_norm(x)[1], x), [1.75e38], rtol=1e-6)
+    [loss] = jaxops.execute("absolute_difference_loss", [x, np.float32(1), 0 * x], [3])
+    np.testing.assert_allclose(loss, 2.25e38, rtol=1e-6)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,27 @@ def test_gates_whose_product_overflows():
 def test_half_precision_is_carried_in_float32():
     out = run(jaxops.linear_recurrence, jnp.full(2000, 255 / 256, jnp.bfloat16), jnp.ones(2000, jnp.bfloat16))
     assert (out.dtype, out[-1]) == (jnp.bfloat16, jnp.bfloat16(255.9))
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tuning", ["cpu"], indirect=True)
+def test_a_long_run_of_equal_terms_keeps_its_digits(reverse):
+    """The first column is a running sum, the second starts afresh once, and the third forgets."""
+    n, order = 2**18 + 5, slice(None, None, -1 if reverse else 1)
+    gates, terms = (np.tile(np.float32(row), (n, 1)) for row in ([1, 1, 0.5], [0.1] * 3))
+    steps = np.arange(1, n + 1)
+    gates[70_001, 1] = 0
+    sums = [steps, np.where(steps > 70_001, steps - 70_001, steps), 2 - 0.5 ** (steps - 1.0)]
+    found = run(partial(jaxops.linear_recurrence, reverse=reverse), gates[order], terms)
+    np.testing.assert_allclose(found[order], 0.1 * np.transpose(sums), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tuning", ["cpu"], indirect=True)
+def test_so_do_the_derivatives_of_long_scans():
+    ones, terms, sums = np.ones(2**20, np.float32), np.full(2**20, 0.1, np.float32), 0.1 * np.arange(1, 2**20 + 1)
+    tangent = run(lambda a, b: jax.jvp(partial(jaxops.linear_recurrence, a), [b], [b])[1], ones, terms)
+    np.testing.assert_allclose([tangent, run(jaxops.cumprod_bp, ones, terms)[::-1]], [sums] * 2, rtol=2e-5)
 
 
 def test_a_python_gate_does_not_widen_the_result():
