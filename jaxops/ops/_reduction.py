@@ -13,11 +13,12 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
+from jaxops.tangent import reduce as tangent
 
 ANY_X = {"x": Values(), "where": Mask(optional=True)}
 FLOAT_X = {"x": Values(FLOAT), "where": Mask(optional=True)}
 
-extreme = Method(forward.reduce_extreme, backward.reduce_extreme_bp).given
+extreme = Method(forward.reduce_extreme, backward.reduce_extreme_bp, tangent=tangent.reduce_extreme).given
 
 
 def plan(

@@ -21,6 +21,7 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import matrix as backward
 from jaxops.forward import matrix as forward
+from jaxops.tangent.linear import linear
 
 _WIDEST = 2**31 - 1  # a band that covers any matrix
 
@@ -94,7 +95,7 @@ def _plan_trace(name: str, x: Array, *, offset: int, dtype: DTypeLike | None) ->
     return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=True))
 
 
-_selection = partial(Method, linear=True, precision="wide rule")
+_selection = partial(linear, precision="wide rule")
 _MATRIX_DIAG = _selection(forward.matrix_diag, backward.matrix_diag_bp)
 _MATRIX_DIAG_PART = _selection(forward.matrix_diag_part, backward.matrix_diag_part_bp)
 _X = {"x": Values()}
@@ -258,7 +259,7 @@ def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
     """
 
 
-@op(_plan_trace, Method(forward.trace, backward.trace_bp, linear=True), _X)
+@op(_plan_trace, linear(forward.trace, backward.trace_bp), _X)
 def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Sum the main diagonal of each matrix in an array of shape (..., m, n), giving shape (...).
 

@@ -16,6 +16,8 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import scan as backward
 from jaxops.forward import scan as forward
+from jaxops.tangent import scan as tangent
+from jaxops.tangent.linear import linear
 
 
 def _plan(name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None) -> Plan:
@@ -29,7 +31,7 @@ def _plan(name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dt
     return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=False))
 
 
-@op(_plan, Method(forward.cumsum, backward.cumsum_bp, linear=True), {"x": Values()})
+@op(_plan, linear(forward.cumsum, backward.cumsum_bp), {"x": Values()})
 def cumsum(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
@@ -59,7 +61,7 @@ def cumsum(
     """
 
 
-@op(_plan, Method(forward.cumprod, backward.cumprod_bp), {"x": Values()})
+@op(_plan, Method(forward.cumprod, backward.cumprod_bp, tangent=tangent.cumprod), {"x": Values()})
 def cumprod(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:

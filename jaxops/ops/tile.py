@@ -11,12 +11,13 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.op import Call
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.plan import Output, Plan
 from jaxops._core.roles import Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import tile as backward
 from jaxops.forward import tile as forward
+from jaxops.tangent.linear import linear
 
 
 def _plan_copies(x: Array, shape: tuple[int, ...]) -> Plan:
@@ -68,7 +69,7 @@ def _reps_in_grad(call: Call) -> list[int]:
     return forward.copies_and_sizes(source, (1,) * (len(source) - len(shape)) + shape)[::2]
 
 
-_copies = partial(Method, linear=True, precision="wide rule")
+_copies = partial(linear, precision="wide rule")
 _TILE = _copies(forward.tile_to_shape, backward.tile_to_shape_bp)
 
 

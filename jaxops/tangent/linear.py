@@ -1,0 +1,22 @@
+"""The tangent of a linear op is the op itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxops._core.plan import Method, Tree
+
+
+def linear(kernel: Callable[..., Array], rule: Callable[..., Tree], **more: Any) -> Method:
+    """The method of a kernel that is linear in all its arrays together, and that JAX can differentiate."""
+
+    def tangent(*arguments: Tree, **options: object) -> Array:
+        types: list[ShapedArray]
+        *types, directions = arguments
+        pairs = zip(types, directions if len(types) > 1 else [directions], strict=True)
+        return kernel(*(jnp.zeros(x.shape, x.dtype) if moved is None else moved for x, moved in pairs), **options)
+
+    return Method(kernel, rule, tangent=tangent, linear=True, **more)
