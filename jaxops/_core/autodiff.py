@@ -20,11 +20,14 @@ from jax.extend.core import Jaxpr, primitives
 from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
-from jaxops._core.sealed import Flat, Mapped, Sealed, Transpose, of_only, seal
+from jaxops._core.linear import with_pullback
+from jaxops._core.sealed import Flat, Mapped, Sealed, of_only, seal
 from jaxops._core.sharding import vary_like, varying_like
 
 R = TypeVar("R")
 Optionals = Sequence[Array | None]
+# The inputs and the kernel's results, with None for those that are not kept.
+Saved = tuple[Optionals, Optionals]
 # Takes the inputs, the kernel's results and an operand in which it is linear.
 Rule = Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals]
 
@@ -114,49 +117,37 @@ class Joined:
         return function
 
     def _reverse_mode(self) -> Flat:
-        def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], tuple[Optionals, Optionals]]:
+        def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], Saved]:
             inputs = [primal.value for primal in primals]
             results = self._differentiable(with_residuals=True)(*inputs)
             return results, self._saved(inputs, results)
 
-        def backward(saved: tuple[Optionals, Optionals], grads: Sequence[Array]) -> tuple[Array | None, ...]:
+        def backward(saved: Saved, grads: Sequence[Array]) -> tuple[Array | None, ...]:
             return tuple(self._pull(saved, [None if isinstance(g, SymbolicZero) else g for g in grads[: self.outputs]]))
 
         function = jax.custom_vjp[Sequence[Array]](lambda *inputs: self._kernel(*inputs))
         function.defvjp(forward, backward, symbolic_zeros=True)
         return function
 
-    def _saved(self, inputs: Sequence[Array], results: Sequence[Array]) -> tuple[Optionals, Optionals]:
+    def _saved(self, inputs: Sequence[Array], results: Sequence[Array]) -> Saved:
         return (
             [x if kept else None for x, kept in zip(inputs, self.kept, strict=True)],
             [x if self.uses_outputs or i >= self.outputs else None for i, x in enumerate(results)],
         )
 
-    def _pull(self, saved: tuple[Optionals, Optionals], grads: Optionals) -> Optionals:
-        tree, floats = jax.tree.structure(saved), [i for i, aval in enumerate(self.types) if is_float(aval)]
-        live = {i: jax.typeof(grad) for i, grad in enumerate(grads) if grad is not None}
-
-        def transpose(fixed: Sequence[Array], tangents: Optionals) -> list[Array]:
-            by_input = dict(zip(floats, tangents, strict=True))
-            directions = [by_input.get(i) for i in range(len(self.types))]
-            return self._apply("jvp", self.tangent, jax.tree.unflatten(tree, fixed), directions, live)
-
-        wanted = {i: self.types[i] for i in floats}
-        pulled = self._apply("bp", self.rule, saved, grads, wanted, transpose if self.tangent else None)
-        gradients = dict(zip(floats, _shown(pulled), strict=True))
+    def _pull(self, saved: Saved, grads: Optionals) -> Optionals:
+        floats = {i: aval for i, aval in enumerate(self.types) if is_float(aval)}
+        gradients = dict(zip(floats, _shown(self._apply(saved, grads, floats, reverse=True)), strict=True))
         return [gradients.get(i) for i in range(len(self.types))]
 
     def _apply(
-        self,
-        suffix: str,
-        rule: Rule | None,
-        saved: tuple[Optionals, Optionals],
-        operand: Optionals,
-        wanted: Mapping[int, ShapedArray],
-        transpose: Transpose | None = None,
+        self, saved: Saved, operand: Optionals, wanted: Mapping[int, ShapedArray], *, reverse: bool
     ) -> list[Array]:
-        """Run the rule or the tangent rule as one equation, for the results that are wanted and in their types."""
+        """Run the rule or else the tangent rule as one equation, for the results that are wanted and in their types."""
         operands, tree = jax.tree.flatten((saved, operand))
+        suffix, rule, count = ("bp", self.rule, len(self.types)) if reverse else ("jvp", self.tangent, self.outputs)
+        fixed, structure = len(jax.tree.leaves(saved)), jax.tree.structure(saved)
+        live = {i: jax.typeof(x) for i, x in enumerate(operand) if x is not None}
 
         @self.settings
         def run(*operands: Array) -> list[Array]:
@@ -166,10 +157,35 @@ class Joined:
             found = rule(inputs, results, operand)
             return [_cast_like(found[i], aval) for i, aval in wanted.items()]
 
-        fixed = len(jax.tree.leaves(saved))
+        def placed(cotangents: Optionals) -> Optionals:
+            return list(map(dict(zip(wanted, cotangents, strict=True)).get, range(count)))
+
+        def transpose(given: Sequence[Array], cotangents: Optionals) -> list[Array]:
+            return self._apply(jax.tree.unflatten(structure, given), placed(cotangents), live, reverse=not reverse)
+
+        def pullback(operands: Sequence[Array], cotangents: Optionals) -> Optionals:
+            (inputs, results), operand = jax.tree.unflatten(tree, operands)
+            pair = (operand, placed(cotangents)) if reverse else (placed(cotangents), operand)
+            # The results follow from the inputs, whose cotangents therefore take in theirs.
+            of_results = [None] * len(jax.tree.leaves(results))
+            return [*self._curvature(inputs, *pair), *of_results, *transpose(operands[:fixed], cotangents)]
+
         linear = [i >= fixed for i in range(len(operands))]
         sealed = seal(f"{self.name}_{suffix}", run, operands, linear, exposed=self.exposed)
-        return dataclasses.replace(sealed, transpose=transpose)(*operands)
+        if self.tangent is None:
+            return sealed(*operands)
+        twin = with_pullback(sealed, pullback) if all(self.kept) else sealed.twin
+        return dataclasses.replace(sealed, twin=twin, transpose=transpose)(*operands)
+
+    def _curvature(self, inputs: Sequence[Array], grads: Optionals, directions: Optionals) -> Optionals:
+        """How the gradients change along `directions`.
+
+        A Hessian is symmetric, so that is also the second derivative in reverse mode. JAX would get it by transposing
+        the loops that made a tangent rule worth writing.
+        """
+        moving = {i: t for i, t in enumerate(directions) if t is not None}
+        gradients = of_only(list(moving), lambda *inputs: self.backward(inputs, grads), inputs)
+        return jax.jvp(gradients, [inputs[i] for i in moving], list(moving.values()))[1]
 
 
 def _push(

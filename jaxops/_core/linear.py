@@ -1,12 +1,14 @@
-"""Lets a linear function inside a kernel or a rule name its own transpose."""
+"""Lets a linear function, or the tangent of any other, name its own transpose."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core.sealed import seal
+from jaxops._core.dtypes import is_float
+from jaxops._core.sealed import Flat, Sealed, Transpose, of_only, seal
 
 # A function of an array in which it is linear, and of integers.
 Linear = Callable[[Array, Array], Array]
@@ -25,4 +27,28 @@ def with_transpose(function: Linear, transpose: Linear) -> Linear:
 
     custom = jax.custom_jvp(lambda x, integers: function(x, integers))
     custom.defjvp(jvp)
+    return custom
+
+
+def with_pullback(sealed: Sealed, pullback: Transpose) -> Flat:
+    """The twin of `sealed` for forward mode. Reverse mode takes `pullback(operands, cotangents)` instead."""
+
+    def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
+        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_float(t)]
+        count, operands = len(primals), [*primals, *(tangents[i] for i in moving)]
+
+        def slopes(*operands: Array) -> list[Array]:
+            function = of_only(moving, sealed.twin, operands[:count])
+            return jax.jvp(function, [operands[i] for i in moving], list(operands[count:]))[1]
+
+        def transpose(given: Sequence[Array], cotangents: Sequence[Array | None]) -> list[Array | None]:
+            found = pullback(given, cotangents)
+            return [found[i] for i in moving]
+
+        linear = (False,) * count + (True,) * len(moving)
+        pushed = Sealed(f"{sealed.name}_jvp", slopes, sealed.types, linear, slopes, transpose, exposed=sealed.exposed)
+        return sealed(*primals), pushed(*operands)
+
+    custom = jax.custom_jvp(sealed.function)
+    custom.defjvp(jvp, symbolic_zeros=True)
     return custom

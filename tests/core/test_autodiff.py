@@ -1,5 +1,8 @@
 """How a kernel is joined to its rule. The rules here are wrong on purpose, so only they give these slopes."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +101,7 @@ def test_a_function_with_the_derivatives_of_another():
 def test_forward_mode_alone_runs_a_tangent_rule(mode, factor):
     op, _ = toy(Method(jnp.sin, lambda x, grad: 2 * grad * x, tangent=lambda x, direction: 3 * direction * x))
     assert jax.vmap(mode(op))(np.float32([1, 5])).tolist() == [factor, 5 * factor]
-    assert jax.jit(lambda x: [outer(mode(op))(x) for outer in MODES[:2]])(1.0) == [factor] * 2
+    assert jax.jit(forward(mode(op)))(1.0) == factor
 
 
 def test_a_tangent_rule_gets_none_for_what_is_held_fixed():
@@ -108,3 +111,15 @@ def test_a_tangent_rule_gets_none_for_what_is_held_fixed():
 
     op, _ = toy(Method(jnp.add, lambda a, b, grad, out: (grad, grad), tangent=tangent, uses_output=True), "ab")
     assert forward(lambda a: op(a, jnp.float32(2)))(3.0) == 5
+
+
+def test_with_a_tangent_rule_every_order_of_modes_counts_the_saved_results_once():
+    def slope(x, linear, out, saved):
+        return linear * out * saved
+
+    op, _ = toy(
+        Method(lambda x: (jnp.exp(x**2), 2 * x), slope, tangent=slope, residuals=lambda x: 2 * x, uses_output=True)
+    )
+    orders = [*itertools.product(MODES[:2], repeat=2), (jax.grad,) * 3, (forward, jax.grad, jax.grad)]
+    found = jax.jit(lambda x: [functools.reduce(lambda f, mode: mode(f), order, op)(x) for order in orders])(1.0)
+    np.testing.assert_allclose(found, np.e * np.array([6] * 4 + [20] * 2), rtol=1e-6)

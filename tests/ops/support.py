@@ -23,13 +23,20 @@ DIFFERENTIABLE = [record for record in RECORDS if record.differentiable]
 INDEXED = [record for record in RECORDS if any(isinstance(role, Index) for role in OPS[record.name].inputs.values())]
 
 
-def for_each(records):
-    """Run a test on each record. One that is exempt from it is reported as skipped, with its reason."""
+def for_each(records, quick=None):
+    """Run a test on each record. One that is exempt from it is reported as skipped, with its reason.
+
+    If some titles are given as `quick`, the others are slow.
+    """
+
+    def marks(record, reason):
+        is_slow = quick is not None and record.title not in quick
+        return [pytest.mark.skip(reason=reason)] * bool(reason) + [pytest.mark.slow] * is_slow
 
     def parametrize(test):
         reasons = [record.exempt.get(test.__name__, "") for record in records]
         cases = [
-            pytest.param(record, id=record.title, marks=[pytest.mark.skip(reason=reason)] if reason else [])
+            pytest.param(record, id=record.title, marks=marks(record, reason))
             for record, reason in zip(records, reasons, strict=True)
         ]
         return pytest.mark.parametrize("record", cases)(test)

@@ -10,6 +10,7 @@ import pytest
 from jax.experimental import checkify
 
 import jaxops
+from jaxops._core.declare import OPS
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import (
     DIFFERENTIABLE,
@@ -99,7 +100,10 @@ def test_second_derivatives(record):
     direction = np.cos(np.arange(len(x)))
 
     def derivatives(x):
-        return jax.grad(lambda x: jax.grad(loss)(x) @ direction)(x), jax.hessian(loss)(x) @ direction
+        inner = [lambda x: jax.grad(loss)(x) @ direction]
+        if OPS[record.name].method.tangent:
+            inner.append(lambda x: jax.jvp(loss, (x,), (direction,))[1])
+        return *(jax.grad(function)(x) for function in inner), jax.hessian(loss)(x) @ direction
 
     program = jax.jit(derivatives, compiler_options=HURRY)
     zeroed = np.where(np.isin(np.arange(len(x)), [0, 1, 4, 7, 8, 10, 12, 16, 18]), 0, x)
@@ -126,6 +130,26 @@ def test_on_both_sides_of_each_block_size(record):
         assert_close(out, edge.expected(x), 1e-11, label)
         assert_close(gradient @ u, slope(expected, x, u, 1e-5), 1e-6, label)
         assert_close(curves[0] @ v, slope(lambda x, u=u, f=expected: slope(f, x, u, 1e-3), x, v, 1e-3), 1e-3, label)
+
+
+@pytest.mark.slow
+@for_each([record for record in DIFFERENTIABLE if OPS[record.name].method.tangent])
+def test_a_tangent_rule_is_the_transpose_of_the_bp(record):
+    """At ties and zeros too, across a block's edge, and for one array at a time."""
+    for call in (record, *map(record.changed, record.edges[-1:])):
+        rng = np.random.default_rng(0)
+
+        def products(x, direction, call=call):
+            arrays, moved = call.at(x), call.at(direction)
+            gradients, pairs = jax.tree.leaves(call.bp(*arrays, call.weights)), []
+            for i, gradient in zip(call.floats, gradients, strict=True):
+                _, slope = jax.jvp(lambda y, i=i: call.op(*arrays[:i], y, *arrays[i + 1 :]), [arrays[i]], [moved[i]])
+                pairs.append([jnp.vdot(slope, call.weights), jnp.vdot(gradient, moved[i])])
+            return jnp.array(pairs).T
+
+        program = jax.jit(products, compiler_options=HURRY)
+        for x in (call.point, np.sign(call.point), np.maximum(call.point, 0), 0 * call.point):
+            assert_close(*program(x, rng.standard_normal(len(x))), 1e-10)
 
 
 def _is_linear(record):
