@@ -12,14 +12,14 @@ from jaxops._numerics.windows import Offsets, Window
 from jaxops.forward import pool as forward
 
 
-def _ties(x: Array, out: Array, window: Window) -> Array:
-    """How many elements of each window equal its maximum, if that is above -inf."""
+def over_ties(x: Array, out: Array, window: Window, terms: Array | None = None) -> Array:
+    """The number of a window's elements that equal its maximum, or the sum of their `terms`; if that is above -inf."""
 
     def count(largest: Array, _: Offsets, seen: Array, ties: Array | None = None) -> Array:
         return (seen == largest).astype(x.dtype) if ties is None else jnp.where(seen == largest, ties, 0)
 
     *early, last = forward.stages(window)
-    found = [x]
+    found = [x] if terms is None else [x, terms]
     for stage in early:
         largest = jnp.where(stage.inside() == 0, -jnp.inf, forward.max_pool(found[0], window=stage))
         found = [largest, stage.summed(partial(count, largest), *found, fill=-jnp.inf)]
@@ -32,7 +32,7 @@ def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
     def term(covered: Array, largest: Array, share: Array) -> Array:
         return jnp.where(covered & reaches(x, largest, largest=True), share, 0)
 
-    return window.spread(term, out, grad * tie_weight(out, _ties(x, out, window), largest=True))
+    return window.spread(term, out, grad * tie_weight(out, over_ties(x, out, window), largest=True))
 
 
 def avg_pool_bp(x: Array, grad: Array, *, window: Window, count_include_pad: bool) -> Array:

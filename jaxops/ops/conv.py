@@ -29,6 +29,7 @@ from jaxops.backward import conv as backward
 from jaxops.forward import conv as forward
 from jaxops.forward.conv import Convolution, Layout, channels_last
 from jaxops.ops._window import Padding, Steps, as_pairs, as_steps, as_window
+from jaxops.tangent.linear import bilinear
 
 DimensionNumbers = lax.ConvDimensionNumbers | tuple[str, str, str] | None
 
@@ -199,7 +200,13 @@ def _plan_transpose(name: str, lhs: Array, rhs: Array, *, padding: Padding, mapp
     return _planned(lhs, rhs, operands, call, mapped)
 
 
-_CONV = Method(forward.conv, backward.conv_bp, linear=("x", "kernel", "lhs", "rhs"), precision="own")
+_CONV = Method(
+    forward.conv,
+    backward.conv_bp,
+    tangent=bilinear(forward.conv),
+    linear=("x", "kernel", "lhs", "rhs"),
+    precision="own",
+)
 _AS_IN_LAX = {"lhs": Values(FLOAT), "rhs": Values(FLOAT)}
 
 

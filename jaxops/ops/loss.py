@@ -15,8 +15,11 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
 from jaxops.backward import loss as backward
 from jaxops.forward import loss as forward
+from jaxops.tangent import loss as tangent
 
-_HARD = Method(forward.cross_entropy, backward.cross_entropy_bp, residuals=forward.summary)
+_HARD = Method(
+    forward.cross_entropy, backward.cross_entropy_bp, tangent=tangent.cross_entropy, residuals=forward.summary
+)
 _SOFT = Method(forward.soft_cross_entropy, backward.soft_cross_entropy_bp, residuals=forward.soft_summary)
 
 

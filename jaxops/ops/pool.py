@@ -23,6 +23,8 @@ from jaxops._numerics.blocks import is_known
 from jaxops.backward import pool as backward
 from jaxops.forward import pool as forward
 from jaxops.ops._window import Padding, Steps, as_steps, as_window
+from jaxops.tangent import pool as tangent
+from jaxops.tangent.linear import linear
 
 
 def _plan(
@@ -53,7 +55,7 @@ def _plan_norm(name: str, x: Array, *, p: float, **options: object) -> Plan:
     return _plan(name, x, **options).with_options(p=order)  # type: ignore[arg-type]
 
 
-@op(_plan, Method(forward.max_pool, backward.max_pool_bp, uses_output=True), {"x": Values()})
+@op(_plan, Method(forward.max_pool, backward.max_pool_bp, tangent=tangent.max_pool, uses_output=True), {"x": Values()})
 def max_pool(
     x: ArrayLike,
     window_shape: Sequence[int],
@@ -90,7 +92,7 @@ def max_pool(
     """
 
 
-@op(_plan_average, Method(forward.avg_pool, backward.avg_pool_bp, linear=True), {"x": Values()})
+@op(_plan_average, linear(forward.avg_pool, backward.avg_pool_bp), {"x": Values()})
 def avg_pool(
     x: ArrayLike,
     window_shape: Sequence[int],
@@ -121,7 +123,11 @@ def avg_pool(
     """
 
 
-@op(_plan_norm, Method(forward.pnorm_pool, backward.pnorm_pool_bp, uses_output=True), {"x": Values(FLOAT)})
+@op(
+    _plan_norm,
+    Method(forward.pnorm_pool, backward.pnorm_pool_bp, tangent=tangent.pnorm_pool, uses_output=True),
+    {"x": Values(FLOAT)},
+)
 def pnorm_pool(
     x: ArrayLike,
     window_shape: Sequence[int],

@@ -7,6 +7,7 @@ from jaxops._numerics.tiles import Tile
 from jaxops.backward.loss import of_logits
 from jaxops.forward.head import TILING, Head, Options, Tiling
 from jaxops.forward.loss import Row
+from jaxops.tangent.loss import terms
 
 Directions = tuple[Array | None, Array | None, Array | None]
 
@@ -32,9 +33,7 @@ def linear_cross_entropy(
                 change += tile.of(of_bias.reshape(-1, head.cut.length), "UV").astype(logits.dtype)
             part = of_logits(logits, is_label, saved, jnp.ones_like(total), options.smoothing)
             part = head.fresh(tile, part if slope is None else part * slope, 0)
-            # A logit that is absent may move by NaN.
-            change = jnp.where((part == 0) & ~jnp.isfinite(change), 0, change)
-            return total + jnp.where(head.present, part * change, 0).sum((-2, -1), keepdims=True)
+            return total + jnp.where(head.present, terms(part, change), 0).sum((-2, -1), keepdims=True)
 
         return head.over_classes(step, head.zeros(head.present.shape))
 

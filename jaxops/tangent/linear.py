@@ -20,3 +20,14 @@ def linear(kernel: Callable[..., Array], rule: Callable[..., Tree], **more: Any)
         return kernel(*(jnp.zeros(x.shape, x.dtype) if moved is None else moved for x, moved in pairs), **options)
 
     return Method(kernel, rule, tangent=tangent, linear=True, **more)
+
+
+def bilinear(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """The tangent rule of a kernel that is linear in each of its two arrays."""
+
+    def tangent(a: Array, b: Array, directions: tuple[Array | None, Array | None], **options: object) -> Array:
+        pairs = (directions[0], b), (a, directions[1])
+        first, *rest = (kernel(x, y, **options) for x, y in pairs if x is not None and y is not None)
+        return sum(rest, first)
+
+    return tangent
