@@ -33,8 +33,10 @@ def fingerprint(jaxpr: core.Jaxpr) -> tuple[Hashable, bool]:
         return inputs, *map(of_equation, jaxpr.eqns), of_atoms(jaxpr.outvars)
 
     def of_value(x: Any) -> Hashable:
-        if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-            return of_jaxpr(getattr(x, "jaxpr", x)), *map(of_array, getattr(x, "consts", ()))
+        if isinstance(x, core.ClosedJaxpr):
+            return of_jaxpr(x.jaxpr), *map(of_array, x.consts)
+        if isinstance(x, core.Jaxpr):
+            return of_jaxpr(x)
         if isinstance(x, tuple | list):
             return tuple(map(of_value, x))
         return x if isinstance(x, Hashable) else object()
