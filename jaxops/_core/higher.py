@@ -13,13 +13,20 @@ from jaxops._core.sealed import Sealed, seal
 
 
 def linear_map(
-    name: str, function: Callable[..., Tree], slope: Callable[..., Tree], point: Tree, cache: Tree, operand: Tree
+    name: str,
+    function: Callable[..., Tree],
+    slope: Callable[..., Tree],
+    point: Tree,
+    cache: Tree,
+    operand: Tree,
+    *,
+    symmetric: bool = False,
 ) -> Tree:
     """Return `function(point, cache, operand)`, which is linear in `operand`, with a given derivative by `point`.
 
     That is `slope(point, cache, operand, direction)`, where `direction` is like `point` with None for what stays still.
     `cache` follows from `point` and is never differentiated. A `jax.custom_jvp` would lose `slope` when it is
-    transposed; this map keeps it.
+    transposed; this map keeps it. A `symmetric` map of one array is its own transpose.
     """
     cache = lax.stop_gradient(cache)
     leaves, tree = jax.tree.flatten((point, cache, operand))
@@ -33,7 +40,9 @@ def linear_map(
         return values
 
     def again(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(linear_map(name, function, slope, *jax.tree.unflatten(tree, leaves)))
+        return jax.tree.leaves(
+            linear_map(name, function, slope, *jax.tree.unflatten(tree, leaves), symmetric=symmetric)
+        )
 
     def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         moving, parts = [None if isinstance(t, SymbolicZero) else t for t in tangents], []
@@ -55,6 +64,8 @@ def linear_map(
         return run
 
     def transpose(given: Sequence[Array], grads: Sequence[Array | None]) -> list[Array]:
+        if symmetric:
+            return again(*given, *_or_zeros(grads, sealed.types))
         point, cache, _ = jax.tree.unflatten(tree, [*given, *types])
         return linear_map(name, transposed(function), transposed(slope), point, cache, _or_zeros(grads, sealed.types))
 

@@ -109,7 +109,7 @@ def sylvester(x: Array, spectrum: Spectrum, c: Array) -> Array:
 
     If `x` is singular it is the least-squares solution of least norm. Its derivatives solve the same equation.
     """
-    return linear_map("sylvester", _solution, _slope, x, spectrum, c)
+    return linear_map("sylvester", _solution, _slope, x, spectrum, c, symmetric=True)
 
 
 def _solution(x: Array, spectrum: Spectrum, c: Array) -> Array:

@@ -352,6 +352,15 @@ def test_sqrtm_to_third_order_at_repeated_eigenvalues(x64):
 
 
 @slow
+@pytest.mark.parametrize("name", ["sqrtm", "polar"])
+def test_reverse_mode_over_forward_mode(name, x64):
+    u, v, weights = _normal(9, 3, *_TIES.shape)
+    exact = next(record.reference for record in linalg.RECORDS if record.name == name)
+    gradient = run(jax.grad(lambda a: jnp.vdot(jax.jvp(OPS[name], (a,), (u,))[1], weights)), _TIES)
+    assert_close(np.vdot(gradient, v), _second(lambda a: np.vdot(exact(a), weights), _TIES, u, v), 1e-5)
+
+
+@slow
 def test_the_root_of_a_covariance_of_too_few_samples_has_the_derivatives_of_its_rank(x64):
     def exact(x):
         u, s, _ = np.linalg.svd(x, full_matrices=False)
