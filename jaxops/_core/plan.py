@@ -61,8 +61,9 @@ class Method:
 
     def given(self, **options: object) -> Self:
         """The same method with some of its options fixed."""
-        parts: dict[str, Any] = {part: getattr(self, part) for part in ("kernel", "rule", "tangent", "residuals")}
-        return dataclasses.replace(self, **{part: f and partial(f, **options) for part, f in parts.items()})
+        rule, tangent, residuals = (f and partial(f, **options) for f in (self.rule, self.tangent, self.residuals))
+        kernel = partial(self.kernel, **options)
+        return dataclasses.replace(self, kernel=kernel, rule=rule, tangent=tangent, residuals=residuals)
 
 
 @dataclasses.dataclass(frozen=True)

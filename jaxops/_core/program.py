@@ -166,7 +166,8 @@ class Program:
             pairs = zip(self._arrays(tangents, wide=wide), self.roles.values(), strict=True)
             moved = tuple(x for x, role in pairs if isinstance(role, Values))
             arrays, directions = self._arrays(leaves, wide=wide), moved if len(moved) > 1 else moved[0]
-            slopes = self.outputs_tree.flatten_up_to(method.tangent(*arrays, directions, **extras(results), **options))
+            found = method.tangent(*arrays, directions, **extras(results), **options)
+            slopes = jax.tree.leaves(found, is_leaf=lambda x: x is None)
             return [None if x is None else x.reshape(o.shape) for x, o in zip(slopes, self.outputs, strict=True)]
 
         return Joined(

@@ -304,6 +304,7 @@ class Scores:
             seen &= bias != -jnp.inf
         # A product with a key that is not seen may have overflowed, and so must not meet a factor that has a slope.
         present = jnp.where(seen, products, 0)
+        bend: Array | float
         if cap is None:
             scores, bend = (products if self.inputs.scale is None else present) * self.scale + spoilt, 1.0
         else:

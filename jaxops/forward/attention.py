@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.dtypes import wide_dtype, widen
+from jaxops._core.plan import Tree
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
 from jaxops.forward._scores import (
@@ -84,7 +85,7 @@ def without_residuals(*arrays: Array, options: Options) -> Array:
     return attended(Inputs(*arrays), options)[0].astype(options.dtype)
 
 
-def by_cudnn(*arrays: Array, options: Options) -> Array:
+def by_cudnn(*arrays: Tree, options: Options) -> Array:
     """NVIDIA's kernel. It has one batch axis, a window only to the left, and a bias for every query and key."""
     inputs = Inputs(*arrays)
     *batch, queries, heads, _ = inputs.query.shape
