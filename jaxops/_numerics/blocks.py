@@ -22,6 +22,11 @@ def pad(x: Array, axis: int, before: int, after: int, fill: float) -> Array:
     return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
 
 
+def block_size(length: int, most: int) -> int:
+    """The largest size up to `most` that divides `length`; but `most` itself if that is far smaller."""
+    return next((size for size in range(most, most // 3, -1) if length % size == 0), most)
+
+
 def cut(x: Array, axis: int, size: int, fill: float) -> Array:
     """Replace `axis` by two: the blocks, and up to `size` places in each. The last block is completed with `fill`."""
     size = min(size, x.shape[axis])

@@ -11,6 +11,11 @@ from jaxops._numerics.blocks import is_known
 from jaxops._numerics.crowds import RUN
 from jaxops._numerics.rows import ceil_div
 
+Loop = Callable[[int, Callable[[Array, Array], Array], Array], Array]
+
+# Where XLA would add terms one after another, more than this many are added in blocks.
+LONG = 512
+
 
 def summed(count: int, step: Callable[[Array, Array], Array], zeros: Array, levels: int = 3) -> Array:
     """The sum of what `step(index, total)` adds to `total`, for each index below `count`, in up to `levels` loops."""
@@ -27,3 +32,14 @@ def summed(count: int, step: Callable[[Array, Array], Array], zeros: Array, leve
         return total + tiles.loop(size, inner, zeros)
 
     return summed(groups, add_group, zeros, levels - 1)
+
+
+def in_passes(
+    length: int, most: int, step: Callable[[Array, Array, int], Array], zeros: Array, loop: Loop = summed
+) -> Array:
+    """The sum of what `step(total, start, size)` adds, for runs of up to `most` places that cover `length` once."""
+    most = most if is_known(length) else 1
+    total, (whole, rest) = zeros, divmod(length, most)
+    if not is_known(whole) or whole:
+        total = loop(whole, lambda index, total: step(total, index * most, most), zeros)
+    return step(total, jnp.int32(whole * most), rest) if rest else total

@@ -1,7 +1,7 @@
 """The one gather and the one scatter under all indexed ops. Both treat an index outside its axis as padding.
 
 `coordinates` has shape `batch + (k,)`: each of its k-tuples addresses k consecutive axes of the operand. `in_order`
-promises XLA that they do not decrease.
+promises XLA that they do not decrease. Sums by index keep their digits however the indices are spread.
 """
 
 import math
@@ -118,6 +118,7 @@ def _tuples(keys: Array, sizes: tuple[int, ...]) -> Array:
 
 
 def _are_many(coordinates: Array) -> bool:
+    """Whether a sum of this many terms may need any care."""
     size = math.prod(coordinates.shape[:-1])
     return not is_known(size) or size >= 2 * crowds.RUN
 

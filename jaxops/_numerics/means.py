@@ -18,11 +18,10 @@ def shrunk(x: Array) -> Array:
 
 def either(total: Array, small: Array, divisor: Array) -> Array:
     """`total / divisor`; or where `total` has overflowed, the same from `small`, the sum of the `shrunk` terms."""
-    finite = jnp.isfinite(total)
-    return jnp.where(finite, total, small) / jnp.where(finite, divisor, shrunk(divisor))
+    return jnp.where(jnp.isfinite(total), total / divisor, small / shrunk(divisor))
 
 
-def quotient(total: Array, small: Callable[[], Array], divisor: Array) -> Array:
+def quotient(total: Array, small: Callable[[], Array], divisor: Array, *, costly: bool) -> Array:
     """The same, where the second sum is worth skipping unless the first has overflowed."""
     finite = jnp.isfinite(total.sum())
-    return shortcut(finite, lambda: total / divisor, lambda: either(total, small(), divisor), costly=True)
+    return shortcut(finite, lambda: total / divisor, lambda: either(total, small(), divisor), costly=costly)

@@ -7,17 +7,19 @@ looks up the few windows that cover it. Both are elementwise, so XLA fuses them,
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
 from jaxops._core.sharding import vary_like
+from jaxops._numerics import carries, tiles
 from jaxops._numerics.blocks import is_known, pad
 from jaxops._numerics.indexing import trailing
+from jaxops._numerics.rows import take
 
 T = TypeVar("T")
 # For each spatial axis, a number or, inside a loop, a traced one.
@@ -91,6 +93,9 @@ class Window(NamedTuple):
     def is_known(self) -> bool:
         return is_known(*itertools.chain(*self.slides))
 
+    def is_long(self) -> bool:
+        return self.taps > carries.LONG
+
     def is_small(self) -> bool:
         return _are_few([slide.size for slide in self.slides])
 
@@ -115,7 +120,7 @@ class Window(NamedTuple):
         def from_padded(tap: Offsets) -> Array:
             seen = padded
             for axis, slide, index in zip(self.axes(x), self.slides, tap, strict=True):
-                seen = _part(seen, axis, index * slide.dilation, (slide.outputs - 1) * slide.stride + 1)
+                seen = part(seen, axis, index * slide.dilation, (slide.outputs - 1) * slide.stride + 1)
                 seen = lax.slice_in_dim(seen, 0, None, slide.stride, axis)
             return seen
 
@@ -145,11 +150,8 @@ class Window(NamedTuple):
     def summed(self, term: Callable[..., Array], *arrays: Array, fill: float = 0) -> Array:
         """For each window, the sum of `term(tap, *seen)` over its taps, with what the tap sees of each array."""
         zeros, readers = self.zeros(arrays[0], self.outputs), [self.reader(x, fill) for x in arrays]
-
-        def step(total: Array, taps: Sequence[Offsets]) -> Array:
-            return sum((term(tap, *(read(tap) for read in readers)) for tap in taps), total)
-
-        return zeros if 0 in zeros.shape else self.over_taps(step, zeros)
+        taps = [range(slide.size) for slide in self.slides]
+        return zeros if 0 in zeros.shape else _sum(taps, lambda tap: term(tap, *(read(tap) for read in readers)), zeros)
 
     def spread(self, term: Callable[..., Array], *arrays: Array, kernel: Array | None = None) -> Array:
         """For each input, the sum of a term for each window that may cover it.
@@ -174,33 +176,31 @@ class Window(NamedTuple):
 
         def of_windows(x: Array, lag: Offsets) -> Array:
             for axis, slide, (*_, longest), own in zip(self.axes(x), self.slides, lags, lag, strict=True):
-                x = _by_input(slide, axis, jnp.expand_dims(_part(x, axis, longest - own, slide.blocks()[1]), axis + 1))
+                x = _by_input(slide, axis, jnp.expand_dims(part(x, axis, longest - own, slide.blocks()[1]), axis + 1))
             return x
 
         def of_taps(kernel: Array, lag: Offsets) -> Array:
             for axis, (slide, own) in enumerate(zip(self.slides, lag, strict=True)):
-                kernel = _part(kernel, axis, own * slide.stride, slide.stride)
+                kernel = part(kernel, axis, own * slide.stride, slide.stride)
                 kernel = kernel if slide.stride == 1 else _by_input(slide, axis, jnp.expand_dims(kernel, axis))
             return kernel
 
-        def step(total: Array, some: Sequence[Offsets]) -> Array:
-            for lag in some:
-                masks = self.across([slide.covered(own) for slide, own in zip(self.slides, lag, strict=True)])
-                values = [of_windows(x, lag) for x in padded] + ([] if kernel is None else [of_taps(kernel, lag)])
-                total += term(math.prod(masks, start=jnp.bool_(True)), *values)
-            return total
+        def of_lag(lag: Offsets) -> Array:
+            masks = self.across([slide.covered(own) for slide, own in zip(self.slides, lag, strict=True)])
+            values = [of_windows(x, lag) for x in padded] + ([] if kernel is None else [of_taps(kernel, lag)])
+            return term(math.prod(masks, start=jnp.bool_(True)), *values)
 
-        return _in_runs(lags, step, zeros)
+        return _sum(lags, of_lag, zeros)
 
 
 def _by_input(slide: Slide, axis: int, x: Array) -> Array:
     """Broadcast two axes to the blocks and the places in a block, and join them into that of the inputs."""
     first, count = slide.blocks()
     x = jnp.broadcast_to(x, (*x.shape[:axis], count, slide.stride, *x.shape[axis + 2 :]))
-    return _part(lax.collapse(x, axis, axis + 2), axis, slide.low - first * slide.stride, slide.length)
+    return part(lax.collapse(x, axis, axis + 2), axis, slide.low - first * slide.stride, slide.length)
 
 
-def _part(x: Array, axis: int, start: int | Array, size: int) -> Array:
+def part(x: Array, axis: int, start: int | Array, size: int) -> Array:
     if isinstance(start, Array):
         return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
     if is_known(start, size):
@@ -212,12 +212,21 @@ def _are_few(counts: Sequence[int]) -> bool:
     return math.prod(counts) <= _UNROLLED and max(counts, default=0) <= _UNROLLED_ALONG
 
 
-def _in_runs(choices: Sequence[Sequence[int]], step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
-    """Hand every combination of the choices to `step`: all at once if they are few, and else in a loop."""
+def _in_runs(
+    choices: Sequence[Sequence[int]],
+    step: Callable[[T, Sequence[Offsets]], T],
+    state: T,
+    loop: Callable[[int, Callable[[Array, T], T], T], T] = tiles.loop,
+) -> T:
+    """Hand every combination of the choices to `step`: all at once if they are few, and else in a `loop`."""
     offsets = list(itertools.product(*choices))
     if not _are_few([len(choice) for choice in choices]):
         looped = len(offsets) - len(offsets) % _TERMS_IN_A_STEP
-        runs = np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices))
-        again = jax.checkpoint(lambda state, run: (step(state, list(run)), None), prevent_cse=False)
-        state, offsets = lax.scan(again, state, runs)[0], offsets[looped:]
+        runs = jnp.asarray(np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices)))
+        state, offsets = loop(len(runs), lambda i, state: step(state, list(take(runs, i))), state), offsets[looped:]
     return step(state, offsets) if offsets else state
+
+
+def _sum(choices: Sequence[Sequence[int]], term: Callable[[Offsets], Array], zeros: Array) -> Array:
+    """The sum of a term for every combination of the choices."""
+    return _in_runs(choices, lambda total, some: total + reduce(jnp.add, map(term, some)), zeros, carries.summed)

@@ -1,6 +1,7 @@
 """The convolution rule, in each of the kernel's forms."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,11 +12,20 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
+from jaxops._numerics import dots
+from jaxops._numerics.blocks import block_size, cut, is_known
+from jaxops._numerics.carries import LONG, in_passes
 from jaxops._numerics.rows import fused_sums
-from jaxops._numerics.windows import Offsets, Slide, Window
+from jaxops._numerics.windows import Offsets, Slide, Window, part
 from jaxops.forward.conv import Convolution, Form, flip, restored
 
 Gradients = tuple[Array, Array]
+
+# Partial sums of fewer terms than this would cost too much to store.
+_SHORT = 128
+# XLA's CPU library adds the products of a convolution one after another. A sum of more than `_MANY` goes in blocks of
+# about `_PRODUCTS`. A shorter one keeps three digits at the worst, and blocks would add up to a fifth to its time.
+_MANY, _PRODUCTS = 2**16, 2**13
 
 
 def _transposed(call: Convolution) -> Convolution:
@@ -34,9 +44,38 @@ def _dense_kernel(x: Array, grad: Array, call: Convolution) -> Array:
     for slide in call.window.slides:
         unused = (slide.low + slide.length + slide.high - slide.extent) % slide.stride
         slides.append(Slide(slide.length, slide.outputs, slide.dilation, slide.stride, slide.low, slide.high - unused))
+    sums = dataclasses.replace(call, window=Window(tuple(slides)))
+
+    def at_once(x: Array, grad: Array) -> Array:
+        return _transposing(x, grad, sums)
+
+    def in_blocks(x: Array, grad: Array) -> Array:
+        return _in_blocks(sums.window.padded(sums.dilated(x), 0), grad, sums, 1)
+
+    many = is_known(*x.shape, *grad.shape) and math.prod(grad.shape[:-1]) > _MANY
+    return jnp.moveaxis((with_derivatives_of(at_once, in_blocks) if many else at_once)(x, grad), 0, -2)
+
+
+def _transposing(x: Array, grad: Array, sums: Convolution) -> Array:
     x, grad = lax.optimization_barrier((x.swapaxes(0, -1), jnp.moveaxis(grad, 0, -2)))
-    sums = dataclasses.replace(call, window=Window(tuple(slides))).by_lax(x, grad)
-    return jnp.moveaxis(lax.optimization_barrier(sums), 0, -2)
+    return lax.optimization_barrier(sums.by_lax(x, grad))
+
+
+def _in_blocks(x: Array, grad: Array, sums: Convolution, axis: int) -> Array:
+    """The same for a dilated and padded `x`, summed over blocks of `grad` along the axes from `axis` on."""
+    slides, terms = sums.window.slides, math.prod(grad.shape[:-1])
+    if terms <= _PRODUCTS or axis > len(slides):
+        sizes = zip(slides, x.shape[1:-1], grad.shape[1:-1], strict=True)
+        window = Window(tuple(slide._replace(length=n, size=size, low=0, high=0) for slide, n, size in sizes))
+        return _transposing(x, grad, dataclasses.replace(sums, window=window, input_dilation=(1,) * len(slides)))
+    length, slide = grad.shape[axis], slides[axis - 1]
+
+    def step(total: Array, start: Array, size: int) -> Array:
+        seen = part(x, axis, start * slide.dilation, x.shape[axis] - (length - size) * slide.dilation)
+        return total + _in_blocks(seen, part(grad, axis, start, size), sums, axis + 1)
+
+    zeros = vary_like(jnp.zeros((x.shape[-1], *sums.window.outputs, grad.shape[-1]), x.dtype), x)
+    return in_passes(length, block_size(length, max(_PRODUCTS * length // terms, 1)), step, zeros)
 
 
 def _dense(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
@@ -59,8 +98,20 @@ def _grouped(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradien
 def _pointwise(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
     seen, pullback = jax.vjp(call.pointwise_input, x)
     rows = list(range(x.ndim - 1))
-    of_kernel = jnp.tensordot(seen, grad, (rows, rows)).reshape(kernel.shape)
-    return pullback(grad @ kernel.reshape(kernel.shape[-2:]).T)[0], of_kernel
+    # A product with a vector would add term after term.
+    of_kernel = (seen * grad).sum(rows) if 1 in kernel.shape[-2:] else jnp.tensordot(seen, grad, (rows, rows))
+    return pullback(dots.matmul(grad, kernel.reshape(kernel.shape[-2:]).T))[0], of_kernel.reshape(kernel.shape)
+
+
+def _partial_sums(terms: Sequence[Array], axes: range) -> list[Array]:
+    """Sum each array over blocks of the places along `axes`. One reduction of them all adds term after term."""
+    shape, first = terms[0].shape, axes.stop
+    while first > axes.start and math.prod(shape[first - 1 : axes.stop]) <= LONG:
+        first -= 1
+    if first == axes.start or math.prod(shape[first : axes.stop]) >= _SHORT:
+        return fused_sums(terms, *range(first, axes.stop))
+    size = block_size(shape[first - 1], LONG // math.prod(shape[first : axes.stop]))
+    return fused_sums([cut(term, first - 1, size, 0) for term in terms], *range(first, axes.stop + 1))
 
 
 def _by_tap(window: Window, x: Array, factors: Array) -> Array:
@@ -70,8 +121,9 @@ def _by_tap(window: Window, x: Array, factors: Array) -> Array:
     def step(state: tuple[Array, Array], taps: Sequence[Offsets]) -> tuple[Array, Array]:
         rows, start = state
         # The batch is summed apart, since a reduction of several arrays gathers an axis that is sharded.
-        sums = fused_sums([read(tap) * factors for tap in taps], *window.axes(x))
-        return lax.dynamic_update_slice_in_dim(rows, jnp.stack(sums).sum(1), start, 0), start + len(taps)
+        parts = _partial_sums([read(tap) * factors for tap in taps], window.axes(x))
+        sums = jnp.stack([some.sum(range(some.ndim - 1)) for some in parts])
+        return lax.dynamic_update_slice_in_dim(rows, sums, start, 0), start + len(taps)
 
     return window.over_taps(step, (vary_like(jnp.zeros((window.taps, x.shape[-1]), x.dtype), x), jnp.int32(0)))[0]
 

@@ -8,11 +8,12 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
-from jaxops._numerics import tiles
+from jaxops._numerics import dots, tiles
 from jaxops._numerics.blocks import is_known
+from jaxops._numerics.carries import in_passes
 from jaxops._numerics.moments import Moments, inverse_root, square_limits
 from jaxops._numerics.rows import PRECISE
-from jaxops.forward.distance import Metric, contracted, in_passes, lengths, unit
+from jaxops.forward.distance import Metric, contracted, lengths, unit
 
 Gradients = tuple[Array, Array]
 
@@ -69,7 +70,7 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
         a, b, safe = centred(x, y, distances, squared=squared)
 
         def by_products() -> Gradients:
-            apart, product = jnp.where(distances == 0, 0, weights), partial(jnp.matmul, precision=PRECISE)
+            apart, product = jnp.where(distances == 0, 0, weights), partial(dots.matmul, precision=PRECISE)
             return (
                 a * apart.sum(-1)[..., None] - product(apart, b),
                 b * apart.sum(-2)[..., None] - product(a.mT, apart).mT,

@@ -38,7 +38,7 @@ def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
 def avg_pool_bp(x: Array, grad: Array, *, window: Window, count_include_pad: bool) -> Array:
     def run(by_taps: bool) -> Array:
         shares = grad / forward.divisor(window, grad.dtype, count_include_pad=count_include_pad)
-        if not by_taps and window.is_known() and 0 not in shares.shape:
+        if not (by_taps or window.is_long()) and window.is_known() and 0 not in shares.shape:
             zeros = window.zeros(shares, [slide.length for slide in window.slides])
             return jax.vjp(lambda x: forward.reduce_window(window, lax.add, x, 0), zeros)[1](shares)[0]
         for stage in reversed(forward.stages(window)):

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend, apart
 from jaxops._core.dtypes import wide_dtype
+from jaxops._numerics import dots
 from jaxops._numerics.windows import Window
 
 T = TypeVar("T")
@@ -136,7 +137,7 @@ def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
             return call.by_groups(lambda x, kernel, group: group.by_lax(x, kernel), x, kernel)
         wide = [array.astype(wide_dtype(jnp.promote_types(x.dtype, call.dtype))) for array in (x, kernel)]
         if form == "pointwise":
-            return jnp.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))
+            return dots.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))
         seen = call.depthwise_input(wide[0], kernel.shape[-1])
         return apart(partial(call.window.summed, lambda tap, seen: seen * wide[1][*tap, 0]), seen)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Literal
 
 import jax.numpy as jnp
@@ -9,8 +10,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import shortcut
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import powers, tiles
-from jaxops._numerics.blocks import is_known
+from jaxops._numerics import carries, powers, tiles
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments, square_limits
 from jaxops._numerics.rows import PRECISE
 
@@ -20,37 +20,28 @@ Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 _FEATURES = 16
 
 
-def in_passes(length: int, most: int, step: Callable[[Array, Array, int], Array], total: Array) -> Array:
-    """Call `step(total, start, size)` for runs of up to `most` places, which cover `length` of them once."""
-    most = most if is_known(length) else 1
-    whole, rest = divmod(length, most)
-    if not is_known(whole) or whole:
-        total = tiles.loop(whole, lambda index, total: step(total, index * most, most), total)
-    return step(total, jnp.int32(whole * most), rest) if rest else total
-
-
-def _over_features(x: Array, y: Array, combine: Callable[[Array, Array], Array]) -> Array:
-    """Fold the differences of all pairs of points into zeros, one feature after another."""
+def _over_features(x: Array, y: Array, term: Callable[[Array], Array], *, largest: bool = False) -> Array:
+    """For all pairs of points, the sum or the largest of `term(difference)` over the features."""
     # Really transposed, so that neighbours in the result are neighbours in memory.
     columns = lax.optimization_barrier((x.mT, y.mT))
+    combine, loop = (jnp.maximum, tiles.loop) if largest else (jnp.add, carries.summed)
 
     def step(total: Array, start: Array, size: int) -> Array:
         a, b = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in columns)
-        for i in range(size):
-            total = combine(total, a[..., i, :, None] - b[..., i, None, :])
-        return total
+        return combine(total, reduce(combine, (term(a[..., i, :, None] - b[..., i, None, :]) for i in range(size))))
 
-    return in_passes(x.shape[-1], _FEATURES, step, vary_like(jnp.zeros((*x.shape[:-1], y.shape[-2]), x.dtype), x))
+    zeros = vary_like(jnp.zeros((*x.shape[:-1], y.shape[-2]), x.dtype), x)
+    return carries.in_passes(x.shape[-1], _FEATURES, step, zeros, loop)
 
 
 def _squared(x: Array, y: Array) -> Array:
-    return _over_features(x, y, lambda total, gap: total + gap * gap)
+    return _over_features(x, y, jnp.square)
 
 
 def _euclidean(x: Array, y: Array) -> Array:
     def careful() -> Array:
-        widest = _over_features(x, y, lambda widest, gap: jnp.maximum(widest, abs(gap)))
-        return widest * jnp.sqrt(_over_features(x, y, lambda total, gap: total + powers.ratio(gap, widest) ** 2))
+        widest = _over_features(x, y, abs, largest=True)
+        return widest * jnp.sqrt(_over_features(x, y, lambda gap: powers.ratio(gap, widest) ** 2))
 
     # Two different floats above `low` are too far apart for the square of that to underflow.
     info = jnp.finfo(x.dtype)
@@ -78,7 +69,7 @@ def _cosine(x: Array, y: Array) -> Array:
 def pairwise_distances(x: Array, y: Array | None, *, metric: Metric) -> Array:
     y = x if y is None else y
     if metric == "manhattan":
-        return _over_features(x, y, lambda total, gap: total + abs(gap))
+        return _over_features(x, y, abs)
     return {"euclidean": _euclidean, "sqeuclidean": _squared, "cosine": _cosine}[metric](x, y)
 
 

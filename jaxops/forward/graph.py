@@ -16,8 +16,8 @@ from jax.typing import DTypeLike
 from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import carries, indexing, means, tiles
-from jaxops._numerics.blocks import is_known
+from jaxops._numerics import blocks, carries, indexing, means, tiles
+from jaxops._numerics.blocks import block_size, is_known
 from jaxops._numerics.rows import PRECISE
 from jaxops._numerics.tiles import Cut, Span
 
@@ -26,7 +26,7 @@ Reduce = Literal["sum", "mean", "max", "min"]
 
 # The elements in the messages of a run. An accelerator fuses a gather with its sum or scatter, and stores none of them.
 _RUN = ByBackend(cpu=2**16, accelerator=2**28)
-# On a CPU, features are summed several times as fast by a matrix product.
+# On a CPU, features are summed faster by a matrix product. That adds one after another, so it gets blocks.
 _SUMS_AS_PRODUCTS = ByBackend(cpu=True, accelerator=False)
 
 
@@ -172,15 +172,19 @@ class Edges(NamedTuple):
 
     def sums_by_head(self, products: Callable[[Run], Array], heads: int) -> Array:
         """For each edge and head, the sum of `products(run)` over the features."""
-        # The barrier stops XLA from turning the product into a sum.
-        ones = lax.optimization_barrier(jnp.ones(self.x.shape[1] // max(heads, 1), self.dtype))
+        features = self.x.shape[1] // max(heads, 1)
+
+        def total(by_head: Array, as_product: bool) -> Array:
+            if not (as_product and is_known(features) and features):
+                return by_head.sum(-1)
+            size = block_size(features, min(features, carries.LONG))
+            # The barrier stops XLA from turning the product into a sum.
+            ones = lax.optimization_barrier(jnp.ones(size, self.dtype))
+            return jnp.matmul(blocks.cut(by_head, by_head.ndim - 1, size, 0), ones, precision=PRECISE).sum(-1)
 
         def step(run: Run, sums: Array) -> Array:
-            by_head = products(run).reshape(*run.senders.shape, heads, ones.size)
-            part = _SUMS_AS_PRODUCTS.apply(
-                lambda as_product: jnp.matmul(by_head, ones, precision=PRECISE) if as_product else by_head.sum(-1)
-            )
-            return run.added(sums, part)
+            by_head = products(run).reshape(*run.senders.shape, heads, features)
+            return run.added(sums, _SUMS_AS_PRODUCTS.apply(partial(total, by_head)))
 
         return self.in_runs(step, self.full((*self.senders.shape, heads)))
 
@@ -206,7 +210,7 @@ def aggregate(
     if reduce == "mean":
         sizes = jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
         shrunk = partial(edges.received, lambda run: run.weighted(means.shrunk(run.at_senders(x)), weights))
-        return means.quotient(edges.received(messages), shrunk, sizes)
+        return means.quotient(edges.received(messages), shrunk, sizes, costly=True)
     start = edges.full(edges.targets + x.shape[1:], -jnp.inf if reduce == "max" else jnp.inf)
     extremes = edges.in_runs(lambda run, total: run.to_receivers(total, messages(run), reduce), start)
     return jnp.where(edges.degrees() == 0, 0, extremes)

@@ -1,19 +1,25 @@
 """Pooling kernels."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend, apart, shortcut
-from jaxops._numerics import powers
+from jaxops._numerics import indexing, means, powers
+from jaxops._numerics.blocks import cut, is_known, pad
+from jaxops._numerics.carries import LONG
+from jaxops._numerics.crowds import RUN
+from jaxops._numerics.rows import iota
 from jaxops._numerics.ties import identity
-from jaxops._numerics.windows import Slide, Window
+from jaxops._numerics.windows import Slide, Window, part
 
 # A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
 BY_TAPS = ByBackend(cpu=True, accelerator=False)
+# With channels that fill a vector register, a second sum in the same pass costs less than a look for an overflow.
+_CHANNELS = 16
 
 Combine = Callable[[Array, Array], Array]
 
@@ -46,6 +52,38 @@ def _fold(window: Window, combine: Combine, x: Array, fill: float | np.integer) 
     )
 
 
+def _long_sum(x: Array, axis: int, size: int, stride: int, dilation: int, count: int) -> Array:
+    """The sums of `count` windows along one axis, which has no padding, as sums of the sums of blocks of their taps."""
+    extent = (size - 1) * dilation + 1
+    x = part(x, axis, 0, (count - 1) * stride + extent)
+    if size <= LONG:
+        sizes, strides, dilations = ([n if i == axis else 1 for i in range(x.ndim)] for n in (size, stride, dilation))
+        return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, sizes, strides, "VALID", None, dilations)
+    if count == 1:
+        return lax.slice_in_dim(x, 0, None, dilation, axis).sum(axis, keepdims=True)
+    if extent == stride and is_known(count):
+        return lax.slice_in_dim(cut(x, axis, stride, 0), 0, None, dilation, axis + 1).sum(axis + 1)
+    if size <= stride:  # then the taps of all windows are no more than the input
+        places = iota(count)[:, None] * stride + iota(size)[None] * dilation
+        return indexing.read(x, places[..., None], axis=axis).sum(axis + 1)
+    strides = max(RUN // stride, 1)
+    block, gap = strides * stride, strides * dilation
+    whole, rest = divmod(size, block)
+    blocks = _long_sum(x, axis, block, stride, dilation, count + (whole - 1) * gap)
+    total = _long_sum(blocks, axis, whole, 1, gap, count)
+    tail = pad(x, axis, -whole * block * dilation, 0, 0)
+    return total + _long_sum(tail, axis, rest, stride, dilation, count) if rest else total
+
+
+def _sum(window: Window, x: Array) -> Array:
+    if not window.is_long() or 0 in (*window.outputs, *x.shape):
+        return _fold(window, lax.add, x, 0)
+    x = window.padded(x, 0)
+    for axis, slide in zip(window.axes(x), window.slides, strict=True):
+        x = _long_sum(x, axis, slide.size, slide.stride, slide.dilation, slide.outputs)
+    return x
+
+
 def _larger(a: Array, b: Array) -> Array:
     """`lax.max` in disguise, for XLA's CPU backend hands its reductions to a library that overlooks NaN."""
     return lax.select((a > b) | (a != a), a, b)
@@ -64,12 +102,26 @@ def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Arra
 
 
 def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
-    return _fold(window, lax.add, x, 0) / divisor(window, x.dtype, count_include_pad=count_include_pad)
+    sizes = divisor(window, x.dtype, count_include_pad=count_include_pad)
+
+    def small(x: Array) -> Array:
+        if not window.is_small() or 0 in window.outputs:
+            return _sum(window, means.shrunk(x))
+        taps = map(window.reader(x, 0), np.ndindex(*(slide.size for slide in window.slides)))
+        return reduce(lax.add, map(means.shrunk, taps))
+
+    def run(by_taps: bool) -> Array:
+        if by_taps and window.is_small() and is_known(x.shape[-1]) and x.shape[-1] >= _CHANNELS:
+            # Without the barrier, the taps that both sums read would be stored.
+            return means.either(_sum(window, x), small(lax.optimization_barrier(x)), sizes)
+        return means.quotient(_sum(window, x), partial(small, x), sizes, costly=False)
+
+    return BY_TAPS.apply(run)
 
 
 def pnorm_pool(x: Array, *, window: Window, p: float) -> Array:
     def plain() -> Array:
-        return powers.root(_fold(window, lax.add, powers.power(x, p), 0), p)
+        return powers.root(_sum(window, powers.power(x, p)), p)
 
     def careful() -> Array:
         peak = _fold(window, lax.max, abs(x), 0)

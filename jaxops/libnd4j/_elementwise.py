@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._core.dtypes import NUMERIC, is_float
+from jaxops._core.dtypes import NUMERIC, is_float, widen
 from jaxops._core.validate import Data
+from jaxops._numerics import means
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 
@@ -99,6 +100,12 @@ def _total(call: Call) -> Data:
     return functools.reduce(jnp.add, alike(call))
 
 
+def _average(call: Call) -> Array:
+    terms = [widen(jnp.asarray(x)) for x in alike(call)]
+    total, small = (functools.reduce(jnp.add, some) for some in (terms, map(means.shrunk, terms)))
+    return means.either(total, small, jnp.asarray(len(terms), total.dtype)).astype(jnp.result_type(*alike(call)))
+
+
 def _largest(call: Call) -> tuple[Data, Array]:
     """The maximum of the inputs, and the first input that holds it. NaN is the largest."""
     best, *others = alike(call)
@@ -138,7 +145,7 @@ _FORWARD = (
     Composite(
         "mergeavg",
         "Return the mean of arrays of one shape.",
-        lambda call: _total(call) / len(call.group("x")),
+        _average,
         _MERGE,
         floats=True,
     ),

@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
+from jaxops._numerics.carries import in_passes
 from jaxops._numerics.rows import PRECISE
 from jaxops.backward.distance import centred, of_directions
-from jaxops.forward.distance import Metric, in_passes, lengths, unit
+from jaxops.forward.distance import Metric, lengths, unit
 
 # Points, and how they move.
 Moving = tuple[Array, Array]

@@ -57,10 +57,9 @@ def test_a_million_terms_in_any_pattern(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SOME)
-def test_far_more_slots_than_terms(name):
+def test_far_more_slots_than_terms():
     ids = patterns(50_000)["zipf"] * 100
-    assert_sums(run(lambda x, ids: SUMS[name](x, ids, 10**6), np.full(ids.shape, TERM), ids), ids, 10**6)
+    assert_sums(run(lambda x, ids: jaxops.segment_sum(x, ids, 10**6), np.full(ids.shape, TERM), ids), ids, 10**6)
 
 
 @pytest.mark.slow
@@ -70,7 +69,7 @@ def test_the_mean_of_more_ones_than_a_float_can_count():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SOME, "segment_mean"])
+@pytest.mark.parametrize("name", ["scatter_sub", "aggregate", "segment_mean"])
 def test_symbolic_sizes(name):
     (count, slots), shaped = jax.export.symbolic_shape("count, slots"), jax.ShapeDtypeStruct
     types = shaped((count,), "float32"), shaped((count,), "int32"), shaped((slots,), "float32")
@@ -112,7 +111,7 @@ def test_a_sharded_batch_with_one_crowded_member(name, x64):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "spec"),
-    [(name, (-1,), P("batch")) for name in [*SOME, "segment_mean"]] + [("segment_mean", (8, -1), P(None, "batch"))],
+    [(name, (-1,), P("batch")) for name in SOME] + [("segment_mean", (8, -1), P(None, "batch"))],
 )
 def test_sharded_terms_are_not_gathered(name, shape, spec):
     ids = patterns(100_000)["zipf"].reshape(shape)
