@@ -21,8 +21,8 @@ def summed(count: int, step: Callable[[Array, Array], Array], zeros: Array, leve
     """The sum of what `step(index, total)` adds to `total`, for each index below `count`, in up to `levels` loops."""
     if levels == 1 or (is_known(count) and count <= 2 * RUN):
         return tiles.loop(count, step, zeros)
-    groups = ceil_div(count, RUN)
-    size, last = ceil_div(count, max_dim(groups, 1)), jnp.asarray(count - 1, jnp.int32)
+    groups = max_dim(ceil_div(count, RUN), 1)
+    size, last = max_dim(ceil_div(count, groups), 1), jnp.asarray(count - 1, jnp.int32)
 
     def add_group(group: Array, total: Array) -> Array:
         def inner(place: Array, part: Array) -> Array:

@@ -66,8 +66,8 @@ def _long_sum(x: Array, axis: int, size: int, stride: int, dilation: int, count:
     if size <= stride:  # then the taps of all windows are no more than the input
         places = iota(count)[:, None] * stride + iota(size)[None] * dilation
         return indexing.read(x, places[..., None], axis=axis).sum(axis + 1)
-    strides = max(RUN // stride, 1)
-    block, gap = strides * stride, strides * dilation
+    steps = max(RUN // stride, 1)
+    block, gap = steps * stride, steps * dilation
     whole, rest = divmod(size, block)
     blocks = _long_sum(x, axis, block, stride, dilation, count + (whole - 1) * gap)
     total = _long_sum(blocks, axis, whole, 1, gap, count)

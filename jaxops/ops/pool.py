@@ -102,7 +102,7 @@ def avg_pool(
     *,
     dilation: Steps = None,
 ) -> Array:
-    """Return the mean of each window.
+    """Return the mean of each window. One that fits the dtype does not overflow.
 
     Args:
         x: An array of shape (batch..., places..., channels). Half precision is added in float32.

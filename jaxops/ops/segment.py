@@ -9,6 +9,8 @@ segment would hold.
 
 An id outside `[0, num_segments)`, a negative one too, is padding: its row is dropped and has gradient 0, whatever it
 holds. With `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
+
+Sums keep their digits however many rows share an id, and a mean that fits the dtype does not overflow.
 """
 
 import dataclasses
