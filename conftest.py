@@ -16,7 +16,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fifth", type=int, help="run only this fifth of the slow cases that go by a record or a seed")
+    parser.addoption(
+        "--fifth", type=int, help="run only this fifth of the slow cases that go by a record, sample or seed"
+    )
 
 
 def pytest_itemcollected(item):
@@ -29,8 +31,8 @@ def pytest_collection_modifyitems(config, items):
     """The fifths are staggered: a test's cases take turns, and each test starts at another fifth."""
 
     def is_left_out(item):
-        spec = getattr(item, "callspec", None)
-        if fifth is None or not (spec and spec.params.keys() & {"record", "seed"} and item.get_closest_marker("slow")):
+        names = getattr(getattr(item, "callspec", None), "params", {}).keys()
+        if fifth is None or not (names & {"record", "sample", "seed"} and item.get_closest_marker("slow")):
             return False
         seen[test := item.nodeid.partition("[")[0]] += 1
         return (seen[test] + zlib.crc32(test.encode()) + fifth) % 5 != 0

@@ -19,18 +19,23 @@ Moving = tuple[Array, Array]
 _FEATURES = 8
 
 
-def _by_differences(x: Moving, y: Moving, slope: Callable[[Array], Array], like: Array) -> Array:
-    """For each pair, the sum over the features of `slope(difference)` times how far that difference moves."""
+def _by_differences(x: Moving, y: Moving, term: Callable[[Array, Array], Array], like: Array) -> Array:
+    """For each pair, the sum over the features of `term(difference, its tangent)`."""
     columns = lax.optimization_barrier([array.mT for array in (*x, *y)])
 
     def step(total: Array, start: Array, size: int) -> Array:
         a, of_a, b, of_b = (lax.dynamic_slice_in_dim(c, start, size, -2, allow_negative_indices=False) for c in columns)
         return total + sum(
-            slope(a[..., i, :, None] - b[..., i, None, :]) * (of_a[..., i, :, None] - of_b[..., i, None, :])
+            term(a[..., i, :, None] - b[..., i, None, :], of_a[..., i, :, None] - of_b[..., i, None, :])
             for i in range(size)
         )
 
     return in_passes(x[0].shape[-1], _FEATURES, step, jnp.zeros_like(like))
+
+
+def _signed(gap: Array, moved: Array) -> Array:
+    """`sign(gap) * moved` unless the gap is NaN, in half the time."""
+    return jnp.where(gap > 0, moved, jnp.where(gap < 0, -moved, 0))
 
 
 def _stretches(x: Moving, y: Moving, distances: Array, *, squared: bool) -> Array:
@@ -41,7 +46,7 @@ def _stretches(x: Moving, y: Moving, distances: Array, *, squared: bool) -> Arra
 
     def exact(x: Moving, y: Moving, distances: Array) -> Array:
         factors = weights(distances)
-        return _by_differences(x, y, lambda gap: gap * factors, distances)
+        return _by_differences(x, y, lambda gap, moved: gap * factors * moved, distances)
 
     def fastest(x: Moving, y: Moving, distances: Array) -> Array:
         (a, b, safe), of_a, of_b = centred(x[0], y[0], distances, squared=squared), x[1], y[1]
@@ -62,7 +67,7 @@ def pairwise_distances(
     first = x, jnp.zeros_like(x) if directions[0] is None else directions[0]
     second = first if y is None else (y, jnp.zeros_like(y) if directions[1] is None else directions[1])
     if metric == "manhattan":
-        return _by_differences(first, second, jnp.sign, out)
+        return _by_differences(first, second, _signed, out) * jnp.where(jnp.isnan(out), jnp.nan, 1)
     if metric == "euclidean":
         return _stretches(first, second, out, squared=False)
     if metric == "sqeuclidean":

@@ -14,5 +14,6 @@ def reduce_extreme(
 ) -> Array:
     slices, x = Slices(axes, where), forward.contenders(x, where, largest=largest, absolute=absolute)
     extreme, ties = forward.extreme_and_ties(x, axes, largest=largest, absolute=absolute)
-    moved = jnp.where(x == extreme, direction, 0) - (jnp.where(x == -extreme, direction, 0) if absolute else 0)
-    return slices.sum(moved) * tie_weight(extreme, ties, largest=largest)
+    moved = jnp.where(x == extreme, direction, jnp.where(x == -extreme, -direction, 0) if absolute else 0)
+    weight = tie_weight(extreme, ties, largest=largest)
+    return slices.sum(moved) * (weight * jnp.sign(extreme) if absolute else weight)

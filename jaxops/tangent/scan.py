@@ -2,6 +2,7 @@
 
 from jax import Array
 
+from jaxops._core.backend import apart
 from jaxops._numerics.blocks import along, shift
 from jaxops._numerics.floats import times
 from jaxops.forward import scan as forward
@@ -14,8 +15,8 @@ def cumprod(x: Array, direction: Array, *, axes: tuple[int, ...], exclusive: boo
         return times(x, earlier) + term
 
     def run(x: Array, out: Array, direction: Array, axis: int) -> Array:
-        before = out if exclusive else shift(out, axis, 1, reverse=reverse)
-        return forward.recur(step, x, times(direction, before), axis, reverse=reverse, exclusive=exclusive)
+        terms = apart(lambda out: times(direction, out if exclusive else shift(out, axis, 1, reverse=reverse)), out)
+        return forward.recur(step, x, terms, axis, reverse=reverse, exclusive=exclusive)
 
     if not x.size:
         return direction
