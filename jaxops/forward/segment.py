@@ -63,9 +63,11 @@ def segment_mean(data: Array, ids: Array, *, segments: Segments, root: bool) -> 
     cut = tiles.Cut(row[-1], ceil_div(row[-1], _PARTS) if is_known(row[-1]) else 1)
 
     def again(index: Array, mean: Array) -> Array:
+        # Without the barrier, XLA would take what does not change out of the loop, and so run it for all data.
+        index, at, terms = lax.optimization_barrier((index, ids[..., None], data.reshape(*ids.shape, *row)))
         start, mean = cut.span(index).start, mean.reshape(count, *row)
-        old, terms = (lax.dynamic_slice_in_dim(x, start, cut.size, -1) for x in (mean, data.reshape(*ids.shape, *row)))
-        small = indexing.accumulate(old.shape, ids[..., None], means.shrunk(terms))
+        old, terms = (lax.dynamic_slice_in_dim(x, start, cut.size, -1) for x in (mean, terms))
+        small = indexing.accumulate(old.shape, at, means.shrunk(terms))
         new = jnp.where(jnp.isfinite(old), old, small / means.shrunk(indexing.trailing(sizes, old.ndim)))
         return lax.dynamic_update_slice_in_dim(mean, new, start, -1).reshape(segments.shape)
 
