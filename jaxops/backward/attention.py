@@ -41,8 +41,12 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
     and an offset of the scores.
     """
     inputs, operands = scores.inputs, jnp.finfo(operand_dtype(scores.options.dtype))
+
+    def rounded(x: Array) -> Array:
+        return x if x.dtype == operands.dtype else lax.reduce_precision(x, operands.nexp, operands.nmant)
+
     # Both terms of the difference must meet the same gradient, and so that is rounded as for a product.
-    of_out = lax.reduce_precision(of_out.astype(scores.wide), operands.nexp, operands.nmant)
+    of_out = rounded(of_out.astype(scores.wide))
     rises = scores.zeros(out.shape[:-1]) if of_logsumexp is None else of_logsumexp
     levels, rises = (x.swapaxes(-1, -2).reshape(scores.rows) for x in ((of_out * out).sum(-1) - rises, rises))
 
@@ -61,9 +65,9 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
             of_logits = jnp.where(weights == 0, 0, weights * (of_weights - level[..., None]))
             of_products = of_logits * logits.bend
             if scores.tiling.rounds:
-                rounded = lax.reduce_precision(of_products, operands.nexp, operands.nmant)
-                of_logits = rounded if scores.options.cap is None else of_logits + (rounded - of_products)
-                of_products, to_query = rounded, to_query + scores.by_query(weights * logits.bend, key)
+                exact, of_products = of_products, rounded(of_products)
+                of_logits = of_products if scores.options.cap is None else of_logits + (of_products - exact)
+                to_query += scores.by_query(weights * logits.bend, key)
             if scores.tiling.rounds or inputs.scale is not None:
                 size += of_logits.sum(-1)
             if inputs.scale is not None:
