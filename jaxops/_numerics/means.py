@@ -21,7 +21,7 @@ def either(total: Array, small: Array, divisor: Array) -> Array:
     return jnp.where(jnp.isfinite(total), total / divisor, small / shrunk(divisor))
 
 
-def quotient(total: Array, small: Callable[[], Array], divisor: Array, *, costly: bool) -> Array:
+def quotient(total: Array, small: Callable[[], Array], divisor: Array) -> Array:
     """The same, where the second sum is worth skipping unless the first has overflowed."""
     finite = jnp.isfinite(total.sum())
-    return shortcut(finite, lambda: total / divisor, lambda: either(total, small(), divisor), costly=costly)
+    return shortcut(finite, lambda: total / divisor, lambda: either(total, small(), divisor), costly=True)

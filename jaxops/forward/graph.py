@@ -210,7 +210,7 @@ def aggregate(
     if reduce == "mean":
         sizes = jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
         shrunk = partial(edges.received, lambda run: run.weighted(means.shrunk(run.at_senders(x)), weights))
-        return means.quotient(edges.received(messages), shrunk, sizes, costly=True)
+        return means.quotient(edges.received(messages), shrunk, sizes)
     start = edges.full(edges.targets + x.shape[1:], -jnp.inf if reduce == "max" else jnp.inf)
     extremes = edges.in_runs(lambda run, total: run.to_receivers(total, messages(run), reduce), start)
     return jnp.where(edges.degrees() == 0, 0, extremes)

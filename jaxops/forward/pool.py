@@ -1,12 +1,13 @@
 """Pooling kernels."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, apart, shortcut
 from jaxops._numerics import indexing, means, powers
 from jaxops._numerics.blocks import cut, is_known, pad
@@ -18,8 +19,6 @@ from jaxops._numerics.windows import Slide, Window, part
 
 # A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
 BY_TAPS = ByBackend(cpu=True, accelerator=False)
-# With channels that fill a vector register, a second sum in the same pass costs less than a look for an overflow.
-_CHANNELS = 16
 
 Combine = Callable[[Array, Array], Array]
 
@@ -102,7 +101,8 @@ def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Arra
 
 
 def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
-    sizes = divisor(window, x.dtype, count_include_pad=count_include_pad)
+    def sizes(x: Array) -> Array:
+        return divisor(window, x.dtype, count_include_pad=count_include_pad)
 
     def small(x: Array) -> Array:
         if not window.is_small() or 0 in window.outputs:
@@ -110,13 +110,24 @@ def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
         taps = map(window.reader(x, 0), np.ndindex(*(slide.size for slide in window.slides)))
         return reduce(lax.add, map(means.shrunk, taps))
 
-    def run(by_taps: bool) -> Array:
-        if by_taps and window.is_small() and is_known(x.shape[-1]) and x.shape[-1] >= _CHANNELS:
-            # Without the barrier, the taps that both sums read would be stored.
-            return means.either(_sum(window, x), small(lax.optimization_barrier(x)), sizes)
-        return means.quotient(_sum(window, x), partial(small, x), sizes, costly=False)
+    def plain(x: Array) -> Array:
+        return _sum(window, x) / sizes(x)
 
-    return BY_TAPS.apply(run)
+    def in_place(x: Array) -> Array:
+        """A loop of one step after an overflow, and else of none. A branch would copy the result."""
+
+        def again(index: Array, mean: Array) -> Array:
+            # Without the barrier, XLA would take the second sum out of the loop.
+            _, terms = lax.optimization_barrier((index, x))
+            return jnp.where(jnp.isfinite(mean), mean, small(terms) / means.shrunk(sizes(x)))
+
+        mean = plain(x)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(~jnp.isfinite(mean.sum())), again, mean)
+
+    def careful(x: Array) -> Array:
+        return BY_TAPS.apply(lambda own: in_place(x) if own else means.either(_sum(window, x), small(x), sizes(x)))
+
+    return with_derivatives_of(plain, careful)(x)
 
 
 def pnorm_pool(x: Array, *, window: Window, p: float) -> Array:

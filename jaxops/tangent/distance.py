@@ -16,7 +16,7 @@ from jaxops.forward.distance import Metric, lengths, unit
 Moving = tuple[Array, Array]
 
 # The features in one pass over the result.
-_FEATURES = 8
+_FEATURES = 16
 
 
 def _by_differences(x: Moving, y: Moving, term: Callable[[Array, Array], Array], like: Array) -> Array:
