@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.core import max_dim
 from jax.typing import DTypeLike
 
-from jaxops._core.backend import apart, shortcut
+from jaxops._core.backend import ByBackend, apart, shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._core.linear import with_transpose
 from jaxops._core.sharding import vary_like
@@ -28,6 +28,9 @@ Feed = Callable[[Add, Any], Any]
 
 # With this many updates for each slice of an array, a pass over that costs little beside them.
 _MOSTLY_UPDATES = 8
+# On an accelerator a branch waits for the host, and stores the terms that a scatter would compute as it goes. So the
+# spare rows are always there, below the others, unless copying those out would cost more than the terms do.
+_ONE_TABLE = ByBackend(cpu=False, accelerator=True)
 
 
 def signed(coordinates: Array) -> Array:
@@ -176,10 +179,26 @@ def add_up(
         total, parts = feed(add, (zeros(*sizes), zeros(spares.owners.size)))
         return into(total, *_merged(spares, sizes, parts, axis))
 
+    def in_one_table() -> Array:
+        def add(table: Array, at: Array, places: Array, updates: Array) -> Array:
+            rows = spares.rows(keys := _keys(at, sizes), places)
+            return into(table, jnp.where(rows < 0, keys, terms.slots + rows)[..., None], updates)
+
+        spares = crowds.Spares.of(terms, room=2 * terms.slots)
+        total, parts = jnp.split(feed(add, zeros(terms.slots + spares.owners.size)), [terms.slots], axis)
+        return into(total.reshape(shape), *_merged(spares, sizes, parts, axis))
+
+    def as_needed() -> Array:
+        return shortcut(terms.are_spread(), evenly, in_spare_rows, costly=True)
+
     if 0 in shape or not (jnp.issubdtype(dtype, jnp.floating) and _are_many(coordinates)):
         return directly()
     evenly = in_lanes if terms.lanes() > 1 else directly
-    return shortcut(terms.are_spread(), evenly, in_spare_rows, costly=True) if terms.may_crowd() else evenly()
+    if not terms.may_crowd():
+        return evenly()
+    if not (k and is_known(terms.size, terms.slots) and terms.slots <= terms.size):
+        return as_needed()
+    return _ONE_TABLE.apply(lambda together: in_one_table() if together else as_needed())
 
 
 def add_to(x: Array, coordinates: Array, updates: Array, *, subtract: bool = False, in_order: bool = False) -> Array:

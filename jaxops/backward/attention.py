@@ -67,7 +67,8 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
             if scores.tiling.rounds:
                 exact, of_products = of_products, rounded(of_products)
                 of_logits = of_products if scores.options.cap is None else of_logits + (of_products - exact)
-                to_query += scores.by_query(weights * logits.bend, key)
+                # Without the barrier, XLA would copy both tiles into one to multiply them by the keys.
+                to_query += scores.by_query(weights * logits.bend, lax.optimization_barrier(key))
             if scores.tiling.rounds or inputs.scale is not None:
                 size += of_logits.sum(-1)
             if inputs.scale is not None:
