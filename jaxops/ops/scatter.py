@@ -26,6 +26,7 @@ from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import scatter as backward
 from jaxops.forward import scatter as forward
+from jaxops.tangent import scatter as tangent
 
 
 def _rows(name: str, x: Array, indices: Array, updates: Array, axis: int) -> Plan:
@@ -76,7 +77,8 @@ def _by_rows(method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True)
                 partial(forward.along_axis, chosen.kernel, axis),
                 partial(backward.along_axis, chosen.rule, axis),
             )
-            chosen = dataclasses.replace(chosen, kernel=kernel, rule=rule)
+            moving = chosen.tangent and partial(chosen.tangent, axis=axis)
+            chosen = dataclasses.replace(chosen, kernel=kernel, rule=rule, tangent=moving)
         return dataclasses.replace(whole, method=chosen)
 
     return op(plan, method, {"x": Values(dtypes), "indices": Index(), "updates": Values(dtypes)})
@@ -97,7 +99,9 @@ _ADD = Method(forward.scatter_add, backward.scatter_add_bp, linear=True)
 _SUB = Method(forward.scatter_sub, backward.scatter_sub_bp, linear=True)
 _SCALE = Method(forward.scatter_scale, backward.scatter_scale_bp, linear=("x",))
 _EXTREME = Method(forward.scatter_extreme, backward.scatter_extreme_bp, uses_output=True)
-_SET = Method(forward.scatter_upd, backward.scatter_upd_bp, linear=True, precision="wide rule")
+_SET = Method(
+    forward.scatter_upd, backward.scatter_upd_bp, tangent=tangent.scatter_upd, linear=True, precision="wide rule"
+)
 
 
 @_by_rows(_ADD)

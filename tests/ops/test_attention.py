@@ -357,6 +357,21 @@ def test_a_sharded_batch_and_sharded_heads_are_not_gathered(batch, heads, key_he
     jax.tree.map(partial(assert_close, tolerance=2e-5), found, run(partial(step, _jax), *arrays))
 
 
+@pytest.mark.slow
+def test_a_sharded_vmap_with_lengths_that_it_does_not_map_gathers_nothing():
+    def call(function, *arrays):
+        out, logsumexp = function(*arrays, key_value_seq_lengths=LENGTHS[3:5], return_residual=True)
+        return out + jax.lax.stop_gradient(logsumexp)[..., None]
+
+    def step(function, *arrays):
+        return jax.value_and_grad(lambda xs: jnp.sin(jax.vmap(partial(call, function))(*xs)).sum())(arrays)
+
+    arrays = [x.reshape(4, 2, *x.shape[1:]) for x in _arrays()]
+    with jax.set_mesh(mesh(AxisType.Explicit, batch=4)):
+        found = run_without_gathers(partial(step, attend), *jax.device_put(arrays, P("batch")))
+    jax.tree.map(partial(assert_close, tolerance=2e-5), found, run(partial(step, _jax), *arrays))
+
+
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_in_a_linen_layer_with_two_batch_axes(dtype):
     x = np.random.default_rng(0).standard_normal((2, 3, 7, 8))
