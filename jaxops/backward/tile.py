@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics import indexing
+from jaxops._numerics import crowds, indexing
 from jaxops._numerics.blocks import is_known
 from jaxops.forward import tile as forward
 
@@ -35,5 +35,8 @@ def tile_to_shape_bp(x: Array, grad: Array, *, shape: tuple[int, ...]) -> Array:
 def repeat_bp(x: Array, grad: Array, *, repeats: int | tuple[int, ...], axis: int | None) -> Array:
     shape, axis = ((x.size,), 0) if axis is None else (x.shape, axis)
     if isinstance(repeats, tuple):
-        return indexing.accumulate(shape, forward.origins(repeats), grad, axis=axis).reshape(x.shape)
+        origins = forward.origins(repeats)
+        if max(repeats, default=0) > crowds.RUN:
+            return indexing.accumulate(shape, origins, grad, axis=axis).reshape(x.shape)
+        return indexing.put(lax.scatter_add, jnp.zeros(shape, grad.dtype), origins, grad, axis=axis).reshape(x.shape)
     return grad.reshape(*shape[: axis + 1], repeats, *shape[axis + 1 :]).sum(axis + 1).reshape(x.shape)

@@ -113,7 +113,10 @@ def symmetrized(row_p: Array, col_p: Array, val_p: Array, *, size: int) -> tuple
     values = unless_malformed(_not_empty(val_p), to.sound)
 
     def total(parts: Array) -> Array:
-        return indexing.put(lax.scatter_add, Segments((size,)).sum(parts, to.own), to.mirrored[:, None], parts)
+        # Repeated columns are summed once and the sum is mirrored, so the result is symmetric to the last bit.
+        own = Segments((size,)).sum(parts, to.own)
+        sums = indexing.read(own, to.own[:, None])
+        return own + indexing.put(lax.scatter, jnp.zeros_like(own), to.mirrored[:, None], sums)
 
     if is_float(values):
         return (pattern.row_p, pattern.col_p, total(values / 2)), to

@@ -80,7 +80,7 @@ NO_LONG_SUM = {
     **dict.fromkeys(["gelu", "silu", "softplus", "log_sigmoid", "mish", "barnes_gains"], "it is elementwise"),
     **dict.fromkeys(["reduce_prod", "cumprod", "scatter_mul", "scatter_div", "segment_prod"], "it multiplies"),
     **dict.fromkeys(["det", "slogdet", "matrix_function", "sqrtm", "polar"], "its sums are as long as a matrix's side"),
-    "barnes_symmetrized": "a sum has two terms",
+    "barnes_symmetrized": "only a repeated column makes a sum long, which has its own test",
 }
 
 

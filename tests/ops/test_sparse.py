@@ -197,6 +197,25 @@ def test_on_a_mesh(kind):
         np.testing.assert_allclose(jax.jit(gradients)(jax.device_put(values, jax.P("d"))), want, atol=1e-4)
 
 
+def test_a_column_that_is_repeated_very_often_keeps_its_digits_in_both_halves():
+    n, tenth = 200_000, np.float32(0.1)
+    _, _, values = jaxops.barnes_symmetrized([0, n, n], np.ones(n, np.int32), np.full(n, tenth))
+    assert values[0] == values[1]
+    np.testing.assert_allclose(values, [n * float(tenth) / 2] * 2, rtol=1e-5)
+
+
+def steps_of_long_loops(program):
+    """The text of all that runs in a loop, but for one that is as short as a bisection."""
+    computations = {text.split()[0]: text for text in program.split("\n\n") if text.startswith("%")}
+
+    def with_callees(name):
+        callees = set(re.findall(r"%[\w.-]+", computations[name])) & computations.keys() - {name}
+        return computations[name] + "".join(map(with_callees, callees))
+
+    loops = re.findall(r' while\(.*body=(%[\w.-]+)(?:.*"known_trip_count":\{"n":"(\d+)")?', program)
+    return "".join(with_callees(body) for body, trips in loops if not trips or int(trips) > 16)
+
+
 @pytest.mark.usefixtures("repeatable")
 @pytest.mark.parametrize("sharded", [False, True])
 def test_no_step_of_a_loop_copies_or_gathers_an_array(sharded):
@@ -205,8 +224,8 @@ def test_no_step_of_a_loop_copies_or_gathers_an_array(sharded):
     entries = np.random.default_rng(0).integers(200, size=2000, dtype=np.int32), np.ones(2000, np.float32)
     arrays = np.arange(0, 2001, 10), *jax.device_put(entries, jax.NamedSharding(mesh, jax.P("d")) if sharded else None)
     program = jax.jit(jaxops.barnes_symmetrized).lower(*arrays).compile().as_text()
-    loops = program.split("ENTRY")[0]
-    assert " while(" in program
+    loops = steps_of_long_loops(program)
+    assert " dynamic-update-slice(" in loops
     assert not re.findall(r"\[\d{3,}\]\S* (?:copy|all-gather|all-reduce)\(", loops)
 
 
