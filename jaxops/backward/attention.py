@@ -9,7 +9,19 @@ from jaxops._core.plan import Tree
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile, operand_dtype
 from jaxops.forward import attention as forward
-from jaxops.forward._scores import KEYS, QUERIES, ROWS, SCORES, Floats, Inputs, Options, Scores, finite, over_tiles
+from jaxops.forward._scores import (
+    KEYS,
+    QUERIES,
+    ROWS,
+    SCORES,
+    Floats,
+    Inputs,
+    Options,
+    Scores,
+    finite,
+    over_tiles,
+    poison,
+)
 
 
 class _Gradients(NamedTuple):
@@ -54,6 +66,8 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
         query, row = finite(scores.of_queries(rows, inputs.query)), scores.of_rows(rows, sums)
         grad = jnp.where(row.total[..., None] == 0, 0, scores.of_queries(rows, of_out))
         level, rise = (jnp.where(row.total == 0, 0, rows.of(x, ROWS)) for x in (levels, rises))
+        # A key with all the weight sets the level, but is rounded otherwise. So its excess is given, NaN included.
+        alone = rise + poison(level[..., None])
         queries, grads, grad = scores.features_first(query), scores.features_first(grad), grad.astype(operands.dtype)
 
         def for_keys(tile: Tile, state: tuple[_Gradients, _Leak]) -> tuple[_Gradients, _Leak]:
@@ -62,7 +76,8 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
             logits = scores.tile(tile, query, key)
             weights = logits.weights(row)
             of_weights = scores.dropped(tile, scores.pairs(grad, value))
-            of_logits = jnp.where(weights == 0, 0, weights * (of_weights - level[..., None]))
+            excess = jnp.where(weights == 1, alone[..., None], of_weights - level[..., None])
+            of_logits = jnp.where(weights == 0, 0, weights * excess)
             of_products = of_logits * logits.bend
             if scores.tiling.rounds:
                 exact, of_products = of_products, rounded(of_products)

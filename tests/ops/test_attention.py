@@ -214,6 +214,18 @@ def test_products_that_round_unasked_cost_no_more_than_they_do_in_plain_jax(dtyp
     assert np.linalg.norm(np.float64(found) - expected) < 30 * 2**-11 * np.linalg.norm(expected)
 
 
+def test_a_key_that_takes_all_the_weight_leaves_no_noise_in_the_gradients_but_passes_nan_on():
+    query, key, value, grad = np.random.default_rng(0).standard_normal((4, 1, 8, 2, 64), np.float32)
+    bias = 1000 * np.eye(8, dtype=np.float32)[None, None]
+    _, pullback = jax.vjp(lambda query, key: attend(query, key, value + 100, bias), query, key + 100)
+    grad[0, 0] = nan
+    for gradient in pullback(grad):
+        assert np.isnan(gradient[0, 0]).all()
+    grad[0, 0] = 1
+    for gradient in pullback(grad):
+        np.testing.assert_array_equal(gradient, 0)
+
+
 def test_a_traced_scale_is_as_exact_as_a_static_one():
     arrays = [(4 * x[0, :5]).astype(jnp.bfloat16) for x in _arrays()]
     traced, static = run(lambda scale: [attend(*arrays, scale=x) for x in (scale, 0.1)], 0.1)

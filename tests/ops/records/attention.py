@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tests.ops.records._record import FLOAT, Record, Timed, normal, torch, values
@@ -55,7 +56,16 @@ def peer(*arrays, **options):
     return torch().nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
 
 
-_TIMED = (Timed(_causal, jax.nn.dot_product_attention, peer, arithmetic=True),)
+def plain(query, key, value, *, is_causal):
+    """`jax.nn`'s. A CPU refuses that in float16, so there its steps are written out, with the same roundings."""
+    if query.dtype != np.float16:
+        return jax.nn.dot_product_attention(query, key, value, is_causal=is_causal)
+    scores = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=np.float32) * query.shape[-1] ** -0.5
+    weights = jax.nn.softmax(scores, where=np.tri(*scores.shape[2:], dtype=bool) if is_causal else None)
+    return jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
+
+
+_TIMED = (Timed(_causal, plain, peer, arithmetic=True),)
 _SHARED = {"dtypes": FLOAT, "smooth_at_zero": True, "fixed_sizes": (2,)}
 _MASK = np.array([[1, 1, 0], [0, 0, 0], [1, 0, 1]], bool)
 
