@@ -27,6 +27,10 @@ from jaxops.ops.activation import silu as silu
 from jaxops.ops.activation import softplus as softplus
 from jaxops.ops.activation import log_sigmoid as log_sigmoid
 from jaxops.ops.activation import mish as mish
+from jaxops.ops.arg_extreme import argmax as argmax
+from jaxops.ops.arg_extreme import argmin as argmin
+from jaxops.ops.arg_extreme import argamax as argamax
+from jaxops.ops.arg_extreme import argamin as argamin
 from jaxops.ops.attention import dot_product_attention as dot_product_attention
 from jaxops.ops.attention import flax_attention as flax_attention
 from jaxops.ops.clip import clip_by_global_norm as clip_by_global_norm
@@ -42,14 +46,24 @@ from jaxops.ops.gather import take_along_axis as take_along_axis
 from jaxops.ops.graph import aggregate as aggregate
 from jaxops.ops.graph import edge_dot as edge_dot
 from jaxops.ops.graph import embedding_bag as embedding_bag
-from jaxops.ops.head import linear_cross_entropy as linear_cross_entropy
 from jaxops.ops.linalg import det as det
 from jaxops.ops.linalg import slogdet as slogdet
 from jaxops.ops.linalg import matrix_function as matrix_function
 from jaxops.ops.linalg import sqrtm as sqrtm
 from jaxops.ops.linalg import polar as polar
+from jaxops.ops.linear_loss import linear_cross_entropy as linear_cross_entropy
 from jaxops.ops.loss import cross_entropy as cross_entropy
 from jaxops.ops.loss import sigmoid_cross_entropy as sigmoid_cross_entropy
+from jaxops.ops.magnitude import reduce_norm as reduce_norm
+from jaxops.ops.magnitude import reduce_asum as reduce_asum
+from jaxops.ops.magnitude import reduce_amax as reduce_amax
+from jaxops.ops.magnitude import reduce_amin as reduce_amin
+from jaxops.ops.magnitude import reduce_norm1 as reduce_norm1
+from jaxops.ops.magnitude import reduce_norm2 as reduce_norm2
+from jaxops.ops.magnitude import reduce_norm_max as reduce_norm_max
+from jaxops.ops.magnitude import reduce_sqnorm as reduce_sqnorm
+from jaxops.ops.magnitude import reduce_variance as reduce_variance
+from jaxops.ops.magnitude import reduce_stdev as reduce_stdev
 from jaxops.ops.matrix import eye as eye
 from jaxops.ops.matrix import diag as diag
 from jaxops.ops.matrix import diag_part as diag_part
@@ -58,16 +72,6 @@ from jaxops.ops.matrix import matrix_diag_part as matrix_diag_part
 from jaxops.ops.matrix import matrix_set_diag as matrix_set_diag
 from jaxops.ops.matrix import matrix_band_part as matrix_band_part
 from jaxops.ops.matrix import trace as trace
-from jaxops.ops.norm import reduce_norm as reduce_norm
-from jaxops.ops.norm import reduce_asum as reduce_asum
-from jaxops.ops.norm import reduce_amax as reduce_amax
-from jaxops.ops.norm import reduce_amin as reduce_amin
-from jaxops.ops.norm import reduce_norm1 as reduce_norm1
-from jaxops.ops.norm import reduce_norm2 as reduce_norm2
-from jaxops.ops.norm import reduce_norm_max as reduce_norm_max
-from jaxops.ops.norm import reduce_sqnorm as reduce_sqnorm
-from jaxops.ops.norm import reduce_variance as reduce_variance
-from jaxops.ops.norm import reduce_stdev as reduce_stdev
 from jaxops.ops.normalise import batch_norm as batch_norm
 from jaxops.ops.normalise import layer_norm as layer_norm
 from jaxops.ops.normalise import rms_norm as rms_norm
@@ -76,10 +80,6 @@ from jaxops.ops.normalise import l2_normalize as l2_normalize
 from jaxops.ops.pool import max_pool as max_pool
 from jaxops.ops.pool import avg_pool as avg_pool
 from jaxops.ops.pool import pnorm_pool as pnorm_pool
-from jaxops.ops.position import argmax as argmax
-from jaxops.ops.position import argmin as argmin
-from jaxops.ops.position import argamax as argamax
-from jaxops.ops.position import argamin as argamin
 from jaxops.ops.reduce import reduce_sum as reduce_sum
 from jaxops.ops.reduce import reduce_mean as reduce_mean
 from jaxops.ops.reduce import reduce_prod as reduce_prod
@@ -502,31 +502,6 @@ def embedding_bag_bp(table: ArrayLike, ids: ArrayLike, grad: ArrayLike, *, weigh
     Kinks:
         With "max" or "min", the entries that tie share the gradient evenly, as in `aggregate`."""
 
-def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
-    """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given.
-
-    This is the rule of `linear_cross_entropy`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: Floats of shape (..., features).
-        w: Floats of shape (features, classes).
-        labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
-            holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
-        grad: The upstream gradient: floats in the shape of the result of `linear_cross_entropy`.
-        bias: A term for each class. One at -inf rules its class out, even if its weights hold NaN.
-        label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
-            are not ruled out.
-        logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.
-        transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
-        check_indices: Whether a label of `classes` or more raises IndexError.
-
-    Returns:
-        A tuple of the gradients of `x`, `w` and `bias`, each with the shape and dtype of its argument. That of
-        `bias` is None if the argument is.
-
-    Kinks:
-        A label whose class is ruled out has loss inf and a finite gradient. If all are ruled out, both are 0."""
-
 def det_bp(a: ArrayLike, grad: ArrayLike) -> Array:
     """Return `grad` times the matrix of cofactors.
 
@@ -612,6 +587,31 @@ def polar_bp(a: ArrayLike, grad: ArrayLike | tuple[ArrayLike | None, ...], side:
         Below full rank `u` is one of many. The derivatives are finite, since the infinite slope of `u` within the null
         space counts as 0."""
 
+def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
+    """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given.
+
+    This is the rule of `linear_cross_entropy`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: Floats of shape (..., features).
+        w: Floats of shape (features, classes).
+        labels: Integers of shape (...). A negative one is padding: its loss and gradient are 0, even if its row of `x`
+            holds NaN. One of `classes` or more is a mistake: its loss and the gradients are NaN.
+        grad: The upstream gradient: floats in the shape of the result of `linear_cross_entropy`.
+        bias: A term for each class. One at -inf rules its class out, even if its weights hold NaN.
+        label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
+            are not ruled out.
+        logit_cap: Bounds the logits, bias included, as `cap * tanh(logit / cap)`.
+        transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
+        check_indices: Whether a label of `classes` or more raises IndexError.
+
+    Returns:
+        A tuple of the gradients of `x`, `w` and `bias`, each with the shape and dtype of its argument. That of
+        `bias` is None if the argument is.
+
+    Kinks:
+        A label whose class is ruled out has loss inf and a finite gradient. If all are ruled out, both are 0."""
+
 def cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, label_smoothing: float = 0.0, where: ArrayLike | None = None, check_indices: bool = False) -> tuple[Array, Array | None]:
     """Return the gradients of `logits` and `labels`, with None for integer labels.
 
@@ -655,100 +655,6 @@ def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLi
 
     Kinks:
         It is smooth at a logit of 0. At an infinite logit, the gradient of the label is 0."""
-
-def diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
-    """Return the diagonal of `grad`.
-
-    This is the rule of `diag`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `diag`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `diag`.
-        offset: For a vector only, the diagonal to fill, as in `matrix_diag`.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
-
-def diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
-    """Return `grad` on the diagonal of zeros shaped like `x`.
-
-    This is the rule of `diag_part`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `diag_part`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `diag_part`.
-        offset: For a matrix only, the diagonal to read, as in `matrix_diag_part`.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
-
-def matrix_diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
-    """Return the diagonal of each matrix in `grad`.
-
-    This is the rule of `matrix_diag`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `matrix_diag`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `matrix_diag`.
-        offset: How far above the main diagonal they lie, or below it if negative.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
-
-def matrix_diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
-    """Return `grad` on the diagonals of zeros shaped like `x`.
-
-    This is the rule of `matrix_diag_part`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `matrix_diag_part`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `matrix_diag_part`.
-        offset: Which diagonals to read: those that far above the main one, or below it if negative.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
-
-def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> tuple[Array, Array]:
-    """Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them.
-
-    This is the rule of `matrix_set_diag`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `matrix_set_diag`, but only floats.
-        diagonal: As in `matrix_set_diag`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `matrix_set_diag`.
-        offset: How far above the main diagonal they lie, or below it if negative.
-
-    Returns:
-        A tuple of the gradients of `x` and `diagonal`, each with the shape and dtype of its argument."""
-
-def matrix_band_part_bp(x: ArrayLike, grad: ArrayLike, lower: int, upper: int) -> Array:
-    """Return `grad` inside the band, and 0 outside it.
-
-    This is the rule of `matrix_band_part`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `matrix_band_part`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `matrix_band_part`.
-        lower: How many diagonals to keep below the main one. It is static, and a negative number keeps all.
-        upper: The same above it.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
-
-def trace_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
-    """Return `grad` along the diagonals of zeros shaped like `x`.
-
-    This is the rule of `trace`. All but `grad` are the arguments of the call to differentiate.
-
-    Args:
-        x: As in `trace`, but only floats.
-        grad: The upstream gradient: floats in the shape of the result of `trace`.
-        offset: Which diagonal to sum, as in `matrix_diag_part`.
-        dtype: That in which to add, as in `reduce_sum`.
-
-    Returns:
-        The gradient of `x`, with its shape and dtype."""
 
 def reduce_norm_bp(x: ArrayLike, grad: ArrayLike, p: float = 2, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return `grad * sign(x) * (abs(x) / norm) ** (p - 1)`.
@@ -928,6 +834,100 @@ def reduce_stdev_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, keepdim
 
     Kinks:
         Equal values, or a single one, give exactly 0, with gradient 0."""
+
+def diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
+    """Return the diagonal of `grad`.
+
+    This is the rule of `diag`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `diag`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `diag`.
+        offset: For a vector only, the diagonal to fill, as in `matrix_diag`.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
+
+def diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
+    """Return `grad` on the diagonal of zeros shaped like `x`.
+
+    This is the rule of `diag_part`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `diag_part`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `diag_part`.
+        offset: For a matrix only, the diagonal to read, as in `matrix_diag_part`.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
+
+def matrix_diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
+    """Return the diagonal of each matrix in `grad`.
+
+    This is the rule of `matrix_diag`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `matrix_diag`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `matrix_diag`.
+        offset: How far above the main diagonal they lie, or below it if negative.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
+
+def matrix_diag_part_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
+    """Return `grad` on the diagonals of zeros shaped like `x`.
+
+    This is the rule of `matrix_diag_part`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `matrix_diag_part`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `matrix_diag_part`.
+        offset: Which diagonals to read: those that far above the main one, or below it if negative.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
+
+def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them.
+
+    This is the rule of `matrix_set_diag`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `matrix_set_diag`, but only floats.
+        diagonal: As in `matrix_set_diag`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `matrix_set_diag`.
+        offset: How far above the main diagonal they lie, or below it if negative.
+
+    Returns:
+        A tuple of the gradients of `x` and `diagonal`, each with the shape and dtype of its argument."""
+
+def matrix_band_part_bp(x: ArrayLike, grad: ArrayLike, lower: int, upper: int) -> Array:
+    """Return `grad` inside the band, and 0 outside it.
+
+    This is the rule of `matrix_band_part`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `matrix_band_part`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `matrix_band_part`.
+        lower: How many diagonals to keep below the main one. It is static, and a negative number keeps all.
+        upper: The same above it.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
+
+def trace_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
+    """Return `grad` along the diagonals of zeros shaped like `x`.
+
+    This is the rule of `trace`. All but `grad` are the arguments of the call to differentiate.
+
+    Args:
+        x: As in `trace`, but only floats.
+        grad: The upstream gradient: floats in the shape of the result of `trace`.
+        offset: Which diagonal to sum, as in `matrix_diag_part`.
+        dtype: That in which to add, as in `reduce_sum`.
+
+    Returns:
+        The gradient of `x`, with its shape and dtype."""
 
 def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, mean: ArrayLike | None = None, variance: ArrayLike | None = None, eps: float = 1e-05, axis_name: Hashable | None = None, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None, Array | None, Array | None]:
     """Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given.

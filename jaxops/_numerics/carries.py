@@ -7,9 +7,9 @@ from jax import Array
 from jax.core import max_dim
 
 from jaxops._numerics import tiles
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.crowds import RUN
-from jaxops._numerics.rows import ceil_div
 
 Loop = Callable[[int, Callable[[Array, Array], Array], Array], Array]
 

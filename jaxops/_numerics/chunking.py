@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.rows import TILE, ceil_div, iota, round_up, run_ids, starts, take
+from jaxops._numerics.basics import TILE, ceil_div, iota, round_up, run_ids, starts, take_clamped
 
 WIDTH = 16
 _MAX_LENGTH = 8192
@@ -42,11 +42,13 @@ def from_csr(row_p: Array, col_p: Array, val_p: Array, shape: tuple[int, int]) -
     n, size = len(row_p) - 1, shape[0] * shape[1]
     chunk_p = starts(ceil_div(jnp.diff(row_p), WIDTH))
     rows = jnp.minimum(run_ids(chunk_p, size), n - 1)
-    first = take(row_p, rows) + WIDTH * (iota(size) - take(chunk_p, rows))
-    rows, first, end = (x.reshape(shape) for x in (rows, first, take(row_p, rows + 1)))
+    first = take_clamped(row_p, rows) + WIDTH * (iota(size) - take_clamped(chunk_p, rows))
+    rows, first, end = (x.reshape(shape) for x in (rows, first, take_clamped(row_p, rows + 1)))
     positions = first[:, None] + iota(WIDTH)[:, None]
     stored = positions < end[:, None]
-    return Chunks(rows, jnp.where(stored, take(col_p, positions), 0), jnp.where(stored, take(val_p, positions), 0))
+    return Chunks(
+        rows, jnp.where(stored, take_clamped(col_p, positions), 0), jnp.where(stored, take_clamped(val_p, positions), 0)
+    )
 
 
 def from_scipy(matrix: Any, max_length: int = _MAX_LENGTH) -> Chunks:

@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
+from jaxops._numerics.basics import add_at, ceil_div, iota, take_clamped
 from jaxops._numerics.blocks import is_known
-from jaxops._numerics.rows import add_at, ceil_div, iota, take
 
 # Adding this many terms one after another loses a few ulps.
 RUN = 128
@@ -103,7 +103,7 @@ class Spares(NamedTuple):
         if self.table is None:
             return jnp.searchsorted(self.owners, keys), jnp.searchsorted(self.owners, keys, "right")
         # Two gathers of single numbers are fused with their use, where one of pairs would be stored.
-        return -take(self.table.ravel(), 2 * keys), take(self.table.ravel(), 2 * keys + 1)
+        return -take_clamped(self.table.ravel(), 2 * keys), take_clamped(self.table.ravel(), 2 * keys + 1)
 
     def rows(self, keys: Array, positions: Array) -> Array:
         """The row for each term, or -1 if its slot has none."""

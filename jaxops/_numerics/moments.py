@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
+from jaxops._numerics.basics import fused_sums
 from jaxops._numerics.blocks import is_known, slice_size
-from jaxops._numerics.rows import fused_sums
 from jaxops._numerics.ties import plain_extreme
 from jaxops._numerics.tiles import by_device
 

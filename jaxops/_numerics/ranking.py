@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
-from jaxops._numerics.rows import SCALAR_LOOPS, add_at, cumsum, iota, take
+from jaxops._numerics.basics import SCALAR_LOOPS, add_at, cumsum, iota, take_clamped
 
 
 def _read(x: Array, i: Array) -> Array:
@@ -71,9 +71,9 @@ def number_distinct(keys: Array, offsets: Array) -> Array:
 
     def by_sort(keys: Array, opens_run: Array) -> Array:
         order = _stable_order(keys)
-        differs = (jnp.diff(take(keys, order)) != 0) | (jnp.diff(take(cumsum(opens_run), order)) != 0)
+        differs = (jnp.diff(take_clamped(keys, order)) != 0) | (jnp.diff(take_clamped(cumsum(opens_run), order)) != 0)
         heads = lax.cummax(jnp.where(jnp.pad(differs, (1, 0)), iota(size), 0))
-        firsts = add_at(size, order, take(order, heads))
-        return take(cumsum(firsts == iota(size)), firsts) - 1
+        firsts = add_at(size, order, take_clamped(order, heads))
+        return take_clamped(cumsum(firsts == iota(size)), firsts) - 1
 
     return _either(by_loop, by_sort, keys, opens_run)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import shortcut
 from jaxops._core.higher import linear_map
-from jaxops._numerics.rows import PRECISE
+from jaxops._numerics.basics import PRECISE
 
 # How many roundings of the largest eigenvalue a solver may leave in one that should be 0.
 _NOISE = 4

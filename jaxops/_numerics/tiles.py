@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core.dtypes import wide_dtype
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
-from jaxops._numerics.rows import ceil_div
 
 T = TypeVar("T")
 Position = Array | int

@@ -17,9 +17,9 @@ from jax.core import max_dim
 
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import carries, tiles
+from jaxops._numerics.basics import take_clamped
 from jaxops._numerics.blocks import is_known, pad
 from jaxops._numerics.indexing import trailing
-from jaxops._numerics.rows import take
 
 T = TypeVar("T")
 # For each spatial axis, a number or, inside a loop, a traced one.
@@ -223,7 +223,10 @@ def _in_runs(
     if not _are_few([len(choice) for choice in choices]):
         looped = len(offsets) - len(offsets) % _TERMS_IN_A_STEP
         runs = jnp.asarray(np.array(offsets[:looped], np.int32).reshape(-1, _TERMS_IN_A_STEP, len(choices)))
-        state, offsets = loop(len(runs), lambda i, state: step(state, list(take(runs, i))), state), offsets[looped:]
+        state, offsets = (
+            loop(len(runs), lambda i, state: step(state, list(take_clamped(runs, i))), state),
+            offsets[looped:],
+        )
     return step(state, offsets) if offsets else state
 
 

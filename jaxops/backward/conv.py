@@ -13,9 +13,9 @@ from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import dots
+from jaxops._numerics.basics import fused_sums
 from jaxops._numerics.blocks import block_size, cut, is_known
 from jaxops._numerics.carries import LONG, in_passes
-from jaxops._numerics.rows import fused_sums
 from jaxops._numerics.windows import Offsets, Slide, Window, part
 from jaxops.forward.conv import Convolution, Form, flip, restored
 

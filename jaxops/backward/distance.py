@@ -9,10 +9,10 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._numerics import dots, tiles
+from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.carries import in_passes
 from jaxops._numerics.moments import Moments, inverse_root, square_limits
-from jaxops._numerics.rows import PRECISE
 from jaxops.forward.distance import Metric, contracted, lengths, unit
 
 Gradients = tuple[Array, Array]

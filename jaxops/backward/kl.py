@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.dtypes import widen
+from jaxops._numerics.basics import add_at, take_clamped
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at, take
 from jaxops.forward import kl
 
 
@@ -22,7 +22,7 @@ def kl_divergence_bp(
     dof: float,
 ) -> tuple[Array, Array]:
     """P is symmetric, so each edge pulls its row twice. An affinity of 0 is padding, and has gradient 0."""
-    pull = kl.attraction(Chunks(rows, columns, values), take(widen(y), order), dof)
+    pull = kl.attraction(Chunks(rows, columns, values), take_clamped(widen(y), order), dof)
     of_y = 4 * grad * (pull - values.sum() * saved.push / saved.z)
     of_values = jnp.where(values > 0, grad * (saved.ratios + jnp.log(saved.z) + 1), 0)
     return of_values, add_at(len(y), order, of_y)

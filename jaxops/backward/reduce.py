@@ -8,8 +8,8 @@ from jax import Array
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._numerics import product
 from jaxops._numerics.exponentials import Exponentials, exp_below
+from jaxops._numerics.leave_one_out import others_over_axes
 from jaxops._numerics.moments import Slices
-from jaxops._numerics.others import others_over_axes
 from jaxops._numerics.ties import reaches, tie_weight
 from jaxops.forward import reduce as forward
 from jaxops.forward.reduce import Axes

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
 from jaxops._numerics import floats, indexing, product
-from jaxops._numerics.others import totals_and_others
+from jaxops._numerics.leave_one_out import totals_and_others
 from jaxops._numerics.product import Product
 from jaxops._numerics.ties import reaches, tie_weight, winners
 from jaxops.forward import scatter as forward

@@ -7,8 +7,8 @@ from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
 from jaxops._numerics import indexing, product
 from jaxops._numerics.exponentials import Exponentials
+from jaxops._numerics.leave_one_out import totals_and_others
 from jaxops._numerics.moments import Moments, inverse_root
-from jaxops._numerics.others import totals_and_others
 from jaxops._numerics.product import Product
 from jaxops._numerics.ties import tie_weight, winners
 from jaxops.forward import segment as forward

@@ -20,9 +20,9 @@ from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import tiles
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import Exponentials
-from jaxops._numerics.rows import ceil_div
 from jaxops._numerics.tiles import Cut, Tile
 
 T = TypeVar("T")

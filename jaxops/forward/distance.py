@@ -11,8 +11,8 @@ from jax import Array, lax
 from jaxops._core.backend import shortcut
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import carries, powers, tiles
+from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments, square_limits
-from jaxops._numerics.rows import PRECISE
 
 Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 

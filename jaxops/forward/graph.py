@@ -17,8 +17,8 @@ from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import blocks, carries, indexing, means, tiles
+from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import block_size, is_known
-from jaxops._numerics.rows import PRECISE
 from jaxops._numerics.tiles import Cut, Span
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jaxops._core.dtypes import widen
 from jaxops._numerics import chunking, similarity
+from jaxops._numerics.basics import fused_sums, take_clamped
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import fused_sums, take
 
 # Gives Z, the sum of w over all the pairs of a map, and the push on each point, which is -1/4 of Z's gradient.
 Repel = Callable[[Array], tuple[Array, Array]]
@@ -36,7 +36,9 @@ def _pack(y: Array) -> list[Array]:
 
 def _offsets(packed: list[Array], block: Chunks, dimensions: int) -> tuple[list[Array], Array]:
     """y[i] - y[j] on the edges of a block, by axis or, for many axes, as one array; and its squared length."""
-    ends = lax.optimization_barrier([(take(z, block.rows[..., None, :]), take(z, block.columns)) for z in packed])
+    ends = lax.optimization_barrier(
+        [(take_clamped(z, block.rows[..., None, :]), take_clamped(z, block.columns)) for z in packed]
+    )
     pairs = [head - tail for head, tail in ends]
     if dimensions > similarity.UNROLLED:
         return pairs, (pairs[0] ** 2).sum(-1)
@@ -77,7 +79,7 @@ def divergence(graph: Chunks, ratios: Array, z: Array) -> Array:
 
 
 def terms(rows: Array, columns: Array, values: Array, order: Array, y: Array, *, repel: Repel, dof: float) -> Terms:
-    y = take(widen(y), order)
+    y = take_clamped(widen(y), order)
     return Terms(*repel(y), log_ratios(Chunks(rows, columns, values), y, dof))
 
 

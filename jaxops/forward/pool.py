@@ -10,10 +10,10 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, apart, shortcut
 from jaxops._numerics import indexing, means, powers
+from jaxops._numerics.basics import iota
 from jaxops._numerics.blocks import cut, is_known, pad
 from jaxops._numerics.carries import LONG
 from jaxops._numerics.crowds import RUN
-from jaxops._numerics.rows import iota
 from jaxops._numerics.ties import identity
 from jaxops._numerics.windows import Slide, Window, part
 

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jaxops._core.backend import shortcut
 from jaxops._core.dtypes import is_float
 from jaxops._numerics import floats, indexing, means, product, tiles
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import Exponentials, exp_below
 from jaxops._numerics.moments import Moments
-from jaxops._numerics.rows import ceil_div
 from jaxops._numerics.ties import identity
 
 # A second sum of the data holds one of this many parts of the columns at a time.

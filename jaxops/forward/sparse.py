@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._core.dtypes import is_float, widen
 from jaxops._numerics import indexing, ranking
-from jaxops._numerics.rows import MAX_INT32, add_at, iota, run_ids, starts, take
+from jaxops._numerics.basics import MAX_INT32, add_at, iota, run_ids, starts, take_clamped
 from jaxops.forward.segment import Segments
 
 
@@ -63,9 +63,9 @@ def symmetric_pattern(row_p: Array, col_p: Array, size: int) -> Pattern:
     places = ranking.stable_places(rows, list_p)
     cols = add_at(cols.size, places, cols)
     slots = ranking.number_distinct(cols, list_p)
-    out_row_p = jnp.where(list_p < slots.size, take(slots, list_p), slots.max() + 1)
+    out_row_p = jnp.where(list_p < slots.size, take_clamped(slots, list_p), slots.max() + 1)
     out_col_p = jnp.zeros(size, jnp.int32).at[slots].set(cols * (cols < n), mode="drop", wrap_negative_indices=False)
-    own, mirrored = (jnp.where(is_stored(row_p, col_p), take(slots, places[side::2]), -1) for side in (0, 1))
+    own, mirrored = (jnp.where(is_stored(row_p, col_p), take_clamped(slots, places[side::2]), -1) for side in (0, 1))
     return Pattern(out_row_p, out_col_p, own, mirrored)
 
 

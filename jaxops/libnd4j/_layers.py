@@ -4,7 +4,7 @@ from jax import Array
 
 from jaxops._core import validate
 from jaxops.libnd4j._entry import Call, Entry
-from jaxops.ops import activation, head, loss, scan
+from jaxops.ops import activation, linear_loss, loss, scan
 
 
 def _given(call: Call) -> list[validate.Data]:
@@ -39,7 +39,13 @@ _FORWARD = (
     *(Entry(f.__name__, f, _plain, "x") for f in (activation.silu, activation.log_sigmoid, activation.mish)),
     Entry("cross_entropy", loss.cross_entropy, _cross_entropy, "logits, labels", _SMOOTHING),
     Entry("sigmoid_cross_entropy", loss.sigmoid_cross_entropy, _plain, "logits, labels"),
-    Entry("linear_cross_entropy", head.linear_cross_entropy, _linear_cross_entropy, "x, w, labels, [bias]", _SMOOTHING),
+    Entry(
+        "linear_cross_entropy",
+        linear_loss.linear_cross_entropy,
+        _linear_cross_entropy,
+        "x, w, labels, [bias]",
+        _SMOOTHING,
+    ),
     Entry(
         "linear_recurrence",
         scan.linear_recurrence,

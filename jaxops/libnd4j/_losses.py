@@ -17,7 +17,7 @@ from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import ctc
 from jaxops.ops.activation import softplus
 from jaxops.ops.loss import cross_entropy, sigmoid_cross_entropy
-from jaxops.ops.norm import reduce_variance
+from jaxops.ops.magnitude import reduce_variance
 
 _MODE = "iargs: mode (0 each, 1 sum, 2 over the weights' sum, 3 over the count of those that are not 0)"
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.dtypes import FLOAT, NUMERIC, Dtypes
 from jaxops.libnd4j._entry import Call, Entry
-from jaxops.ops import norm, position, reduce, scan, softmax
+from jaxops.ops import arg_extreme, magnitude, reduce, scan, softmax
 from jaxops.ops.reduce import ALL_AXES
 
 
@@ -102,23 +102,29 @@ _ANY = [
     reduce.reduce_prod,
     reduce.reduce_max,
     reduce.reduce_min,
-    norm.reduce_asum,
-    norm.reduce_amax,
-    norm.reduce_amin,
+    magnitude.reduce_asum,
+    magnitude.reduce_amax,
+    magnitude.reduce_amin,
 ]
-_FLOAT = [reduce.reduce_mean, norm.reduce_norm1, norm.reduce_norm2, norm.reduce_norm_max, norm.reduce_sqnorm]
+_FLOAT = [
+    reduce.reduce_mean,
+    magnitude.reduce_norm1,
+    magnitude.reduce_norm2,
+    magnitude.reduce_norm_max,
+    magnitude.reduce_sqnorm,
+]
 _ARGUMENTS = "iargs: [axes...]; bargs, or else targs: [keepDims]"
 
 ENTRIES = (
     *_entries(_ANY, _reduction, _ARGUMENTS),
     *_entries(_FLOAT, _reduction, _ARGUMENTS, FLOAT),
-    *_entries([norm.reduce_variance, norm.reduce_stdev], _deviation, f"{_ARGUMENTS}, [biasCorrected]"),
-    *_entries([norm.reduce_norm], _norm, "iargs: [axes...]; targs: [p = 2]; bargs: [keepDims]"),
+    *_entries([magnitude.reduce_variance, magnitude.reduce_stdev], _deviation, f"{_ARGUMENTS}, [biasCorrected]"),
+    *_entries([magnitude.reduce_norm], _norm, "iargs: [axes...]; targs: [p = 2]; bargs: [keepDims]"),
     *_entries([reduce.reduce_logsumexp], _logsumexp, "iargs: [axes...]; targs: [keepDims]"),
     *_entries([reduce.reduce_same], _reduce_same, "op_num: 0 to 6; iargs: [INT_MAX]; bargs: [keepDims], [newFormat]"),
     *(
         Entry(f.__name__, f, _position, "x, [axes]", "iargs: [axes...]; bargs: [keepDims]", dtypes=NUMERIC)
-        for f in (position.argmax, position.argmin, position.argamax, position.argamin)
+        for f in (arg_extreme.argmax, arg_extreme.argmin, arg_extreme.argamax, arg_extreme.argamin)
     ),
     *Entry("softmax", softmax.softmax, _softmax, "x", "iargs: [axis]").with_bp(),
     *Entry("log_softmax", softmax.log_softmax, _softmax, "x", "iargs: [axis]").with_bp(),

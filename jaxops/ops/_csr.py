@@ -11,8 +11,8 @@ from jaxops._core.dtypes import is_float
 from jaxops._core.op import Call
 from jaxops._core.sharding import partitioned, sharding_for
 from jaxops._core.validate import Data
+from jaxops._numerics.basics import MAX_INT32
 from jaxops._numerics.blocks import is_known
-from jaxops._numerics.rows import MAX_INT32
 from jaxops.forward import sparse
 
 Csr = tuple[Array, Array, Array]

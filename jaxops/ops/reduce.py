@@ -18,7 +18,7 @@ from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
-from jaxops.ops import norm
+from jaxops.ops import magnitude
 from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
 
 ALL_AXES = 2**31 - 1  # libnd4j's INT_MAX
@@ -27,7 +27,15 @@ _SUM = Method(forward.reduce_sum, backward.reduce_sum_bp, linear=True)
 _PROD = Method(forward.reduce_prod, backward.reduce_prod_bp)
 _MAX, _MIN = (extreme(largest=largest, absolute=False) for largest in (True, False))
 # In the order of libnd4j's numbers.
-_SAME = {"sum": _SUM, "max": _MAX, "min": _MIN, "prod": _PROD, "asum": norm.ASUM, "amax": norm.AMAX, "amin": norm.AMIN}
+_SAME = {
+    "sum": _SUM,
+    "max": _MAX,
+    "min": _MIN,
+    "prod": _PROD,
+    "asum": magnitude.ASUM,
+    "amax": magnitude.AMAX,
+    "amin": magnitude.AMIN,
+}
 
 
 def _plan_same(

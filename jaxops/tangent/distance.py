@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
+from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.carries import in_passes
-from jaxops._numerics.rows import PRECISE
 from jaxops.backward.distance import centred, of_directions
 from jaxops.forward.distance import Metric, lengths, unit
 

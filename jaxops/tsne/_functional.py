@@ -11,7 +11,7 @@ from jaxops._core.dtypes import FLOAT, wide_dtype, widen
 from jaxops._core.op import Op
 from jaxops._core.plan import Method, Output, Plan
 from jaxops._core.roles import Integer, Values
-from jaxops._numerics.rows import add_at, take
+from jaxops._numerics.basics import add_at, take_clamped
 from jaxops.backward.kl import kl_divergence_bp
 from jaxops.forward import kl
 from jaxops.tsne import _descent
@@ -112,7 +112,7 @@ _DIVERGENCE = Op(
 
 @partial(jax.jit, static_argnums=3)
 def _optimize(p: Affinities, y: Array, schedule: Schedule, repulsion: Repulsion) -> Array:
-    graph, shards, start = p._graph, Shards(), take(widen(y), p._order)
+    graph, shards, start = p._graph, Shards(), take_clamped(widen(y), p._order)
     course = _descent.course(graph, np.int32(len(y)), np.True_, rows=len(y), shards=shards)
 
     def step(_: Array, state: State) -> State:

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxops._core import validate
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import round_up
+from jaxops._numerics.basics import round_up
 from jaxops.tsne._types import Dense
 
 # Two to an octave, and clear of the round numbers that tables tend to lie around. Larger tables waste too much so.

@@ -16,7 +16,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import ceil_div, iota, pad_rows
+from jaxops._numerics.basics import ceil_div, iota, pad_rows
 from jaxops.tsne._programs import COPIER, compiled
 from jaxops.tsne._progress import Report, silent
 from jaxops.tsne._types import Dense

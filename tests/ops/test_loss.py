@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from numpy import inf, log, nan
 
 import jaxops
-from jaxops.forward import head
+from jaxops.forward import linear_loss
 from tests.ops.support import (
     PRECISIONS,
     assert_close,
@@ -155,8 +155,8 @@ def test_the_sigmoid_loss_in_the_tails():
 def small_tiles(monkeypatch):
     """The shapes that these tests use are theirs alone, so no compiled program has other tiles."""
     for kind in ("cpu", "accelerator"):
-        monkeypatch.setitem(vars(head.TILING), kind, getattr(head.TILING, kind)._replace(logits=1))
-    monkeypatch.setattr(head, "_FEWEST_CLASSES", 16)
+        monkeypatch.setitem(vars(linear_loss.TILING), kind, getattr(linear_loss.TILING, kind)._replace(logits=1))
+    monkeypatch.setattr(linear_loss, "_FEWEST_CLASSES", 16)
 
 
 def _head(classes, transposed=False):

@@ -8,7 +8,7 @@ import jaxops
 from tests.ops import records
 from tests.ops.support import assert_close, differences, for_each, run
 
-REDUCTIONS = [*records.reduce.RECORDS, *records.norm.RECORDS]
+REDUCTIONS = [*records.reduce.RECORDS, *records.magnitude.RECORDS]
 WHERE = np.array([[1, 1, 0, 1, 0, 1], [0, 0, 0, 0, 0, 0], [0, 0, 1, 0, 0, 0], [1, 1, 1, 1, 1, 1]], bool).reshape(
     4, 2, 3
 )

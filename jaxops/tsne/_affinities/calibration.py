@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._numerics.rows import TILE, map_blocks
+from jaxops._numerics.basics import TILE, map_blocks
 
 # Gaps lie in [0, 1], so this range of log β spans everything from uniform to the nearest neighbour alone.
 _LOG_BETA_RANGE = (-20.0, 85.0)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops._core import validate
 from jaxops._core.backend import ByBackend
 from jaxops._numerics import chunking
-from jaxops._numerics.rows import MAX_INT32, add_at, iota, round_up, starts, take
+from jaxops._numerics.basics import MAX_INT32, add_at, iota, round_up, starts, take_clamped
 from jaxops.forward import sparse
 from jaxops.tsne._affinities import calibration
 from jaxops.tsne._programs import call, capacity, padded
@@ -126,7 +126,7 @@ def _laid_out(csr: Csr, n: Array, shape: tuple[int, int], shards: Shards) -> chu
     def run(csr: Csr, n: Array) -> chunking.Chunks:
         rows = len(csr[0]) - 1
         # The loops of the rows of padding take no room.
-        last = take(csr[0], n - shards.index() * rows)
+        last = take_clamped(csr[0], n - shards.index() * rows)
         chunks = chunking.from_csr(jnp.minimum(csr[0], last), *csr[1:], shape)
 
         def renumber(numbers: Array) -> Array:

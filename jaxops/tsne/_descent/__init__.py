@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import chunking, similarity
+from jaxops._numerics.basics import add_at, fused_sums, iota
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at, fused_sums, iota
 from jaxops.forward import kl, sparse
 from jaxops.tsne._descent.repulsion import Repulsion, grid, usual_extent
 from jaxops.tsne._input.schedule import Schedule

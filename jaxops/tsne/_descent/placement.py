@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import similarity
-from jaxops._numerics.rows import iota, take
+from jaxops._numerics.basics import iota, take_clamped
 from jaxops.forward import sparse
 from jaxops.tsne._affinities import calibration
 from jaxops.tsne._descent import clipped
@@ -63,8 +63,8 @@ def place(
 ) -> Array:
     """The positions of a block of the new points, given the spreads and indices of their neighbours in the map `y`."""
     y, fitted = operands[:2]
-    spreads, indices = (take(x, start + iota(block)) for x in operands[2:])
-    p, anchors = calibration.conditional(spreads, power, (perplexity,))[..., None], take(y, indices)
+    spreads, indices = (take_clamped(x, start + iota(block)) for x in operands[2:])
+    p, anchors = calibration.conditional(spreads, power, (perplexity,))[..., None], take_clamped(y, indices)
 
     def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         position, velocity, gains = state

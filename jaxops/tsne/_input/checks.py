@@ -13,7 +13,7 @@ import jax
 
 from jaxops._core import validate
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import MAX_INT32
+from jaxops._numerics.basics import MAX_INT32
 from jaxops.tsne._types import Dense
 
 # The least memory that an edge takes while the graph is built. On a CPU, running out of it ends in swapping or a kill.

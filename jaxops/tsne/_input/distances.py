@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.rows import ceil_div
+from jaxops._numerics.basics import ceil_div
 from jaxops.tsne._input import checks, table
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import chunking
-from jaxops._numerics.rows import PRECISE, add_at, ceil_div, take
+from jaxops._numerics.basics import PRECISE, add_at, ceil_div, take_clamped
 from jaxops.tsne._types import Dense, Table, is_sparse
 
 _SAMPLE = 20_000
@@ -38,7 +38,7 @@ def _operand(points: Table) -> Dense | chunking.Chunks:
 def _times(points: Array | chunking.Chunks, rows: int, matrix: Array) -> Array:
     if not isinstance(points, chunking.Chunks):
         return _matmul(points.astype(jnp.float32), matrix)
-    sums = lax.map(lambda block: (block.values[..., None] * take(matrix, block.columns)).sum(0), points)
+    sums = lax.map(lambda block: (block.values[..., None] * take_clamped(matrix, block.columns)).sum(0), points)
     return add_at(rows, points.rows, sums)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import validate
-from jaxops._numerics.rows import ceil_div
+from jaxops._numerics.basics import ceil_div
 from jaxops.tsne._input import checks, frames, pca, resolution, table
 from jaxops.tsne._input.frames import Names
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace

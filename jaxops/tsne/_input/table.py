@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops._core import validate
 from jaxops._core.dtypes import ANY, Dtypes
-from jaxops._numerics.rows import MAX_INT32
+from jaxops._numerics.basics import MAX_INT32
 from jaxops.tsne._input import checks, frames
 from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse, namespace
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.rows import add_at, ceil_div, iota, take
+from jaxops._numerics.basics import add_at, ceil_div, iota, take_clamped
 from jaxops.tsne._input import checks, options, source
 from jaxops.tsne._input.graph import Graph, Neighbors
 from jaxops.tsne._input.source import Distances, Features, Source
@@ -73,5 +73,5 @@ def among_fitted(new: Source, fitted: Table) -> Graph:
 def _in_input_order(found: Found) -> tuple[Array, Array]:
     n, (spreads, indices, order) = len(found.order), map(jnp.asarray, found)
     rows = add_at(n, order, iota(n))
-    spreads, indices = lax.sort((take(spreads, rows), take(indices, rows)), num_keys=1)
-    return take(order, indices), spreads
+    spreads, indices = lax.sort((take_clamped(spreads, rows), take_clamped(indices, rows)), num_keys=1)
+    return take_clamped(order, indices), spreads

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.rows import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take
+from jaxops._numerics.basics import PRECISE, add_at, ceil_div, iota, map_blocks, run_ids, starts, take_clamped
 from jaxops.tsne._neighbors.nearest import DISTANCE_TILE, by_differences, by_products, nearest, smallest
 
 GROUP = 64
@@ -46,7 +46,7 @@ def _tree_order(points: Array) -> Array:
         order, low, high = state
 
         def per_node(sums: Array) -> Array:
-            return take(add_at(leaves, low, sums), low)
+            return take_clamped(add_at(leaves, low, sums), low)
 
         def improve(_: Array, axis: Array) -> Array:
             return per_node(_einsum("lg,lgd->ld", _einsum("lgd,ld->lg", x, unit(axis)), x))
@@ -54,9 +54,13 @@ def _tree_order(points: Array) -> Array:
         def unit(axis: Array) -> Array:
             return axis / (jnp.abs(axis).max(1, keepdims=True) + 1e-30)
 
-        x = take(points, order).reshape(leaves, GROUP, -1)
+        x = take_clamped(points, order).reshape(leaves, GROUP, -1)
         x -= (per_node(x.mean(1)) / (high - low)[:, None])[:, None]
-        axis = unit(lax.fori_loop(0, _POWER_ITERATIONS, improve, take(x[:, 0], low) - take(x[:, -1], high - 1) / 2))
+        axis = unit(
+            lax.fori_loop(
+                0, _POWER_ITERATIONS, improve, take_clamped(x[:, 0], low) - take_clamped(x[:, -1], high - 1) / 2
+            )
+        )
         keys = jnp.repeat(low, GROUP), _einsum("lgd,ld->lg", x, axis).ravel()
         middle = (low + high) // 2
         order = lax.sort((*keys, order), num_keys=2)[2]
@@ -69,7 +73,7 @@ def _tree_order(points: Array) -> Array:
 @jax.jit
 def build(points: Array, count: Array) -> Index:
     n, order, tile = len(points), _tree_order(points), DISTANCE_TILE.now()
-    x = take(points, order).reshape(-1, GROUP, points.shape[1])
+    x = take_clamped(points, order).reshape(-1, GROUP, points.shape[1])
     leaves, real, means = len(x), (order < count).reshape(x.shape[:2]), x.mean(1)
     rivals = min(_KMEANS_CELLS, leaves)
     nearby = map_blocks(lambda m: smallest(by_products(m, means), rivals)[1], tile // leaves, means)
@@ -77,7 +81,7 @@ def build(points: Array, count: Array) -> Index:
 
     def refine(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         def assign(x: Array, mean: Array, nearby: Array) -> Array:
-            squared = by_products(x - mean[:, None], take(state[1], nearby) - mean[:, None])
+            squared = by_products(x - mean[:, None], take_clamped(state[1], nearby) - mean[:, None])
             # Ties and rounding favour a point's own leaf, or duplicates would all crowd into one cell.
             stays = squared[..., 0] <= squared.min(-1) + 1e-10 * (mean * mean).sum(1, keepdims=True)
             return jnp.take_along_axis(nearby, jnp.where(stays, 0, squared.argmin(-1)), 1)
@@ -89,7 +93,7 @@ def build(points: Array, count: Array) -> Index:
     state = jnp.zeros(real.shape, jnp.int32), means, jnp.zeros(leaves, jnp.int32)
     cells, centers, counts = lax.fori_loop(0, _KMEANS_ITERATIONS, refine, state)
     order = lax.sort((cells.ravel(), order), num_keys=1)[1][:n]
-    return Index(order, take(points, order), centers, starts(counts))
+    return Index(order, take_clamped(points, order), centers, starts(counts))
 
 
 def _votes(voters: Array, centers: Array, empty: Array) -> Array:
@@ -101,14 +105,14 @@ def _votes(voters: Array, centers: Array, empty: Array) -> Array:
 
 def _ranked_cells(index: Index, first: Array, count: int) -> Array:
     """The best `count` cells for the group that begins at row `first`, best first."""
-    queries, empty = take(index.points, first + iota(GROUP)), jnp.diff(index.cell_p) == 0
+    queries, empty = take_clamped(index.points, first + iota(GROUP)), jnp.diff(index.cell_p) == 0
     cells = iota(len(empty))
     if 2 * count < len(cells):
         own = (index.cell_p[:-1] < first + GROUP) & (index.cell_p[1:] > first) & ~empty
         origin = queries[0]
         scouts = _votes(queries[:: (GROUP - 1) // 3] - origin, index.centers - origin, empty)
         cells = smallest(jnp.where(own, -jnp.inf, -scouts), count)[1]
-    votes = _votes(queries - queries[0], take(index.centers, cells) - queries[0], take(empty, cells))
+    votes = _votes(queries - queries[0], take_clamped(index.centers, cells) - queries[0], take_clamped(empty, cells))
     return lax.sort((-votes, cells), num_keys=1)[1][:count]
 
 
@@ -118,16 +122,16 @@ def search(start: Array, index: Index, *, block: int, budget: int, k: int, manha
 
     def candidates_of(first: Array) -> Array:
         cells = _ranked_cells(index, first, count)
-        begins = take(index.cell_p, cells)
-        offsets = starts(take(index.cell_p, cells + 1) - begins)
+        begins = take_clamped(index.cell_p, cells)
+        offsets = starts(take_clamped(index.cell_p, cells + 1) - begins)
         runs = run_ids(offsets, budget)
-        return jnp.where(runs < count, take(begins - offsets[:-1], runs) + iota(budget), -1)
+        return jnp.where(runs < count, take_clamped(begins - offsets[:-1], runs) + iota(budget), -1)
 
     rows = (start + iota(block)).reshape(-1, GROUP)
-    candidates, queries = jax.vmap(candidates_of)(rows[:, 0]), take(index.points, rows)
+    candidates, queries = jax.vmap(candidates_of)(rows[:, 0]), take_clamped(index.points, rows)
     excluded = (candidates[:, None] == rows[..., None]) | (candidates[:, None] < 0)
-    spreads, picked = nearest(queries, take(index.points, candidates), excluded, k, manhattan, queries[:, :1])
-    return spreads.reshape(block, k), jax.vmap(take)(candidates, picked).reshape(block, k)
+    spreads, picked = nearest(queries, take_clamped(index.points, candidates), excluded, k, manhattan, queries[:, :1])
+    return spreads.reshape(block, k), jax.vmap(take_clamped)(candidates, picked).reshape(block, k)
 
 
 class Sample(NamedTuple):
@@ -145,10 +149,10 @@ def sample(index: Index, *, k: int, manhattan: bool) -> Sample:
 
     def reach(row: Array) -> Array:
         cells = _ranked_cells(index, row - row % GROUP, len(sizes))
-        return take(add_at(len(sizes), cells, starts(take(sizes, cells))[1:]), cell_of)
+        return take_clamped(add_at(len(sizes), cells, starts(take_clamped(sizes, cells))[1:]), cell_of)
 
     def examine(rows: Array) -> tuple[Array, Array]:
-        spreads = by_differences(take(index.points, rows), index.points, manhattan)
+        spreads = by_differences(take_clamped(index.points, rows), index.points, manhattan)
         spreads = jnp.where((rows[:, None] == iota(n)) | (iota(n) >= count), jnp.inf, spreads)
         radius = smallest(spreads, k)[0][:, -1]
         # Any point within the radius will do, which matters where there are ties.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._numerics.rows import iota, map_blocks, take
+from jaxops._numerics.basics import iota, map_blocks, take_clamped
 from jaxops.tsne._input.distances import narrowed
 from jaxops.tsne._input.graph import Graph, padded
 from jaxops.tsne._input.space import Space
@@ -36,7 +36,7 @@ def in_matrix(matrix: Table, k: int, perplexities: tuple[float, ...], *, loops: 
 def _smallest_in_rows(matrix: Array, k: int, loops: bool) -> tuple[Array, Array]:
     def block(rows: Array) -> tuple[Array, Array]:
         return smallest(
-            jnp.where((rows[:, None] == iota(matrix.shape[1])) & (not loops), jnp.inf, take(matrix, rows)), k
+            jnp.where((rows[:, None] == iota(matrix.shape[1])) & (not loops), jnp.inf, take_clamped(matrix, rows)), k
         )
 
     return map_blocks(block, DISTANCE_TILE.now() // matrix.shape[1], iota(len(matrix)))

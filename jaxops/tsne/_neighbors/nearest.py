@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import PRECISE, iota, take
+from jaxops._numerics.basics import PRECISE, iota, take_clamped
 
 # Elements in one block of distances.
 DISTANCE_TILE = ByBackend(cpu=2**21, accelerator=2**27)
@@ -16,7 +16,7 @@ _TOP_K_GROUP = ByBackend(cpu=1, accelerator=8)
 # Dot products err by about 1e-7 of the squared norms. Past this ratio to the k-th spread, they misrank neighbours.
 _MAX_NORM_RATIO = 1e4
 
-_take_each = jax.vmap(take)
+_take_each = jax.vmap(take_clamped)
 
 
 def smallest(values: Array, k: int) -> tuple[Array, Array]:
@@ -90,6 +90,6 @@ def among_all(
     (points, count, queries), rows = operands, start + iota(block)
     excluded = (rows[:, None] == iota(len(points))) & (queries is None) | (iota(len(points)) >= count)
     found = nearest(
-        take(points if queries is None else queries, rows)[None], points[None], excluded[None], k, manhattan
+        take_clamped(points if queries is None else queries, rows)[None], points[None], excluded[None], k, manhattan
     )
     return found[0][0], found[1][0]

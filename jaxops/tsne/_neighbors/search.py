@@ -6,7 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import round_up
+from jaxops._numerics.basics import round_up
 from jaxops.tsne._input.space import Space
 from jaxops.tsne._neighbors import cells, nearest, sparse
 from jaxops.tsne._neighbors.nearest import DISTANCE_TILE

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import chunking
-from jaxops._numerics.rows import TILE, add_at, iota, round_up, run_ids, take
+from jaxops._numerics.basics import TILE, add_at, iota, round_up, run_ids, take_clamped
 from jaxops.tsne._neighbors.nearest import smallest, spread
 from jaxops.tsne._types import SparseMatrix
 
@@ -61,10 +61,12 @@ def among_all(
     centered_over: int | None,
 ) -> tuple[Array, Array]:
     """The neighbours of a block of queries. `centered_over` is the rows' length, if they are to be centred."""
-    n, offsets = len(operands.sums), take(operands.row_p, start + iota(block + 1))
+    n, offsets = len(operands.sums), take_clamped(operands.row_p, start + iota(block + 1))
     positions = offsets[0] + iota(window)
-    entries = take(operands.col_p, positions), run_ids(offsets - offsets[0], window)
-    queries = jnp.zeros((columns, block), jnp.float32).at[entries].set(take(operands.val_p, positions), mode="drop")
+    entries = take_clamped(operands.col_p, positions), run_ids(offsets - offsets[0], window)
+    queries = (
+        jnp.zeros((columns, block), jnp.float32).at[entries].set(take_clamped(operands.val_p, positions), mode="drop")
+    )
 
     excluded = ((start + iota(block))[:, None] == iota(n)) & skips_self
     totals = spread(queries, manhattan).sum(0)
@@ -74,7 +76,7 @@ def among_all(
 
         def sums(chunks: chunking.Chunks) -> list[Array]:
             stored = chunks.values[..., None]
-            return [jnp.where(stored != 0, x, 0).sum(0) for x in terms(take(queries, chunks.columns), stored)]
+            return [jnp.where(stored != 0, x, 0).sum(0) for x in terms(take_clamped(queries, chunks.columns), stored)]
 
         return [add_at(n, operands.points.rows, x) for x in lax.map(sums, operands.points)]
 

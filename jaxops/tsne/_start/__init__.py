@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._numerics.basics import add_at, ceil_div
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import add_at, ceil_div
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._input import pca
 from jaxops.tsne._input.options import Plan

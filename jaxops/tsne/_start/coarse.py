@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import chunking
+from jaxops._numerics.basics import ceil_div, iota, take_clamped
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import ceil_div, iota, take
 from jaxops.tsne._shards import Shards
 
 # A power of two, so that a cell's number fits into the low bits of an affinity.
@@ -46,16 +46,16 @@ def coarsen(graph: Chunks, seeds: Array, count: Array, rows: int, shards: Shards
 
     def grow(state: tuple[Array, ...]) -> tuple[Array, ...]:
         cell, stage, passes = state
-        free = (take(cell, seeds) == CELLS) & (seeds < count)
+        free = (take_clamped(cell, seeds) == CELLS) & (seeds < count)
         due = (iota(CELLS) >= CELLS - _RESERVED) == stage
         # A cell that has its seed must not get a second.
-        due &= free.any(1) & (take(cell, seeds) != iota(CELLS)[:, None]).all(1)
+        due &= free.any(1) & (take_clamped(cell, seeds) != iota(CELLS)[:, None]).all(1)
         chosen = jnp.where(free & due[:, None], iota(seeds.shape[1]), seeds.shape[1]).min(1, keepdims=True)
         sown = cell.at[jnp.where(iota(seeds.shape[1]) == chosen, seeds, rows)].set(iota(CELLS)[:, None], mode="drop")
         lightest = jnp.where(stage < 2, _STRONG * typical, 0)
 
         def offers(best: Array, block: Chunks) -> Array:
-            theirs, weights = take(sown, block.columns), block.values.astype(jnp.float32)
+            theirs, weights = take_clamped(sown, block.columns), block.values.astype(jnp.float32)
             bids = (lax.bitcast_convert_type(weights, jnp.int32) & -CELLS) | theirs
             bids = jnp.where((theirs < CELLS) & (weights > lightest), bids, -1)
             return best.at[block.rows].max(bids.max(-2), mode="drop", wrap_negative_indices=False)
@@ -70,7 +70,7 @@ def coarsen(graph: Chunks, seeds: Array, count: Array, rows: int, shards: Shards
     cell = lax.while_loop(lambda state: (state[1] < 3) & (state[2] < _MAX_PASSES), grow, state)[0]
 
     def link(links: Array, block: Chunks) -> Array:
-        pairs = (CELLS + 1) * take(cell, block.rows)[..., None, :] + take(cell, block.columns)
+        pairs = (CELLS + 1) * take_clamped(cell, block.rows)[..., None, :] + take_clamped(cell, block.columns)
         weights = block.values.astype(jnp.float32)
         weights *= jnp.minimum(weights / typical, 1) ** 2 if mutes else 1
         return links.at[pairs].add(weights, mode="drop", wrap_negative_indices=False)

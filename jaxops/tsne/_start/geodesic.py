@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import similarity
-from jaxops._numerics.rows import PRECISE
+from jaxops._numerics.basics import PRECISE
 from jaxops.tsne._neighbors.nearest import by_differences
 from jaxops.tsne._start.coarse import CELLS
 

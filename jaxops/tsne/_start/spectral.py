@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._numerics import chunking
+from jaxops._numerics.basics import PRECISE, add_at, take_clamped
 from jaxops._numerics.chunking import Chunks
-from jaxops._numerics.rows import PRECISE, add_at, take
 from jaxops.tsne._shards import Shards
 from jaxops.tsne._start.coarse import CELLS, Coarse
 
@@ -27,7 +27,7 @@ def eigenmap(graph: Chunks, coarse: Coarse, dimensions: int, shards: Shards) -> 
         v = u * inverse_root(degrees)
 
         def add(total: Array, block: Chunks) -> Array:
-            sums = (block.values[..., None].astype(v.dtype) * take(v, block.columns)).sum(-3)
+            sums = (block.values[..., None].astype(v.dtype) * take_clamped(v, block.columns)).sum(-3)
             return total.at[block.rows].add(sums)
 
         moved = shards.sum(chunking.fold(add, jnp.zeros_like(v), graph)) + degrees * v
@@ -36,7 +36,7 @@ def eigenmap(graph: Chunks, coarse: Coarse, dimensions: int, shards: Shards) -> 
     mass = coarse.links.sum(1, keepdims=True)
     scaled = (coarse.links - mass * mass.T / mass.sum()) * inverse_root(mass) * inverse_root(mass.T)
     modes = jnp.linalg.eigh(scaled + jnp.diag(mass[:, 0] > 0))[1][:, : -axes - 1 : -1] * inverse_root(mass)
-    guess = take(jnp.pad(modes, ((0, 1), (0, 0))), coarse.cell) * jnp.sqrt(degrees)
+    guess = take_clamped(jnp.pad(modes, ((0, 1), (0, 0))), coarse.cell) * jnp.sqrt(degrees)
 
     def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         basis = jnp.linalg.qr(state[1])[0]

@@ -5,6 +5,7 @@ Nothing here imports pytest or, until it is timed, PyTorch or Optax.
 
 from tests.ops.records import (
     activation,
+    arg_extreme,
     attention,
     conv,
     ctc,
@@ -13,11 +14,10 @@ from tests.ops.records import (
     graph,
     linalg,
     loss,
+    magnitude,
     matrix,
-    norm,
     normalise,
     pool,
-    position,
     reduce,
     scan,
     scatter,
@@ -27,7 +27,7 @@ from tests.ops.records import (
     tile,
 )
 
-_FAMILIES = (tile, matrix, reduce, norm, position, scan, scatter, gather, segment, sparse)
+_FAMILIES = (tile, matrix, reduce, magnitude, arg_extreme, scan, scatter, gather, segment, sparse)
 _FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance, linalg)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}

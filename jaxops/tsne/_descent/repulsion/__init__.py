@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import iota
+from jaxops._numerics.basics import iota
 from jaxops.tsne._descent.repulsion import exact, grid, tree
 from jaxops.tsne._input.options import Forces
 from jaxops.tsne._shards import Shards

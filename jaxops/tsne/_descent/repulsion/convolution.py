@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import PRECISE, ceil_div
+from jaxops._numerics.basics import PRECISE, ceil_div
 
 # Elements in one FFT call. From 2**15 on, XLA's CPU FFT uses a number of threads that varies between runs, and its
 # rounding varies with it.

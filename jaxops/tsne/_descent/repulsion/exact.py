@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics import similarity
-from jaxops._numerics.rows import PRECISE, TILE, ceil_div, fused_sums, iota, map_blocks, pad_rows
+from jaxops._numerics.basics import PRECISE, TILE, ceil_div, fused_sums, iota, map_blocks, pad_rows
 from jaxops.tsne._shards import Shards
 
 # A CPU unrolls a sum of this many sources, and vectorises it along the targets. An accelerator stores the sum of each

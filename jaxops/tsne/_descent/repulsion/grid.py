@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
-from jaxops._numerics.rows import fused_sums
+from jaxops._numerics.basics import fused_sums
 from jaxops.tsne._descent.repulsion import convolution, tiles
 from jaxops.tsne._shards import Shards
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.rows import PRECISE, ceil_div, take
+from jaxops._numerics.basics import PRECISE, ceil_div, take_clamped
 from jaxops.tsne._descent.repulsion import convolution
 from jaxops.tsne._descent.repulsion.convolution import Mixture
 
@@ -58,7 +58,7 @@ def convolve(density: Array, used: Array, spacings: Sequence[float], chosen: Arr
         near = whole._replace(weights=whole.weights * narrow).factors(window, spacing, 2)
         far = whole._replace(weights=whole.weights * ~narrow).factors(2 * coarse, COARSENING * spacing, 2)
         parts.append([*near, *far])
-    factors = [take(jnp.asarray(np.array(options, dtype)), chosen) for options in zip(*parts, strict=True)]
+    factors = [take_clamped(jnp.asarray(np.array(options, dtype)), chosen) for options in zip(*parts, strict=True)]
     kernel, (down, across) = convolution.spectrum(factors[:2]), ceil_div(used + 2 * (BORDER - _HALO), _SIDE)
 
     def by_tiles(part: Callable[..., Array], side: int, stride: int, offset: int) -> Array:

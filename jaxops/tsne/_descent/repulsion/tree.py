@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics import similarity
-from jaxops._numerics.rows import add_at, ceil_div, iota, map_blocks, pad_rows, take
+from jaxops._numerics.basics import add_at, ceil_div, iota, map_blocks, pad_rows, take_clamped
 from jaxops.tsne._shards import Shards
 
 # Groups of points that walk the tree in lockstep.
@@ -58,7 +58,7 @@ def _level_sizes(n: int) -> list[int]:
 def build(y: Array, real: Array) -> Tree:
     n, sizes = len(y), _level_sizes(len(y))
     order = lax.sort((_hilbert_keys(y), iota(n)), num_keys=1)[1]
-    points, mass = take(y, order), take(real, order).astype(y.dtype)[:, None]
+    points, mass = take_clamped(y, order), take_clamped(real, order).astype(y.dtype)[:, None]
     levels = [jnp.concatenate([points, mass, jnp.zeros_like(mass)], 1)]
     # One maximum over the coordinates and their negatives gives both corners of a box.
     box, total = jnp.concatenate([points, -points], 1), jnp.concatenate([mass * points, mass], 1)
@@ -81,7 +81,7 @@ def field(tree: Tree, targets: Array, dof: float, angle: float, group: int = 1) 
 
         def visit(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
             start, level, sums = state
-            *center, mass, side = take(tree.nodes, take(offsets, level) + (start >> 2 * level)).T
+            *center, mass, side = take_clamped(tree.nodes, take_clamped(offsets, level) + (start >> 2 * level)).T
             offset = [p - c for p, c in zip(points, center, strict=True)]
             squared = similarity.squared_length(offset)
             # w is smooth on the scale of its peak, so a node much smaller than that is far even from its own points.

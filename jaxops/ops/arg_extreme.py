@@ -12,7 +12,7 @@ from jaxops._core import validate
 from jaxops._core.declare import op
 from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
-from jaxops.forward import position as forward
+from jaxops.forward import arg_extreme as forward
 from jaxops.ops._reduction import ANY_X, plan
 
 

@@ -1,4 +1,4 @@
-"""Array helpers that the t-SNE stages share."""
+"""Small array helpers on unchecked input: iotas, clamped gathers, offsets of runs, and maps over blocks of rows."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +34,7 @@ def iota(size: int) -> Array:
     return lax.iota(jnp.int32, size)
 
 
-def take(x: Array, indices: Array) -> Array:
+def take_clamped(x: Array, indices: Array) -> Array:
     """`x[indices]` with the indices clamped, and without the pass that wraps negative ones."""
     return x.at[indices].get(mode="clip", wrap_negative_indices=False)
 

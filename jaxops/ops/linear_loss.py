@@ -14,9 +14,9 @@ from jaxops._core.plan import Batch, Method, Output, Plan
 from jaxops._core.roles import Class, Values
 from jaxops._core.sharding import mesh_axes
 from jaxops._core.validate import ArrayLike
-from jaxops.backward import head as backward
-from jaxops.forward import head as forward
-from jaxops.tangent import head as tangent
+from jaxops.backward import linear_loss as backward
+from jaxops.forward import linear_loss as forward
+from jaxops.tangent import linear_loss as tangent
 
 
 def _plan(

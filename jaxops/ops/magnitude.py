@@ -15,8 +15,8 @@ from jaxops._core.declare import op
 from jaxops._core.plan import Method, Plan
 from jaxops._core.validate import ArrayLike, Axes
 from jaxops._numerics.blocks import is_known, slice_size
-from jaxops.backward import norm as backward
-from jaxops.forward import norm as forward
+from jaxops.backward import magnitude as backward
+from jaxops.forward import magnitude as forward
 from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
 
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops._numerics import powers
 from jaxops._numerics.moments import Moments, Slices, inverse_root
-from jaxops.forward.norm import Powers, degrees_of_freedom
+from jaxops.forward.magnitude import Powers, degrees_of_freedom
 from jaxops.forward.reduce import Axes
 
 

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops._numerics.tiles import Tile
 from jaxops.backward.loss import of_logits
-from jaxops.forward.head import TILING, Head, Options, Tiling
+from jaxops.forward.linear_loss import TILING, Head, Options, Tiling
 from jaxops.forward.loss import Row
 from jaxops.tangent.loss import terms
 

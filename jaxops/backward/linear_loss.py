@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxops._numerics import tiles
 from jaxops._numerics.tiles import Tile
 from jaxops.backward.loss import of_logits
-from jaxops.forward.head import TILING, Head, Options, Tiling
+from jaxops.forward.linear_loss import TILING, Head, Options, Tiling
 from jaxops.forward.loss import Row
 
 Gradients = tuple[Array, Array, Array | None]
