@@ -13,18 +13,22 @@ from jax import Array
 from jaxops._core import tracing, validate
 from jaxops.libnd4j._entry import Call, Row
 
-# A module for each, imported when the table is first used.
-FAMILIES = (
-    *("elementwise", "special", "activations", "losses", "normalise", "statistics", "reductions"),
-    *("convolutions", "pools", "patches", "resize", "attention", "lstm", "recurrent", "products", "linalg"),
-    *("shapes", "layout", "slices", "lookups", "indexed", "barnes", "layers", "windows", "graphs"),
-)
+# The modules that hold rows, by subpackage. They are imported when the table is first used.
+_MODULES = {
+    "elementwise": ("arithmetic", "special", "activations"),
+    "reductions": ("reduce", "statistics", "normalise"),
+    "layers": ("attention", "lstm", "recurrent", "losses", "public"),
+    "vision": ("convolutions", "pools", "patches", "resize", "public"),
+    "linalg": ("products", "matrices"),
+    "arrays": ("tiling", "layout", "slices", "lookups", "indexed"),
+    "graphs": ("messages", "barnes"),
+}
 
 
-def entries(family: str | None = None) -> list[Row]:
-    """Return the rows of one family, or of all."""
-    modules = (importlib.import_module(f"{__package__}._{name}") for name in ([family] if family else FAMILIES))
-    return [entry for module in modules for entry in module.ENTRIES]
+def entries() -> list[Row]:
+    """Return all the rows."""
+    names = (f"{__package__}.{subject}.{module}" for subject, modules in _MODULES.items() for module in modules)
+    return [entry for name in names for entry in importlib.import_module(name).ENTRIES]
 
 
 @functools.cache

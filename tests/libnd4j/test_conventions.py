@@ -143,8 +143,10 @@ def test_a_repeated_call_is_traced_once(caplog):
 
 
 def test_the_families_load_with_the_first_use_of_the_table():
-    script = "import sys, jaxops; jaxops.execute; assert 'jaxops.libnd4j._lstm' not in sys.modules; jaxops.list_ops()"
-    subprocess.run([sys.executable, "-c", f"{script}; assert 'jaxops.libnd4j._lstm' in sys.modules"], check=True)
+    script = (
+        "import sys, jaxops; jaxops.execute; assert 'jaxops.libnd4j.layers.lstm' not in sys.modules; jaxops.list_ops()"
+    )
+    subprocess.run([sys.executable, "-c", f"{script}; assert 'jaxops.libnd4j.layers.lstm' in sys.modules"], check=True)
 
 
 def test_stop_gradient_stops_it():

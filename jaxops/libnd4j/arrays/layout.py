@@ -11,7 +11,7 @@ from jaxops._core import validate
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._shapes import C_ORDER, FORTRAN_ORDER
+from jaxops.libnd4j.arrays.tiling import C_ORDER, FORTRAN_ORDER
 
 
 def _reshape(call: Call) -> Data:

@@ -6,9 +6,9 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.dtypes import NUMERIC
 from jaxops._core.validate import Data
-from jaxops.libnd4j._activations import relu
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.elementwise.activations import relu
 
 
 def _matmul(call: Call) -> Data:

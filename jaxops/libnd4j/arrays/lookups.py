@@ -9,8 +9,8 @@ from jax import Array
 from jaxops._core import checking, validate
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
-from jaxops.libnd4j._elementwise import alike
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.elementwise.arithmetic import alike
 from jaxops.ops.gather import gather
 from jaxops.ops.scatter import scatter_upd
 

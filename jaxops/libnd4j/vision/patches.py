@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxops._core.validate import Data
 from jaxops._numerics.windows import Slide, Window
-from jaxops.libnd4j import _sliding
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.vision import _sliding
 from jaxops.ops._window import as_window
 from jaxops.ops.reduce import reduce_max
 

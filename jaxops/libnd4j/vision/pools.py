@@ -12,9 +12,9 @@ from jaxops._core.dtypes import NUMERIC
 from jaxops._core.validate import Data
 from jaxops._numerics import ties
 from jaxops._numerics.windows import Window
-from jaxops.libnd4j import _sliding
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.vision import _sliding
 from jaxops.ops.gather import take_along_axis
 from jaxops.ops.pool import avg_pool, pnorm_pool
 

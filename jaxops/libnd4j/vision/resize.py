@@ -9,10 +9,10 @@ from jax import Array
 
 from jaxops._core.dtypes import NUMERIC, wide_dtype
 from jaxops._core.validate import Data
-from jaxops.libnd4j import _sliding, _taps
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._taps import Grid, Taps
+from jaxops.libnd4j.vision import _sliding, _taps
+from jaxops.libnd4j.vision._taps import Grid, Taps
 
 Method = Callable[[Grid], Taps] | None  # None is the nearest pixel
 

@@ -10,10 +10,10 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.dtypes import INTEGER
 from jaxops._core.validate import Data
-from jaxops.libnd4j._activations import relu
 from jaxops.libnd4j._composite import Composite, Decoder
-from jaxops.libnd4j._elementwise import is_scalar
 from jaxops.libnd4j._entry import Call, Entry
+from jaxops.libnd4j.elementwise.activations import relu
+from jaxops.libnd4j.elementwise.arithmetic import is_scalar
 from jaxops.ops import ctc
 from jaxops.ops.activation import softplus
 from jaxops.ops.loss import cross_entropy, sigmoid_cross_entropy

@@ -12,8 +12,8 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
-from jaxops.libnd4j._elementwise import clip
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.elementwise.arithmetic import clip
 
 # From Klambauer et al., "Self-Normalizing Neural Networks", 2017.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

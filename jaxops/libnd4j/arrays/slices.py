@@ -10,9 +10,9 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite, flagged
-from jaxops.libnd4j._elementwise import alike, is_scalar
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._layout import widths
+from jaxops.libnd4j.arrays.layout import widths
+from jaxops.libnd4j.elementwise.arithmetic import alike, is_scalar
 
 
 def _slice(call: Call) -> Data:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.validate import Data
-from jaxops.libnd4j import _activations
 from jaxops.libnd4j._composite import Composite, flagged
-from jaxops.libnd4j._elementwise import clip
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._unroll import in_use, unroll
+from jaxops.libnd4j.elementwise import activations
+from jaxops.libnd4j.elementwise.arithmetic import clip
+from jaxops.libnd4j.layers._unroll import in_use, unroll
 from jaxops.ops.activation import softplus
 
 Activation = Callable[[Array], Array]
@@ -21,15 +21,15 @@ Activation = Callable[[Array], Array]
 # By libnd4j's number: the name, the function, and how many targs it takes.
 _ACTIVATIONS: tuple[tuple[str, Callable[..., Array], int], ...] = (
     ("tanh", jnp.tanh, 0),
-    ("relu", _activations.relu, 0),
+    ("relu", activations.relu, 0),
     ("sigmoid", jax.nn.sigmoid, 0),
     ("alpha * x + beta", lambda x, alpha, beta: alpha * x + beta, 2),
-    ("lrelu", _activations.leaky, 1),
-    ("thresholdedrelu", _activations.thresholded, 1),
+    ("lrelu", activations.leaky, 1),
+    ("thresholdedrelu", activations.thresholded, 1),
     ("alpha * tanh(beta * x)", lambda x, alpha, beta: alpha * jnp.tanh(beta * x), 2),
-    ("hardsigmoid", _activations.hard_sigmoid, 0),
-    ("elu", _activations.elu, 1),
-    ("softsign", _activations.softsign, 0),
+    ("hardsigmoid", activations.hard_sigmoid, 0),
+    ("elu", activations.elu, 1),
+    ("softsign", activations.softsign, 0),
     ("softplus", softplus, 0),
 )
 # Where time and the batch lie, by the number of the format.

@@ -10,9 +10,9 @@ from jax import Array
 from jaxops._core import validate
 from jaxops._core.validate import Data
 from jaxops._numerics.windows import Window
-from jaxops.libnd4j import _sliding
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
+from jaxops.libnd4j.vision import _sliding
 from jaxops.ops.conv import conv, conv_transpose
 
 

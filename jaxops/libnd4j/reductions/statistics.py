@@ -9,7 +9,7 @@ from jaxops._core.dtypes import NUMERIC
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._reductions import distinct_axes, keepdims_and_correction
+from jaxops.libnd4j.reductions.reduce import distinct_axes, keepdims_and_correction
 from jaxops.ops.magnitude import reduce_norm2, reduce_variance
 from jaxops.ops.normalise import batch_norm, layer_norm
 from jaxops.ops.reduce import reduce_mean, reduce_sum

@@ -10,7 +10,7 @@ from jax.nn import sigmoid
 from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
-from jaxops.libnd4j._unroll import in_use, unroll
+from jaxops.libnd4j.layers._unroll import in_use, unroll
 from jaxops.ops.scan import linear_recurrence
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy import special
 
-from jaxops.libnd4j._elementwise import pointwise
+from jaxops.libnd4j.elementwise.arithmetic import pointwise
 
 # Pairs of terms in the incomplete beta function's continued fraction, which needs about sqrt(max(a, b)) / 2 at worst.
 _TERMS = 300

@@ -1,0 +1,1 @@
+"""Rows that move elements about: tiling, reshaping, slicing and indexing."""

@@ -1,0 +1,1 @@
+"""Rows of attention, recurrent networks and losses."""

@@ -1,0 +1,1 @@
+"""Rows that work along axes: reductions, scans, statistics and normalisation."""

@@ -1,0 +1,1 @@
+"""Rows that work on images: convolutions, pools, patches and resizing."""
