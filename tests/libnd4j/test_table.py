@@ -1,5 +1,8 @@
 """libnd4j's calling conventions, and the bugs of libnd4j that the table does not copy."""
 
+from importlib import import_module
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,6 @@ import pytest
 from numpy import inf, nan
 
 import jaxops
-from jaxops._core.declare import FUNCTIONS
 from jaxops.libnd4j import table
 from tests.libnd4j.support import assert_outputs, call, cases
 
@@ -255,9 +257,19 @@ def test_output_shapes_computes_nothing():
     assert shape == jax.ShapeDtypeStruct((10**3,) * 4, "bfloat16")
 
 
-def test_the_table_names_every_public_op():
-    renamed = {"batch_norm", "batch_norm_bp"}  # libnd4j writes "batchnorm"
-    assert (set(FUNCTIONS) - renamed) | {"ScatterAdd", "unsorted_segment_sum_bp"} <= set(jaxops.list_ops())
+def test_the_table_keeps_every_documented_row():
+    """The file lists the names and synonyms that users may rely on. A public op need not be among them."""
+    documented = Path(__file__).with_name("documented.txt").read_text("utf-8").split()
+    assert jaxops.list_ops() == documented
+
+
+def test_the_table_reads_every_module_of_rows():
+    modules = Path(table.__file__).parent.glob("*/[!_]*.py")
+    rows = (import_module(f"jaxops.libnd4j.{path.parent.name}.{path.stem}").ENTRIES for path in modules)
+    assert {row.name for family in rows for row in family} == {row.name for row in table.entries()}
+
+
+def test_every_row_has_a_summary():
     assert all(entry.summary.endswith(".") for entry in table.entries())
 
 
