@@ -1,8 +1,6 @@
-"""Settings that must be in place before JAX starts, for the tests and the doctests alike, and their options."""
+"""Settings that must be in place before JAX starts, for the tests and the doctests alike."""
 
-import collections
 import os
-import zlib
 
 import jax
 import pytest
@@ -14,33 +12,13 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Parallel test workers share one accelerator, so none of them may claim its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--fifth", type=int, help="run only this fifth of the slow cases that go by a record, sample or seed"
-    )
+pytest_plugins = ["tests.plugins.budget", "tests.plugins.peers"]
 
 
 def pytest_itemcollected(item):
     """An example runs eagerly, and so compiles each of its steps."""
     if isinstance(item, pytest.DoctestItem):
         item.add_marker("slow")
-
-
-def pytest_collection_modifyitems(config, items):
-    """The fifths are staggered: a test's cases take turns, and each test starts at another fifth."""
-
-    def is_left_out(item):
-        names = getattr(getattr(item, "callspec", None), "params", {}).keys()
-        if fifth is None or not (names & {"record", "sample", "seed"} and item.get_closest_marker("slow")):
-            return False
-        seen[test := item.nodeid.partition("[")[0]] += 1
-        return (seen[test] + zlib.crc32(test.encode()) + fifth) % 5 != 0
-
-    fifth, seen = config.getoption("fifth"), collections.Counter()
-    left_out = set(filter(is_left_out, items))
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
