@@ -60,9 +60,10 @@ class Project:
         }
 
     def families_in(self, text):
-        """The families of the ops that `text` names."""
+        """The families of the ops that `text` names, and those whose records it takes."""
         words = {word.removesuffix("_bp") for word in re.findall(r"\w+", text)}
-        return {self.family_of[word] for word in words & self.family_of.keys()}
+        records = set(re.findall(r"records\.(\w+)", text)) & set(self.family_of.values())
+        return {self.family_of[word] for word in words & self.family_of.keys()} | records
 
     def topic(self, path):
         """The family or the area of a file. `jaxops/_core/op.py` and `tests/core/toys.py` both give `core`."""

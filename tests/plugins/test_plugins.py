@@ -31,7 +31,7 @@ FILES = {
     "jaxops/tsne/grid.py": "import jaxops._numerics.floats",
     "tests/ops/records/scan.py": "NAMES = 'cumsum', 'clip_by_norm'",
     "tests/ops/test_generic.py": "NAMES = ['cumsum', 'max_pool', 'clip_by_norm']" + GENERIC,
-    "tests/ops/test_mixed.py": "def test_one(): 'cumsum'\ndef test_other(): 'max_pool_bp'",
+    "tests/ops/test_mixed.py": "def test_one(): 'records.scan'\ndef test_other(): 'max_pool_bp'",
     "tests/ops/test_pool.py": "def test_windows(): pass",
     "tests/tsne/test_grid.py": "def test_grid(): pass",
 }
