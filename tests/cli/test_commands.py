@@ -119,6 +119,7 @@ def test_the_two_transformers_of_the_demo_learn_alike(monkeypatch):
     assert ours[1] < ours[0]
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_draws_the_digits(tmp_path, capsys, monkeypatch):
     """Two pixels stand in for the map, to spare compiling t-SNE for this shape. .ci/package runs the demo whole."""
     images, digits = load_digits(return_X_y=True)

@@ -81,6 +81,7 @@ def test_a_primitive_that_refuses_float64_in_forward_mode_alone_is_no_failure():
     assert "forward mode" in assert_gradients(sin, X, forward=True).covered
 
 
+@pytest.mark.slow
 def test_an_op_passes_in_forward_mode():
     report = assert_gradients(jaxops.reduce_prod, jnp.array([1.0, 2.0, 3.0]), forward=True)
     assert report.reference_dtype == "float64"

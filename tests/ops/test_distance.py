@@ -19,7 +19,7 @@ from tests.ops.support import assert_like, check, run, seeds, summed, temporary_
 METRICS = ["euclidean", "sqeuclidean", "manhattan", "cosine"]
 
 
-@seeds(1, 4)
+@seeds(0, 4)
 @pytest.mark.parametrize("metric", METRICS)
 def test_random_batches_beside_broadcasting(metric, seed):
     rng = np.random.default_rng([seed, len(metric)])

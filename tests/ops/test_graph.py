@@ -17,7 +17,7 @@ from tests.ops.support import assert_close, assert_like, check, run, seeds, summ
 REDUCTIONS = ["sum", "mean", "max", "min"]
 
 
-@seeds(1, 4)
+@seeds(0, 4)
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_random_graphs_of_several_runs_beside_jax_ops(reduce, seed):
     rng = np.random.default_rng([seed, REDUCTIONS.index(reduce)])

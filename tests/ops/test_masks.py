@@ -18,7 +18,7 @@ def _masked(record):
     return record.changed({"axis": (1, 2), "where": WHERE})
 
 
-@for_each(REDUCTIONS)
+@for_each(REDUCTIONS, quick=("reduce_mean", "reduce_max", "reduce_logsumexp", "reduce_norm2"))
 def test_nan_under_the_mask_reaches_no_value_and_no_gradient(record):
     record = _masked(record)
     x = np.where(WHERE.ravel(), record.point, np.nan).astype(np.float32)

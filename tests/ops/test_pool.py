@@ -37,7 +37,7 @@ def random_window(rng):
     }
 
 
-@seeds(2, 16)
+@seeds(1, 16)
 def test_random_windows_beside_flax(seed, tuning):
     rng = np.random.default_rng(seed)
     shape, options = random_window(rng)
@@ -52,7 +52,7 @@ def test_random_windows_beside_flax(seed, tuning):
     assert_like(partial(pools, jaxops, partial(jaxops.pnorm_pool, p=3, **options)), partial(pools, linen, cubic), [x])
 
 
-@seeds(2, 16)
+@seeds(1, 16)
 def test_ties_nan_dilation_and_empty_windows_beside_numpy(seed):
     rng = np.random.default_rng(seed)
     sizes, strides, gaps = rng.integers(1, [[10], [4], [3]], (3, 2)).tolist()

@@ -42,7 +42,7 @@ def _errors(found, exact):
     return np.array([np.linalg.norm(np.where(x == y, 0, x - y)) for x, y in pairs])
 
 
-@for_each(DIFFERENTIABLE, quick=("dot_product_attention",))
+@for_each(DIFFERENTIABLE, quick=())
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_inputs_that_share_an_offset_cost_at_most_three_times_the_error_of_plain_jax(record, dtype):
     """Where plain JAX has no such op, or none in this dtype, the measure is what rounding the exact results costs."""

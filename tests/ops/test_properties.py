@@ -194,7 +194,8 @@ def alignments(draw):
 
 
 FAMILIES = [tiles, matrices, reductions, scans, scatters, gathers, segments, layers]
-FAMILIES += [recurrences, norms, attentions, losses, alignments]
+FAMILIES += [norms, alignments]
+FAMILIES += [pytest.param(family, marks=pytest.mark.slow) for family in (recurrences, attentions, losses)]
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(14, marks=pytest.mark.slow)])

@@ -40,6 +40,7 @@ def test_any_matrix_is_symmetrized_in_libnd4j_order(kind, row_p, col_p):
     np.testing.assert_array_equal(values, np.pad(want[2], (0, 140 - rows[-1])))
 
 
+@pytest.mark.slow
 def test_a_large_matrix_with_a_hub_matches_scipy():
     matrix = scipy.sparse.random_array((3000, 3000), density=0.003, rng=0, dtype=np.float32).tolil()
     matrix[:, 7] = 1

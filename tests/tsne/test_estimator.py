@@ -36,7 +36,7 @@ def test_takes_every_argument_of_scikit_learns():
     assert list(inspect.signature(TSNE).parameters) == [*theirs, "exaggeration", "dof"]
 
 
-@pytest.mark.parametrize("metric", ["l2", "chebyshev"])
+@pytest.mark.parametrize("metric", ["l2", pytest.param("chebyshev", marks=pytest.mark.slow)])
 def test_in_a_pipeline(metric):
     model = make_pipeline(
         StandardScaler(with_std=False), TSNE(perplexity=10, metric=metric, random_state=0), KNeighborsClassifier()
