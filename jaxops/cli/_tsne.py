@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib.util
-import os
 import re
 import sys
 import warnings
@@ -48,8 +47,7 @@ def run(args: Namespace) -> None:
 
 
 def _is_file(init: str | None) -> bool:
-    """A file that bears the name of one of the newer starts is still read."""
-    return init not in _STARTS or (init in ("geodesic", "spectral") and os.path.isfile(str(init)))
+    return init not in _STARTS
 
 
 def shows_progress(args: Namespace) -> bool:

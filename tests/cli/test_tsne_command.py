@@ -282,6 +282,15 @@ def test_an_earlier_output_is_a_start(jaxops, calls, fitted):
     np.testing.assert_array_equal(calls[2]["init"], X[:, :2])
 
 
+def test_a_file_does_not_hide_a_named_start(jaxops, calls, fitted):
+    with open("spectral", "wb") as file:
+        np.save(file, fitted.embedding)
+    jaxops(f"{FIT} -o - --init spectral")
+    jaxops(f"{FIT} -o - --init ./spectral")
+    assert calls[0]["init"] == "spectral"
+    np.testing.assert_array_equal(calls[1]["init"], fitted.embedding)
+
+
 def test_either_byte_order_gives_the_same_map(jaxops, fitted):
     np.save("big.npy", X.astype(">f8"))
     jaxops("tsne big.npy --perplexity 10 -o map.npy")
