@@ -224,7 +224,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self._rescaled(self.result_.transform(x))
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A pickle of release 0.1.0 lacks the newer arguments."""
+        """A pickle from the time of format 1 lacks these two arguments."""
         super().__setstate__({"exaggeration": 1.0, "dof": None} | state)
 
     def _validated(self, X: TableLike, **rules: object) -> Table:

@@ -41,7 +41,7 @@ def save(path: Path, run: Run, kl_divergence: float, attachments: Mapping[str, n
         "kl_divergence": kl_divergence,
         "schedule": dataclasses.asdict(run.schedule),
         "repulsion": {name: getattr(run.repulsion, name) for name in ("method", "dof", "angle")},
-        "restrained": run.restrained,
+        "restrained": True,  # Format 2 requires this member. Loading ignores it.
         "space": None,
     }
     p, state = _affinities.trimmed(run.affinities), run.state.resized(run.shape[0])
@@ -143,7 +143,6 @@ def _restored(header: Json, arrays: dict[str, np.ndarray], shards: Shards) -> Ru
         space,
         points,
         shards,
-        header["version"] > 1 and bool(header["restrained"]),
     )
 
 

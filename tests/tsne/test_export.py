@@ -53,7 +53,7 @@ def sparse_search():
 
 def descent(method, dimensions):
     y, schedule = floats(N, dimensions), _descent.as_operand(tsne.Schedule())
-    operands = chunks(), _descent.course(chunks(), N, True, rows=N, shards=ONE), _descent.State.at(y), 5, schedule
+    operands = chunks(), _descent.course(chunks(), N, rows=N, shards=ONE), _descent.State.at(y), 5, schedule
     state = _descent.advance(*operands, repulsion=Repulsion(method, 1.0, 0.5), shards=ONE)
     return _descent.divergence(chunks(), state.y, state.z, dof=1.0, shards=ONE)
 

@@ -8,32 +8,101 @@ import numpy as np
 import pytest
 
 from jaxops import tsne
-from tests.tsne.support import BLOBS, LABELS, NEW, assert_intact, assert_placed, descent, distances, divergence, joint
+from tests.tsne.support import (
+    BLOBS,
+    LABELS,
+    NEW,
+    assert_intact,
+    assert_placed,
+    descent,
+    distances,
+    divergence,
+    joint,
+    kept,
+)
+
+HERE = Path(__file__).parent
+# Releases of jaxops wrote these, part-way through a run on BLOBS. The last is the first, resumed under format 2.
+ITERATIONS = {"format_1.npz": 150, "format_2.npz": 150, "format_2_from_1.npz": 200}
 
 
-def test_pickles_of_the_first_release_still_open():
-    """Release 0.1.0 pickled `TSNE(perplexity=10, random_state=0).fit(BLOBS)`, its parts and two more values."""
-    old = pickle.loads(gzip.decompress(Path(__file__).with_name("release_0_1_0.pickle.gz").read_bytes()))
+def unpickled(name):
+    """A release pickled `TSNE(perplexity=10, random_state=0).fit(BLOBS)`, and a value of each other public class."""
+    return pickle.loads(gzip.decompress((HERE / f"{name}.pickle.gz").read_bytes()))
+
+
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_pickles_of_each_release_open(name):
+    old = unpickled(name)
     estimator, result, p = old["estimator"], old["result"], old["affinities"]
-    assert list(map(type, old.values())) == [tsne.TSNE, tsne.Result, tsne.Affinities, tsne.Neighbors, tsne.Schedule]
+    types = [tsne.TSNE, tsne.Result, tsne.Affinities, tsne.Neighbors, tsne.Schedule]
+    assert list(map(type, old.values()))[:5] == types
     assert old["schedule"] == tsne.Schedule(iterations=250, late_iterations=10)
+    assert estimator.get_params() == tsne.TSNE(perplexity=10, random_state=0, init=estimator.init).get_params()
     np.testing.assert_array_equal(old["neighbors"].indices, distances(BLOBS).argsort(1)[:, :2])
     np.testing.assert_allclose(p.to_scipy().toarray(), joint(distances(BLOBS), 10, 30), atol=2e-7)
-    np.testing.assert_array_equal(result.embedding, estimator.embedding_)
-    assert_placed(result, estimator.transform(NEW))
+    np.testing.assert_array_equal(estimator.result_.embedding, estimator.embedding_)
+    assert_placed(estimator.result_, estimator.transform(NEW))
     longer = result.resume(old["schedule"])
     assert longer.iteration == 360
     assert_intact(longer.embedding)
 
 
-def test_format_1_still_opens():
-    result = tsne.load(Path(__file__).with_name("format_1.npz"))
-    assert result.iteration == 150
+def test_a_pickle_and_a_file_of_one_run_resume_alike():
+    pickled, saved = unpickled("format_2")["result"], tsne.load(HERE / "format_2.npz")
+    assert (pickled.iteration, pickled.schedule) == (150, saved.schedule)
+    np.testing.assert_array_equal(pickled.resume().embedding, saved.resume().embedding)
+
+
+def test_a_pickled_course_is_derived_anew():
+    """This run began under format 1 and was pickled under format 2, with a course that lets its edgeless row move."""
+    result = unpickled("format_2")["from_1"]
+    assert result._run.lonely().tolist() == [4]
+    finished = result.resume()
+    assert finished.kl_divergence < 1.01 * 0.5477  # what that release reached
+    again = pickle.dumps(finished)
+    assert b"Steering" not in again
+    assert b"restrained" not in again
+    np.testing.assert_array_equal(pickle.loads(again).embedding, finished.embedding)
+
+
+@pytest.mark.parametrize("name", ITERATIONS)
+def test_files_of_each_release_open(name):
+    result = tsne.load(HERE / name)
+    assert result.iteration == ITERATIONS[name]
     assert result.attachments["labels"].tolist() == LABELS.tolist()
     want = divergence(result.affinities.to_scipy().toarray(), result.embedding)
     np.testing.assert_allclose(result.kl_divergence, want, rtol=1e-4)
     assert_placed(result, result.transform(NEW))
     assert_intact(result.resume().embedding)
+
+
+@pytest.mark.parametrize("name", ITERATIONS)
+def test_saving_an_opened_file_loses_nothing(name, tmp_path):
+    tsne.load(HERE / name).save(tmp_path / "again")
+    old, new = dict(np.load(HERE / name)), dict(np.load(tmp_path / "again"))
+    before, after = (json.loads(arrays.pop("header").item()) for arrays in (old, new))
+    np.testing.assert_equal(new, old)
+    assert (after["version"], after["restrained"]) == (2, True)
+    assert after["kl_divergence"] == before["kl_divergence"]
+    for part in ("schedule", "repulsion", "space"):
+        assert after[part] == after[part] | before[part]
+
+
+@pytest.mark.parametrize(("exaggeration", "loss", "share"), [(1, 0.5472, 0.555), (2, 1.0263, 0.557)])
+def test_format_1_resumes_to_as_good_a_map_as_in_its_own_release(exaggeration, loss, share):
+    """`loss` and `share` are the divergence and the kept neighbours that its own release reached."""
+    result = tsne.load(HERE / "format_1.npz").resume(tsne.Schedule(exaggeration=exaggeration))
+    assert_intact(result.embedding)
+    assert result.kl_divergence < 1.02 * loss
+    assert kept(result.embedding).mean() > share - 0.02
+
+
+def test_format_1_converges_under_a_strong_exaggeration_as_format_2_does():
+    """Each blob then shrinks to a point, within which neighbours mean nothing. Its own release stopped at 1.438."""
+    first, second = (tsne.load(HERE / f"format_{n}.npz").resume(tsne.Schedule(exaggeration=4)) for n in (1, 2))
+    assert_intact(first.embedding)
+    assert first.kl_divergence < min(1.438, 1.01 * second.kl_divergence)
 
 
 @pytest.fixture
@@ -88,15 +157,16 @@ def test_a_failed_save_keeps_the_old_file(fitted, saved, monkeypatch):
     assert list(saved.parent.iterdir()) == [saved]
 
 
-@pytest.mark.parametrize("exaggeration", [1, 4])
-def test_format_1_goes_on_as_it_did_even_if_saved_again(exaggeration, tmp_path):
-    path = Path(__file__).with_name("format_1.npz")
-    tsne.load(path).save(tmp_path / "again")
-    result, old = tsne.load(tmp_path / "again"), dict(np.load(path))
-    later = result.resume(tsne.Schedule(exaggeration=exaggeration), callback=lambda _: True, callback_every=153)
-    p, state = result.affinities.to_scipy().toarray(), (old[name] for name in ("y", "velocity", "gains"))
+@pytest.mark.parametrize("name", ITERATIONS)
+@pytest.mark.parametrize(("exaggeration", "momentum"), [(1, 0.96), (4, 0.8)])
+def test_a_file_goes_on_from_its_stored_state_even_if_saved_again(name, exaggeration, momentum, tmp_path):
+    tsne.load(HERE / name).save(tmp_path / "again")
+    result, old = tsne.load(tmp_path / "again"), dict(np.load(HERE / name))
+    schedule = tsne.Schedule(exaggeration=exaggeration)
+    later = result.resume(schedule, callback=lambda _: True, callback_every=result.iteration + 3)
+    p, state = result.affinities.to_scipy().toarray(), (old[part] for part in ("y", "velocity", "gains"))
     np.testing.assert_allclose(
-        later.embedding, descent(p, *state, exaggeration=exaggeration, momentum=0.96, steps=3), atol=1e-3
+        later.embedding, descent(p, *state, exaggeration=exaggeration, momentum=momentum, steps=3), atol=1e-3
     )
 
 

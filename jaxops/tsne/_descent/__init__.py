@@ -81,35 +81,33 @@ class State(NamedTuple):
         )
 
 
-class Course(NamedTuple):
+class Steering(NamedTuple):
     """What steers a descent but stays the same throughout. They are operands, so changing them compiles nothing.
 
     Attributes:
         points: The rows of the map. Those after them are padding, which follows the first row about.
         blocks: The blocks of the graph that hold edges.
         mobility: The inverse of each point's share of the affinities, 1 on average: a diagonal preconditioner. A hub
-            is held by many springs, and without this it oscillates at a rate that suits the other points.
-        restrained: Whether to keep what nothing holds from flying off. An exaggeration in the main phase then limits
-            the momentum, and a point without edges has no mobility.
+            is held by many springs, and without this it oscillates at a rate that suits the other points. A point
+            without edges has none, or it would fly off.
     """
 
     points: Array
     blocks: Array
     mobility: Array
-    restrained: Array
 
 
 @partial(jax.jit, static_argnames=("rows", "shards"))
-def course(graph: Chunks, count: Array, restrained: Array, *, rows: int, shards: Shards) -> Course:
-    def run(graph: Chunks, count: Array, restrained: Array) -> tuple[Array, Array]:
+def course(graph: Chunks, count: Array, _: object = None, *, rows: int, shards: Shards) -> Steering:
+    def run(graph: Chunks, count: Array) -> tuple[Array, Array]:
         share = count * shards.sum(add_at(rows, graph.rows, graph.values.sum(1)))
-        mobility = jnp.where(restrained & (share == 0), 0, 1 / jnp.maximum(share, 0.5))
+        mobility = jnp.where(share == 0, 0, 1 / jnp.maximum(share, 0.5))
         return shards.max(chunking.filled(graph)), mobility[:, None]
 
-    return Course(count, *shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, count, restrained), restrained)
+    return Steering(count, *shards.map(run, (SPLIT, WHOLE), WHOLE)(graph, count))
 
 
-def _settings(schedule: Schedule, iteration: Array, course: Course) -> tuple[Array, ...]:
+def _settings(schedule: Schedule, iteration: Array, course: Steering) -> tuple[Array, ...]:
     """The exaggeration, learning rate, momentum and most inflation of an iteration."""
     left = schedule.early_iterations - iteration
     early = jnp.clip(left / (_FADE * schedule.early_iterations + 1), 0, 1)
@@ -118,7 +116,7 @@ def _settings(schedule: Schedule, iteration: Array, course: Course) -> tuple[Arr
     factor = jnp.where(is_late, schedule.late_exaggeration, factor)
     rate = jnp.asarray(schedule.learning_rate)
     rate = jnp.where(jnp.isnan(rate), auto_learning_rate(course.points, factor), rate)
-    excess = jnp.clip(course.restrained * (schedule.exaggeration - 1), 0, 1)
+    excess = jnp.clip(schedule.exaggeration - 1, 0, 1)
     ceiling = jnp.minimum(jnp.where(early == 1, _EARLY_MOMENTUM, 1), 1 - excess * (1 - _EXAGGERATED_MOMENTUM))
     settles = iteration >= schedule.total - _SETTLING_ITERATIONS
     momentum = jnp.minimum(schedule.momentum, jnp.where(settles, _SETTLING_MOMENTUM, ceiling))
@@ -131,7 +129,7 @@ def clipped(velocity: Array, limit: float | Array) -> Array:
 
 
 def step(
-    graph: Chunks, course: Course, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
+    graph: Chunks, course: Steering, state: State, schedule: Schedule, repulsion: Repulsion, shards: Shards
 ) -> State:
     y, count = state.y, course.points.astype(state.y.dtype)
     factor, rate, momentum, inflation = (x.astype(y.dtype) for x in _settings(schedule, state.iteration, course))
@@ -157,7 +155,7 @@ def step(
 @partial(jax.jit, static_argnames=("repulsion", "until", "shards"))
 def advance(
     graph: Chunks,
-    course: Course,
+    course: Steering,
     state: State,
     stop: Array,
     schedule: Schedule,
@@ -172,7 +170,7 @@ def advance(
         suits = repulsion.handles(state.y) & (True if until is None else ~until.handles(state.y))
         return suits & (state.iteration < stop)
 
-    def run(graph: Chunks, course: Course, state: State, stop: Array, schedule: Schedule) -> State:
+    def run(graph: Chunks, course: Steering, state: State, stop: Array, schedule: Schedule) -> State:
         body = partial(step, graph, course, schedule=schedule, repulsion=repulsion, shards=shards)
         return lax.while_loop(partial(goes_on, stop=stop), body, state)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxops._numerics.chunking import Chunks
 from jaxops.tsne import _descent
 from jaxops.tsne._affinities import Affinities
-from jaxops.tsne._descent import Course, State
+from jaxops.tsne._descent import State, Steering
 from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._input.options import Plan
 from jaxops.tsne._input.schedule import Schedule
@@ -25,8 +25,7 @@ from jaxops.tsne._types import Table
 class Run:
     """All that a run needs to go on. `space` and `points` are None unless it began from a table of features.
 
-    The state may have rows of padding. A run that release 0.1.0 saved or pickled is not `restrained`, and so goes on
-    as it would have there.
+    The state may have rows of padding.
     """
 
     affinities: Affinities
@@ -36,23 +35,31 @@ class Run:
     space: Space | None
     points: Table | None
     shards: Shards
-    restrained: bool = False
     # Derived from the affinities when first needed, and kept because it costs a pass over the edges.
-    course: Course | None = None
+    course: Steering | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle leaves out the course, so that it does not depend on how the descent is steered."""
+        return vars(self) | {"course": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Takes the fields alone, and derives the course anew even if the pickle holds one."""
+        names = {field.name for field in dataclasses.fields(self)} - {"course"}
+        vars(self).update({name: value for name, value in state.items() if name in names})
 
     @classmethod
     def begin(cls, p: Affinities, start: np.ndarray, plan: Plan, features: Features | None, shards: Shards) -> "Run":
         state = shards.put(shards.agree(State.at(start).resized(capacity(len(start)))))
         space, points = (None, None) if features is None else (features.space, features.points)
         repulsion = Repulsion.choose(plan.forces, plan.shape)
-        run = cls(p, state, plan.schedule, repulsion, space, points, shards, restrained=True)
+        run = cls(p, state, plan.schedule, repulsion, space, points, shards)
         return dataclasses.replace(run, course=run._course())
 
     @staticmethod
     def rehearse(ahead: Ahead, plan: Plan, graph: Chunks) -> None:
         """Have the programs of `advanced` compiled."""
         (n, dimensions), rows = plan.shape, capacity(plan.shape[0])
-        course = ahead(_descent.course, graph, np.int32(n), np.True_, rows=rows, shards=Shards())
+        course = ahead(_descent.course, graph, np.int32(n), rows=rows, shards=Shards())
         state, goal = State.at(np.zeros((rows, dimensions), np.float32)), _goal(0, plan.schedule)
         usual = Repulsion.choose(plan.forces, plan.shape).tiers(state.y.shape)[0]
         ahead(_descent.advance, graph, course, state, *goal, repulsion=usual, until=None, shards=Shards())
@@ -71,8 +78,8 @@ class Run:
         work = self.affinities._graph.values.size + self.repulsion.work(len(self.state.y))
         return int(np.clip(STEP_WORK.now() * self.shards.count // work, 1, 100))
 
-    def _course(self) -> Course:
-        operands = self.affinities._graph, np.int32(self.shape[0]), np.bool_(self.restrained)
+    def _course(self) -> Steering:
+        operands = self.affinities._graph, np.int32(self.shape[0])
         return self.course or call(_descent.course, *operands, rows=len(self.state.y), shards=self.shards)
 
     def lonely(self) -> np.ndarray:
