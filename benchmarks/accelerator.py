@@ -10,6 +10,7 @@ rewritten after every row. The exit status is 1 unless every row ran and passed.
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import re
 import sys
@@ -26,16 +27,17 @@ import numpy as np
 from scipy.spatial import KDTree
 
 import jaxops
-from benchmarks import timing
-from benchmarks.models import IN_BFLOAT16, MODELS, Model
+from benchmarks import markdown
+from benchmarks.case import Case
+from benchmarks.cases import tagged
+from benchmarks.measure import Race, difference, upstream, with_gradients
+from benchmarks.tables import OP, STEP, Column
 from jaxops import _files
 from jaxops._core import backend
-from tests.ops.records import RECORDS
-from tests.ops.records._record import Record
 
 # Beside the largest element. It allows for another order of summation.
 OP_TOLERANCE, HALF_TOLERANCE = 1e-4, 3e-2
-CHECKED_ELEMENTS = 2**16
+SMALL, LARGE = 2**13, 2**16  # the elements of what is compared
 SECONDS = 0.1  # for each timing
 
 Cells = Sequence[object]
@@ -48,38 +50,21 @@ class Section(NamedTuple):
     Several rows run at once. One that times something only prepares, and gives another function, which runs alone.
 
     Attributes:
-        footer: Gives the text below the table.
+        footer: Gives the text below the table, from its cells.
     """
 
     title: str
     columns: Sequence[str]
     rows: dict[str, Row]
-    footer: Callable[[], str] = str
+    footer: Callable[[dict[str, Cells]], str] = lambda cells: ""
 
 
-def difference(actual: object, expected: object, tolerance: float) -> str:
-    """The largest difference between two trees, each array beside its largest element. Raises if it is too large."""
-    worst = 0.0
-    for a, b in zip(*(map(np.float64, jax.tree.leaves(tree)) for tree in (actual, expected)), strict=True):
-        finite = np.isfinite(b)
-        np.testing.assert_array_equal(np.where(finite, 0, a), np.where(finite, 0, b))
-        a, b = np.where(finite, a, 0), np.where(finite, b, 0)
-        worst = np.maximum(worst, abs(a - b).max(initial=0) / abs(b).max(initial=1e-30))
-    if not worst <= tolerance:
-        raise AssertionError(f"differs by {worst:.1e}")
-    return f"{worst:.1e}"
-
-
-def program(call: Record, function: Callable) -> tuple[Callable, tuple[np.ndarray, ...]]:
-    """The value and, if the op has them, the gradients; and the arguments for that."""
-    if call.differentiable:
-        return jax.jit(timing.with_gradients(function)), (timing.upstream(call), *call.narrow)
-    return jax.jit(function), tuple(call.narrow)
-
-
-def agreement(build: Callable[[], Record]) -> list[str]:
-    call = build()
-    function, arrays = program(call, call.op)
+def agreement(case: Case, elements: int) -> list[str]:
+    arrays, forms = case.build(elements)
+    (function,) = forms["ours"]
+    if case.differentiable:
+        function, arrays = with_gradients(function), [upstream(function, arrays), *arrays]
+    function = jax.jit(function)
     stand_in = backend.forced("accelerator") if jax.default_backend() == "cpu" else contextlib.nullcontext()
     with stand_in, jax.default_matmul_precision("highest"):
         on_device = function(*arrays)
@@ -91,7 +76,7 @@ def cudnn(**options: object) -> list[str]:
     """cuDNN's attention beside the tiles, in bfloat16."""
     arrays = np.random.default_rng(0).standard_normal((4, 2, 1024, 4, 64)).astype(jnp.bfloat16)
     forms = (partial(jaxops.dot_product_attention, implementation=form, **options) for form in ("cudnn", "xla"))
-    return [difference(*(jax.jit(timing.with_gradients(form))(*arrays) for form in forms), HALF_TOLERANCE)]
+    return [difference(*(jax.jit(with_gradients(form))(*arrays) for form in forms), HALF_TOLERANCE)]
 
 
 def verdict(function: Callable, expected: str) -> list[str]:
@@ -124,61 +109,35 @@ def tsne(points: int) -> list[str]:
     return [*seconds, f"{result.kl_divergence:.3f}", f"{kept:.1%}"]
 
 
-def race(functions: dict[str, Callable], arrays: Sequence[object]) -> Callable[[], tuple[float, list[str]]]:
-    """Compile now. The result times them, and gives our time over plain JAX's and the cells of a row."""
-    programs = {name: function.lower(*arrays).compile() for name, function in functions.items()}
-    memory = {name: compiled.memory_analysis().temp_size_in_bytes / 1e6 for name, compiled in programs.items()}
-
-    def measure() -> tuple[float, list[str]]:
-        placed = jax.device_put(arrays)
-        times = timing.medians({name: partial(compiled, *placed) for name, compiled in programs.items()}, SECONDS)
-        ratio = times["ours"] / times.get("plain", np.nan)
-        sizes = (timing.figure(memory.get(name, np.nan), ",.0f") for name in ("ours", "plain"))
-        return ratio, [f"{1e3 * times['ours']:.3g}", timing.figure(ratio), *sizes]
-
-    return measure
-
-
-def op_speed(case: timing.Case, ratios: dict[str, float]) -> Callable[[], Cells]:
-    call = case.build()
-    ours, arrays = program(call, call.op)
-    comparable = case.timed.plain and case.timed.autodiff
-    measure = race(
-        {"ours": ours} | ({"plain": program(call, call.using(case.timed.plain))[0]} if comparable else {}), arrays
-    )
-
-    def finish() -> Cells:
-        ratio, cells = measure()
-        ratios.update({case.title: ratio} if comparable else {})
-        return cells
-
-    return finish
-
-
-def steps(model: Model) -> dict[str, Callable]:
-    return {"ours": jax.jit(jax.value_and_grad(model.ours)), "plain": jax.jit(jax.value_and_grad(model.plain))}
-
-
-def step_agreement(build: Callable[..., Model]) -> list[str]:
-    """In float64, since rounding would switch some ReLUs in one version only."""
-    model = build(np.random.default_rng(0), CHECKED_ELEMENTS)
-    arrays = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind in "fu" else x, (model.weights, *model.batch))
+def step_agreement(case: Case) -> list[str]:
+    """In float64, since rounding would switch some ReLUs in one form only."""
+    arrays, forms = case.build(LARGE)
+    arrays = jax.tree.map(lambda x: np.float64(x) if x.dtype.kind in "fu" else x, arrays)
     with jax.enable_x64(True):
-        return [difference(*(step(*arrays) for step in steps(model).values()), OP_TOLERANCE)]
+        steps = (jax.jit(jax.value_and_grad(*forms[name]))(*arrays) for name in ("ours", "plain"))
+        return [difference(*steps, OP_TOLERANCE)]
 
 
-def step_speed(build: Callable[..., Model], elements: int) -> Callable[[], Cells]:
-    model = build(np.random.default_rng(0), elements)
-    measure = race(steps(model), (model.weights, *model.batch))
-    return lambda: measure()[1]
+def speeds(title: str, tag: str, columns: Sequence[Column], elements: int) -> Section:
+    def prepare(case: Case) -> Row:
+        race = Race(dataclasses.replace(case, tolerance=None), elements, {column.library for column in columns})
+        return lambda: race.run(SECONDS) or [column.cell(race) for column in columns]
+
+    def footer(rows: dict[str, Cells]) -> str:
+        whole = {name: cells for name, cells in rows.items() if len(cells) > 1}
+        ratios = {c.over: {name: cells[i] for name, cells in whole.items()} for i, c in enumerate(columns) if c.over}
+        return "\n".join(markdown.summary(*pair) for pair in ratios.items()).strip()
+
+    rows = {case.title: partial(prepare, case) for case in tagged(tag)}
+    return Section(f"{title}, {elements:,} elements", ["work", *(column.title for column in columns)], rows, footer)
 
 
 def sections(elements: int, points: int) -> Iterator[Section]:
     """In the order of their importance."""
-    small = {record.title: partial(agreement, lambda record=record: record) for record in RECORDS}
-    large = {f"{case.title}, large": partial(agreement, case.build) for case in timing.cases(CHECKED_ELEMENTS)}
-    yield Section("Values and gradients beside the CPU's", ["op", "difference"], small | large)
-    models = {f"{name}, float64": partial(step_agreement, build) for name, build in MODELS.items()}
+    sizes = {"small": SMALL, "large": LARGE}
+    ops = {f"{case.title}, {size}": partial(agreement, case, n) for size, n in sizes.items() for case in tagged("op")}
+    yield Section("Values and gradients beside the CPU's", ["op", "difference"], ops)
+    models = {f"{case.title}, float64": partial(step_agreement, case) for case in tagged("model")}
     yield Section("Training steps beside plain JAX's", ["model", "difference"], models)
     if nvidia := "NVIDIA" in jax.devices()[0].device_kind:
         masks = {"causal": {}, "window": {"local_window_size": 100}, "lengths": {"query_seq_lengths": [9, 700]}}
@@ -193,16 +152,10 @@ def sections(elements: int, points: int) -> Iterator[Section]:
     yield Section("The gradient checker", ["function", "verdict"], checks)
     columns = ["run", "first, s", "again, s", "KL divergence", "neighbours in their cluster"]
     yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": lambda: partial(tsne, points)})
-    columns = ["ms", "/ JAX", "temporaries, MB", "JAX's, MB"]
-    speeds = {name: partial(step_speed, build, elements) for name, build in MODELS.items()}
-    yield Section(f"Training steps, {elements:,} elements a layer", ["model", *columns], speeds)
+    yield speeds("Training steps", "model", STEP, elements)
     if nvidia:
-        speeds = {name: partial(step_speed, build, elements) for name, build in IN_BFLOAT16.items()}
-        yield Section(f"In bfloat16, {elements:,} elements a layer", ["work", *columns], speeds)
-    ratios: dict[str, float] = {}
-    speeds = {case.title: partial(op_speed, case, ratios) for case in timing.cases(elements)}
-    footer = partial(timing.summary, "Over JAX", ratios)
-    yield Section(f"Ops with their gradients, {elements:,} elements", ["op", *columns], speeds, footer=footer)
+        yield speeds("In bfloat16", "bfloat16", OP, elements)
+    yield speeds("Ops with their gradients", "op", OP, elements)
 
 
 def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
@@ -216,7 +169,7 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
         try:
             return row()
         except Exception as error:
-            return (f"FAILED: {type(error).__name__}: {' '.join(str(error).replace('|', '/').split())[:300]}",)
+            return (markdown.failure(error),)
 
     def write() -> str:
         firsts = [str(cells[0]) for found in results for cells in found.values()]
@@ -227,8 +180,8 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
             f"JAX {jax.__version__}, {time.perf_counter() - start:.0f} s: {outcome}.",
         ]
         for section, found in zip(chosen, results, strict=True):
-            rows = (timing.row([name, *cells]) for name, cells in found.items())
-            parts += [f"## {section.title}", "\n".join([timing.head(section.columns), *rows]), section.footer()]
+            rows = (markdown.row([name, *cells]) for name, cells in found.items())
+            parts += [f"## {section.title}", "\n".join([markdown.head(section.columns), *rows]), section.footer(found)]
         with _files.write_atomically(output) as file:
             file.write("\n\n".join(filter(None, parts)).encode() + b"\n")
         return outcome

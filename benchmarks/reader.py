@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks import timing
+from benchmarks import markdown
 from jaxops.cli import _read
 
 REPEATS = 5
@@ -32,7 +32,7 @@ def seconds(function: partial) -> float:
 
 
 def main() -> None:
-    print(timing.head(["file", "MB", "jaxops, s", "pandas, s", "ratio"]))
+    print(markdown.head(["file", "MB", "jaxops, s", "pandas, s", "ratio"]))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
         for rows, columns, form, has_text in FILES:
@@ -45,7 +45,7 @@ def main() -> None:
             ours, theirs = map(statistics.median, zip(*runs, strict=True))
             name = f"{rows:,} x {columns:,}, {form or 'every digit'}" + ", with ids and labels" * has_text
             size = path.stat().st_size / 1e6
-            print(timing.row([name, f"{size:.0f}", *(f"{value:.2f}" for value in (ours, theirs, ours / theirs))]))
+            print(markdown.row([name, f"{size:.0f}", *(f"{value:.2f}" for value in (ours, theirs, ours / theirs))]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Runs the checker, with probes and at second order, over JAX's and Optax's functions and over every jaxops op.
+"""Runs the checker, with probes and at second order, over JAX's and Optax's functions.
 
-    python -m benchmarks.gradcheck.audit [--seed 1] [--only REGEX] [--results FILE]
+    python -m benchmarks.gradcheck.audit [--seed 1] [--only REGEX] [--results FILE] [--also MODULE]
 
 A failure is a false alarm unless `findings.py` has worked it out. The exit status is 1 if there is one.
 """
@@ -8,6 +8,7 @@ A failure is a false alarm unless `findings.py` has worked it out. The exit stat
 import argparse
 import collections
 import functools
+import importlib
 import json
 import multiprocessing
 import re
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gradcheck import findings, library_calls, op_calls
+from benchmarks.gradcheck import findings
 from benchmarks.gradcheck.cases import Call
 from jaxops.gradcheck import check_gradients
 
@@ -28,13 +29,14 @@ CALLS_IN_A_PROCESS = 25  # JAX keeps all that it has compiled
 
 
 @functools.cache
-def calls() -> dict[str, Call]:
-    return {call.name: call for source in (library_calls, op_calls) for call in source.calls()}
+def calls(*modules: str) -> dict[str, Call]:
+    sources = map(importlib.import_module, ["benchmarks.gradcheck.library_calls", *modules])
+    return {call.name: call for source in sources for call in source.calls()}
 
 
-def check(name: str, seed: int) -> dict:
+def check(name: str, seed: int, modules: list[str]) -> dict:
     warnings.simplefilter("ignore")
-    call, start = calls()[name], time.perf_counter()
+    call, start = calls(*modules)[name], time.perf_counter()
     arguments = call.draw(np.random.default_rng([seed, *name.encode()]))
     report = check_gradients(call.f, *arguments, seed=seed, probe=True, order=2, **call.options)
     return {
@@ -77,8 +79,9 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--only", default="", help="check only the calls whose names match")
     parser.add_argument("--results", type=Path, help="a file that keeps the verdicts, so that a run can be resumed")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--also", action="append", default=[], metavar="MODULE", help="check its `calls()` too")
     options = parser.parse_args(argv)
-    names = [name for name in calls() if re.search(options.only, name)]
+    names = [name for name in calls(*options.also) if re.search(options.only, name)]
     if not names:
         parser.error(f"no call's name matches {options.only!r}")
     with (
@@ -89,7 +92,7 @@ def main(argv: list[str] | None = None) -> int:
         log.seek(0)
         results = {result["name"]: result for result in map(json.loads, log) if result["seed"] == options.seed}
         missing = [name for name in names if name not in results]
-        for result in pool.imap_unordered(functools.partial(check, seed=options.seed), missing):
+        for result in pool.imap_unordered(functools.partial(check, seed=options.seed, modules=options.also), missing):
             results[result["name"]] = result
             print(json.dumps(result), file=log, flush=True)
     print(summary([results[name] for name in names]))

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from benchmarks.gradcheck import audit, findings, library_calls, op_calls
+from benchmarks.gradcheck import audit, findings, library_calls
 from jaxops import gradcheck
+from tests.gradcheck import op_calls
 
 STEP = 4e-6  # below the scale of every constant that softens a singularity here, and enough for a second difference
 
@@ -37,7 +38,7 @@ def test_a_right_value_is_the_slope_of_the_function_itself(finding, monkeypatch)
 
 
 def test_the_manual_lists_only_tested_lines_with_their_right_values():
-    page = (Path(__file__).parents[2] / "docs/gradcheck-benchmarks.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/benchmarks/gradcheck.md").read_text("utf-8")
     rows = re.findall(r"^\| `(grad\(.*?)` \| .*? \| (.*?) \|", page, re.MULTILINE)
     tested = {each.line.format(each.names.split()[0]): float(each.right) for each in findings.FINDINGS}
     assert len(rows) >= 3
@@ -73,7 +74,7 @@ def test_every_option_of_every_op_is_set():
 @pytest.mark.slow
 def test_the_audit_runs_and_has_three_hundred_library_calls(capsys):
     assert len(list(library_calls.calls())) >= 300
-    assert audit.main(["--only", r"^(jnp\.sin|jaxops\.trace #1)$", "--workers", "1"]) == 0
+    assert audit.main(["--only", r"^(jnp\.sin|jaxops\.trace #1)$", "--workers", "1", "--also", op_calls.__name__]) == 0
     assert "| **All** | 2 | 2 | 0 | 0 | 0 |" in capsys.readouterr().out
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from jaxops._core.context import Setting
-from tests.ops.records import RECORDS
+from tests.ops.records import RECORDS, timed
 from tests.ops.records._record import ANY
 from tests.ops.support import DIFFERENTIABLE, INDEXED, WITH_VALUES, for_each, value_and_gradients
 
@@ -90,13 +90,12 @@ def test_grad_runs_the_rule(record):
 
 
 @pytest.mark.slow
-@for_each([record for record in WITH_VALUES if any(timed.plain for timed in record.timed)])
+@for_each([record for record in WITH_VALUES if timed(record) and timed(record).plain])
 def test_a_result_is_weakly_typed_where_that_of_plain_jax_is(record):
     """A weak result takes the dtype of the array that it meets, so a Python number does not widen a bfloat16 model."""
-    timed = record.timed[0]
-    large = record.called(*timed.case(np.random.default_rng(0), 2**13))
+    large = record.enlarged(timed(record), 2**13)
     weak = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.dtype.kind == "f") for x in large.arrays]
-    ours, plain = (jax.eval_shape(f, *weak) for f in (large.op, large.using(timed.plain)))
+    ours, plain = (jax.eval_shape(f, *weak) for f in (large.op, large.using(timed(record).plain)))
     assert (ours.shape, ours.dtype, ours.weak_type) == (plain.shape, plain.dtype, plain.weak_type)
 
 

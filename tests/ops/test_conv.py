@@ -14,8 +14,9 @@ from jax.sharding import PartitionSpec as P
 from scipy import signal
 
 import jaxops
+from benchmarks.libraries import plain_conv as plain
 from tests.ops.records._record import normal
-from tests.ops.records.conv import NHWC, plain
+from tests.ops.records.conv import NHWC
 from tests.ops.support import assert_close, assert_like, mesh, pulled, run, seeds, summed, temporary_bytes
 
 # The groups, and the inputs and outputs of each.

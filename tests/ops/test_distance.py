@@ -10,9 +10,9 @@ from numpy import nan
 from scipy.spatial.distance import cdist
 
 import jaxops
+from benchmarks.cases.distances import broadcast, plain_cosine
 from jaxops._core import backend
 from jaxops.backward.distance import _TERMS
-from tests.ops.records import distance
 from tests.ops.records._record import normal
 from tests.ops.support import assert_like, check, run, seeds, summed, temporary_bytes
 
@@ -25,9 +25,7 @@ def test_random_batches_beside_broadcasting(metric, seed):
     rng = np.random.default_rng([seed, len(metric)])
     n, m, features = rng.integers(2, 70, 3)
     arrays = [normal(rng, 2, n, features), normal(rng, 2, m, features)]
-    assert_like(
-        partial(jaxops.pairwise_distances, metric=metric), jax.vmap(partial(distance.broadcast, metric=metric)), arrays
-    )
+    assert_like(partial(jaxops.pairwise_distances, metric=metric), jax.vmap(partial(broadcast, metric=metric)), arrays)
 
 
 @pytest.mark.slow
@@ -35,7 +33,7 @@ def test_an_accelerator_adds_the_pull_of_many_points_in_several_passes(monkeypat
     monkeypatch.setitem(vars(_TERMS), "accelerator", 20 * 3 * 50 * jax.device_count())
     arrays = [normal(np.random.default_rng(size), size, 3) for size in (188, 50)]
     with backend.forced("accelerator"):
-        assert_like(*(partial(f, metric="manhattan") for f in (jaxops.pairwise_distances, distance.broadcast)), arrays)
+        assert_like(*(partial(f, metric="manhattan") for f in (jaxops.pairwise_distances, broadcast)), arrays)
 
 
 @pytest.mark.parametrize("metric", METRICS[:2])
@@ -133,7 +131,7 @@ def test_the_cosine_of_a_vector_with_itself_is_exactly_one(width):
 def test_a_cosine_along_another_axis_with_broadcasting():
     rng = np.random.default_rng(0)
     arrays = [normal(rng, 4, 5, 1), normal(rng, 5, 3)]
-    assert_like(partial(jaxops.cosine_similarity, axis=1), lambda x, y: distance.plain_cosine(x.mT, y.mT[None]), arrays)
+    assert_like(partial(jaxops.cosine_similarity, axis=1), lambda x, y: plain_cosine(x.mT, y.mT[None]), arrays)
     assert jaxops.cosine_similarity(jnp.ones(2, jnp.bfloat16), jnp.ones(2)).dtype == jnp.float32
 
 

@@ -10,6 +10,8 @@ from numpy import inf, nan
 from scipy import sparse
 
 import jaxops
+from benchmarks.cases.graphs import plain_bag
+from benchmarks.libraries import plain_aggregate, plain_dot
 from tests.ops.records import graph
 from tests.ops.records._record import normal
 from tests.ops.support import assert_close, assert_like, check, run, seeds, summed, temporary_bytes
@@ -27,7 +29,7 @@ def test_random_graphs_of_several_runs_beside_jax_ops(reduce, seed):
     options = {"num_nodes": targets, "reduce": reduce}
     assert_like(
         lambda x, weights: jaxops.aggregate(x, senders, receivers, weights=weights, **options),
-        lambda x, weights: graph.plain_aggregate(x, senders[kept], receivers[kept], weights[kept], **options),
+        lambda x, weights: plain_aggregate(x, senders[kept], receivers[kept], weights[kept], **options),
         [normal(rng, sources, width), normal(rng, count)],
     )
 
@@ -41,7 +43,7 @@ def test_random_bags_beside_jax_numpy(reduce, seed):
     arrays = [normal(rng, 50, 70), *normal(rng, seed % 2, *ids.shape)]
     assert_like(
         lambda table, weights=None: jaxops.embedding_bag(table, ids, weights=weights, reduce=reduce),
-        lambda table, weights=None: graph.plain_bag(table, ids, weights, reduce),
+        lambda table, weights=None: plain_bag(table, ids, weights, reduce),
         arrays,
     )
 
@@ -52,7 +54,7 @@ def test_heads_beside_scipys_sparse_products():
     expected = [sparse.coo_array((weights[:, h], (receivers, senders)), (30, 30)) @ x[:, h] for h in range(4)]
     assert_close(jaxops.aggregate(x, senders, receivers, 30, weights=weights), np.stack(expected, 1), 1e-5)
     assert_like(
-        *(partial(f, senders=senders, receivers=receivers) for f in (jaxops.edge_dot, graph.plain_dot)), [x, -x[::-1]]
+        *(partial(f, senders=senders, receivers=receivers) for f in (jaxops.edge_dot, plain_dot)), [x, -x[::-1]]
     )
 
 

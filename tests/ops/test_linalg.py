@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from benchmarks.cases.linalg import definite, regular
 from jaxops._numerics import differences
 from tests.ops.records import linalg
 from tests.ops.records.linalg import symmetric
@@ -108,7 +109,7 @@ def test_det_and_its_two_derivatives_at_every_rank(n, x64):
 def test_determinants_at_any_scale(n):
     """Rows and columns are scaled by powers of two, so the reference is that of the ordinary matrix."""
     rng = np.random.default_rng(n)
-    plain = np.float64(np.float32(linalg.regular(rng, 400, n)[:, ::-1]))
+    plain = np.float64(np.float32(regular(rng, 400, n)[:, ::-1]))
     rows, columns = (2.0 ** rng.integers(-55, 56, shape) for shape in [(400, n, 1), (400, 1, n)])
     total = rows.prod(1, keepdims=True) * columns.prod(2, keepdims=True)
     (value, gradient), (logarithm, inverse), sign = run(
@@ -145,7 +146,7 @@ def test_a_cofactor_may_fit_where_its_products_do_not():
 @slow
 @pytest.mark.parametrize("n", [1, 2, 3, 4])
 def test_the_tangents_of_the_determinants(n):
-    a, direction = linalg.regular(np.random.default_rng(n), 8, n), np.float32(_normal(n, 8, n, n))
+    a, direction = regular(np.random.default_rng(n), 8, n), np.float32(_normal(n, 8, n, n))
     found = run(lambda a: [jax.jvp(OPS[name], (a,), (direction,))[1] for name in ("det", "slogdet")], a)
     expected = slope(np.linalg.det, np.float64(a), np.float64(direction))
     assert_close(found, [expected, expected / np.linalg.det(a)], 1e-5)
@@ -467,7 +468,7 @@ def test_the_exponential_takes_a_finite_difference_from_zero_but_no_rotation():
 def test_what_is_not_finite_stays_in_its_matrix(name):
     program = jax.jit(partial(_summed, OPS[name]), compiler_options=HURRY)
     for n in (2, 4) if "det" in name else (3,):
-        clean = linalg.definite(np.random.default_rng(0), 4, n)
+        clean = definite(np.random.default_rng(0), 4, n)
         dirty = clean.copy()
         dirty[1, 0, 1], dirty[2, 0, 0] = np.nan, np.inf
         for found, expected in zip(program(dirty), program(clean), strict=True):

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import jaxops
+from benchmarks.cases import tagged
 from jaxops._core.declare import OPS
 from jaxops.libnd4j import table
 from jaxops.libnd4j._entry import Entry
@@ -26,7 +27,7 @@ def test_an_op_without_a_rule_has_no_float_result_or_says_why():
 
 
 def test_every_op_has_a_timed_case():
-    assert set(OPS) - {record.name for record in RECORDS if record.timed} == set()
+    assert set(OPS) - {case.op for case in tagged("op")} == set()
 
 
 def test_every_op_is_in_the_manual():

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.ops.records import timed
 from tests.ops.support import DIFFERENTIABLE, HURRY, for_each
 
 ELEMENTS = 2**14
@@ -46,11 +47,11 @@ def _errors(found, exact):
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 def test_inputs_that_share_an_offset_cost_at_most_three_times_the_error_of_plain_jax(record, dtype):
     """Where plain JAX has no such op, or none in this dtype, the measure is what rounding the exact results costs."""
-    timed, dtype = next(iter(record.timed), None), jnp.dtype(dtype)
-    call = record.called(*timed.case(np.random.default_rng(0), ELEMENTS)) if timed else record
+    case, dtype = timed(record), jnp.dtype(dtype)
+    call = record.enlarged(case, ELEMENTS) if case else record
     ours = plain = jax.jit(partial(_results, call, call.op), compiler_options=HURRY)
-    if timed and timed.plain and timed.autodiff:
-        plain = jax.jit(partial(_results, call, call.using(timed.plain)), compiler_options=HURRY)
+    if case and case.plain and case.autodiff:
+        plain = jax.jit(partial(_results, call, call.using(case.plain)), compiler_options=HURRY)
     subsets, judged = {tuple(call.floats), tuple(call.floats[1:]), *((i,) for i in call.floats)}, 0
     for offset, shifted in [(0, ()), *((offset, some) for offset in (8, 100) for some in sorted(subsets) if some)]:
         arguments = _shifted(call, offset, shifted, dtype)

@@ -7,7 +7,7 @@ import pytest
 from numpy import inf, nan
 
 import jaxops
-from tests.ops.records.scan import by_scan
+from benchmarks.cases.sequences import by_scan
 from tests.ops.support import PRECISIONS, assert_like, run, summed
 
 pytestmark = pytest.mark.usefixtures("tuning")

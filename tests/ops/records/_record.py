@@ -17,26 +17,6 @@ ANY = (*NUMERIC, "bool")
 
 
 @dataclasses.dataclass(frozen=True)
-class Timed:
-    """A large call of an op, and the same work in other libraries. They take the op's arrays and options.
-
-    Attributes:
-        case: `case(rng, elements)` gives float32 arrays, the largest of about that size, and the options.
-        plain: Plain JAX, or None if it has no equivalent.
-        peer: PyTorch, likewise.
-        arithmetic: Whether the rule does arithmetic, rather than only moving values.
-        autodiff: False where JAX cannot differentiate `plain`.
-    """
-
-    case: Callable
-    plain: Callable | None
-    peer: Callable | None
-    label: str = ""
-    arithmetic: bool = False
-    autodiff: bool = True
-
-
-@dataclasses.dataclass(frozen=True)
 class Record:
     """A small call of an op, and what is right for it.
 
@@ -69,7 +49,6 @@ class Record:
     arrays: tuple[np.ndarray, ...]
     options: dict = dataclasses.field(default_factory=dict)
     _: dataclasses.KW_ONLY
-    timed: tuple[Timed, ...] = ()
     label: str = ""
     keywords: tuple[str, ...] = ()
     output: int | None = None
@@ -94,6 +73,11 @@ class Record:
     @property
     def differentiable(self):
         return f"{self.name}_bp" in jaxops.__all__
+
+    def enlarged(self, case, elements):
+        """The same op with the arguments of a timed case."""
+        arrays, options = case.inputs(np.random.default_rng(0), elements)
+        return self.called(arrays, {key: (lambda *_, x=x: x) if callable(x) else x for key, x in options.items()})
 
     def changed(self, changes):
         arrays = tuple(changes.get(i, x) for i, x in enumerate(self.arrays))
@@ -194,19 +178,3 @@ def factors(*shape):
 
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
-
-
-def near_one(rng, *shape):
-    return np.exp(0.05 * normal(rng, *shape))
-
-
-def optax():
-    import optax
-
-    return optax
-
-
-def torch():
-    import torch  # a statement, since `torch.compile` ends its graph at `importlib`
-
-    return torch

@@ -1,11 +1,9 @@
 """What the records of the ops along axes share."""
 
-import math
-
 import numpy as np
 from scipy.special import logsumexp
 
-from tests.ops.records._record import Record, Timed, normal, values
+from tests.ops.records._record import Record, values
 
 NO_AXIS = (({"axis": 2}, r"axis must be in \[-2, 2\)"),)
 
@@ -42,30 +40,18 @@ def soft_largest(v):
     return 1e-3 * logsumexp(v * 1e3, axis=0) if len(v) else -np.inf
 
 
-def square(fill=normal, **options):
-    """The timed case of an op along the rows of a square matrix."""
-    return lambda rng, elements: ([fill(rng, *[math.isqrt(elements)] * 2)], {"axis": 1, **options})
-
-
-def by_rows(plain, peer, fill=normal, arithmetic=True, **more):
-    return Timed(square(fill), plain, peer, arithmetic=arithmetic, **more)
-
-
-def reduction(name, combine, *timed, options=(), bad=(), smooth=None, **fields):
+def reduction(name, combine, options=(), bad=(), smooth=None, **fields):
     bad += (({"axis": 3}, r"axis must be in \[-3, 3\)"), ({"axis": (0, -3)}, "at most once"))
     bad += (({"where": np.ones(2, bool)}, "where must broadcast"),)
     options, smooth = {"axis": (1, -1), **dict(options)}, smooth and over_slices(smooth, name)
-    return Record(
-        name, over_slices(combine, name), (values(4, 2, 3),), options, timed=timed, bad=bad, smooth=smooth, **fields
-    )
+    return Record(name, over_slices(combine, name), (values(4, 2, 3),), options, bad=bad, smooth=smooth, **fields)
 
 
-def extreme(name, combine, *timed, **fields):
+def extreme(name, combine, **fields):
     """A reduction by `combine(largest, v)`."""
     return reduction(
         name,
         lambda v, **options: combine(largest, v, **options),
-        *timed,
         smooth=lambda v, **options: combine(soft_largest, v, **options),
         **fields,
     )

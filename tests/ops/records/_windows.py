@@ -4,10 +4,6 @@ import math
 
 import numpy as np
 
-from tests.ops.records._record import normal
-
-CHANNELS = 64  # of the images that are timed
-
 
 def each(value, rank):
     return np.broadcast_to(1 if value is None else value, rank).tolist()
@@ -30,13 +26,3 @@ def windows(lengths, sizes, strides, padding, dilation):
 
     shape = tuple(map(len, starts))
     return shape, [(position, inside(position)) for position in np.ndindex(shape)]
-
-
-def images(rng, elements, channels=CHANNELS):
-    side = 2 * max(math.isqrt(elements // (64 * CHANNELS)), 2)
-    return normal(rng, min(elements // (CHANNELS * side**2), 16), side, side, channels)
-
-
-def channels_first(function, x, *more, **options):
-    """Call one of PyTorch's functions on a view, which keeps the channels last in memory."""
-    return function(x.permute(0, 3, 1, 2), *more, **options).permute(0, 2, 3, 1)

@@ -1,11 +1,10 @@
 from tests.ops.records._record import values
-from tests.ops.records._slices import by_rows, reduction
+from tests.ops.records._slices import reduction
 
 
 def _position(name, find, **options):
-    """`find` suits the arrays of all three libraries."""
-    timed, empty = by_rows(find, find, arithmetic=False), ({0: values(4, 0, 3)}, "axis of size 0")
-    return reduction(name, lambda v: find(v, 0), timed, options=options, bad=(empty,), result=int)
+    empty = ({0: values(4, 0, 3)}, "axis of size 0")
+    return reduction(name, lambda v: find(v, 0), options=options, bad=(empty,), result=int)
 
 
 RECORDS = (

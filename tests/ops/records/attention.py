@@ -1,8 +1,6 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import FLOAT, Record, Timed, normal, torch, values
+from tests.ops.records._record import FLOAT, Record, values
 
 
 def attention(
@@ -46,26 +44,6 @@ def _arrays(batch, queries, keys, heads, key_heads, features=2):
     return values(batch, queries, heads, features) / 4, key, value
 
 
-def _causal(rng, elements):
-    length = min(512, elements // 256)
-    return list(normal(rng, 3, elements // 256 // length, length, 4, 64)), {"is_causal": True}
-
-
-def peer(*arrays, **options):
-    by_head = (x.transpose(1, 2) for x in arrays)
-    return torch().nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
-
-
-def plain(query, key, value, *, is_causal):
-    """`jax.nn`'s. A CPU refuses that in float16, so there its steps are written out, with the same roundings."""
-    if query.dtype != np.float16:
-        return jax.nn.dot_product_attention(query, key, value, is_causal=is_causal)
-    scores = jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type=np.float32) * query.shape[-1] ** -0.5
-    weights = jax.nn.softmax(scores, where=np.tri(*scores.shape[2:], dtype=bool) if is_causal else None)
-    return jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
-
-
-_TIMED = (Timed(_causal, plain, peer, arithmetic=True),)
 _SHARED = {"dtypes": FLOAT, "smooth_at_zero": True, "fixed_sizes": (2,)}
 _MASK = np.array([[1, 1, 0], [0, 0, 0], [1, 0, 1]], bool)
 
@@ -75,7 +53,6 @@ RECORDS = (
         attention,
         _arrays(4, 3, 3, 1, 1),
         {"is_causal": True},
-        timed=_TIMED,
         bad=(
             ({0: values(3, 2)}, "query must have rank 3"),
             ({1: values(4, 3, 1, 3)}, r"key must have shape \(4, keys, heads, 2\)"),
@@ -104,7 +81,6 @@ RECORDS = (
         "flax_attention",
         attention,
         (*_arrays(4, 3, 3, 2, 1), values(2, 1, 3), _MASK),
-        timed=_TIMED,
         bad=(
             ({"dropout_rate": 0.5}, "dropout_rng must be given"),
             ({"module": object()}, "module must be None"),

@@ -1,8 +1,7 @@
 import numpy as np
-from jax import lax
 
-from tests.ops.records._record import FLOAT, Record, Timed, factors, normal, torch, values
-from tests.ops.records._windows import CHANNELS, channels_first, each, images, windows
+from tests.ops.records._record import FLOAT, Record, factors, values
+from tests.ops.records._windows import each, windows
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 
@@ -37,36 +36,9 @@ def _general(x, kernel, window_strides, padding, lhs_dilation=None, feature_grou
     return np.moveaxis(reference(x, kernel, window_strides, padding, None, feature_group_count), -1, 1)
 
 
-def plain(x, kernel, strides=1, padding="SAME", groups=1):
-    return lax.conv_general_dilated(x, kernel, each(strides, 2), padding, None, None, NHWC, groups)
-
-
-def peer(x, kernel, strides=1, padding=None, groups=1):
-    """For a padding of half the kernel."""
-    options = {"stride": strides, "padding": len(kernel) // 2, "groups": groups}
-    return channels_first(torch().nn.functional.conv2d, x, kernel.permute(3, 2, 0, 1), **options)
-
-
-def peer_transposed(x, kernel, strides, padding):
-    """The same work as "SAME" padding, if the kernel is at least as large as the stride."""
-    kernel, spare = kernel.permute(2, 3, 0, 1), len(kernel) - strides[0]
-    options = {"stride": strides, "padding": (spare + 1) // 2, "output_padding": spare % 2}
-    return channels_first(torch().nn.functional.conv_transpose2d, x, kernel, **options)
-
-
-def _case(*kernel, **options):
-    return lambda rng, elements: ([images(rng, elements), normal(rng, *kernel) / 8], options)
-
-
-def _channels_first(rng, elements):
-    arrays = [np.moveaxis(images(rng, elements), -1, 1).copy(), normal(rng, CHANNELS, 16, 3, 3) / 8]
-    return arrays, {"window_strides": (1, 1), "padding": "SAME", "feature_group_count": 4}
-
-
-def _conv(label, kernel, options, timed, **fields):
-    timed = (Timed(timed, plain, peer, label, arithmetic=True),)
+def _conv(label, kernel, options, **fields):
     arrays = values(4, 5, 3, 2) / 4, values(*kernel) / 4
-    return Record("conv", reference, arrays, options, label=label, timed=timed, fixed_sizes=(2, 3), **_SMOOTH, **fields)
+    return Record("conv", reference, arrays, options, label=label, fixed_sizes=(2, 3), **_SMOOTH, **fields)
 
 
 _SMOOTH = {"dtypes": FLOAT, "smooth_at_zero": True}
@@ -89,13 +61,12 @@ _LARGE = tuple(
 )
 
 RECORDS = (
-    _conv("dense", (3, 2, 2, 3), {"strides": (2, 1)}, _case(3, 3, CHANNELS, CHANNELS), bad=_BAD),
-    _conv("pointwise", (1, 1, 2, 3), {"strides": (2, 1)}, _case(1, 1, CHANNELS, CHANNELS)),
+    _conv("dense", (3, 2, 2, 3), {"strides": (2, 1)}, bad=_BAD),
+    _conv("pointwise", (1, 1, 2, 3), {"strides": (2, 1)}),
     _conv(
         "depthwise",
         (3, 2, 1, 2),
         {"strides": (2, 1), "groups": 2},
-        _case(3, 3, 1, CHANNELS, groups=CHANNELS),
         edges=_LARGE,
     ),
     Record(
@@ -108,7 +79,6 @@ RECORDS = (
             ({"padding": "CAUSAL"}, "padding must be 'SAME', 'VALID'"),
             ({"dimension_numbers": NHWC}, "dimension_numbers must name each of the 3 axes"),
         ),
-        timed=(Timed(_case(4, 4, CHANNELS, 16, strides=(2, 2), padding="SAME"), lax.conv_transpose, peer_transposed),),
         **_SMOOTH,
     ),
     Record(
@@ -123,13 +93,6 @@ RECORDS = (
             ({"out_sharding": "batch"}, "out_sharding must be"),
         ),
         fixed_sizes=(2, 3, 6),
-        timed=(
-            Timed(
-                _channels_first,
-                lax.conv_general_dilated,
-                lambda x, kernel, **options: torch().nn.functional.conv2d(x, kernel, padding=1, groups=4),
-            ),
-        ),
         **_SMOOTH,
     ),
 )

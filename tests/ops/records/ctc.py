@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import special
 
-from tests.ops.records._record import FLOAT, Record, Timed, normal, optax, torch, values
+from tests.ops.records._record import FLOAT, Record, values
 from tests.ops.records.loss import LABELLED
 
 
@@ -30,18 +30,6 @@ def ctc_loss(logits, logit_paddings, labels, label_paddings, blank_id=0):
     return np.array([one(*example) for example in zip(logits, logit_paddings, labels, label_paddings, strict=True)])
 
 
-def _utterances(rng, elements):
-    frames = min(400, elements // 128)
-    batch, length = max(elements // frames // 512, 1), frames // 5
-    labels = rng.integers(1, 64, (batch, length), np.int32)
-    return [normal(rng, batch, frames, 64), np.zeros((batch, frames), bool), labels, labels < 0], {}
-
-
-def peer(logits, logit_paddings, labels, label_paddings):
-    lengths = ((~paddings).sum(1) for paddings in (logit_paddings, label_paddings))
-    return torch().nn.functional.ctc_loss(logits.log_softmax(2).transpose(0, 1), labels, *lengths, reduction="none")
-
-
 _FRAMES = np.array([[0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]], bool)
 _LABELS, _PADDINGS = np.array([[0, 0], [2, 0], [-7, 2], [2, 0]]), np.array([[0, 0], [0, 0], [0, 0], [1, 1]], bool)
 
@@ -54,7 +42,6 @@ RECORDS = (
         dtypes=FLOAT,
         widens=True,
         smooth_at_zero=True,
-        timed=(Timed(_utterances, lambda *arrays: optax().ctc_loss(*arrays), peer, arithmetic=True),),
         bad=(
             ({0: values(4, 3)}, "logits must have shape"),
             ({1: _FRAMES[:, :2]}, "logit_paddings must have shape"),

@@ -1,11 +1,7 @@
-import math
-
-import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from tests.ops.records._indexed import WIDTH
-from tests.ops.records._record import FLOAT, Record, Timed, factors, normal, torch, values
+from tests.ops.records._record import FLOAT, Record, factors, values
 
 
 def _distances(x, y=None, metric="euclidean"):
@@ -16,34 +12,9 @@ def _cosine(x, y, axis=-1):
     return (x * y).sum(axis) / np.sqrt((x * x).sum(axis) * (y * y).sum(axis))
 
 
-def plain_cosine(x, y):
-    return (x * y).sum(-1) / (jnp.linalg.norm(x, axis=-1) * jnp.linalg.norm(y, axis=-1))
-
-
-def broadcast(x, y, metric="euclidean"):
-    if metric == "cosine":
-        return 1 - plain_cosine(x[:, None], y)
-    total = (abs if metric == "manhattan" else jnp.square)(x[:, None] - y).sum(-1)
-    return jnp.sqrt(total) if metric == "euclidean" else total
-
-
-def peer(x, y, metric="euclidean"):
-    if metric == "cosine":
-        return 1 - torch().nn.functional.normalize(x) @ torch().nn.functional.normalize(y).T
-    distances = torch().cdist(x, y, 1 if metric == "manhattan" else 2)
-    return distances.square() if metric == "sqeuclidean" else distances
-
-
 def _pairs(metric, *arrays, **fields):
-    def case(rng, elements):
-        """The differences of all the pairs would have that many elements."""
-        return normal(rng, 2, math.isqrt(elements // WIDTH), WIDTH), {"metric": metric}
-
-    timed = (Timed(case, broadcast, peer, metric, arithmetic=True),) if len(arrays) == 2 else ()
     label = metric if len(arrays) == 2 else f"{metric} within"
-    return Record(
-        "pairwise_distances", _distances, arrays, {"metric": metric}, label=label, timed=timed, dtypes=FLOAT, **fields
-    )
+    return Record("pairwise_distances", _distances, arrays, {"metric": metric}, label=label, dtypes=FLOAT, **fields)
 
 
 _X, _Y = values(4, 3), values(5, 3) + 1 / 32
@@ -71,13 +42,5 @@ RECORDS = (
         edges=({0: values(4, 1, 3), 1: values(5, 3)}, {1: values(3)}),
         split=(0, 1),
         smooth_at_zero=True,
-        timed=(
-            Timed(
-                lambda rng, elements: (normal(rng, 2, *[math.isqrt(elements)] * 2), {}),
-                plain_cosine,
-                lambda x, y: torch().nn.functional.cosine_similarity(x, y),
-                arithmetic=True,
-            ),
-        ),
     ),
 )

@@ -1,10 +1,7 @@
-import math
-
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, addresses, cells, many_ids, rows
-from tests.ops.records._record import Record, Timed, normal, values
+from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, addresses, many_ids
+from tests.ops.records._record import Record, values
 from tests.ops.records._slices import NO_AXIS
 
 
@@ -26,15 +23,6 @@ def _along(x, indices, axis=-1):
     return np.where(inside, np.take_along_axis(x, np.where(inside, indices, 0), axis), 0)
 
 
-def _shuffled_rows(rng, elements):
-    side = math.isqrt(elements)
-    return [normal(rng, side, side), rng.integers(0, side, (side, side), np.int32)], {"axis": 1}
-
-
-def _timed(arrays, plain, peer):
-    return (Timed(lambda rng, elements: (arrays(rng, elements)[:2], {}), plain, peer),)
-
-
 RECORDS = (
     Record(
         "gather",
@@ -45,7 +33,6 @@ RECORDS = (
         edges=({1: many_ids(1023, 4)}, {1: many_ids(1024, 4)}),
         padding=PADDED_IDS,
         split=(1,),
-        timed=_timed(rows, lambda x, i: x[i], lambda x, i: x.index_select(0, i)),
     ),
     Record(
         "gather_nd",
@@ -55,7 +42,6 @@ RECORDS = (
         padding=PADDED_PAIRS,
         split=(1,),
         fixed_sizes=(2,),
-        timed=_timed(cells, lambda x, i: x[*i.T], lambda x, i: x[*i.T]),
     ),
     Record(
         "take_along_axis",
@@ -66,6 +52,5 @@ RECORDS = (
         edges=({0: values(1, 4, 1)}, {0: values(4, 1, 3)}, {1: many_ids(1280, 5).reshape(1, -1, 1)}),
         padding=PADDED_IDS,
         split=(0, 1),
-        timed=(Timed(_shuffled_rows, jnp.take_along_axis, lambda x, i, axis: x.gather(axis, i)),),
     ),
 )

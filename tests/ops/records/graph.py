@@ -1,11 +1,9 @@
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._indexed import IDS, PADDED_IDS, WIDTH, many_ids, peer_reduce
-from tests.ops.records._record import FLOAT, Record, Timed, factors, normal, torch, values
+from tests.ops.records._indexed import IDS, PADDED_IDS, many_ids
+from tests.ops.records._record import FLOAT, Record, factors, values
 from tests.ops.records._slices import largest, soft_largest
 
 RECEIVERS = np.array([0, 0, 2, 2, 2, 0, 0, 3])
@@ -35,63 +33,6 @@ def dotted(a, b, senders, receivers):
     return result
 
 
-def plain_aggregate(x, senders, receivers, weights=None, *, num_nodes, reduce="sum"):
-    messages = x[senders] if weights is None else x[senders] * weights[..., None]
-    total = getattr(jax.ops, f"segment_{reduce.replace('mean', 'sum')}")(messages, receivers, num_nodes)
-    if reduce == "sum":
-        return total
-    degrees = jax.ops.segment_sum(jnp.ones((len(senders), 1)), receivers, num_nodes)
-    return total / jnp.maximum(degrees, 1) if reduce == "mean" else jnp.where(degrees == 0, 0, total)
-
-
-def peer_aggregate(x, senders, receivers, weights=None, *, num_nodes, reduce="sum"):
-    messages, zeros = x.index_select(0, senders), x.new_zeros(num_nodes, *x.shape[1:])
-    messages = messages if weights is None else messages * weights[..., None]
-    if reduce in ("max", "min"):
-        return peer_reduce(zeros, receivers, messages, f"a{reduce}", include_self=False)
-    total = zeros.index_add(0, receivers, messages)
-    if reduce == "sum":
-        return total
-    return total / x.new_zeros(num_nodes).index_add(0, receivers, x.new_ones(len(receivers))).clamp(min=1)[:, None]
-
-
-def plain_dot(a, b, senders, receivers):
-    return (a[senders] * b[receivers]).sum(-1)
-
-
-def peer_dot(a, b, senders, receivers):
-    return (a.index_select(0, senders) * b.index_select(0, receivers)).sum(-1)
-
-
-def plain_bag(table, ids, weights=None, reduce="sum"):
-    return getattr(jnp, reduce)(table[ids] if weights is None else table[ids] * weights[..., None], -2)
-
-
-def peer_bag(table, ids, weights=None, reduce="sum"):
-    return torch().nn.functional.embedding_bag(ids, table, mode=reduce, per_sample_weights=weights)
-
-
-def _graph(rng, elements):
-    """Its messages have that many elements, and a node has 16 edges on average."""
-    nodes = elements // WIDTH // 16
-    return normal(rng, nodes, WIDTH), *rng.integers(0, nodes, (2, 16 * nodes), np.int32), normal(rng, 16 * nodes)
-
-
-def _messages(rng, elements, **options):
-    arrays = _graph(rng, elements)
-    return arrays, {"num_nodes": len(arrays[0]), **options}
-
-
-def _scores(rng, elements):
-    a, senders, receivers, _ = _graph(rng, elements)
-    return [a, normal(rng, *a.shape), senders, receivers], {}
-
-
-def _bags(rng, elements):
-    table, ids, _, weights = _graph(rng, elements)
-    return [table, ids.reshape(-1, 16), weights.reshape(-1, 16)], {}
-
-
 def _runs(nodes):
     """Rows so wide that a run holds 256 edges: one run, and two that overlap. Few nodes are summed run by run."""
     return [(factors(nodes, 1, 256), many_ids(count, nodes), many_ids(count + 1, nodes)[1:]) for count in (256, 257)]
@@ -114,7 +55,6 @@ def _aggregate(reduce, weights, **fields):
         edges=tuple(edges),
         padding=PADDED_IDS,
         split=(1, 2, 3),
-        timed=(Timed(partial(_messages, reduce=reduce), plain_aggregate, peer_aggregate, reduce, arithmetic=True),),
         **fields,
     )
 
@@ -160,7 +100,6 @@ RECORDS = (
         padding=PADDED_IDS,
         split=(2, 3),
         smooth_at_zero=True,
-        timed=(Timed(_scores, plain_dot, peer_dot, arithmetic=True),),
     ),
     _bag(
         "sum",
@@ -169,7 +108,6 @@ RECORDS = (
             {0: factors(3, 256), 1: many_ids(2 * n, 3).reshape(2, n), 2: factors(2, n) / 8} for n in (128, 129)
         ),
         smooth_at_zero=True,
-        timed=(Timed(_bags, plain_bag, peer_bag, arithmetic=True),),
     ),
     _bag("min"),
 )

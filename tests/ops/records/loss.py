@@ -1,12 +1,9 @@
-import math
 from functools import partial
 
 import numpy as np
 from scipy import special
 
-from tests.ops.records._record import FLOAT, Record, Timed, normal, optax, torch, values
-
-_CLASSES = 1000  # of the rows that are timed
+from tests.ops.records._record import FLOAT, Record, values
 
 
 def cross_entropy(logits, labels, label_smoothing=0.0, where=True):
@@ -31,24 +28,6 @@ def _sigmoid(logits, labels):
     return -labels * special.log_expit(logits) - (1 - labels) * special.log_expit(-logits)
 
 
-def _rows(rng, elements):
-    return [normal(rng, elements // _CLASSES, _CLASSES), rng.integers(0, _CLASSES, elements // _CLASSES, np.int32)], {}
-
-
-def _head(rng, elements):
-    """There are as many logits as elements."""
-    n = math.isqrt(elements)
-    return [normal(rng, n, 64), normal(rng, 64, n) / 8, rng.integers(0, n, n, np.int32), normal(rng, n)], {}
-
-
-def _plain(logits, labels):
-    return optax().softmax_cross_entropy_with_integer_labels(logits, labels)
-
-
-def peer(logits, labels):
-    return torch().nn.functional.cross_entropy(logits, labels, reduction="none")
-
-
 _record = partial(Record, dtypes=FLOAT, smooth_at_zero=True)
 _LABELS = np.array([2, -100, 0, -1])
 LABELLED = {"test_padding_raises_when_indices_are_checked": "a negative label is padding on purpose"}
@@ -60,7 +39,6 @@ RECORDS = (
         cross_entropy,
         (values(4, 3), _LABELS),
         {"label_smoothing": 0.25},
-        timed=(Timed(_rows, _plain, peer, arithmetic=True),),
         bad=(
             ({1: np.zeros((4, 3), int)}, r"labels must have shape \(4,\)"),
             ({1: np.zeros(4)}, r"labels must have shape \(4, 3\)"),
@@ -85,14 +63,6 @@ RECORDS = (
         "sigmoid_cross_entropy",
         _sigmoid,
         (values(4, 2), abs(values(2)) / 2),
-        timed=(
-            Timed(
-                lambda rng, elements: ([normal(rng, elements), rng.random(elements, np.float32)], {}),
-                lambda *arrays: optax().sigmoid_binary_cross_entropy(*arrays),
-                lambda *arrays: torch().nn.functional.binary_cross_entropy_with_logits(*arrays, reduction="none"),
-                arithmetic=True,
-            ),
-        ),
         bad=(({0: values(4, 1)}, "labels must broadcast"),),
     ),
     _record(
@@ -102,14 +72,6 @@ RECORDS = (
         {"label_smoothing": 0.25, "logit_cap": 3.0},
         keywords=("bias",),
         widens=True,
-        timed=(
-            Timed(
-                _head,
-                lambda x, w, labels, bias: _plain(x @ w + bias, labels),
-                lambda x, w, labels, bias: peer(x @ w + bias, labels),
-                arithmetic=True,
-            ),
-        ),
         bad=(
             ({1: values(3, 2)}, r"w must have shape \(2, classes\)"),
             ({"transposed": True}, r"w must have shape \(classes, 2\)"),

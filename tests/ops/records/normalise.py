@@ -1,12 +1,8 @@
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import FLOAT, Record, Timed, normal, optax, torch, values
-
-_CHANNELS = 64  # of the batch that is timed
+from tests.ops.records._record import FLOAT, Record, values
 
 
 def _batch_norm(x, scale=1, bias=0, *, mean=None, variance=None, eps=1e-5, where=True):
@@ -16,10 +12,6 @@ def _batch_norm(x, scale=1, bias=0, *, mean=None, variance=None, eps=1e-5, where
         )
         mean, variance = np.ma.filled(present.mean(0), 0), np.ma.filled(present.var(0), 0)
     return np.where(where, (x - mean) / np.sqrt(variance + eps) * scale + bias, 0)
-
-
-def _batch(rng, elements):
-    return [normal(rng, elements // _CHANNELS, _CHANNELS), *normal(rng, 2, _CHANNELS)], {}
 
 
 def _mean(x, axis, where):
@@ -46,23 +38,7 @@ def _l2_normalize(x, axis=-1):
     return np.where(norm == 0, 0, x / norm)
 
 
-def _rows(vectors, **options):
-    def case(rng, elements):
-        return [normal(rng, 8, elements // 8 // 256, 256), *normal(rng, vectors, 256)], options
-
-    return case
-
-
-def _plain_groups(x, scale, bias, groups):
-    return (
-        jax.nn.standardize(x.reshape(len(x), -1, groups, x.shape[-1] // groups), (1, 3), epsilon=1e-6).reshape(x.shape)
-        * scale
-        + bias
-    )
-
-
 _layer = partial(Record, dtypes=FLOAT, smooth_at_zero=True)
-_timed = partial(Timed, arithmetic=True)
 _record = partial(Record, "batch_norm", _batch_norm, output=0, dtypes=FLOAT)
 _ARRAYS = values(4, 2, 3), values(3), values(1, 3)[0]
 _WHERE = np.array([[1, 1], [1, 0], [0, 0], [1, 1]], bool)[..., None]
@@ -72,14 +48,6 @@ RECORDS = (
         _ARRAYS,
         bad=(({1: values(2)}, r"scale must have shape \(3,\)"), ({"eps": -1}, "eps must be finite")),
         smooth_at_zero=True,
-        timed=(
-            Timed(
-                _batch,
-                lambda x, scale, bias: (x - x.mean(0)) * (jax.lax.rsqrt(x.var(0) + 1e-5) * scale) + bias,
-                lambda x, scale, bias: torch().nn.functional.batch_norm(x, None, None, scale, bias, training=True),
-                arithmetic=True,
-            ),
-        ),
     ),
     _record((_ARRAYS[0], _WHERE), label="masked", keywords=("where",), split=(0, 1), smooth_at_zero=True),
     _record(
@@ -103,13 +71,6 @@ RECORDS = (
             ({"where": np.ones(2, bool)}, "where must broadcast"),
             ({"eps": -1}, "eps must be finite"),
         ),
-        timed=(
-            _timed(
-                _rows(2),
-                lambda x, scale, bias: jax.nn.standardize(x, epsilon=1e-6) * scale + bias,
-                lambda x, scale, bias: torch().nn.functional.layer_norm(x, scale.shape, scale, bias, 1e-6),
-            ),
-        ),
     ),
     _layer(
         "rms_norm",
@@ -117,13 +78,6 @@ RECORDS = (
         _ARRAYS[:2],
         {"axis": (1, 2)},
         bad=(({1: values(3, 2)}, r"scale must broadcast to shape \(2, 3\)"),),
-        timed=(
-            _timed(
-                _rows(1),
-                lambda x, scale: x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale,
-                lambda x, scale: torch().nn.functional.rms_norm(x, scale.shape, scale, 1e-6),
-            ),
-        ),
     ),
     _layer(
         "group_norm",
@@ -132,26 +86,12 @@ RECORDS = (
         {"groups": 2, "where": _WHERE},
         bad=(({"groups": 4}, "groups must divide the 6 channels"), ({0: values(6)}, "x must have rank 2")),
         fixed_sizes=(4, 2, 6),
-        timed=(
-            _timed(
-                _rows(2, groups=32),
-                _plain_groups,
-                lambda x, scale, bias, groups: torch().nn.functional.group_norm(x.mT, groups, scale, bias, 1e-6).mT,
-            ),
-        ),
     ),
     _layer(
         "l2_normalize",
         _l2_normalize,
         (values(4, 3),),
         smooth_at_zero=False,
-        timed=(
-            _timed(
-                _rows(0),
-                lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True),
-                lambda x: torch().nn.functional.normalize(x, dim=-1),
-            ),
-        ),
     ),
     _layer(
         "clip_by_global_norm",
@@ -160,12 +100,5 @@ RECORDS = (
         {"max_norm": 2.0},
         output=0,
         bad=(({"max_norm": -1}, "max_norm must be finite and 0 or more"),),
-        timed=(
-            _timed(
-                _rows(0, max_norm=1.0),
-                lambda x, max_norm: optax().clip_by_global_norm(max_norm).update(x, ())[0],
-                lambda x, max_norm: x * (max_norm / x.norm()).clamp(max=1),
-            ),
-        ),
     ),
 )

@@ -1,11 +1,10 @@
 import math
 
 import numpy as np
-from jax import lax
 
-from tests.ops.records._record import FLOAT, Record, Timed, factors, torch, values
+from tests.ops.records._record import FLOAT, Record, factors, values
 from tests.ops.records._slices import largest, soft_largest
-from tests.ops.records._windows import channels_first, images, windows
+from tests.ops.records._windows import windows
 
 
 def _pooled(combine):
@@ -37,18 +36,6 @@ REFERENCES = {
 }
 
 
-def _reduced(x, start, combine, window_shape, strides):
-    return lax.reduce_window(x, start, combine, (1, *window_shape, 1), (1, *strides, 1), "VALID")
-
-
-def _timed(plain, peer, *more):
-    def call(x, window_shape, strides):
-        return channels_first(getattr(torch().nn.functional, peer), x, *more, window_shape, strides)
-
-    options = {"window_shape": (3, 3), "strides": (2, 2)}
-    return (Timed(lambda rng, elements: ([images(rng, elements)], options), plain, call, arithmetic=True),)
-
-
 _BAD = (
     ({"window_shape": 2}, "window_shape must hold a size for each of 1 to 3"),
     ({"window_shape": (2, 0)}, "window_shape must hold a positive integer"),
@@ -67,28 +54,25 @@ _LARGE = tuple(
 _LONG = {0: factors(1, 60, 1), "window_shape": (51,), "strides": 1, "padding": "VALID"}
 
 
-def _pool(name, timed=(), options=(), bad=(), edges=_LARGE, **fields):
+def _pool(name, options=(), bad=(), edges=_LARGE, **fields):
     options = {"window_shape": (3, 2), "strides": (2, 1), "padding": "SAME", **dict(options)}
-    fields = {"timed": timed, "bad": _BAD + bad, "edges": edges, **fields}
+    fields = {"bad": _BAD + bad, "edges": edges, **fields}
     return Record(name, REFERENCES[name], (values(4, 5, 3, 1),), options, **fields)
 
 
 RECORDS = (
     _pool(
         "max_pool",
-        _timed(lambda x, **window: _reduced(x, -np.inf, lax.max, **window), "max_pool2d"),
         smooth=_pooled(lambda stack, taps: soft_largest(stack)),
     ),
     _pool(
         "avg_pool",
-        _timed(lambda x, **window: _reduced(x, 0.0, lax.add, **window) / 9, "avg_pool2d"),
         {"count_include_pad": False},
         edges=(*_LARGE, _LONG),
         floats_only=True,
     ),
     _pool(
         "pnorm_pool",
-        _timed(lambda x, **window: _reduced(x * x, 0.0, lax.add, **window) ** 0.5, "lp_pool2d", 2),
         {"p": 3},
         (({"p": 0.5}, "p must be 1 or more"), ({"p": np.inf}, "p must be finite")),
         edges=(*_LARGE, {"p": 1.5}, {"p": 2}),

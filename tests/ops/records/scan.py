@@ -1,10 +1,8 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from tests.ops.records._record import FLOAT, Record, Timed, factors, near_one, normal, values
-from tests.ops.records._slices import NO_AXIS, axes_of, by_rows, slices
+from tests.ops.records._record import FLOAT, Record, factors, values
+from tests.ops.records._slices import NO_AXIS, axes_of, slices
 
 
 def _scan(combine):
@@ -28,22 +26,6 @@ def linear_recurrence(a, b, initial=0.0, axis=0, reverse=False):
     return out
 
 
-def by_scan(a, b, initial):
-    return lax.scan(lambda state, step: (step[0] * state + step[1],) * 2, initial, (a, b))[1]
-
-
-def _plain_recurrence(a, b, initial):
-    """The faster form for the backend. On a GPU each step of a loop costs several launches."""
-    if jax.default_backend() == "cpu":
-        return by_scan(a, b, initial)
-    gates, terms = lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b))
-    return gates * initial + terms
-
-
-def _steps(rng, elements):
-    return [rng.random((elements // 256, 256), np.float32), normal(rng, elements // 256, 256), normal(rng, 256)], {}
-
-
 _EDGES = tuple({0: factors(2, n)} for n in (7, 8, 9, 16, 65))
 
 RECORDS = (
@@ -55,7 +37,6 @@ RECORDS = (
         namesake=jnp.cumsum,
         bad=NO_AXIS,
         edges=_EDGES,
-        timed=(by_rows(jnp.cumsum, lambda x, axis: x.cumsum(axis), arithmetic=False),),
     ),
     Record(
         "cumprod",
@@ -66,7 +47,6 @@ RECORDS = (
         bad=NO_AXIS,
         edges=_EDGES,
         smooth_at_zero=True,
-        timed=(by_rows(jnp.cumprod, lambda x, axis: x.cumprod(axis), near_one),),
     ),
     Record(
         "linear_recurrence",
@@ -80,6 +60,5 @@ RECORDS = (
         edges=tuple({0: factors(n, 17) / 2, 1: factors(n, 17), 2: np.ones(1)} for n in (2**17 // 17, 2**17 // 17 + 1)),
         split=(0, 1, 2),
         smooth_at_zero=True,
-        timed=(Timed(_steps, _plain_recurrence, None, arithmetic=True),),
     ),
 )

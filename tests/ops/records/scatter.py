@@ -1,10 +1,9 @@
 from functools import partial
 
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, cells, groups, many_ids, peer_reduce, rows
-from tests.ops.records._record import ANY, NUMERIC, Record, Timed, factors, near_one, normal, values
+from tests.ops.records._indexed import IDS, PADDED_IDS, PADDED_PAIRS, PAIRS, groups, many_ids
+from tests.ops.records._record import ANY, NUMERIC, Record, factors, values
 from tests.ops.records._slices import largest, soft_largest
 
 _total = partial(np.sum, axis=0)
@@ -36,7 +35,7 @@ _MANY = tuple({1: many_ids(count, 4), 2: factors(count, 2)} for count in (1023, 
 _FEW = tuple({0: values(slots, 2) * 1.03125} for slots in (32, 33, 512, 513))
 
 
-def _rows(name, combine, plain, peer, *, fill=normal, autodiff=True, smooth=None, dtypes=NUMERIC, **fields):
+def _rows(name, combine, *, smooth=None, dtypes=NUMERIC, **fields):
     return Record(
         name,
         _combined(combine),
@@ -46,12 +45,11 @@ def _rows(name, combine, plain, peer, *, fill=normal, autodiff=True, smooth=None
         bad=(({2: values(2, 8)}, r"updates must have shape \(8, 2\)"), ({0: values()}, "x must have rank 1")),
         padding=PADDED_IDS,
         split=(1, 2),
-        timed=(Timed(lambda rng, elements: (rows(rng, elements, fill), {}), plain, peer, autodiff=autodiff),),
         **fields,
     )
 
 
-def _slices(name, combine, plain, peer, **fields):
+def _slices(name, combine, **fields):
     return Record(
         name,
         _combined(combine, nd=True),
@@ -60,49 +58,31 @@ def _slices(name, combine, plain, peer, **fields):
         padding=PADDED_PAIRS,
         split=(1, 2),
         fixed_sizes=(2,),
-        timed=(Timed(lambda rng, elements: (cells(rng, elements), {}), plain, peer),),
         **{"dtypes": NUMERIC, **fields},
     )
 
 
-def _into_zeros(rng, elements):
-    grid, *arrays = cells(rng, elements)
-    return arrays, {"shape": grid.shape}
-
-
 RECORDS = (
-    _rows("scatter_add", _total, lambda x, i, u: x.at[i].add(u), lambda x, i, u: x.index_add(0, i, u), edges=_MANY),
+    _rows("scatter_add", _total, edges=_MANY),
     _rows(
         "scatter_sub",
         _subtract,
-        lambda x, i, u: x.at[i].subtract(u),
-        lambda x, i, u: x.index_add(0, i, u, alpha=-1),
         edges=_MANY,
     ),
     _rows(
         "scatter_mul",
         partial(np.prod, axis=0),
-        lambda x, i, u: x.at[i].mul(u),
-        partial(peer_reduce, how="prod"),
-        fill=near_one,
-        autodiff=False,
         edges=_FEW[2:],
         smooth_at_zero=True,
     ),
     _rows(
         "scatter_div",
         _divide,
-        lambda x, i, u: x.at[i].divide(u),
-        lambda x, i, u: x / peer_reduce(x.new_ones(x.shape), i, u, "prod"),
-        fill=near_one,
-        autodiff=False,
         edges=_FEW[3:],
     ),
     _rows(
         "scatter_max",
         largest,
-        lambda x, i, u: x.at[i].max(u),
-        partial(peer_reduce, how="amax"),
         smooth=soft_largest,
         dtypes=ANY,
         edges=tuple({0: values(slots, 2) * 1.03125} for slots in (8, 9, 513)),
@@ -110,33 +90,23 @@ RECORDS = (
     _rows(
         "scatter_min",
         lambda stack: -largest(-stack),
-        lambda x, i, u: x.at[i].min(u),
-        partial(peer_reduce, how="amin"),
         smooth=lambda stack: -soft_largest(-stack),
         dtypes=ANY,
     ),
     _rows(
         "scatter_upd",
         lambda stack: stack[-1],
-        lambda x, i, u: x.at[i].set(u),
-        lambda x, i, u: x.index_copy(0, i, u),
         dtypes=ANY,
         edges=_FEW,
     ),
-    _slices(
-        "scatter_nd_add", _total, lambda x, i, u: x.at[*i.T].add(u), lambda x, i, u: x.index_put(tuple(i.T), u, True)
-    ),
+    _slices("scatter_nd_add", _total),
     _slices(
         "scatter_nd_sub",
         _subtract,
-        lambda x, i, u: x.at[*i.T].subtract(u),
-        lambda x, i, u: x.index_put(tuple(i.T), -u, True),
     ),
     _slices(
         "scatter_nd_update",
         lambda stack: stack[-1],
-        lambda x, i, u: x.at[*i.T].set(u),
-        lambda x, i, u: x.index_put(tuple(i.T), u),
         dtypes=ANY,
         edges=({0: values(2, 256, 2)}, {0: values(2, 257, 2)}),
     ),
@@ -150,12 +120,5 @@ RECORDS = (
         padding=PADDED_PAIRS,
         split=(0, 1),
         fixed_sizes=(2,),
-        timed=(
-            Timed(
-                _into_zeros,
-                lambda i, u, shape: jnp.zeros(shape).at[*i.T].add(u),
-                lambda i, u, shape: u.new_zeros(shape).index_put(tuple(i.T), u, True),
-            ),
-        ),
     ),
 )

@@ -1,9 +1,8 @@
-import jax
 import numpy as np
 from scipy import special
 
 from tests.ops.records._record import FLOAT, Record, values
-from tests.ops.records._slices import NO_AXIS, by_rows
+from tests.ops.records._slices import NO_AXIS
 
 
 def _softmax(x, axis=-1, where=True):
@@ -19,7 +18,6 @@ RECORDS = (
         dtypes=FLOAT,
         bad=NO_AXIS,
         smooth_at_zero=True,
-        timed=(by_rows(jax.nn.softmax, lambda x, axis: x.softmax(axis)),),
     ),
     Record(
         "softmax",
@@ -40,6 +38,5 @@ RECORDS = (
         dtypes=FLOAT,
         bad=NO_AXIS,
         smooth_at_zero=True,
-        timed=(by_rows(jax.nn.log_softmax, lambda x, axis: x.log_softmax(axis)),),
     ),
 )

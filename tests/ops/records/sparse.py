@@ -1,14 +1,11 @@
 from functools import partial
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tests.ops.records._record import FLOAT, NUMERIC, Record, Timed, normal, values
+from tests.ops.records._record import FLOAT, NUMERIC, Record, values
 
 # An empty row, a repeated pair, and unused positions at both ends.
 ROW_P, COL_P = np.array([1, 3, 3, 6, 7]), np.array([99, 2, 1, 0, 2, 3, 1, -5])
-_DEGREE = 32  # of the graphs that are timed
 
 
 def _entries(row_p, col_p, val_p):
@@ -36,31 +33,12 @@ def edge_forces(row_p, col_p, val_p, y):
     return forces
 
 
-def _plain_edge_forces(row_p, col_p, val_p, y):
-    rows = jnp.repeat(jnp.arange(len(y)), jnp.diff(row_p), total_repeat_length=len(col_p))
-    offsets = y[rows] - y[col_p]
-    return jax.ops.segment_sum(offsets * (val_p / (1 + (offsets**2).sum(1)))[:, None], rows, len(y))
-
-
-def _gains(gains, grad, step, xp=np):
-    return xp.maximum(xp.where(xp.sign(grad) != xp.sign(step), gains + 0.2, gains * 0.8), 0.01)
+def _gains(gains, grad, step):
+    return np.maximum(np.where(np.sign(grad) != np.sign(step), gains + 0.2, gains * 0.8), 0.01)
 
 
 def _contains(center, half_width, point):
     return (abs(point - center) <= half_width).all()
-
-
-def _graph(count, **options):
-    def case(rng, elements):
-        n = elements // _DEGREE // 4  # each entry costs several passes
-        structure = np.arange(n + 1, dtype=np.int32) * _DEGREE, rng.integers(0, n, n * _DEGREE, np.int32)
-        return [*structure, normal(rng, n * _DEGREE), normal(rng, n, 2)][:count], options
-
-    return case
-
-
-def _three(rng, elements):
-    return [*normal(rng, 3, elements)], {}
 
 
 _NO_PADDING = {"test_padding_raises_when_indices_are_checked": "a CSR matrix has no padding; see test_sparse.py"}
@@ -83,7 +61,6 @@ RECORDS = (
         output=2,
         exempt=_RANKS,
         dtypes=NUMERIC,
-        timed=(Timed(_graph(3, size=lambda row_p, col_p, val_p: 2 * len(col_p)), None, None),),
     ),
     _matrix(
         "barnes_row_count",
@@ -92,7 +69,6 @@ RECORDS = (
         dtypes=(),
         result="int32",
         exempt=_RANKS,
-        timed=(Timed(_graph(2), None, None),),
     ),
     _matrix(
         "barnes_edge_forces",
@@ -100,7 +76,6 @@ RECORDS = (
         (ROW_P, COL_P, values(8), values(5, 2)),
         dtypes=FLOAT,
         smooth_at_zero=True,
-        timed=(Timed(_graph(4), _plain_edge_forces, None),),
     ),
     Record(
         "barnes_gains",
@@ -109,7 +84,6 @@ RECORDS = (
         dtypes=FLOAT,
         bad=(({2: values(2)}, r"step must have shape \(4, 2\)"),),
         split=(0, 1, 2),
-        timed=(Timed(_three, partial(_gains, xp=jnp), None),),
     ),
     Record(
         "cell_contains",
@@ -118,6 +92,5 @@ RECORDS = (
         result=bool,
         bad=(({2: values(2)}, r"point must have shape \(4, 2\)"),),
         split=(0, 1, 2),
-        timed=(Timed(_three, _contains, _contains),),
     ),
 )

@@ -1,4 +1,7 @@
-"""Calls of every differentiable op: those of the tests' records, and more, until each option has been set."""
+"""Calls of every differentiable op: those of the records, and more, until each option has been set.
+
+`python -m benchmarks.gradcheck.audit --also tests.gradcheck.op_calls` runs the gradient checker on them.
+"""
 
 import inspect
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""One net in the manner of MobileNet (Howard et al., 2017), whose layers come from jaxops, plain JAX or PyTorch."""
+"""A net in the manner of MobileNet (Howard et al., 2017)."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -6,12 +6,20 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
-from flax import linen
 
 import jaxops
-from tests.ops.records import conv
-from tests.ops.records._record import normal
+from benchmarks import tuned
+from benchmarks.case import normal
+from benchmarks.libraries import (
+    channels_first,
+    flax_norm,
+    functional,
+    linen,
+    peer_conv,
+    peer_losses,
+    plain_conv,
+    plain_losses,
+)
 
 # The outputs and the stride of each depthwise block.
 BLOCKS = ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1))
@@ -28,11 +36,6 @@ class Layers(NamedTuple):
     losses: Callable
 
 
-def _flax_norm(x, scale, bias):
-    layer = linen.BatchNorm(use_running_average=False)
-    return layer.apply({"params": {"scale": scale, "bias": bias}}, x, mutable="batch_stats")[0]
-
-
 OURS = Layers(
     jaxops.conv,
     jaxops.max_pool,
@@ -42,13 +45,28 @@ OURS = Layers(
     jaxops.cross_entropy,
 )
 PLAIN = Layers(
-    conv.plain, linen.max_pool, linen.avg_pool, _flax_norm, jax.nn.relu, optax.softmax_cross_entropy_with_integer_labels
+    plain_conv,
+    lambda *arguments: linen().max_pool(*arguments),
+    lambda *arguments: linen().avg_pool(*arguments),
+    flax_norm("BatchNorm", use_running_average=False),
+    jax.nn.relu,
+    plain_losses,
 )
+TUNED = PLAIN._replace(conv=tuned.conv)
+PEERS = [
+    Layers(
+        peer_conv,
+        lambda x, window, strides, padding: channels_first(functional().max_pool2d, x, window, strides, 1),
+        lambda x, window, strides: channels_first(functional().avg_pool2d, x, window, strides),
+        lambda x, scale, bias: channels_first(functional().batch_norm, x, None, None, scale, bias, training=True),
+        lambda x: x.relu(),
+        peer_losses,
+    )
+]
 
 
-def arguments(batch: int, side: int) -> tuple:
+def arguments(rng, batch: int, side: int) -> tuple:
     """The weights, the images and their labels."""
-    rng = np.random.default_rng(0)
 
     def layer(size: int, inputs: int, outputs: int) -> list[np.ndarray]:
         kernel = normal(rng, size, size, inputs, outputs) / np.float32(size * inputs**0.5)

@@ -1,0 +1,14 @@
+"""The one list of cases. The tables of `benchmarks.tables` and the accelerator's report choose from it by tag."""
+
+from benchmarks.case import Case
+from benchmarks.cases import arrays, distances, graphs, images, indexed, layers, linalg, sequences, steps
+
+CASES = tuple(
+    case
+    for module in (arrays, indexed, layers, sequences, images, graphs, distances, linalg, steps)
+    for case in module.cases()
+)
+
+
+def tagged(tag: str) -> list[Case]:
+    return [case for case in CASES if tag in case.tags.split()]

@@ -1,0 +1,104 @@
+"""Training steps of whole models, without the optimiser."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.case import Case, normal
+from benchmarks.models import classifier, graph_attention, graph_net, llama, mobilenet, stack, transformer
+
+# It allows for TF32 products, and for a ReLU that rounding switches on in one form only.
+_TOLERANCE = 2e-2
+_CHECKPOINTED = (stack.checkpointed, stack.checkpointed)
+
+
+def _step(title: str, tags: str, model: ModuleType, sizes: Callable | tuple, stacks: tuple = (), **options) -> Case:
+    """A step in every form.
+
+    Args:
+        sizes: Those of the model's arguments, or a function that gives them for a number of elements.
+        stacks: How jaxops and plain JAX run the layers, if not in the model's own way. PyTorch is then left out.
+    """
+
+    def inputs(rng, elements):
+        return model.arguments(rng, *(sizes(elements) if callable(sizes) else sizes), **options), {}
+
+    forms = [model.OURS, model.PLAIN, model.TUNED]
+    if stacks:
+        forms = [layers._replace(stack=way) for layers, way in zip(forms, (*stacks, stacks[1]), strict=True)]
+    ours, plain, tuned, *peers = (partial(model.loss, layers) for layers in (*forms, *([] if stacks else model.PEERS)))
+    return Case(title, tags, inputs, ours, plain, peers, tuned=tuned, tolerance=_TOLERANCE)
+
+
+def _both_ways(title: str, tags: str, model: ModuleType, *sizes: int) -> Iterator[Case]:
+    yield _step(title, tags, model, sizes)
+    yield _step(f"{title}, checkpointed", tags, model, sizes, _CHECKPOINTED)
+
+
+def _scalable() -> Iterator[Case]:
+    """Each model at any size: a layer has about that many scores, logits, results or elements of messages."""
+
+    def square(elements):
+        return (math.isqrt(elements),) * 2
+
+    def graph(degree):
+        return lambda elements: (nodes := max(elements // 64 // degree, 2 * degree), degree * nodes)
+
+    yield _step("transformer", "model", transformer, lambda n: (1, *square(n), 2))
+    yield _step("Llama, checkpointed", "model", llama, lambda n: (*square(n), 2, 192), _CHECKPOINTED)
+    yield _step("MobileNet", "model", mobilenet, lambda n: (8, max(math.isqrt(n // 64), 64)))
+    yield _step("graph net", "model", graph_net, graph(20))
+    yield _step("classifier", "model", classifier, lambda n: (n // classifier.WIDTH,))
+    yield _step("graph attention", "model", graph_attention, graph(10))
+
+
+def _transformers() -> Iterator[Case]:
+    def title(batch, length, words, depth):
+        return f"{batch} x {length:,} tokens, {words:,} words, {depth} layers"
+
+    long = [(1, 2048, 50_000, 4), (1, 4096, 10_000, 4)]
+    for sizes in [(1, 2048, 10_000, 4), *long, (4, 512, 32_000, 4), (1, 128, 1000, 4)]:
+        yield _step(title(*sizes), "transformer", transformer, sizes)
+    for sizes in long:
+        yield _step(f"{title(*sizes)}, checkpointed", "transformer", transformer, sizes, _CHECKPOINTED, stacked=True)
+    deep = (1, 2048, 32_000, 24)
+    yield _step(title(*deep), "deep", transformer, deep)
+    yield _step(f"{title(*deep)}, checkpointed", "deep", transformer, deep, _CHECKPOINTED, stacked=True)
+    yield _step("SmolLM2, 1,024 tokens", "llama-memory", llama, (1024,))
+    yield _step("SmolLM2, 1,024 tokens, checkpointed", "llama-memory llama", llama, (1024,), _CHECKPOINTED)
+    yield from _both_ways("SmolLM2, 4,096 tokens", "llama-memory", llama, 4096)
+
+
+def _in_bfloat16(ours: str, plain: str) -> Iterator[Case]:
+    """A wider transformer, and attention alone, with these implementations of attention."""
+    pairs = [(transformer.OURS, ours), (transformer.PLAIN, plain)]
+    forms = [layers._replace(attend=partial(layers.attend, implementation=form)) for layers, form in pairs]
+
+    def sequences(rng, elements):
+        length = 2 ** (elements.bit_length() // 2 - 2)
+        weights, *batch = transformer.arguments(rng, 4, length, 16 * length, depth=2, width=768)
+        return (jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights), *batch), {}
+
+    def heads(rng, elements):
+        arrays = normal(rng, 3, 2, 2 ** (elements.bit_length() // 2 - 1), 8, transformer.HEAD)
+        return arrays.astype(jnp.bfloat16), {"is_causal": True}
+
+    label = f"{ours} beside {plain}"
+    yield Case(f"transformer, {label}", "bfloat16", sequences, *(partial(transformer.loss, form) for form in forms))
+    yield Case(f"attention, {label}", "bfloat16", heads, *(form.attend for form in forms))
+
+
+def cases() -> Iterator[Case]:
+    yield from (*_scalable(), *_transformers())
+    yield from _both_ways("classifier, 65,536 rows", "classifier", classifier, 2**16)
+    for batch, side in [(16, 224), (32, 96)]:
+        yield _step(f"MobileNet, {batch} images of {side} x {side}", "mobilenet", mobilenet, (batch, side))
+    yield from _both_ways("graph net, 25,000 nodes, 500,000 edges", "graph-net", graph_net, 25_000, 500_000)
+    yield _step("graph net, 50,000 nodes, 1,000,000 edges", "graph-net", graph_net, (50_000, 1_000_000))
+    yield from _both_ways("graph attention, 25,000 nodes, 250,000 edges", "graph-net", graph_attention, 25_000, 250_000)
+    for forms in [("xla", "xla"), ("xla", "cudnn"), ("cudnn", "cudnn")]:
+        yield from _in_bfloat16(*forms)

@@ -1,1 +1,0 @@
-"""The benchmark of the language ops: `python -m benchmarks.language`."""

@@ -1,0 +1,1 @@
+"""Models, each a loss of its `Layers`: `OURS` from jaxops, `PLAIN` as JAX is usually written, and `TUNED`."""

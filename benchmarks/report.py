@@ -1,0 +1,95 @@
+"""Measures a table, prints it, and puts it into its page under a caption that says how it was measured."""
+
+from pathlib import Path
+
+import jax
+
+from benchmarks import machine, markdown
+from benchmarks.case import Case
+from benchmarks.libraries import torch
+from benchmarks.measure import LEAST_ROUNDS, Race
+from benchmarks.revision import ROOT, Revision
+from benchmarks.tables import Table
+
+PAGES = ROOT / "docs/benchmarks"
+_MODES = {"gradients": "the value with all its gradients", "value": "the value alone", "eager": "an eager call"}
+
+
+def page(table: Table) -> Path:
+    return PAGES / f"{table.page}.md"
+
+
+def _missing(table: Table) -> set[str]:
+    return {name for name in table.libraries if name in machine.PEERS and not machine.version(machine.PEERS[name][1])}
+
+
+def caption(table: Table, compile_pytorch: bool) -> str:
+    parts = [f"Measured by `python -m benchmarks {table.name}` on {machine.hardware()}, with JAX {jax.__version__}."]
+    size = f", on {table.elements:,} elements" if table.elements else ""
+    parts.append(f"Each row is {_MODES[table.mode]}{size}.")
+    if table.has("time"):
+        least = f"at least {LEAST_ROUNDS} interleaved calls and {table.seconds:g} s"
+        parts.append(f"Times are medians over {least}, with the {machine.allocator()} allocator.")
+    if table.has("compiling", "tracing"):
+        parts.append("Each form was traced and compiled once, with empty caches.")
+    ways = {
+        "peer": "counts with the faster of eager and `torch.compile`" if compile_pytorch else "ran eagerly",
+        "tokamax": "counts with the best of its XLA forms",
+    }
+    for library in (library for library in machine.PEERS if library in table.libraries):
+        name, package = machine.PEERS[library]
+        version = machine.version(package)
+        parts.append(f"{name} {version} {ways[library]}." if version else f"{name} was not installed.")
+    return "\n".join(parts)
+
+
+def _cells(table: Table, case: Case, **options) -> list[str]:
+    missing, afresh = _missing(table), table.has("compiling", "tracing")
+    libraries = set(table.libraries) - missing
+    if "peer" in libraries and jax.default_backend() != "cpu":
+        torch().set_default_device("cuda")
+    race = Race(case, table.elements, libraries, table.mode, afresh=afresh, **options)
+    if table.has("time"):
+        race.run(table.seconds)
+    absent = missing & race.offered
+    return ["not installed" if column.library in absent else column.cell(race) for column in table.columns]
+
+
+def _summaries(table: Table, rows: dict[str, list[str]]) -> str:
+    """Of each column of ratios. A row that failed has one cell, and is named."""
+    whole = {title: cells for title, cells in rows.items() if not cells[0].startswith("FAILED")}
+    lines = [
+        markdown.summary(column.over, {title: cells[i] for title, cells in whole.items()})
+        for i, column in enumerate(table.columns)
+        if column.over and len(rows) > 1
+    ]
+    lines += [f"Failed: {title}." for title in rows if title not in whole]
+    return "\n".join(f"- {line}" for line in lines if line)
+
+
+def run(table: Table, only: str, write: bool, *, base: Revision | None = None, compile_pytorch: bool = False) -> bool:
+    """Measure the rows that match `only`. Return whether none failed.
+
+    Some rows of a table replace theirs in the page only if its other rows were measured in the same way.
+    """
+    words, head = caption(table, compile_pytorch), markdown.head(["Work", *(column.title for column in table.columns)])
+    print(f"\n## {table.name}\n\n{words}\n\n{head}", flush=True)
+    rows = {}
+    for case in table.cases(only):
+        try:
+            rows[case.title] = _cells(table, case, base=base, compile_pytorch=compile_pytorch)
+        except Exception as error:
+            rows[case.title] = [markdown.failure(error)]
+        print(markdown.row([case.title, *rows[case.title]]), flush=True)
+    print(f"\n{_summaries(table, rows)}", flush=True)
+    if write:
+        old, titles = markdown.around(page(table), table.name)[1], [case.title for case in table.cases()]
+        known = (markdown.rows_of(old) if words in old and head in old else {}) | rows
+        if known.keys() >= set(titles):
+            known = {title: known[title] for title in titles}
+            body = "" if table.brief else "\n".join([head, *(markdown.row([t, *cells]) for t, cells in known.items())])
+            markdown.write(page(table), table.name, "\n\n".join(filter(None, [words, body, _summaries(table, known)])))
+            print(f"\nWritten to {page(table)}.", flush=True)
+        else:
+            print("\nNot written: the page lacks the other rows, or has them from another machine or method.")
+    return not any(cells[0].startswith("FAILED") for cells in rows.values())

@@ -1,1 +1,0 @@
-"""The benchmark of the vision, graph and distance ops: `python -m benchmarks.vision`."""
