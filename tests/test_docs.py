@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from jaxops import _api  # noqa: F401 (the real ops are declared first)
-from jaxops._core import declare
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -23,8 +20,6 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 )
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for registry in ("OPS", "FUNCTIONS"):  # a page may declare an op, which the other tests are not to find
-        monkeypatch.setattr(declare, registry, dict(getattr(declare, registry)))
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         # Blank lines in front make a traceback's line numbers those of the page.

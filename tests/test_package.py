@@ -82,9 +82,9 @@ def test_public_names_are_listed():
 def test_editors_are_told_of_every_public_name():
     stubs = runpy.run_path(str(ROOT.parent / ".ci/stubs.py"))
     assert stubs["STUB"].read_text("utf-8") == stubs["text"](), "run python .ci/stubs.py"
-    body = ast.parse(stubs["text"]()).body
-    names = {alias.asname for node in body if isinstance(node, ast.ImportFrom) for alias in node.names}
-    assert (names | {node.name for node in body if isinstance(node, ast.FunctionDef)}) - {None} == set(jaxops.__all__)
+    names = {node.name for node in ast.parse(stubs["text"]()).body if isinstance(node, ast.FunctionDef)}
+    imported = {name.rpartition(".")[2] for name in _imports(ROOT / "_api.py")}
+    assert (names | imported) - {"*"} == set(jaxops.__all__)
 
 
 def test_an_unknown_name_is_an_attribute_error():

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from links import DOCS, replace_folder
 
 import jaxops
-from jaxops import _api, gradcheck, plot, tsne
-from jaxops._core.declare import FUNCTIONS, OPS
+from jaxops import gradcheck, plot, tsne
+from jaxops._core.op import op_of
+from jaxops.ops import _bp
 
 # Their constructors are internal.
 MADE_BY_THE_LIBRARY = (tsne.Affinities, tsne.Result)
@@ -38,17 +39,19 @@ class Page(NamedTuple):
 def families():
     """A page for each module of `jaxops.ops`, on which each op is followed by its `_bp`."""
     pages = {}
-    for name in OPS:
-        home = sys.modules[FUNCTIONS[name].__module__]
+    ops = (name for name in jaxops.__all__ if op_of(getattr(jaxops, name)))
+    for name in sorted(ops, key=lambda name: op_of(getattr(jaxops, name)).body.__code__.co_firstlineno):
+        home = sys.modules[getattr(jaxops, name).__module__]
         page = pages.setdefault(home.__name__.rpartition(".")[2], Page(inspect.getdoc(home), jaxops, []))
-        page.names.extend(key for key in (name, f"{name}_bp") if key in FUNCTIONS)
+        page.names.extend(key for key in (name, f"{name}_bp") if key in jaxops.__all__)
     return dict(sorted(pages.items(), key=lambda item: item[1].title))
 
 
 def tools():
     """The pages of all that is not an op."""
     shared = [name for name in gradcheck.__all__ if name in jaxops.__all__]
-    others = [name for name in jaxops.__all__ if name not in (*FUNCTIONS, *shared) and callable(getattr(jaxops, name))]
+    ops = [name for page in families().values() for name in page.names]
+    others = [name for name in jaxops.__all__ if name not in (*ops, *shared) and callable(getattr(jaxops, name))]
     table = [name for name in others if getattr(jaxops, name).__module__.startswith("jaxops.libnd4j")]
     also = ", ".join(f"`{name}`" for name in shared)
     pages = {
@@ -114,7 +117,7 @@ def _write(app):
 
 @functools.cache
 def _stubs():
-    tree = ast.parse(Path(_api.__file__).with_suffix(".pyi").read_text("utf-8"))
+    tree = ast.parse(Path(_bp.__file__).with_suffix(".pyi").read_text("utf-8"))
     return {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
 
 

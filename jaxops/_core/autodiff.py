@@ -10,19 +10,20 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_primal
-from jax.extend.core import Jaxpr, primitives
+from jax.extend.core import primitives
 from jax.interpreters import ad
 
 from jaxops._core.dtypes import is_float, standard_promotion
 from jaxops._core.linear import with_pullback
 from jaxops._core.sealed import Flat, Mapped, Sealed, of_only, seal
-from jaxops._core.sharding import vary_like, varying_like
+from jaxops._core.sharding import vary_like
 
 R = TypeVar("R")
 Optionals = Sequence[Array | None]
@@ -59,6 +60,8 @@ class Joined:
         outputs: How many outputs there are.
         kept: For each input, whether the rule reads its values. If not, it receives the type in their place.
         linear: For each input, whether the outputs are linear in it.
+        uses_outputs: Whether the rule reads the outputs.
+        uses_kernel: Whether it reads those or the residuals.
         exposed: Whether JAX must see what the kernel and the rule are made of, as it must for a vendor's primitives.
     """
 
@@ -72,26 +75,43 @@ class Joined:
     kept: Sequence[bool]
     linear: Sequence[bool]
     uses_outputs: bool
+    uses_kernel: bool
     exposed: bool = False
     settings: contextlib.ContextDecorator = dataclasses.field(default_factory=present_settings)
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, which the rule differentiates in both modes."""
-        return _shown((self._differentiable(with_residuals=False) if self.rule else self._kernel)(*inputs))
+        kernel = self._kernel
+        return _shown((self._differentiable(with_residuals=False) if self.rule else kernel)(*inputs))
 
     def backward(self, inputs: Sequence[Array], grads: Optionals) -> Optionals:
         """The gradients of the float inputs, given those of the outputs."""
-        needs_kernel = self.uses_outputs or self.residuals is not None
-        results = self._differentiable(with_residuals=True)(*inputs) if needs_kernel else []
+        results = self._differentiable(with_residuals=True)(*inputs) if self.uses_kernel else []
         return self._pull(self._saved(inputs, results), grads)
+
+    def standing_in_for(self, plain: "Joined") -> "Joined":
+        """This kernel and rule for values and gradients, and `plain`, the same function, for all other derivatives."""
+
+        def own(saved: Saved, grads: Optionals) -> Optionals:
+            assert self.rule is not None
+            found = zip(self.rule(cast(Sequence[Array], saved[0]), saved[1], grads), self.types, strict=True)
+            return [cast_like(gradient, aval) if is_float(aval) else None for gradient, aval in found]
+
+        def rule(inputs: Sequence[Any], results: Optionals, grads: Optionals) -> Optionals:
+            return with_derivatives_of(lambda saved, grads: plain.backward(saved[0], grads), own)(
+                (inputs, results), grads
+            )
+
+        def tangent(inputs: Sequence[Any], results: Optionals, directions: Optionals) -> Optionals:
+            return _along(directions, lambda *inputs: plain.forward(inputs), inputs)
+
+        kept = [True] * len(self.types)
+        return dataclasses.replace(self, rule=rule, tangent=tangent, residuals=None, kept=kept, exposed=True)
 
     @functools.cached_property
     def _kernel(self) -> Sealed:
-        def kernel(*inputs: Array) -> list[Array]:
-            return list(map(varying_like(inputs), self.kernel(*inputs)))
-
         twin = self._differentiable(with_residuals=True) if self.rule else None
-        return seal(self.name, kernel, self.types, self.linear, twin, exposed=self.exposed)
+        return seal(self.name, self.kernel, self.types, self.linear, twin, exposed=self.exposed)
 
     def _differentiable(self, *, with_residuals: bool) -> Flat:
         """Residuals are left out where no one reads them, so that a first derivative does not differentiate them."""
@@ -104,7 +124,7 @@ class Joined:
             slopes = [zero_from_primal(x, symbolic_zeros=True) for x in results]
             floats = [i for i in range(self.outputs) if is_float(results[i])]
             types = tuple(jax.typeof(results[i]) for i in floats)
-            pushed = _push(self.name, linearized, directions, floats, types, self._kernel.exposed)
+            pushed = _push(linearized, directions, floats, types, self._kernel)
             for i, slope in zip(floats, pushed, strict=True):
                 slopes[i] = slope
             if with_residuals and self.residuals is not None:
@@ -119,7 +139,9 @@ class Joined:
     def _reverse_mode(self) -> Flat:
         def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], Saved]:
             inputs = [primal.value for primal in primals]
-            results = self._differentiable(with_residuals=True)(*inputs)
+            results = list(self._differentiable(with_residuals=True)(*inputs))
+            first = 0 if self.uses_outputs else self.outputs
+            results[first:] = (checkpoint_name(x, self.name) for x in results[first:])
             return results, self._saved(inputs, results)
 
         def backward(saved: Saved, grads: Sequence[Array]) -> tuple[Array | None, ...]:
@@ -155,7 +177,7 @@ class Joined:
             inputs = [aval if x is None else x for x, aval in zip(inputs, self.types, strict=True)]
             assert rule is not None
             found = rule(inputs, results, operand)
-            return [_cast_like(found[i], aval) for i, aval in wanted.items()]
+            return [cast_like(found[i], aval) for i, aval in wanted.items()]
 
         def placed(cotangents: Optionals) -> Optionals:
             return list(map(dict(zip(wanted, cotangents, strict=True)).get, range(count)))
@@ -183,18 +205,21 @@ class Joined:
         A Hessian is symmetric, so that is also the second derivative in reverse mode. JAX would get it by transposing
         the loops that made a tangent rule worth writing.
         """
-        moving = {i: t for i, t in enumerate(directions) if t is not None}
-        gradients = of_only(list(moving), lambda *inputs: self.backward(inputs, grads), inputs)
-        return jax.jvp(gradients, [inputs[i] for i in moving], list(moving.values()))[1]
+        return _along(directions, lambda *inputs: self.backward(inputs, grads), inputs)
+
+
+def _along(directions: Optionals, function: Callable[..., Optionals], inputs: Sequence[Array]) -> Optionals:
+    """The tangents of `function`. An input whose direction is None stays still."""
+    moving = {i: t for i, t in enumerate(directions) if t is not None}
+    return jax.jvp(of_only(list(moving), function, inputs), [inputs[i] for i in moving], list(moving.values()))[1]
 
 
 def _push(
-    name: str,
     linearized: Flat,
     tangents: Sequence[Array],
     outputs: Sequence[int],
     types: tuple[ShapedArray, ...],
-    exposed: Jaxpr | None,
+    kernel: Sealed,
 ) -> list[Array]:
     """Apply the linearisation of a `custom_vjp`, which JAX can transpose but not evaluate, for some of its outputs."""
     residuals, tree = jax.tree.flatten(linearized)
@@ -214,7 +239,9 @@ def _push(
         return transpose(list(operands[fixed:]))[0]
 
     linear = (False,) * fixed + (True,) * len(tangents)
-    return _shown(Sealed(f"{name}_jvp", push, types, linear, push, pull, exposed=exposed)(*residuals, *tangents))
+    # The rules are not traced yet, so the kernel's effects and exposed code stand for theirs.
+    pushed = Sealed(f"{kernel.name}_jvp", push, types, linear, push, pull, None, kernel.exposed, kernel.effects)
+    return _shown(pushed(*residuals, *tangents))
 
 
 def mapped_by(
@@ -229,7 +256,7 @@ def _shown(results: Sequence[Array]) -> list[Array]:
     return [lax.mul(x, x.dtype.type(1)) if is_float(x) else x for x in results]
 
 
-def _cast_like(gradient: Array | None, aval: ShapedArray) -> Array:
+def cast_like(gradient: Array | None, aval: ShapedArray) -> Array:
     """Give a gradient the dtype, the varying axes and, under an explicit mesh, the sharding of its primal."""
     if gradient is None:
         return ad.zeros_like_aval(aval)
@@ -283,3 +310,7 @@ def with_derivatives_of(
     custom = jax.custom_jvp(function)
     custom.defjvp(jvp, symbolic_zeros=True)
     return joined
+
+
+# A checkpoint name is the identity, but JAX has no transpose for it. Without one, a linear op would have none either.
+ad.primitive_transposes.setdefault(primitives.name_p, lambda cotangent, x, **params: [cotangent])

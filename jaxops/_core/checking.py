@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.context import Setting
-from jaxops._core.validate import Data, is_traced, narrow_labels
+from jaxops._core.convert import Data, is_traced, narrow_labels
 
 
 @dataclasses.dataclass(frozen=True)

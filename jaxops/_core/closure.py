@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxops._core import tracing
+from jaxops._core.convert import is_traced
 from jaxops._core.dtypes import is_float
 from jaxops._core.fingerprint import fingerprint, of_array
 from jaxops._core.sharding import number_beside, vary_like
-from jaxops._core.validate import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,22 +38,30 @@ class Opened:
         return lambda x: jax.core.eval_jaxpr(self.jaxpr, arrays, x)[0]
 
 
-def opened(
-    op: str, name: str, function: object, dtype: DTypeLike, *beside: object
-) -> tuple[Opened, list[Array], list[Array]]:
-    """Trace `function` on a number that is computed from `beside`. Return it, and its floats and other arrays."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Closure:
+    """A function, and the arrays that it closed over, as a pytree."""
+
+    function: Opened = dataclasses.field(metadata={"static": True})
+    floats: list[Array]
+    others: list[Array]
+
+
+def opened(name: str, function: object, dtype: DTypeLike, *beside: object) -> Closure:
+    """Trace `function` on a number that is computed from `beside`."""
     if not callable(function):
-        raise TypeError(f"{op}: {name} must be a function, got {function!r:.60}")
+        raise TypeError(f"{name} must be a function, got {function!r:.60}")
 
     def checked(x: Array) -> Array:
         y = jnp.asarray(function(x))
         if y.shape:
             raise ValueError(
-                f"{op}: {name} must map a number to a number, got shape {y.shape}; "
+                f"{name} must map a number to a number, got shape {y.shape}; "
                 f"to give each member of a batch its own {name}, use jax.vmap"
             )
         if jnp.iscomplexobj(y):
-            raise TypeError(f"{op}: {name} must give a real number, got {y.dtype}")
+            raise TypeError(f"{name} must give a real number, got {y.dtype}")
         return vary_like(y.astype(x.dtype), x)
 
     trace = jax.make_jaxpr(checked)(number := number_beside(dtype, *beside))
@@ -67,7 +75,7 @@ def opened(
     elif has_rules:
         result = _by_derivatives(dataclasses.replace(result, key=(key, id(function)), owner=function))
     floats, others = ([x for x in arrays if is_float(x) == flag] for flag in (True, False))
-    return result, floats, others
+    return Closure(result, floats, others)
 
 
 @functools.lru_cache(maxsize=16)

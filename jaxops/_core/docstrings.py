@@ -26,12 +26,13 @@ def entries_of(section: str) -> dict[str, str]:
     return {name.lstrip("*"): text for names, text in _ARGUMENT.findall(section) for name in names.split(", ")}
 
 
-def of_bp(core: Op, signature: inspect.Signature, values: Mapping[str, Values], doc: str) -> str:
+def of_bp(core: Op, signature: inspect.Signature, implied: Iterable[str], doc: str) -> str:
     """The op's `Gradient:` section, its arguments and kinks, and those of its examples that call the `_bp`.
 
     A paragraph of `Gradient:` that begins "`grad` is" describes that argument, where it is not simply shaped like the
-    result. What is returned follows from the roles of `values`, the parameters that get a gradient.
+    result. What is returned follows from the roles of the op's arrays.
     """
+    values = {key: role for key, role in core.inputs.items() if isinstance(role, Values)}
     name, sections = core.name, sections_of(doc)
     arguments, paragraphs = entries_of(sections.get("Args", "")), []
     arguments["grad"] = f"The upstream gradient: floats in the shape of the result of `{name}`."
@@ -43,30 +44,30 @@ def of_bp(core: Op, signature: inspect.Signature, values: Mapping[str, Values], 
     for key, role in values.items():
         if role.dtypes is not FLOAT and not isinstance(role, Labels):
             arguments[key] = f"As in `{name}`, but only floats."
-    for key in core.extras.get("implied", ()):
+    for key in implied:
         arguments[key] = f"As in `{name}`, but by default it follows from the shape of `grad`."
     derived = {
         "Args": "\n".join(f"{key}: {arguments[key]}" for key in signature.parameters if key in arguments),
-        "Returns": _wrapped(_returned(values)),
+        "Returns": _wrapped(_returned(values, core.optional)),
         "Kinks": sections.get("Kinks"),
         "Examples": "\n".join(text for text in _EXAMPLE.findall(sections["Examples"]) if f"{name}_bp" in text),
     }
     paragraphs.append(f"This is the rule of `{name}`. All but `grad` are the arguments of the call to differentiate.")
     leading = itertools.takewhile(lambda key: key != "grad", signature.parameters)
-    if any(core.inputs[key].optional for key in leading):
+    if any(key in core.optional for key in leading):
         paragraphs[-1] += "\nGive None for an array before `grad` that the call leaves out."
     paragraphs += [f"{title}:\n{textwrap.indent(text, '    ')}" for title, text in derived.items() if text]
     return "\n\n".join(paragraphs)
 
 
-def _returned(values: Mapping[str, Values]) -> str:
+def _returned(values: Mapping[str, Values], may_be_none: set[str]) -> str:
     if len(values) == 1:
         [(key, role)] = values.items()
         return (
             f"The gradient of `{key}`, with its {'structure, shapes and dtypes' if role.tree else 'shape and dtype'}."
         )
     text = f"A tuple of the gradients of {_listed(values)}, each with the shape and dtype of its argument."
-    if optional := [key for key, role in values.items() if role.optional]:
+    if optional := [key for key in values if key in may_be_none]:
         text += f" That of {_listed(optional, 'or')} is None if the argument is."
     if labels := [key for key, role in values.items() if isinstance(role, Labels)]:
         text += f" That of {_listed(labels, 'or')} is None for integers."

@@ -18,6 +18,10 @@ class Dtypes(NamedTuple):
     description: str
     members: frozenset[np.dtype]
 
+    def check(self, name: str, dtype: np.dtype) -> None:
+        if dtype not in self.members:
+            raise TypeError(f"{name} must have {self.description}, got {dtype}")
+
 
 FLOAT = Dtypes(
     "a float dtype (float16, bfloat16, float32 or float64)",

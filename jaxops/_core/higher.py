@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core.autodiff import present_settings, zeros_of
-from jaxops._core.plan import Tree
+from jaxops._core.convert import Tree
 from jaxops._core.sealed import Sealed, seal
 
 

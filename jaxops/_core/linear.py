@@ -46,7 +46,9 @@ def with_pullback(sealed: Sealed, pullback: Transpose) -> Flat:
             return [found[i] for i in moving]
 
         linear = (False,) * count + (True,) * len(moving)
-        pushed = Sealed(f"{sealed.name}_jvp", slopes, sealed.types, linear, slopes, transpose, exposed=sealed.exposed)
+        pushed = dataclasses.replace(
+            sealed, name=f"{sealed.name}_jvp", function=slopes, linear=linear, twin=slopes, transpose=transpose
+        )
         return sealed(*primals), pushed(*operands)
 
     custom = jax.custom_jvp(sealed.function)

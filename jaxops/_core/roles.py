@@ -1,6 +1,7 @@
 """What each array of an op is for. Its role decides how it is converted and checked, and whether it has a gradient."""
 
 import dataclasses
+import math
 from typing import cast
 
 import jax
@@ -8,25 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.dtypes import ANY, BOOL, INTEGER, NUMERIC, Dtypes
-from jaxops._core.validate import Data
+from jaxops._core import check, convert
+from jaxops._core.convert import Data
+from jaxops._core.dtypes import ANY, BOOL, INTEGER, NUMERIC, Dtypes, is_float
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Role:
-    """The base of the roles. An `optional` array may be None, which is what the kernel then receives."""
+    """The base of the roles."""
 
-    optional: bool = False
-
-    def accept(self, op: str, name: str, value: object) -> Data:
+    def accept(self, name: str, value: object) -> Data:
         """Return `value` as an array that can play this role, or raise."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Values(Role):
-    """Numbers to compute with. The rule gives their gradient.
+    """Numbers to compute with. The `_bp` gives their gradient.
 
     With `tree`, the argument is a pytree of arrays, in which a list of plain numbers counts as one array.
     """
@@ -34,19 +32,19 @@ class Values(Role):
     dtypes: Dtypes = ANY
     tree: bool = False
 
-    def accept(self, op: str, name: str, value: object) -> Data:
+    def accept(self, name: str, value: object) -> Data:
         if type(value) is np.ndarray:
             if value.dtype.kind == "f" and value.dtype in self.dtypes.members:
                 return value
         elif isinstance(value, Array) and value.dtype in self.dtypes.members:
             return value
 
-        def convert(value: object) -> Data:
-            array = validate.as_array(op, name, value, self.dtypes)
+        def converted(value: object) -> Data:
+            array = convert.as_array(name, value, self.dtypes)
             # A Python number stays one, since jit makes it weakly typed.
             return cast(Data, array.item()) if type(value) in (int, float) else array
 
-        return jax.tree.map(convert, value, is_leaf=_is_one_array) if self.tree else convert(value)
+        return jax.tree.map(converted, value, is_leaf=_is_one_array) if self.tree else converted(value)
 
 
 def _is_one_array(value: object) -> bool:
@@ -55,44 +53,52 @@ def _is_one_array(value: object) -> bool:
     return hasattr(value, "__jax_array__")
 
 
-class Captured(Values):
-    """Floats that come with the options: a number that may be traced, or what a function closes over.
+class Number(Role):
+    """One number from 0 to inf, which may be traced. It is an operand, so that a new one compiles nothing.
 
-    Autodiff gets their gradients from the rule, and the `_bp` leaves those out.
+    Autodiff gets its gradient from the rule. The `_bp` takes it among the options, and gives no gradient for it.
     """
+
+    def accept(self, name: str, value: object) -> Data:
+        if isinstance(value, jax.core.Tracer):
+            check.shape(name, value, (), "one number")
+            NUMERIC.check(name, value.dtype)
+            return value.astype(value.dtype if is_float(value) else float)
+        value = convert.as_static(name, value)
+        return cast(Data, value if value == math.inf else check.tolerance(name, value))
 
 
 class Index(Role):
-    """Positions. One outside the bound that the plan gives is padding or, on request, an error."""
+    """Positions. One outside the bound that the body gives is padding or, on request, an error."""
 
-    narrow = staticmethod(validate.narrow_indices)
+    narrow = staticmethod(convert.narrow_indices)
 
-    def accept(self, op: str, name: str, value: object) -> Data:
+    def accept(self, name: str, value: object) -> Data:
         if isinstance(value, Array) and value.dtype in INTEGER.members:
             return value
-        return validate.as_indices(op, name, value)
+        return convert.as_indices(name, value)
 
 
 class Class(Index):
     """Class labels. A negative one is padding. One that is too large gives NaN or, on request, an error."""
 
-    narrow = staticmethod(validate.narrow_labels)
+    narrow = staticmethod(convert.narrow_labels)
 
 
 class Labels(Values, Class):
     """Class labels if they are integers, and values if they are floats."""
 
-    def accept(self, op: str, name: str, value: object) -> Data:
-        labels = validate.as_numbers(op, name, value)
-        validate.check_dtype(op, name, labels.dtype, NUMERIC)
+    def accept(self, name: str, value: object) -> Data:
+        labels = convert.as_numbers(name, value)
+        NUMERIC.check(name, labels.dtype)
         return labels
 
 
 class Integer(Role):
     """Whole numbers that address nothing, such as lengths."""
 
-    def accept(self, op: str, name: str, value: object) -> Data:
-        return validate.as_array(op, name, value, INTEGER)
+    def accept(self, name: str, value: object) -> Data:
+        return convert.as_array(name, value, INTEGER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,18 +107,18 @@ class Mask(Role):
 
     dtypes: Dtypes = BOOL
 
-    def accept(self, op: str, name: str, value: object) -> Data:
-        mask = validate.as_array(op, name, value, self.dtypes)
+    def accept(self, name: str, value: object) -> Data:
+        mask = convert.as_array(name, value, self.dtypes)
         return mask if mask.dtype == bool else mask.astype(bool)
 
 
 class Key(Role):
     """One PRNG key, typed or raw. The kernel and the rule receive the same typed key, and so can draw alike."""
 
-    def accept(self, op: str, name: str, value: object) -> Data:
-        key = validate.as_numbers(op, name, value)
+    def accept(self, name: str, value: object) -> Data:
+        key = convert.as_numbers(name, value)
         if key.dtype == "uint32" and key.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
             return jax.random.wrap_key_data(jnp.asarray(key))
         if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or key.shape:
-            raise TypeError(f"{op}: {name} must be one key from jax.random.key, got {key.dtype} of shape {key.shape}")
+            raise TypeError(f"{name} must be one key from jax.random.key, got {key.dtype} of shape {key.shape}")
         return key

@@ -37,6 +37,7 @@ class Sealed:
         mapped: A better way to run some vmaps.
         exposed: Code for JAX to see beside the equation. It looks through a program before lowering it, for primitives
             that need to know their devices, such as cuDNN's attention.
+        effects: Those of the function, such as the callbacks through which Pallas simulates a kernel.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Sealed:
     transpose: Transpose | None = None
     mapped: Mapped | None = None
     exposed: core.Jaxpr | None = None
+    effects: frozenset[Any] = frozenset()
 
     def __call__(self, *operands: Array) -> list[Array]:
         return _sealed_p.bind(*operands, sealed=self, **({} if self.exposed is None else {"exposed": self.exposed}))
@@ -69,8 +71,8 @@ def seal(
         # Behind a jit it is one equation, so that lowering and batching do not replay it equation by equation.
         traced = jax.make_jaxpr(jax.jit(function))(*operands)
     replay = core.jaxpr_as_fun(traced)
-    shown = traced.jaxpr if exposed else None
-    return Sealed(name, replay, tuple(traced.out_avals), tuple(linear), twin or replay, exposed=shown)
+    types, shown, effects = tuple(traced.out_avals), traced.jaxpr if exposed else None, frozenset(traced.effects)
+    return Sealed(name, replay, types, tuple(linear), twin or replay, exposed=shown, effects=effects)
 
 
 def contents(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
@@ -191,7 +193,7 @@ def _is_batched(x: Array) -> bool:
 _sealed_p = core.Primitive("jaxops")
 _sealed_p.multiple_results = True
 _sealed_p.def_impl(_evaluate)
-_sealed_p.def_abstract_eval(lambda *operands, sealed, **_: sealed.types)
+_sealed_p.def_effectful_abstract_eval(lambda *operands, sealed, **_: (sealed.types, sealed.effects))
 mlir.register_lowering(_sealed_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transpose

@@ -36,21 +36,25 @@ def sharding_for(mesh: AbstractMesh, wanted: MeshAxes, shape: tuple[int, ...]) -
     return NamedSharding(mesh, PartitionSpec(*spec))
 
 
-def partitioned(
-    function: Flat, arrays: Sequence[Array], shardings: Callable[[AbstractMesh], list[NamedSharding]]
-) -> Sequence[Array]:
-    """Call `function`. Under an explicit mesh, let the compiler partition it and give its results `shardings(mesh)`.
+def partitioned(function: Flat, arrays: Sequence[Array], results: Sequence[tuple[MeshAxes, tuple[int, ...]]]) -> Flat:
+    """`function`, which the compiler partitions if `arrays` are on an explicit mesh.
 
-    JAX's own sharding rules refuse most scatters and gathers and many reshapes, so kernels never meet them.
+    JAX's own sharding rules refuse most scatters and gathers and many reshapes, so kernels never meet them. `results`
+    holds the wanted mesh axes and the shape of each result.
     """
     mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
     if mesh is None:
-        return function(*arrays)
-    with jax.sharding.use_abstract_mesh(mesh):
-        # Tie floats from the host to the mesh. Their gradients would be resharded to no mesh, which vmap cannot batch.
-        on_mesh = partial(jnp.ones, (), out_sharding=PartitionSpec())
-        arrays = [x * on_mesh(x.dtype) if is_float(x) and jax.typeof(x).sharding.mesh.empty else x for x in arrays]
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings(mesh))(*arrays)
+        return function
+    shardings = [sharding_for(mesh, *result) for result in results]
+
+    def on_mesh(*given: Array) -> Sequence[Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            # Tie floats from the host to the mesh. Their gradients would be resharded to none, which vmap cannot batch.
+            one = partial(jnp.ones, (), out_sharding=PartitionSpec())
+            arrays = [x * one(x.dtype) if is_float(x) and jax.typeof(x).sharding.mesh.empty else x for x in given]
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*arrays)
+
+    return on_mesh
 
 
 def replicated(function: Flat) -> Flat:

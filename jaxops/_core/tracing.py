@@ -11,10 +11,9 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.context import Setting
+from jaxops._core.convert import Tree, is_traced
 from jaxops._core.dtypes import is_float
-from jaxops._core.plan import Tree
 from jaxops._core.sealed import Sealed
-from jaxops._core.validate import is_traced
 
 
 class OpRecord(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.plan import Tree
+from jaxops._core.convert import Tree
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile, operand_dtype
 from jaxops.forward import attention as forward
@@ -118,22 +118,12 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
     return gradients._replace(scale=gradients.scale.sum())
 
 
-def attention_bp(*arrays: Tree, out: Tree, saved: Exponentials, options: Options) -> tuple[Array | None, ...]:
-    """The arrays are those of `Inputs`, and the upstream gradient."""
-    inputs, grad = Inputs(*arrays[:-1]), arrays[-1]
+def attention_bp(
+    inputs: Inputs, grad: Tree, *, out: Tree, saved: Exponentials, options: Options
+) -> tuple[Array | None, ...]:
     (out, _), (of_out, of_logsumexp) = (out, grad) if options.with_logsumexp else ((out, None), (grad, None))
     if forward.is_empty(inputs):
         return Floats()
     return over_tiles(
         _pull, options, inputs, out, saved, jnp.zeros_like(out) if of_out is None else of_out, of_logsumexp
     )
-
-
-def without_residuals(*arrays: Array, options: Options) -> tuple[Array | None, ...]:
-    """What stands behind cuDNN, whose residuals are its own."""
-    out, sums = forward.attended(Inputs(*arrays[:-1]), options)
-    return attention_bp(*arrays, out=out, saved=sums, options=options)
-
-
-def by_cudnn(*arrays: Array, options: Options) -> Floats:
-    return forward.cudnn_and_pullback(Inputs(*arrays[:-1]), options)[1](arrays[-1])[0]

@@ -24,11 +24,9 @@ def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: 
 
 def cross_entropy_bp(
     logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: Row, smoothing: float
-) -> tuple[Array, None]:
+) -> Array:
     slices, (_, is_label) = forward.classes(logits, where), forward.labelled(logits, labels)
-    return slices.present(
-        of_logits(slices.present(logits, -jnp.inf), is_label, saved, grad[..., None], smoothing)
-    ), None
+    return slices.present(of_logits(slices.present(logits, -jnp.inf), is_label, saved, grad[..., None], smoothing))
 
 
 def soft_cross_entropy_bp(

@@ -1,20 +1,14 @@
 """The attention kernel: a softmax that runs over tiles of keys (Milakov and Gimelshein, 2018; Dao et al., 2022)."""
 
-import math
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.dtypes import wide_dtype, widen
-from jaxops._core.plan import Tree
+from jaxops._core.dtypes import wide_dtype
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
 from jaxops.forward._scores import (
     QUERIES,
     ROWS,
-    Floats,
     Inputs,
     Options,
     Scores,
@@ -71,58 +65,11 @@ def attended(inputs: Inputs, options: Options) -> tuple[Array, Exponentials]:
     return jnp.zeros((*rows, inputs.value.shape[-1]), wide), Exponentials(nothing, nothing)
 
 
-def attention(*arrays: Array, options: Options) -> tuple[Array | tuple[Array, Array], Exponentials]:
+def attention(inputs: Inputs, *, options: Options) -> tuple[Array | tuple[Array, Array], Exponentials]:
     """The peak and the total stay apart, since one log-sum-exp would lose the total beside a large peak."""
-    out, sums = attended(Inputs(*arrays), options)
+    out, sums = attended(inputs, options)
     return (out, (sums.peak + jnp.log(sums.total)).swapaxes(-1, -2)) if options.with_logsumexp else out, sums
 
 
-def exponentials(*arrays: Array, options: Options) -> Exponentials:
-    return attended(Inputs(*arrays), options)[1]
-
-
-def without_residuals(*arrays: Array, options: Options) -> Array:
-    return attended(Inputs(*arrays), options)[0].astype(options.dtype)
-
-
-def by_cudnn(*arrays: Tree, options: Options) -> Array:
-    """NVIDIA's kernel. It has one batch axis, a window only to the left, and a bias for every query and key."""
-    inputs = Inputs(*arrays)
-    *batch, queries, heads, _ = inputs.query.shape
-    count, keys = math.prod(batch), inputs.key.shape[-3]
-    query = inputs.query if inputs.scale is None else (widen(inputs.query) * inputs.scale).astype(options.dtype)
-
-    def as_scores(x: Array | None) -> Array | None:
-        if x is None:
-            return None
-        own = batch if any(size != 1 for size in x.shape[:-3]) else x.shape[:-3]
-        return jnp.broadcast_to(x, (*own, x.shape[-3], queries, keys)).reshape(-1, x.shape[-3], queries, keys)
-
-    def as_lengths(x: Array | None, most: int) -> Array | None:
-        return None if x is None else jnp.clip(x.astype(jnp.int32), 0, most).reshape(count)
-
-    out = jax.nn.dot_product_attention(
-        *(x.reshape(count, *x.shape[-3:]) for x in (query, inputs.key, inputs.value)),
-        *map(as_scores, (inputs.bias, inputs.mask)),
-        scale=options.scale,
-        is_causal=options.right == 0,
-        query_seq_lengths=as_lengths(inputs.query_lengths, queries),
-        key_value_seq_lengths=as_lengths(inputs.key_lengths, keys),
-        local_window_size=None if options.left is None else (options.left, 0),
-        implementation="cudnn",
-    )
-    return out.reshape(*batch, queries, heads, out.shape[-1])
-
-
-def by_cudnn_for_training(*arrays: Array, options: Options) -> Array:
-    """The very call with which the rule begins, so that XLA makes it once for both."""
-    inputs = Inputs(*arrays)
-    odd = inputs.query.shape[-3] % 2 != 0 or inputs.key.shape[-3] % 2 != 0
-    if odd and (inputs.bias is not None or inputs.mask is not None):  # cuDNN then has a result, but no gradient
-        return by_cudnn(*arrays, options=options)
-    return cudnn_and_pullback(inputs, options)[0]
-
-
-def cudnn_and_pullback(inputs: Inputs, options: Options) -> tuple[Array, Callable[[Array], tuple[Floats]]]:
-    floats = Floats(*(getattr(inputs, name) for name in Floats._fields))
-    return jax.vjp(lambda floats: by_cudnn(*inputs._replace(**floats._asdict()), options=options), floats)
+def exponentials(inputs: Inputs, *, options: Options) -> Exponentials:
+    return attended(inputs, options)[1]

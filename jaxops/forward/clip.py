@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.backend import shortcut
-from jaxops._core.plan import Tree
+from jaxops._core.convert import Tree
 from jaxops._numerics.moments import inverse_root, square_limits
 
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import checking, tracing, validate
+from jaxops._core import check, checking, convert, tracing
 from jaxops._core.cache import jit_for_each
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import Dtypes, is_float, standard_promotion, wide_dtype
-from jaxops._core.validate import Data
 from jaxops.libnd4j._entry import Call, Row
 
 Decoder = Callable[[Call], Data | Sequence[Data]]
@@ -87,7 +87,7 @@ class Composite(Row):
             if _slot(name) in self.concrete:
                 concrete.append((name, call.concrete(name).tobytes(), x.dtype, x.shape))
             else:
-                traced[name] = validate.as_array(self.name, name, x)
+                traced[name] = convert.as_array(name, x)
         static = _Static(tuple(call.inputs), tuple(concrete), call.iargs, tuple(map(float.hex, call.targs)), call.bargs)
         with tracing.paused():
             outputs, bounds = self._compiled(static, traced)
@@ -112,7 +112,7 @@ class Composite(Row):
             with standard_promotion():
                 outputs = self._pull_back(call) if self.is_bp else self._compute(call)
             for output in outputs:
-                validate.check_size(self.name, "the result", output.shape)
+                check.fits("the result", output.shape)
             return outputs, dict.fromkeys(call.bounds.items())
 
         return jit_for_each(self.name, function, lambda static: bool(static.targs))

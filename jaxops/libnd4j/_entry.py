@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import FUNCTIONS
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import INTEGER, NUMERIC, Dtypes
-from jaxops._core.validate import Data
 from jaxops.libnd4j import _patterns
+from jaxops.ops import _bp
 
 T = TypeVar("T", int, float)
 
@@ -94,7 +93,7 @@ class Entry(Row):
 
     def with_bp(self, inputs: str | None = None, synonyms: tuple[str, ...] = ()) -> tuple["Entry", "Entry"]:
         """This entry and that of its `_bp`, which shares its decoder. `grad` comes last unless `inputs` moves it."""
-        rule = FUNCTIONS[f"{self.function.__name__}_bp"]
+        rule = getattr(_bp, f"{self.function.__name__}_bp")
         name, inputs = f"{self.name}_bp", inputs or f"{self.inputs}, grad"
         return dataclasses.replace(self, gradient=name), dataclasses.replace(
             self, name=name, function=rule, inputs=inputs, synonyms=synonyms, differences="", is_bp=True
@@ -204,7 +203,7 @@ class Call:
 
     def integers(self, name: str, dtypes: Dtypes = INTEGER) -> tuple[int, ...]:
         """An input that holds options. Floats, where `dtypes` allows them, are truncated."""
-        validate.check_dtype(self.entry.name, name, self[name].dtype, dtypes)
+        dtypes.check(name, self[name].dtype)
         values = self.concrete(name).tolist()
         self.require(np.isfinite(values).all(), f"{name} must be finite", values)
         return tuple(map(int, values))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxops._core import tracing, validate
+from jaxops._core import check, convert, tracing
 from jaxops.libnd4j._entry import Call, Row
 
 # The modules that hold rows, by subpackage. They are imported when the table is first used.
@@ -93,26 +93,17 @@ def execute(
         [[3], [7]]
     """
     entry = lookup(name)
-    arrays = [validate.as_numbers(name, f"inputs[{i}]", x) for i, x in enumerate(_input_list(name, inputs))]
-    flags = tuple(validate.as_flag(name, "each of bargs", value) for value in _arguments(name, "bargs", bargs))
-    named = entry.bind(arrays, flags)
-    if entry.dtypes:
-        validate.check_dtype(name, next(iter(named)), arrays[0].dtype, entry.dtypes)
-    call = Call(
-        entry,
-        named,
-        tuple(validate.as_int(name, "each of iargs", value) for value in _arguments(name, "iargs", iargs)),
-        tuple(map(float, _arguments(name, "targs", targs))),
-        flags,
-        op_num,
-    )
-    try:
-        return entry.run(call)
-    except (IndexError, TypeError, ValueError) as error:
-        # A public op names itself, and the caller may know it only by the table's name.
-        if type(error) in (IndexError, TypeError, ValueError) and not str(error).startswith(f"{entry.name}: "):
-            error.args = (f"{entry.name}: {error}",)
-        raise
+    with check.named(name):
+        arrays = [convert.as_numbers(f"inputs[{i}]", x) for i, x in enumerate(_input_list(name, inputs))]
+        integers = tuple(check.integer("each of iargs", value) for value in _arguments("iargs", iargs))
+        floats = tuple(map(float, _arguments("targs", targs)))
+        flags = tuple(check.flag("each of bargs", value) for value in _arguments("bargs", bargs))
+    # A public op names itself, and the caller may know it only by the table's name.
+    with check.named(entry.name):
+        named = entry.bind(arrays, flags)
+        if entry.dtypes:
+            entry.dtypes.check(next(iter(named)), arrays[0].dtype)
+        return entry.run(Call(entry, named, integers, floats, flags, op_num))
 
 
 def output_shapes(
@@ -152,8 +143,8 @@ def _input_list(op: str, inputs: Any) -> Sequence[Any]:
     return inputs
 
 
-def _arguments(op: str, name: str, values: Any) -> tuple[Any, ...]:
-    values = validate.as_static(op, name, values)
+def _arguments(name: str, values: Any) -> tuple[Any, ...]:
+    values = convert.as_static(name, values)
     if not isinstance(values, tuple) or not all(isinstance(value, numbers.Real) for value in values):
-        raise TypeError(f"{op}: {name} must be a list of numbers, got {values!r}")
+        raise TypeError(f"{name} must be a list of numbers, got {values!r}")
     return values

@@ -5,23 +5,24 @@ Each has the value of its namesake in `jax.nn`, is smooth, and is right at infin
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
-from jaxops._core.validate import ArrayLike
+from jaxops._core.shapes import Output
 from jaxops.backward import activation as backward
 from jaxops.forward import activation as forward
 
-_X = {"x": Values(FLOAT)}
+_GELU = Method(forward.gelu, backward.gelu_bp)
+_SILU = Method(forward.silu, backward.silu_bp)
+_SOFTPLUS = Method(forward.softplus, backward.softplus_bp)
+_LOG_SIGMOID = Method(forward.log_sigmoid, backward.log_sigmoid_bp)
+_MISH = Method(forward.mish, backward.mish_bp)
 
 
-def _plan(name: str, x: Array, **flags: bool) -> Plan:
-    return Plan(Output.like(x, weak=True), {key: validate.as_flag(name, key, flag) for key, flag in flags.items()})
-
-
-@op(_plan, Method(forward.gelu, backward.gelu_bp), _X)
+@op(x=Values(FLOAT))
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """Return `x * cdf(x)` for the standard normal distribution (Hendrycks and Gimpel, 2016).
 
@@ -41,9 +42,10 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
         >>> gelu_bp([0.0, 1e20], [1.0, 1.0]).tolist()
         [0.5, 1.0]
     """
+    return _GELU(x, approximate=check.flag("approximate", approximate), out=Output.like(x, weak=True))
 
 
-@op(_plan, Method(forward.silu, backward.silu_bp), _X)
+@op(x=Values(FLOAT))
 def silu(x: ArrayLike) -> Array:
     """Return `x * sigmoid(x)`, also called swish (Elfwing et al., 2018).
 
@@ -62,9 +64,10 @@ def silu(x: ArrayLike) -> Array:
         >>> silu_bp([0.0, float("inf")], [1.0, 1.0]).tolist()
         [0.5, 1.0]
     """
+    return _SILU(x, out=Output.like(x, weak=True))
 
 
-@op(_plan, Method(forward.softplus, backward.softplus_bp), _X)
+@op(x=Values(FLOAT))
 def softplus(x: ArrayLike) -> Array:
     """Return `log(1 + exp(x))`, without overflow.
 
@@ -83,9 +86,10 @@ def softplus(x: ArrayLike) -> Array:
         >>> softplus_bp([0.0, 100.0], [1.0, 1.0]).tolist()
         [0.5, 1.0]
     """
+    return _SOFTPLUS(x, out=Output.like(x, weak=True))
 
 
-@op(_plan, Method(forward.log_sigmoid, backward.log_sigmoid_bp), _X)
+@op(x=Values(FLOAT))
 def log_sigmoid(x: ArrayLike) -> Array:
     """Return `log(sigmoid(x))`, which is `-softplus(-x)`.
 
@@ -104,9 +108,10 @@ def log_sigmoid(x: ArrayLike) -> Array:
         >>> log_sigmoid_bp([0.0, -200.0], [1.0, 1.0]).tolist()
         [0.5, 1.0]
     """
+    return _LOG_SIGMOID(x, out=Output.like(x, weak=True))
 
 
-@op(_plan, Method(forward.mish, backward.mish_bp), _X)
+@op(x=Values(FLOAT))
 def mish(x: ArrayLike) -> Array:
     """Return `x * tanh(softplus(x))` (Misra, 2019).
 
@@ -125,3 +130,4 @@ def mish(x: ArrayLike) -> Array:
         >>> mish_bp([0.0, float("inf")], [5.0, 1.0]).round(5).tolist()
         [3.0, 1.0]
     """
+    return _MISH(x, out=Output.like(x, weak=True))

@@ -8,24 +8,25 @@ An axis of size 0 has no extreme, and is refused. A slice that `where` empties g
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.plan import Method, Plan
-from jaxops._core.validate import ArrayLike, Axes
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Axes
+from jaxops._core.method import Method
+from jaxops._core.op import op
+from jaxops._core.roles import Mask, Values
 from jaxops.forward import arg_extreme as forward
-from jaxops.ops._reduction import ANY_X, plan
-
-
-def _plan(name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool) -> Plan:
-    if any(x.shape[i] == 0 for i in validate.as_axes(name, axis, x.shape)):
-        raise ValueError(f"{name}: axis must not name an axis of size 0, got {axis} for shape {x.shape}")
-    return plan(name, x, where, axis=axis, keepdims=keepdims, dtype=int)
-
+from jaxops.ops._reduction import reduced
 
 _SEARCH = Method(forward.arg_extreme)
 
 
-@op(_plan, _SEARCH.given(largest=True, absolute=False), ANY_X)
+def _search(x: Array, where: Array | None, axis: Axes, keepdims: bool, *, largest: bool, absolute: bool) -> Array:
+    if any(x.shape[i] == 0 for i in check.axes(axis, x.shape)):
+        raise ValueError(f"axis must not name an axis of size 0, got {axis} for shape {x.shape}")
+    positions = reduced(x, where, axis, keepdims, dtype=int, discrete=True)
+    return _SEARCH(x, where, largest=largest, absolute=absolute, **positions)
+
+
+@op(x=Values(), where=Mask())
 def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest element over `axis`, or of the first NaN.
 
@@ -45,9 +46,10 @@ def argmax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: Ar
         >>> argmax([[1, 5, 5], [7, 2, 3]]).tolist()
         3
     """
+    return _search(x, where, axis, keepdims, largest=True, absolute=False)
 
 
-@op(_plan, _SEARCH.given(largest=False, absolute=False), ANY_X)
+@op(x=Values(), where=Mask())
 def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest element over `axis`, or of the first NaN.
 
@@ -62,9 +64,10 @@ def argmin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: Ar
         >>> argmin([3, 1, 1]).tolist()
         1
     """
+    return _search(x, where, axis, keepdims, largest=False, absolute=False)
 
 
-@op(_plan, _SEARCH.given(largest=True, absolute=True), ANY_X)
+@op(x=Values(), where=Mask())
 def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first largest magnitude over `axis`, or of the first NaN.
 
@@ -79,9 +82,10 @@ def argamax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: A
         >>> argamax([1, -5, 5]).tolist()
         1
     """
+    return _search(x, where, axis, keepdims, largest=True, absolute=True)
 
 
-@op(_plan, _SEARCH.given(largest=False, absolute=True), ANY_X)
+@op(x=Values(), where=Mask())
 def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the position of the first smallest magnitude over `axis`, or of the first NaN.
 
@@ -96,3 +100,4 @@ def argamin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: A
         >>> argamin([-5, 1]).tolist()
         1
     """
+    return _search(x, where, axis, keepdims, largest=False, absolute=True)

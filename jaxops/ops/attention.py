@@ -3,7 +3,6 @@
 One op, with the signature of `jax.nn` and with that of Flax.
 """
 
-import dataclasses
 import math
 from typing import Any, Literal
 
@@ -12,90 +11,102 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Tree
 from jaxops._core.dtypes import ANY, FLOAT, wide_dtype
-from jaxops._core.op import Call
-from jaxops._core.plan import Batch, Fast, Method, Output, Plan
-from jaxops._core.roles import Captured, Integer, Key, Mask, Values
+from jaxops._core.method import Implementation, Method
+from jaxops._core.op import Call, Run, op
+from jaxops._core.roles import Integer, Key, Mask, Values
+from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import attention as backward
+from jaxops.backward import attention_cudnn as cudnn_backward
 from jaxops.forward import attention as forward
+from jaxops.forward import attention_cudnn as cudnn_forward
 from jaxops.forward._scores import Inputs, Options
 from jaxops.tangent import attention as tangent
 
-_BLOCKED = Method(
+# A window this wide hides nothing, and still leaves room in an int32 for a position.
+_WIDEST = 2**30
+
+_UNDER_VMAP = {
+    **dict.fromkeys(("query", "key", "value"), Joins.MAPPED),
+    **dict.fromkeys(("bias", "mask"), Joins.BROADCAST),
+    **dict.fromkeys(("query_lengths", "key_lengths", "segment_ids"), Joins.REPEATED),
+}
+_TILED = Method(
     forward.attention,
     backward.attention_bp,
     tangent=tangent.attention,
     residuals=forward.exponentials,
     uses_output=True,
     precision="own",
+    batch=Batch((Inputs._make(_UNDER_VMAP.get(field, Joins.FIXED) for field in Inputs._fields),)),
 )
-_CUDNN = Method(
-    forward.without_residuals,
-    backward.without_residuals,
-    tangent=tangent.without_residuals,
-    precision="own",
-    fast={"cuda": Fast(forward.by_cudnn_for_training, backward.by_cudnn)},
+_CUDNN = Implementation(
+    "cuda", Method(cudnn_forward.attention, cudnn_backward.attention_bp, residuals=True, precision="own")
 )
-_FLOATS = {**dict.fromkeys(("query", "key", "value"), Values(FLOAT)), "bias": Values(FLOAT, optional=True)}
-_LENGTHS = ("query_seq_lengths", "key_value_seq_lengths")
-_BATCH = Batch(("query", "key", "value"), broadcast=("bias", "mask"), repeated=(*_LENGTHS, "segment_ids"))
-# A window this wide hides nothing, and still leaves room in an int32 for a position.
-_WIDEST = 2**30
 
 
-def _plan(name: str, inputs: Inputs, options: Options, key_name: str) -> Plan:
-    """What the two signatures share."""
+def _checked(inputs: Inputs, options: Options, key_name: str) -> Inputs:
+    """Check what the two signatures share, and give the bias and the mask all the axes of the scores."""
     query, key, value = inputs[:3]
-    validate.check_rank(name, "query", query, 3)
+    check.rank("query", query, 3)
     *batch, queries, heads, features = query.shape
     if key.ndim != query.ndim or key.shape[:-3] != query.shape[:-3] or key.shape[-1] != features:
         expected = ", ".join(map(str, (*batch, "keys", "heads", features)))
-        raise ValueError(f"{name}: key must have shape ({expected}) for query's shape {query.shape}, got {key.shape}")
-    validate.check_shape(name, "value", value, key.shape[:-1] + value.shape[-1:], "that of key, but for the features")
+        raise ValueError(f"key must have shape ({expected}) for query's shape {query.shape}, got {key.shape}")
+    check.shape("value", value, key.shape[:-1] + value.shape[-1:], "that of key, but for the features")
     keys, key_heads = key.shape[-3:-1]
     if heads != key_heads and (key_heads == 0 or heads % key_heads != 0):
-        raise ValueError(f"{name}: key must have a number of heads that divides query's {heads}, got {key_heads}")
-    shapes, scores = {}, (*batch, heads, queries, keys)
-    for argument, x in (("bias", inputs.bias), ("mask", inputs.mask)):
-        if x is not None:
-            # Without a batch axis, jax.nn still takes one of size 1 here.
-            own = x.shape[1:] if not batch and x.ndim == 4 and x.shape[0] == 1 else x.shape
-            validate.check_broadcasts(name, argument, x.reshape(own), scores)
-            shapes[argument] = (1,) * (query.ndim - len(own)) + own
+        raise ValueError(f"key must have a number of heads that divides query's {heads}, got {key_heads}")
+
+    def as_scores(name: str, x: Array | None) -> Any:
+        if x is None:
+            return None
+        # Without a batch axis, jax.nn still takes one of size 1 here.
+        own = x.shape[1:] if not batch and x.ndim == 4 and x.shape[0] == 1 else x.shape
+        check.broadcasts(name, x.reshape(own), (*batch, heads, queries, keys))
+        return Reshaped(x, (1,) * (query.ndim - len(own)) + own)
+
+    inputs = inputs._replace(bias=as_scores("bias", inputs.bias), mask=as_scores("mask", inputs.mask))
     if options.dropout_rate and inputs.dropout_key is None:
-        raise ValueError(f"{name}: {key_name} must be given with a dropout_rate of {options.dropout_rate}, got None")
-    out = Output((*batch, queries, heads, value.shape[-1]), (*mesh_axes(query)[:-1], None), dtype=options.dtype)
+        raise ValueError(f"{key_name} must be given with a dropout_rate of {options.dropout_rate}, got None")
+    return inputs
+
+
+def _attend(method: Method, inputs: Inputs, options: Options) -> Any:
+    query = inputs.query
+    out = Output((*query.shape[:-1], inputs.value.shape[-1]), (*mesh_axes(query)[:-1], None), dtype=options.dtype)
     logsumexp = Output(out.shape[:-1], out.mesh_axes[:-1], dtype=wide_dtype(options.dtype))
-    return Plan(
-        (out, logsumexp) if options.with_logsumexp else out,
-        {"options": options},
-        shapes=shapes | dict.fromkeys(_LENGTHS, tuple(batch)),
-        # The members of a vmap that share a key drop the same weights, which those of a batch do not.
-        batch=None if options.dropout_rate else _BATCH,
-    )
+    if options.dropout_rate:  # the members of a vmap that share a key drop the same weights, unlike those of a batch
+        method = method.but(batch=None)
+    return method(inputs, options=options, out=(out, logsumexp) if options.with_logsumexp else out)
 
 
-def _scale(name: str, scale: object, query: Array) -> float:
+def _scale(scale: object, query: Array) -> float:
     if scale is None:
         return 1 / math.sqrt(max(query.shape[-1], 1)) if query.ndim else 1.0
     if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
-        raise ValueError(f"{name}: scale must be a finite number or None, got {scale!r}")
+        raise ValueError(f"scale must be a finite number or None, got {scale!r}")
     return float(scale)
 
 
-def _window(name: str, size: object, is_causal: object) -> tuple[int | None, int | None]:
-    sizes = () if size is None else validate.as_shape(name, "local_window_size", size)
+def _window(size: object, is_causal: object) -> tuple[int | None, int | None]:
+    sizes = () if size is None else check.sizes("local_window_size", size)
     if isinstance(size, tuple) and len(sizes) != 2:
-        raise ValueError(f"{name}: local_window_size must be one size or a pair (left, right), got {size}")
+        raise ValueError(f"local_window_size must be one size or a pair (left, right), got {size}")
     left, right = (min(sizes[0], _WIDEST), min(sizes[-1], _WIDEST)) if sizes else (None, None)
-    return left, 0 if validate.as_flag(name, "is_causal", is_causal) else right
+    return left, 0 if check.flag("is_causal", is_causal) else right
 
 
-def _check_for_cudnn(name: str, inputs: Inputs, options: Options) -> None:
+def _lengths(name: str, x: Array | None, batch: tuple[int, ...]) -> Array | None:
+    if x is not None and (batch or x.shape != (1,)):
+        check.shape(name, x, batch, "one length for each sequence")
+    return None if x is None else x.reshape(batch)
+
+
+def _check_for_cudnn(inputs: Inputs, options: Options) -> None:
     needs = {
         f"inputs of bfloat16 or float16, got {options.dtype}": options.dtype.itemsize == 2,
         f"a window that ends at the query, got {options.right} keys after it": not options.right,
@@ -107,68 +118,27 @@ def _check_for_cudnn(name: str, inputs: Inputs, options: Options) -> None:
     }
     for need, met in needs.items():
         if not met:
-            raise ValueError(f"{name}: implementation 'cudnn' needs {need}")
+            raise ValueError(f"implementation 'cudnn' needs {need}")
 
 
-def _plan_of_jax(
-    name: str,
-    *arrays: Array,
-    scale: float | None,
-    is_causal: bool,
-    local_window_size: int | tuple[int, int] | None,
-    implementation: str | None,
-    return_residual: bool,
-    logit_cap: float | None,
-    dropout_rate: float,
-    precision: lax.PrecisionLike,
-) -> Plan:
-    inputs = Inputs(*arrays)
-    query, key, value = inputs[:3]
-    options = Options(
-        query.dtype,
-        _scale(name, scale, query),
-        *_window(name, local_window_size, is_causal),
-        cap=validate.as_cap(name, "logit_cap", logit_cap),
-        dropout_rate=validate.as_fraction(name, "dropout_rate", dropout_rate),
-        broadcast_dropout=False,
-        precision=validate.as_precision(name, precision),
-        with_logsumexp=validate.as_flag(name, "return_residual", return_residual),
-    )
-    plan, batch = _plan(name, inputs, options, "dropout_key"), query.shape[:-3]
-    if not query.dtype == key.dtype == value.dtype:
-        raise TypeError(f"{name}: key and value must have query's dtype {query.dtype}, got {key.dtype}, {value.dtype}")
-    for argument, x in zip(_LENGTHS, (inputs.query_lengths, inputs.key_lengths), strict=True):
-        if x is not None and (batch or x.shape != (1,)):
-            validate.check_shape(name, argument, x, batch, "one length for each sequence")
-    if inputs.segment_ids is not None:
-        for argument, x in (("query", query), ("key", key)):
-            validate.check_shape(name, "segment_ids", inputs.segment_ids, x.shape[:-2], f"one for each {argument}")
-    if implementation not in (None, "xla", "cudnn"):
-        raise ValueError(f"{name}: implementation must be None, 'xla' or 'cudnn', got {implementation!r}")
-    if implementation != "cudnn":
-        return plan
-    _check_for_cudnn(name, inputs, options)
-    return dataclasses.replace(plan, method=_CUDNN, batch=None)
-
-
-def _take_a_traced_scale(call: Call) -> None:
+def _taking_a_traced_scale(call: Call, run: Run) -> Tree:
     """`jax.nn` takes a scale that is learnt, or merely computed under jit."""
-    if validate.is_traced(scale := call.options["scale"]) and jnp.ndim(scale) == 0:
-        call.arrays[-1], call.options["scale"] = jnp.asarray(scale, wide_dtype(jnp.result_type(call.arrays[0]))), 1.0
+    if isinstance(scale := call.options["scale"], jax.core.Tracer) and scale.ndim == 0:
+        call.arrays["scale"] = jnp.asarray(call.options.pop("scale"), wide_dtype(jnp.result_type(call.arrays["query"])))
+    return run(call)
+
+
+_FLOATS = dict.fromkeys(("query", "key", "value", "bias"), Values(FLOAT))
 
 
 @op(
-    _plan_of_jax,
-    _BLOCKED,
-    {
-        **_FLOATS,
-        "mask": Mask(optional=True),
-        "dropout_key": Key(optional=True),
-        **dict.fromkeys((*_LENGTHS, "segment_ids"), Integer(optional=True)),
-        "traced_scale": Captured(optional=True),
-    },
-    grad=Values(FLOAT, tree=True),
-    before=_take_a_traced_scale,
+    _taking_a_traced_scale,
+    **_FLOATS,
+    mask=Mask(),
+    dropout_key=Key(),
+    query_seq_lengths=Integer(),
+    key_value_seq_lengths=Integer(),
+    segment_ids=Integer(),
 )
 def dot_product_attention(
     query: ArrayLike,
@@ -243,50 +213,49 @@ def dot_product_attention(
         >>> dot_product_attention_bp([[[0.0]]], [[[1.0]]] * 2, [[[5.0]]] * 2, None, None, [[[1.0]]])[2].ravel().tolist()
         [0.5, 0.5]
     """
+    traced_scale = scale if isinstance(scale, Array) else None
+    options = Options(
+        query.dtype,
+        _scale(scale, query) if traced_scale is None else 1.0,
+        *_window(local_window_size, is_causal),
+        cap=check.cap("logit_cap", logit_cap),
+        dropout_rate=check.fraction("dropout_rate", dropout_rate),
+        broadcast_dropout=False,
+        precision=check.precision(precision),
+        with_logsumexp=check.flag("return_residual", return_residual),
+    )
+    inputs = _checked(Inputs(query, key, value, bias, mask, dropout_key), options, "dropout_key")
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"key and value must have query's dtype {query.dtype}, got {key.dtype}, {value.dtype}")
+    inputs = inputs._replace(
+        query_lengths=_lengths("query_seq_lengths", query_seq_lengths, query.shape[:-3]),
+        key_lengths=_lengths("key_value_seq_lengths", key_value_seq_lengths, query.shape[:-3]),
+        segment_ids=segment_ids,
+        scale=traced_scale,
+    )
+    if segment_ids is not None:
+        for name, x in (("query", query), ("key", key)):
+            check.shape("segment_ids", segment_ids, x.shape[:-2], f"one for each {name}")
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}")
+    if implementation != "cudnn":
+        return _attend(_TILED, inputs, options)
+    _check_for_cudnn(inputs, options)
+    return _attend(_TILED.but(implementations=(_CUDNN,), batch=None), inputs, options)
 
 
-def _refuse_hooks(call: Call) -> None:
+def _refusing_hooks(call: Call, run: Run) -> Tree:
+    """A Flax module cannot be hashed, and so never reaches the body."""
     for hook in ("module", "qk_attn_weights_einsum", "attn_weights_value_einsum"):
-        if (given := call.options.pop(hook)) is not None:
+        if (given := call.options[hook]) is not None:
             raise ValueError(
-                f"{call.name}: {hook} must be None, since the attention weights are never formed, got a "
+                f"{hook} must be None, since the attention weights are never formed, got a "
                 f"{type(given).__name__}; use Flax's own attention_fn to sow them or to replace their products"
             )
+    return run(call)
 
 
-def _plan_of_flax(
-    name: str,
-    *arrays: Array,
-    broadcast_dropout: bool,
-    dropout_rate: float,
-    deterministic: bool,
-    dtype: DTypeLike | None,
-    precision: lax.PrecisionLike,
-    force_fp32_for_softmax: bool,
-    is_causal: bool,
-) -> Plan:
-    inputs, rate = Inputs(*arrays), validate.as_fraction(name, "dropout_rate", dropout_rate)
-    dtype = jax.dtypes.canonicalize_dtype(jnp.result_type(*inputs[:3]) if dtype is None else dtype)
-    validate.check_dtype(name, "the result", dtype, FLOAT)
-    options = Options(
-        dtype,
-        _scale(name, None, inputs.query),
-        *_window(name, None, is_causal),
-        cap=None,
-        dropout_rate=0 if validate.as_flag(name, "deterministic", deterministic) else rate,
-        broadcast_dropout=validate.as_flag(name, "broadcast_dropout", broadcast_dropout),
-        precision=validate.as_precision(name, precision),
-        with_logsumexp=False,
-    )
-    return _plan(name, inputs, options, "dropout_rng")
-
-
-@op(
-    _plan_of_flax,
-    _BLOCKED,
-    {**_FLOATS, "mask": Mask(ANY, optional=True), "dropout_rng": Key(optional=True)},
-    before=_refuse_hooks,
-)
+@op(_refusing_hooks, **_FLOATS, mask=Mask(ANY), dropout_rng=Key())
 def flax_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -341,3 +310,18 @@ def flax_attention(
         >>> flax_attention_bp([[[0.0]]], [[[1.0]]] * 2, [[[5.0]]] * 2, None, None, [[[1.0]]])[2].ravel().tolist()
         [0.5, 0.5]
     """
+    rate = check.fraction("dropout_rate", dropout_rate)
+    dtype = jax.dtypes.canonicalize_dtype(jnp.result_type(query, key, value) if dtype is None else dtype)
+    FLOAT.check("the result", dtype)
+    options = Options(
+        dtype,
+        _scale(None, query),
+        *_window(None, is_causal),
+        cap=None,
+        dropout_rate=0 if check.flag("deterministic", deterministic) else rate,
+        broadcast_dropout=check.flag("broadcast_dropout", broadcast_dropout),
+        precision=check.precision(precision),
+        with_logsumexp=False,
+    )
+    inputs = _checked(Inputs(query, key, value, bias, mask, dropout_rng), options, "dropout_rng")
+    return _attend(_TILED, inputs, options)

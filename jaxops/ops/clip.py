@@ -1,44 +1,29 @@
 """Gradient clipping."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.dtypes import FLOAT, NUMERIC, is_float
-from jaxops._core.plan import Method, Output, Plan, Tree
-from jaxops._core.roles import Captured, Values
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.method import Method
+from jaxops._core.op import op
+from jaxops._core.roles import Number, Values
+from jaxops._core.shapes import Output
 from jaxops.backward import clip as backward
 from jaxops.forward import clip as forward
 
-
-class _Limit(Captured):
-    """A number from 0 to inf. It is an operand, so that a new one compiles nothing."""
-
-    def accept(self, op: str, name: str, value: object) -> Any:
-        if isinstance(value, jax.core.Tracer):
-            validate.check_shape(op, name, value, (), "one number")
-            validate.check_dtype(op, name, value.dtype, NUMERIC)
-            return value.astype(value.dtype if is_float(value) else float)
-        value = validate.as_static(op, name, value)
-        return value if value == math.inf else validate.as_tolerance(op, name, value)
-
-
-def _plan(name: str, tree: Tree, max_norm: Array) -> Plan:
-    norm = Output((), dtype=jnp.result_type(jnp.float32, *jax.tree.leaves(tree)))
-    return Plan((jax.tree.map(Output.like, tree), norm))
-
-
-@op(
-    _plan,
-    Method(forward.clip_by_global_norm, backward.clip_by_global_norm_bp, residuals=forward.squares, precision="own"),
-    {"tree": Values(FLOAT, tree=True), "max_norm": _Limit()},
-    grad=Values(FLOAT, tree=True),
+_CLIP = Method(
+    forward.clip_by_global_norm,
+    backward.clip_by_global_norm_bp,
+    argnums=(0, 1),
+    residuals=forward.squares,
+    precision="own",
 )
+
+
+@op(tree=Values(FLOAT, tree=True), max_norm=Number())
 def clip_by_global_norm(tree: Any, max_norm: float | Array) -> tuple[Any, Array]:
     """Scale all the arrays of a pytree by one factor, so that their joint Euclidean norm is at most `max_norm`.
 
@@ -67,3 +52,5 @@ def clip_by_global_norm(tree: Any, max_norm: float | Array) -> tuple[Any, Array]
         >>> clip_by_global_norm_bp({"w": [0.0, 2.0]}, {"w": [1.0, 1.0]}, 1.0)["w"].tolist()
         [0.5, 0.0]
     """
+    norm = Output((), dtype=jnp.result_type(jnp.float32, *jax.tree.leaves(tree)))
+    return _CLIP(tree, max_norm, out=(jax.tree.map(Output.like, tree), norm))

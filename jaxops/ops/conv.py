@@ -5,25 +5,24 @@ As everywhere in deep learning, the kernel is not flipped.
 The three functions are one op under three signatures. Inputs of two dtypes are promoted to their common one.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Batch, Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
-from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
+from jaxops._core.shapes import Batch, Joins, Output, Reshaped
+from jaxops._core.sharding import MeshAxes, mesh_axes
 from jaxops._numerics.blocks import is_known
 from jaxops.backward import conv as backward
 from jaxops.forward import conv as forward
@@ -32,6 +31,16 @@ from jaxops.ops._window import Padding, Steps, as_pairs, as_steps, as_window
 from jaxops.tangent.linear import bilinear
 
 DimensionNumbers = lax.ConvDimensionNumbers | tuple[str, str, str] | None
+
+_CONV = Method(
+    forward.conv,
+    backward.conv_bp,
+    argnums=(0, 1),
+    tangent=bilinear(forward.conv),
+    linear=(0, 1),
+    precision="own",
+    batch=Batch((Joins.MAPPED, Joins.FIXED), merges=True),
+)
 
 
 class _Operands(NamedTuple):
@@ -47,14 +56,13 @@ class _Operands(NamedTuple):
         return len(self.kernel) - 2
 
 
-def _as_count(op: str, name: str, value: object) -> int:
-    if (count := validate.as_int(op, name, value)) < 1:
-        raise ValueError(f"{op}: {name} must be 1 or more, got {count}")
+def _as_count(name: str, value: object) -> int:
+    if (count := check.integer(name, value)) < 1:
+        raise ValueError(f"{name} must be 1 or more, got {count}")
     return count
 
 
 def _convolution(
-    op: str,
     operands: _Operands,
     padding: Padding,
     steps: Sequence[tuple[int, ...]],
@@ -63,154 +71,26 @@ def _convolution(
 ) -> Convolution:
     """`steps` are the strides, the dilation of the input and that of the kernel. `groups` comes with its name."""
     (x, kernel), (_, *places, channels), (*taps, inputs, outputs) = operands.names, operands.x, operands.kernel
-    count = _as_count(op, *groups)
+    count = _as_count(*groups)
     if channels != inputs * count:
         each = "" if count == 1 else f" in each of {groups[0]}={count}"
-        raise ValueError(
-            f"{op}: {x} must have {inputs * count} channels, as {kernel} takes {inputs}{each}, got {channels}"
-        )
+        raise ValueError(f"{x} must have {inputs * count} channels, as {kernel} takes {inputs}{each}, got {channels}")
     if outputs % count:
-        raise ValueError(f"{op}: {groups[0]} must divide the {outputs} output channels of {kernel}, got {count}")
+        raise ValueError(f"{groups[0]} must divide the {outputs} output channels of {kernel}, got {count}")
     if any(is_known(size) and size < 1 for size in taps):
-        raise ValueError(f"{op}: {kernel} must have 1 or more taps along each spatial axis, got {tuple(taps)}")
+        raise ValueError(f"{kernel} must have 1 or more taps along each spatial axis, got {tuple(taps)}")
     strides, input_dilation, dilation = steps
     lengths = [max_dim((length - 1) * step + 1, 0) for length, step in zip(places, input_dilation, strict=True)]
-    window = as_window(op, lengths, taps, strides, dilation, padding)
+    window = as_window(lengths, taps, strides, dilation, padding)
     return Convolution(window, input_dilation, operands.layout, groups=count, **fields)
 
 
-def _plan(
-    name: str, x: Array, kernel: Array, *, groups: int, padding: Padding, precision: object, **steps: Steps
-) -> Plan:
-    validate.check_rank(name, "kernel", kernel, 3)
-    validate.check_rank(name, "x", x, kernel.ndim - 1)
-    rank = kernel.ndim - 2
-    batch = x.shape[: -1 - rank]
-    operands = _Operands(
-        ("x", "kernel"), Layout.of(channels_last(rank)), (math.prod(batch), *x.shape[-1 - rank :]), kernel.shape
-    )
-    strides, dilation = (as_steps(name, key, steps[key], rank) for key in ("strides", "dilation"))
-    fields = _numerics(name, x, kernel, precision, None)
-    call = _convolution(name, operands, padding, (strides, (1,) * rank, dilation), ("groups", groups), **fields)
-    image, sharded = (*call.window.outputs, kernel.shape[-1]), (*mesh_axes(x)[:-1], mesh_axes(kernel)[-1])
-    output = Output(batch + image, sharded, dtype=call.dtype, kernel_shape=(operands.x[0], *image), weak=True)
-    return Plan(output, {"call": call}, shapes={"x": operands.x}, batch=Batch(("x",)))
+def _numerics(x: Array, kernel: Array, precision: object, preferred: DTypeLike | None) -> dict[str, Any]:
+    dtype = jnp.result_type(x, kernel) if preferred is None else check.dtype("preferred_element_type", preferred, FLOAT)
+    return {"dtype": dtype, "precision": check.precision(precision)}
 
 
-def _numerics(op: str, x: Array, kernel: Array, precision: object, preferred: DTypeLike | None) -> dict[str, Any]:
-    dtype = jnp.result_type(x, kernel)
-    if preferred is not None:
-        dtype = validate.as_dtype(op, "preferred_element_type", preferred, FLOAT)
-    return {"dtype": dtype, "precision": validate.as_precision(op, precision)}
-
-
-def _laid_out(op: str, lhs: Any, rhs: Array, numbers: Any, mapped: int) -> _Operands:
-    """Vmaps have put `mapped` axes before the batch of `lhs`, which count as part of it."""
-    if mapped:
-        lhs = jax.ShapeDtypeStruct((math.prod(lhs.shape[: mapped + 1]), *lhs.shape[mapped + 1 :]), lhs.dtype)
-    validate.check_rank(op, "lhs", lhs, 2)
-    if rhs.ndim != lhs.ndim:
-        raise ValueError(f"{op}: rhs must have the rank of lhs, whose shape is {lhs.shape}, got shape {rhs.shape}")
-    try:
-        # As an option, a ConvDimensionNumbers has become a plain tuple.
-        by_letters = numbers is None or all(isinstance(spec, str) for spec in numbers)
-        parsed = lax.conv_dimension_numbers(lhs.shape, rhs.shape, numbers) if by_letters else numbers
-        if any(sorted(spec) != list(range(lhs.ndim)) for spec in parsed):
-            raise ValueError
-        layout = Layout.of(parsed)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{op}: dimension_numbers must name each of the {lhs.ndim} axes of lhs, rhs and the result, "
-            f"as ('NHWC', 'HWIO', 'NHWC') does for 4, got {numbers!r}"
-        ) from None
-    shapes = (tuple(x.shape[axis] for axis in order) for x, order in ((lhs, layout.x), (rhs, layout.kernel)))
-    return _Operands(("lhs", "rhs"), layout, *shapes)
-
-
-def _planned(lhs: Array, rhs: Array, operands: _Operands, call: Convolution, mapped: int) -> Plan:
-    layout, front, of_lhs = call.layout, lhs.shape[:mapped], mesh_axes(lhs)
-    sizes = (lhs.shape[mapped + layout.x[0]] // call.batch_groups, *call.window.outputs, operands.kernel[-1])
-    sharded = (*(of_lhs[mapped + axis] for axis in layout.x[:-1]), mesh_axes(rhs)[layout.kernel[-1 - call.flipped]])
-    order = [layout.out.index(axis) for axis in range(rhs.ndim)]
-    shape = tuple(sizes[i] for i in order)
-    output = Output(
-        front + shape,
-        of_lhs[:mapped] + tuple(sharded[i] for i in order),
-        dtype=call.dtype,
-        kernel_shape=(math.prod(front) * shape[0], *shape[1:]),
-        weak=True,
-    )
-    joins = layout.x[0] == layout.out[0] == 0 and call.batch_groups == 1
-    batch = Batch(("lhs",), options=(("mapped", mapped + 1),)) if joins else None
-    shapes = {"lhs": (math.prod(lhs.shape[: mapped + 1]), *lhs.shape[mapped + 1 :])}
-    return Plan(output, {"call": call}, shapes=shapes, batch=batch)
-
-
-def _plan_general(name: str, lhs: Array, rhs: Array, *, padding: Padding, mapped: int = 0, **options: Any) -> Plan:
-    operands = _laid_out(name, lhs, rhs, options["dimension_numbers"], mapped)
-    keys = "window_strides", "lhs_dilation", "rhs_dilation"
-    steps = [as_steps(name, key, options[key], operands.rank) for key in keys]
-    if isinstance(padding, str) and max(steps[1], default=1) > 1:
-        raise ValueError(f"{name}: padding must be in numbers if lhs is dilated (see conv_transpose), got {padding!r}")
-    groups = "feature_group_count", options["feature_group_count"]
-    parts = _as_count(name, "batch_group_count", options["batch_group_count"])
-    fields = _numerics(name, lhs, rhs, options["precision"], options["preferred_element_type"])
-    call = _convolution(name, operands, padding, steps, groups, batch_groups=parts, **fields)
-    if parts > 1 and (call.groups > 1 or operands.x[0] % parts or operands.kernel[-1] % parts):
-        raise ValueError(
-            f"{name}: batch_group_count must divide the batch of {operands.x[0]} and the {operands.kernel[-1]} output "
-            f"channels, and be 1 if feature_group_count is not, got {parts}"
-        )
-    plan, wanted = _planned(lhs, rhs, operands, call, mapped), options["out_sharding"]
-    if wanted is None:
-        return plan
-    spec = wanted.spec if isinstance(wanted, NamedSharding) else wanted
-    if not isinstance(spec, PartitionSpec) or len(spec) > lhs.ndim:
-        raise ValueError(f"{name}: out_sharding must be a sharding or a spec of up to {lhs.ndim} axes, got {wanted!r}")
-    sharded = (*spec, *[None] * (lhs.ndim - len(spec)))
-    return dataclasses.replace(plan, outputs=dataclasses.replace(plan.outputs, mesh_axes=sharded), batch=None)
-
-
-def _transposed_padding(extent: int, stride: int, same: bool) -> tuple[int, int]:
-    """That of the dilated input, for `stride` results for each place and, unless `same`, what the last one adds."""
-    if not same:
-        return extent - 1, max_dim(extent, stride) - 1
-    total = extent + stride - 2
-    low = extent - 1 - max_dim(extent - stride, 0) // 2
-    return low, total - low
-
-
-def _plan_transpose(name: str, lhs: Array, rhs: Array, *, padding: Padding, mapped: int = 0, **options: Any) -> Plan:
-    numbers = options["dimension_numbers"]
-    operands = _laid_out(name, lhs, rhs, channels_last(max(rhs.ndim - 2, 0)) if numbers is None else numbers, mapped)
-    *taps, inputs, outputs = operands.kernel
-    if flipped := validate.as_flag(name, "transpose_kernel", options["transpose_kernel"]):
-        operands = operands._replace(kernel=(*taps, outputs, inputs))
-    strides, dilation = (as_steps(name, key, options[key], operands.rank) for key in ("strides", "rhs_dilation"))
-    extents = [(size - 1) * step + 1 for size, step in zip(taps, dilation, strict=True)]
-    if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
-        pairs = [_transposed_padding(*each, padding.upper() == "SAME") for each in zip(extents, strides, strict=True)]
-    else:
-        pairs = as_pairs(name, padding, operands.rank, ("SAME", "VALID"))
-        if validate.as_flag(name, "use_consistent_padding", options["use_consistent_padding"]):
-            pairs = [(n - 1 - low, n - 1 - high) for n, (low, high) in zip(extents, pairs, strict=True)]
-    fields = _numerics(name, lhs, rhs, options["precision"], options["preferred_element_type"])
-    steps = (1,) * operands.rank, strides, dilation
-    call = _convolution(name, operands, tuple(pairs), steps, flipped=flipped, **fields)
-    return _planned(lhs, rhs, operands, call, mapped)
-
-
-_CONV = Method(
-    forward.conv,
-    backward.conv_bp,
-    tangent=bilinear(forward.conv),
-    linear=("x", "kernel", "lhs", "rhs"),
-    precision="own",
-)
-_AS_IN_LAX = {"lhs": Values(FLOAT), "rhs": Values(FLOAT)}
-
-
-@op(_plan, _CONV, {"x": Values(FLOAT), "kernel": Values(FLOAT)})
+@op(x=Values(FLOAT), kernel=Values(FLOAT))
 def conv(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -245,9 +125,63 @@ def conv(
         >>> [g.ravel().tolist() for g in conv_bp([[1.0], [2.0]], [[[1.0]], [[10.0]]], [[1.0], [1.0]])]
         [[1.0, 11.0], [3.0, 2.0]]
     """
+    check.rank("kernel", kernel, 3)
+    check.rank("x", x, kernel.ndim - 1)
+    rank = kernel.ndim - 2
+    batch = x.shape[: -1 - rank]
+    images = (math.prod(batch), *x.shape[-1 - rank :])
+    operands = _Operands(("x", "kernel"), Layout.of(channels_last(rank)), images, kernel.shape)
+    steps = as_steps("strides", strides, rank), (1,) * rank, as_steps("dilation", dilation, rank)
+    call = _convolution(operands, padding, steps, ("groups", groups), **_numerics(x, kernel, precision, None))
+    image, sharded = (*call.window.outputs, kernel.shape[-1]), (*mesh_axes(x)[:-1], mesh_axes(kernel)[-1])
+    out = Output(batch + image, sharded, dtype=call.dtype, kernel_shape=(images[0], *image), weak=True)
+    return _CONV(Reshaped(x, images), kernel, call=call, out=out)
 
 
-@op(_plan_transpose, _CONV, _AS_IN_LAX)
+def _laid_out(lhs: Array, rhs: Array, numbers: Any) -> _Operands:
+    check.rank("lhs", lhs, 2)
+    if rhs.ndim != lhs.ndim:
+        raise ValueError(f"rhs must have the rank of lhs, whose shape is {lhs.shape}, got shape {rhs.shape}")
+    try:
+        # As an option, a ConvDimensionNumbers has become a plain tuple.
+        by_letters = numbers is None or all(isinstance(spec, str) for spec in numbers)
+        parsed = lax.conv_dimension_numbers(lhs.shape, rhs.shape, numbers) if by_letters else numbers
+        if any(sorted(spec) != list(range(lhs.ndim)) for spec in parsed):
+            raise ValueError
+        layout = Layout.of(parsed)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"dimension_numbers must name each of the {lhs.ndim} axes of lhs, rhs and the result, "
+            f"as ('NHWC', 'HWIO', 'NHWC') does for 4, got {numbers!r}"
+        ) from None
+    shapes = (tuple(x.shape[axis] for axis in order) for x, order in ((lhs, layout.x), (rhs, layout.kernel)))
+    return _Operands(("lhs", "rhs"), layout, *shapes)
+
+
+def _in_layout(lhs: Array, rhs: Array, operands: _Operands, call: Convolution, wanted: MeshAxes | None = None) -> Array:
+    """Convolve arrays whose axes are in any order. The result is sharded as `wanted`, or else as they are."""
+    layout = call.layout
+    sizes = (operands.x[0] // call.batch_groups, *call.window.outputs, operands.kernel[-1])
+    sharded = (*(mesh_axes(lhs)[axis] for axis in layout.x[:-1]), mesh_axes(rhs)[layout.kernel[-1 - call.flipped]])
+    order = [layout.out.index(axis) for axis in range(rhs.ndim)]
+    out = Output(
+        tuple(sizes[i] for i in order), wanted or tuple(sharded[i] for i in order), dtype=call.dtype, weak=True
+    )
+    batch_first = layout.x[0] == layout.out[0] == 0 and call.batch_groups == 1
+    method = _CONV if batch_first and wanted is None else _CONV.but(batch=None)
+    return method(lhs, rhs, call=call, out=out)
+
+
+def _transposed_padding(extent: int, stride: int, same: bool) -> tuple[int, int]:
+    """That of the dilated input, for `stride` results for each place and, unless `same`, what the last one adds."""
+    if not same:
+        return extent - 1, max_dim(extent, stride) - 1
+    total = extent + stride - 2
+    low = extent - 1 - max_dim(extent - stride, 0) // 2
+    return low, total - low
+
+
+@op(lhs=Values(FLOAT), rhs=Values(FLOAT))
 def conv_transpose(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -291,9 +225,26 @@ def conv_transpose(
         >>> conv_transpose_bp([[[5.0]]], [[[1.0]], [[2.0]]], [[[1.0], [0.0]]], (2,), "SAME")[1].ravel().tolist()
         [0.0, 5.0]
     """
+    operands = _laid_out(
+        lhs, rhs, channels_last(max(rhs.ndim - 2, 0)) if dimension_numbers is None else dimension_numbers
+    )
+    (*taps, inputs, outputs), rank = operands.kernel, operands.rank
+    if flipped := check.flag("transpose_kernel", transpose_kernel):
+        operands = operands._replace(kernel=(*taps, outputs, inputs))
+    strides, dilation = as_steps("strides", strides, rank), as_steps("rhs_dilation", rhs_dilation, rank)
+    extents = [(size - 1) * step + 1 for size, step in zip(taps, dilation, strict=True)]
+    if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
+        pairs = [_transposed_padding(*each, padding.upper() == "SAME") for each in zip(extents, strides, strict=True)]
+    else:
+        pairs = as_pairs(padding, rank, ("SAME", "VALID"))
+        if check.flag("use_consistent_padding", use_consistent_padding):
+            pairs = [(n - 1 - low, n - 1 - high) for n, (low, high) in zip(extents, pairs, strict=True)]
+    fields = _numerics(lhs, rhs, precision, preferred_element_type)
+    call = _convolution(operands, tuple(pairs), ((1,) * rank, strides, dilation), flipped=flipped, **fields)
+    return _in_layout(lhs, rhs, operands, call)
 
 
-@op(_plan_general, _CONV, _AS_IN_LAX)
+@op(lhs=Values(FLOAT), rhs=Values(FLOAT))
 def conv_general_dilated(
     lhs: ArrayLike,
     rhs: ArrayLike,
@@ -337,3 +288,22 @@ def conv_general_dilated(
         >>> conv_general_dilated_bp([[[1.0, 2.0]]], [[[1.0, 10.0]]], [[[1.0]]], (1,), "VALID")[0].tolist()
         [[[1.0, 10.0]]]
     """
+    operands = _laid_out(lhs, rhs, dimension_numbers)
+    given = {"window_strides": window_strides, "lhs_dilation": lhs_dilation, "rhs_dilation": rhs_dilation}
+    steps = [as_steps(name, value, operands.rank) for name, value in given.items()]
+    if isinstance(padding, str) and max(steps[1], default=1) > 1:
+        raise ValueError(f"padding must be in numbers if lhs is dilated (see conv_transpose), got {padding!r}")
+    groups, parts = ("feature_group_count", feature_group_count), _as_count("batch_group_count", batch_group_count)
+    fields = _numerics(lhs, rhs, precision, preferred_element_type)
+    call = _convolution(operands, padding, steps, groups, batch_groups=parts, **fields)
+    if parts > 1 and (call.groups > 1 or operands.x[0] % parts or operands.kernel[-1] % parts):
+        raise ValueError(
+            f"batch_group_count must divide the batch of {operands.x[0]} and the {operands.kernel[-1]} output "
+            f"channels, and be 1 if feature_group_count is not, got {parts}"
+        )
+    if out_sharding is None:
+        return _in_layout(lhs, rhs, operands, call)
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(spec, PartitionSpec) or len(spec) > lhs.ndim:
+        raise ValueError(f"out_sharding must be a sharding or a spec of up to {lhs.ndim} axes, got {out_sharding!r}")
+    return _in_layout(lhs, rhs, operands, call, (*spec, *[None] * (lhs.ndim - len(spec))))

@@ -2,48 +2,23 @@
 
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
 from jaxops._core.checking import Classes
-from jaxops._core.declare import op
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import ANY, FLOAT, wide_dtype
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Class, Mask, Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops._numerics.blocks import is_known
 from jaxops.backward import ctc as backward
 from jaxops.forward import ctc as forward
 
-
-def _plan(
-    name: str,
-    logits: Array,
-    logit_paddings: Array,
-    labels: Array,
-    label_paddings: Array,
-    *,
-    blank_id: int,
-    log_epsilon: float,
-) -> Plan:
-    if logits.ndim != 3:
-        raise ValueError(f"{name}: logits must have shape (batch, frames, classes), got {logits.shape}")
-    batch, _, classes = logits.shape
-    validate.check_shape(name, "logit_paddings", logit_paddings, logits.shape[:2], "one for each frame")
-    if labels.ndim != 2 or labels.shape[0] != batch:
-        raise ValueError(f"{name}: labels must have shape ({batch}, length) as logits do, got {labels.shape}")
-    validate.check_shape(name, "label_paddings", label_paddings, labels.shape, "one for each label")
-    blank_id = validate.as_size(name, "blank_id", blank_id)
-    if is_known(classes) and blank_id >= classes:
-        raise ValueError(f"{name}: blank_id must be one of the {classes} classes, got {blank_id}")
-    output = Output((batch,), mesh_axes(logits)[:1], dtype=wide_dtype(logits.dtype))
-    return Plan(output, {"blank_id": blank_id}, bounds={"labels": Classes(classes, blank_id, "label_paddings")})
+_CTC = Method(forward.ctc_loss, backward.ctc_loss_bp, residuals=forward.shares)
 
 
-@op(
-    _plan,
-    Method(forward.ctc_loss, backward.ctc_loss_bp, residuals=forward.shares),
-    {"logits": Values(FLOAT), "logit_paddings": Mask(ANY), "labels": Class(), "label_paddings": Mask(ANY)},
-)
+@op(logits=Values(FLOAT), logit_paddings=Mask(ANY), labels=Class(), label_paddings=Mask(ANY))
 def ctc_loss(
     logits: ArrayLike,
     logit_paddings: ArrayLike,
@@ -85,3 +60,16 @@ def ctc_loss(
         >>> ctc_loss_bp([[[0.0, -2e5]]], [[0]], [[1]], [[0]], [1.0]).tolist()
         [[[1.0, -1.0]]]
     """
+    if logits.ndim != 3:
+        raise ValueError(f"logits must have shape (batch, frames, classes), got {logits.shape}")
+    batch, _, classes = logits.shape
+    check.shape("logit_paddings", logit_paddings, logits.shape[:2], "one for each frame")
+    if labels.ndim != 2 or labels.shape[0] != batch:
+        raise ValueError(f"labels must have shape ({batch}, length) as logits do, got {labels.shape}")
+    check.shape("label_paddings", label_paddings, labels.shape, "one for each label")
+    blank_id = check.size("blank_id", blank_id)
+    if is_known(classes) and blank_id >= classes:
+        raise ValueError(f"blank_id must be one of the {classes} classes, got {blank_id}")
+    check.in_range(labels=Classes(classes, blank_id, "label_paddings"))
+    out = Output((batch,), mesh_axes(logits)[:1], dtype=wide_dtype(logits.dtype))
+    return _CTC(logits, logit_paddings, labels, label_paddings, blank_id=blank_id, out=out)

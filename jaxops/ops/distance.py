@@ -8,55 +8,32 @@ from typing import get_args
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import distance as backward
 from jaxops.forward import distance as forward
 from jaxops.forward.distance import Metric
 from jaxops.tangent import distance as tangent
 
-
-def _plan_pairs(name: str, x: Array, y: Array | None, *, metric: Metric) -> Plan:
-    if metric not in get_args(Metric):
-        raise ValueError(f"{name}: metric must be one of {', '.join(map(repr, get_args(Metric)))}, got {metric!r}")
-    validate.check_rank(name, "x", x, 2)
-    y = x if y is None else y
-    validate.check_rank(name, "y", y, 2)
-    expected = (*x.shape[:-2], y.shape[-2], x.shape[-1])
-    validate.check_shape(name, "y", y, expected, f"the batch and the features of x's shape {x.shape}")
-    output = Output((*x.shape[:-1], y.shape[-2]), (*mesh_axes(x)[:-1], mesh_axes(y)[-2]))
-    return Plan(output, {"metric": metric}, dtype=jnp.result_type(x, y))
-
-
-def _plan_cosine(name: str, x: Array, y: Array, *, axis: int) -> Plan:
-    rank = max(x.ndim, y.ndim)
-    a, b = ((1,) * (rank - array.ndim) + array.shape for array in (x, y))
-    axis = validate.as_axis(name, axis, a)
-    if a[axis] != b[axis] or any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a, b, strict=True)):
-        raise ValueError(f"{name}: y must match x's shape {x.shape} along axis, and else broadcast, got {y.shape}")
-    shape = jnp.broadcast_shapes(a, b)
-    of_x, of_y = ((None,) * (rank - array.ndim) + mesh_axes(array) for array in (x, y))
-    kept = [i for i in range(rank) if i != axis]
-    output = Output(
-        tuple(shape[i] for i in kept),
-        tuple(of_x[i] or of_y[i] for i in kept),
-        kernel_shape=(*shape[:axis], 1, *shape[axis + 1 :]),
-    )
-    return Plan(output, {"axis": axis}, shapes={"x": a, "y": b}, dtype=jnp.result_type(x, y))
-
-
-@op(
-    _plan_pairs,
-    Method(
-        forward.pairwise_distances, backward.pairwise_distances_bp, tangent=tangent.pairwise_distances, uses_output=True
-    ),
-    {"x": Values(FLOAT), "y": Values(FLOAT, optional=True)},
+_PAIRWISE = Method(
+    forward.pairwise_distances,
+    backward.pairwise_distances_bp,
+    argnums=(0, 1),
+    tangent=tangent.pairwise_distances,
+    uses_output=True,
 )
+_COSINE = Method(
+    forward.cosine_similarity, backward.cosine_similarity_bp, argnums=(0, 1), residuals=forward.both_lengths
+)
+
+
+@op(x=Values(FLOAT), y=Values(FLOAT))
 def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric = "euclidean") -> Array:
     """Return the distance from each point of `x` to each of `y`, without holding their differences.
 
@@ -81,13 +58,18 @@ def pairwise_distances(x: ArrayLike, y: ArrayLike | None = None, metric: Metric 
         >>> pairwise_distances_bp([[1.0, 2.0]], [[1.0, 5.0]], [[1.0]], "manhattan")[0].tolist()
         [[0.0, -1.0]]
     """
+    check.choice("metric", metric, get_args(Metric))
+    check.rank("x", x, 2)
+    others = x if y is None else y
+    check.rank("y", others, 2)
+    expected = (*x.shape[:-2], others.shape[-2], x.shape[-1])
+    check.shape("y", others, expected, f"the batch and the features of x's shape {x.shape}")
+    sharded = (*mesh_axes(x)[:-1], mesh_axes(others)[-2])
+    out = Output((*x.shape[:-1], others.shape[-2]), sharded, dtype=jnp.result_type(x, others))
+    return _PAIRWISE(x, y, metric=metric, out=out)
 
 
-@op(
-    _plan_cosine,
-    Method(forward.cosine_similarity, backward.cosine_similarity_bp, residuals=forward.both_lengths),
-    {"x": Values(FLOAT), "y": Values(FLOAT)},
-)
+@op(x=Values(FLOAT), y=Values(FLOAT))
 def cosine_similarity(x: ArrayLike, y: ArrayLike, axis: int = -1) -> Array:
     """Return the cosine of the angle between the vectors along `axis`.
 
@@ -113,3 +95,18 @@ def cosine_similarity(x: ArrayLike, y: ArrayLike, axis: int = -1) -> Array:
         >>> [g.tolist() for g in cosine_similarity_bp([2.0, 0.0], [0.0, 4.0], 1.0)]
         [[0.0, 0.5], [0.25, 0.0]]
     """
+    rank = max(x.ndim, y.ndim)
+    a, b = ((1,) * (rank - array.ndim) + array.shape for array in (x, y))
+    axis = check.axis(axis, a)
+    if a[axis] != b[axis] or any(1 not in sizes and sizes[0] != sizes[1] for sizes in zip(a, b, strict=True)):
+        raise ValueError(f"y must match x's shape {x.shape} along axis, and else broadcast, got {y.shape}")
+    shape = jnp.broadcast_shapes(a, b)
+    of_x, of_y = ((None,) * (rank - array.ndim) + mesh_axes(array) for array in (x, y))
+    kept = [i for i in range(rank) if i != axis]
+    out = Output(
+        tuple(shape[i] for i in kept),
+        tuple(of_x[i] or of_y[i] for i in kept),
+        dtype=jnp.result_type(x, y),
+        kernel_shape=(*shape[:axis], 1, *shape[axis + 1 :]),
+    )
+    return _COSINE(Reshaped(x, a), Reshaped(y, b), axis=axis, out=out)

@@ -6,57 +6,25 @@ or inside `jaxops.checking()`, it raises IndexError instead.
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.plan import Batch, Method, Output, Plan
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Index, Values
+from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import gather as backward
 from jaxops.forward import gather as forward
 
-
-def _plan(name: str, x: Array, indices: Array, *, axis: int, indices_are_sorted: bool) -> Plan:
-    validate.check_rank(name, "x", x, 1)
-    axis = validate.as_axis(name, axis, x.shape)
-    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
-    output = Output(shape, mesh_axes(x)[:axis] + mesh_axes(indices) + mesh_axes(x)[axis + 1 :], weak=True)
-    options = {"axis": axis, "in_order": validate.as_flag(name, "indices_are_sorted", indices_are_sorted)}
-    return Plan(
-        output,
-        options,
-        bounds={"indices": x.shape[axis]},
-        shapes={"indices": (*indices.shape, 1)},
-        batch=Batch(("indices",), axis),
-    )
-
-
-def _plan_nd(name: str, x: Array, indices: Array) -> Plan:
-    k = validate.tuple_length(name, indices, x.shape)
-    output = Output(indices.shape[:-1] + x.shape[k:], mesh_axes(indices)[:-1] + mesh_axes(x)[k:], weak=True)
-    return Plan(output, {"axis": 0}, bounds={"indices": x.shape[:k]}, batch=Batch(("indices",)))
-
-
-def _plan_along(name: str, x: Array, indices: Array, *, axis: int | None) -> Plan:
-    sizes, sharded = ((x.size,), (None,)) if axis is None else (x.shape, mesh_axes(x))
-    axis = validate.as_axis(name, 0 if axis is None else axis, sizes)
-    pairs = list(zip(sizes, indices.shape, strict=False))
-    if indices.ndim != len(sizes) or any(i != axis and a != b and 1 not in (a, b) for i, (a, b) in enumerate(pairs)):
-        raise ValueError(
-            f"{name}: indices must have the rank of shape {sizes} and broadcast with it apart from axis {axis}, "
-            f"got shape {indices.shape}"
-        )
-    shape = tuple(b if i == axis or a == 1 else a for i, (a, b) in enumerate(pairs))
-    sharded = tuple(own if i == axis else own or sharded[i] for i, own in enumerate(mesh_axes(indices)))
-    options = {"axis": axis, "shape": shape}
-    return Plan(Output(shape, sharded, weak=True), options, bounds={"indices": sizes[axis]}, shapes={"x": sizes})
-
-
-_ALONG = Method(forward.take_along_axis, backward.take_along_axis_bp, linear=True, precision="wide rule")
 _GATHER = Method(forward.gather, backward.gather_bp, linear=True, precision="wide rule")
+_ALONG = Method(forward.take_along_axis, backward.take_along_axis_bp, linear=True, precision="wide rule")
 
 
-@op(_plan, _GATHER, {"x": Values(), "indices": Index()})
+def _gather(x: Array, coordinates: Array | Reshaped, axis: int, out: Output, **options: bool) -> Array:
+    return _GATHER.but(batch=Batch((Joins.FIXED, Joins.MAPPED), axis))(x, coordinates, axis=axis, out=out, **options)
+
+
+@op(x=Values(), indices=Index())
 def gather(
     x: ArrayLike, indices: ArrayLike, axis: int = 0, *, indices_are_sorted: bool = False, check_indices: bool = False
 ) -> Array:
@@ -81,9 +49,15 @@ def gather(
         >>> gather_bp([0.0, 0.0], [1, 1, 5], [1.0, 2.0, 4.0]).tolist()
         [0.0, 3.0]
     """
+    check.rank("x", x, 1)
+    axis, in_order = check.axis(axis, x.shape), check.flag("indices_are_sorted", indices_are_sorted)
+    check.in_range(indices=x.shape[axis])
+    shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+    out = Output(shape, mesh_axes(x)[:axis] + mesh_axes(indices) + mesh_axes(x)[axis + 1 :], weak=True)
+    return _gather(x, Reshaped(indices, (*indices.shape, 1)), axis, out, in_order=in_order)
 
 
-@op(_plan_nd, _GATHER, {"x": Values(), "indices": Index()})
+@op(x=Values(), indices=Index())
 def gather_nd(x: ArrayLike, indices: ArrayLike, *, check_indices: bool = False) -> Array:
     """Return the slices of `x` that the k-tuples along the last axis of `indices` address.
 
@@ -104,9 +78,13 @@ def gather_nd(x: ArrayLike, indices: ArrayLike, *, check_indices: bool = False) 
         >>> gather_nd_bp([[0.0, 0.0], [0.0, 0.0]], [[1, 0], [1, 0]], [1.0, 2.0]).tolist()
         [[0.0, 0.0], [3.0, 0.0]]
     """
+    k = check.tuple_length(indices, x.shape)
+    check.in_range(indices=x.shape[:k])
+    out = Output(indices.shape[:-1] + x.shape[k:], mesh_axes(indices)[:-1] + mesh_axes(x)[k:], weak=True)
+    return _gather(x, indices, 0, out)
 
 
-@op(_plan_along, _ALONG, {"x": Values(), "indices": Index()})
+@op(x=Values(), indices=Index())
 def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, check_indices: bool = False) -> Array:
     """Return the elements of each line of `x` along `axis` at that line's `indices`, as `jnp.take_along_axis` does.
 
@@ -129,3 +107,15 @@ def take_along_axis(x: ArrayLike, indices: ArrayLike, axis: int | None = -1, *, 
         >>> take_along_axis_bp([[0.0, 0.0]], [[1, 1, 5]], [[1.0, 2.0, 4.0]]).tolist()
         [[0.0, 3.0]]
     """
+    sizes, sharded = ((x.size,), (None,)) if axis is None else (x.shape, mesh_axes(x))
+    axis = check.axis(0 if axis is None else axis, sizes)
+    pairs = list(zip(sizes, indices.shape, strict=False))
+    if indices.ndim != len(sizes) or any(i != axis and a != b and 1 not in (a, b) for i, (a, b) in enumerate(pairs)):
+        raise ValueError(
+            f"indices must have the rank of shape {sizes} and broadcast with it apart from axis {axis}, "
+            f"got shape {indices.shape}"
+        )
+    check.in_range(indices=sizes[axis])
+    shape = tuple(b if i == axis or a == 1 else a for i, (a, b) in enumerate(pairs))
+    sharded = tuple(own if i == axis else own or sharded[i] for i, own in enumerate(mesh_axes(indices)))
+    return _ALONG(Reshaped(x, sizes), indices, axis=axis, shape=shape, out=Output(shape, sharded, weak=True))

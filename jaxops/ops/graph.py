@@ -6,20 +6,20 @@ An edge whose sender or receiver is out of range, or negative, is padding. It is
 weight or its rows hold NaN. With `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
 """
 
-import dataclasses
 import math
 from typing import get_args
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Batch, Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Index, Values
+from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops._core.sharding import MeshAxes, mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops._numerics.tiles import by_device
 from jaxops.backward import graph as backward
 from jaxops.forward import graph as forward
@@ -27,97 +27,56 @@ from jaxops.forward.graph import Reduce
 from jaxops.tangent import graph as tangent
 
 _AGGREGATE = Method(
-    forward.aggregate, backward.aggregate_bp, tangent=tangent.aggregate, linear=("x", "weights"), precision="own"
+    forward.aggregate, backward.aggregate_bp, argnums=(0, 3), tangent=tangent.aggregate, linear=(0, 3), precision="own"
+)
+_EDGE_DOT = Method(
+    forward.edge_dot, backward.edge_dot_bp, argnums=(0, 1), tangent=tangent.edge_dot, linear=(0, 1), precision="own"
 )
 _BAG = Method(
     forward.embedding_bag,
     backward.embedding_bag_bp,
+    argnums=(0, 2),
     tangent=tangent.embedding_bag,
-    linear=("table", "weights"),
+    linear=(0, 2),
     precision="own",
+    batch=Batch((Joins.FIXED, Joins.MAPPED, Joins.MAPPED)),
 )
 
 
-def _edge_list(name: str, senders: Array, receivers: Array) -> dict[str, tuple[int, ...]]:
+def _edge_list(senders: Array, receivers: Array) -> tuple[Reshaped, Reshaped]:
+    """The ends of the edges, with an axis for the devices."""
     if senders.ndim != 1:
-        raise ValueError(
-            f"{name}: senders must be a vector (use vmap for a batch of graphs), got shape {senders.shape}"
-        )
-    validate.check_shape(name, "receivers", receivers, senders.shape, "one for each sender")
-    return dict.fromkeys(("senders", "receivers"), by_device(senders.shape[0]))
+        raise ValueError(f"senders must be a vector (use vmap for a batch of graphs), got shape {senders.shape}")
+    check.shape("receivers", receivers, senders.shape, "one for each sender")
+    return Reshaped(senders, split := by_device(senders.shape[0])), Reshaped(receivers, split)
+
+
+def _reducing(method: Method, reduce: Reduce) -> Method:
+    if reduce not in get_args(Reduce):
+        raise ValueError(f"reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
+    return method.but(uses_output=True, linear=False) if reduce in ("max", "min") else method
 
 
 def _messages(
-    name: str,
-    method: Method,
-    rows: tuple[str, Array],
-    edges: tuple[tuple[int, ...], tuple[int, ...]],
-    weights: Array | None,
-    targets: tuple[tuple[int, ...], MeshAxes],
-    reduce: Reduce,
-) -> Plan:
-    """`rows` comes with its name, and `targets` with their sharding. `edges` is their shape, and that in the kernel."""
-    (key, x), (given, split) = rows, edges
-    validate.check_rank(name, key, x, 1)
-    if reduce not in get_args(Reduce):
-        raise ValueError(f"{name}: reduce must be 'sum', 'mean', 'max' or 'min', got {reduce!r}")
-    allowed = [given + x.shape[1:end] for end in range(1, x.ndim + 1)]
+    name: str, x: Array, weights: Array | None, edges: tuple[int, ...], split: tuple[int, ...]
+) -> tuple[Reshaped, Reshaped]:
+    """`x` as flat rows, and the weights with one axis of heads. The kernel takes the shape `edges` as `split`."""
+    check.rank(name, x, 1)
+    allowed = [edges + x.shape[1:end] for end in range(1, x.ndim + 1)]
     if weights is not None and weights.shape not in allowed:
         expected = " or ".join(map(str, allowed))
-        raise ValueError(f"{name}: weights must have shape {expected} for {key}'s shape {x.shape}, got {weights.shape}")
-    width, heads = math.prod(x.shape[1:]), 1 if weights is None else math.prod(weights.shape[len(given) :])
+        raise ValueError(f"weights must have shape {expected} for {name}'s shape {x.shape}, got {weights.shape}")
+    heads = 1 if weights is None else math.prod(weights.shape[len(edges) :])
+    return Reshaped(x, (x.shape[0], math.prod(x.shape[1:]))), Reshaped(weights, (*split, heads))
+
+
+def _rows_like(x: Array, weights: Array | None, shape: tuple[int, ...], sharded: MeshAxes) -> Output:
     dtype = x.dtype if weights is None else jnp.result_type(x, weights)
-    output = Output(
-        targets[0] + x.shape[1:], targets[1] + mesh_axes(x)[1:], dtype=dtype, kernel_shape=(*targets[0], width)
-    )
-    method = dataclasses.replace(method, uses_output=True, linear=False) if reduce in ("max", "min") else method
-    return Plan(
-        output, {"reduce": reduce}, shapes={key: (x.shape[0], width), "weights": (*split, heads)}, method=method
-    )
+    flat = (*shape, math.prod(x.shape[1:]))
+    return Output(shape + x.shape[1:], sharded + mesh_axes(x)[1:], dtype=dtype, kernel_shape=flat)
 
 
-def _plan_aggregate(
-    name: str, x: Array, senders: Array, receivers: Array, weights: Array | None, *, num_nodes: int, reduce: Reduce
-) -> Plan:
-    shapes, count = _edge_list(name, senders, receivers), validate.as_size(name, "num_nodes", num_nodes)
-    plan = _messages(
-        name, _AGGREGATE, ("x", x), (senders.shape, shapes["senders"]), weights, ((count,), (None,)), reduce
-    )
-    bounds = {"senders": x.shape[0], "receivers": count}
-    return dataclasses.replace(plan.with_options(count=count), bounds=bounds, shapes={**plan.shapes, **shapes})
-
-
-def _plan_bag(name: str, table: Array, ids: Array, weights: Array | None, *, reduce: Reduce) -> Plan:
-    validate.check_rank(name, "ids", ids, 1)
-    bags = ids.shape[:-1], mesh_axes(ids)[:-1]
-    plan = _messages(name, _BAG, ("table", table), (ids.shape, ids.shape), weights, bags, reduce)
-    return dataclasses.replace(plan, bounds={"ids": table.shape[0]}, batch=Batch(("ids", "weights")))
-
-
-def _plan_dot(name: str, a: Array, b: Array, senders: Array, receivers: Array) -> Plan:
-    validate.check_rank(name, "a", a, 2)
-    validate.check_shape(name, "b", b, b.shape[:1] + a.shape[1:], f"rows like those of a's shape {a.shape}")
-    shapes, heads = _edge_list(name, senders, receivers), math.prod(a.shape[1:-1])
-    output = Output(
-        senders.shape + a.shape[1:-1],
-        mesh_axes(senders) + mesh_axes(a)[1:-1],
-        dtype=jnp.result_type(a, b),
-        kernel_shape=(*shapes["senders"], heads),
-    )
-    shapes |= {"a": (a.shape[0], heads * a.shape[-1]), "b": (b.shape[0], heads * a.shape[-1])}
-    return Plan(output, {"heads": heads}, bounds={"senders": a.shape[0], "receivers": b.shape[0]}, shapes=shapes)
-
-
-_ENDS = {"senders": Index(), "receivers": Index()}
-_WEIGHTS = {"weights": Values(FLOAT, optional=True)}
-
-
-@op(
-    _plan_aggregate,
-    _AGGREGATE,
-    {"x": Values(FLOAT), **_ENDS, **_WEIGHTS},
-    implied={"num_nodes": lambda call: (*call.shape_of_grad(), 0)[0]},
-)
+@op(x=Values(FLOAT), senders=Index(), receivers=Index(), weights=Values(FLOAT))
 def aggregate(
     x: ArrayLike,
     senders: ArrayLike,
@@ -156,13 +115,14 @@ def aggregate(
         >>> [g.tolist() for g in aggregate_bp([1.0, 10.0], [0, 1], [0, 0], [1.0], weights=[2.0, 3.0])]
         [[2.0, 3.0], [1.0, 10.0]]
     """
+    ends, count = _edge_list(senders, receivers), check.size("num_nodes", num_nodes)
+    rows, factors = _messages("x", x, weights, senders.shape, ends[0].shape)
+    check.in_range(senders=x.shape[0], receivers=count)
+    out = _rows_like(x, weights, (count,), (None,))
+    return _reducing(_AGGREGATE, reduce)(rows, *ends, factors, count=count, reduce=reduce, out=out)
 
 
-@op(
-    _plan_dot,
-    Method(forward.edge_dot, backward.edge_dot_bp, tangent=tangent.edge_dot, linear=("a", "b"), precision="own"),
-    {"a": Values(FLOAT), "b": Values(FLOAT), **_ENDS},
-)
+@op(a=Values(FLOAT), b=Values(FLOAT), senders=Index(), receivers=Index())
 def edge_dot(
     a: ArrayLike, b: ArrayLike, senders: ArrayLike, receivers: ArrayLike, *, check_indices: bool = False
 ) -> Array:
@@ -187,9 +147,20 @@ def edge_dot(
         >>> [g.tolist() for g in edge_dot_bp([[1.0, 2.0]], [[3.0, 4.0]], [0, 0], [0, 0], [1.0, 1.0])]
         [[[6.0, 8.0]], [[2.0, 4.0]]]
     """
+    check.rank("a", a, 2)
+    check.shape("b", b, b.shape[:1] + a.shape[1:], f"rows like those of a's shape {a.shape}")
+    ends, heads = _edge_list(senders, receivers), math.prod(a.shape[1:-1])
+    check.in_range(senders=a.shape[0], receivers=b.shape[0])
+    out = Output(
+        senders.shape + a.shape[1:-1],
+        mesh_axes(senders) + mesh_axes(a)[1:-1],
+        dtype=jnp.result_type(a, b),
+        kernel_shape=(*ends[0].shape, heads),
+    )
+    return _EDGE_DOT(*(Reshaped(x, (x.shape[0], heads * a.shape[-1])) for x in (a, b)), *ends, heads=heads, out=out)
 
 
-@op(_plan_bag, _BAG, {"table": Values(FLOAT), "ids": Index(), **_WEIGHTS})
+@op(table=Values(FLOAT), ids=Index(), weights=Values(FLOAT))
 def embedding_bag(
     table: ArrayLike,
     ids: ArrayLike,
@@ -222,3 +193,8 @@ def embedding_bag(
         >>> embedding_bag_bp([[0.0], [0.0]], [[1, 1, -1]], [[1.0]])[0].tolist()
         [[0.0], [2.0]]
     """
+    check.rank("ids", ids, 1)
+    rows, factors = _messages("table", table, weights, ids.shape, ids.shape)
+    check.in_range(ids=table.shape[0])
+    out = _rows_like(table, weights, ids.shape[:-1], mesh_axes(ids)[:-1])
+    return _reducing(_BAG, reduce)(rows, ids, factors, reduce=reduce, out=out)

@@ -4,26 +4,41 @@ Determinants and functions of matrices, whose derivatives are right at singular 
 """
 
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import sharding, validate
-from jaxops._core.closure import Opened, opened
-from jaxops._core.declare import op
+from jaxops._core import check, convert, sharding
+from jaxops._core.closure import Closure, opened
+from jaxops._core.convert import ArrayLike, Data, Tree
 from jaxops._core.dtypes import FLOAT, wide_dtype
-from jaxops._core.op import Call
-from jaxops._core.plan import Method, Output, Plan
-from jaxops._core.roles import Captured, Role, Values
+from jaxops._core.method import Method
+from jaxops._core.op import Call, Run, op
+from jaxops._core.roles import Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Data
 from jaxops.backward import linalg as backward
 from jaxops.forward import linalg as forward
 from jaxops.forward.linalg import Side, SlogdetResult, saved_by
 from jaxops.tangent import linalg as tangent
+
+_DET = Method(forward.det, backward.det_bp, tangent=tangent.det, residuals=saved_by(forward.det))
+_SLOGDET = Method(forward.slogdet, backward.slogdet_bp, tangent=tangent.slogdet, residuals=saved_by(forward.slogdet))
+_FUNCTION = Method(
+    forward.matrix_function,
+    backward.matrix_function_bp,
+    argnums=(0, 1),
+    residuals=saved_by(forward.matrix_function),
+    precision="own",
+    verbatim=(1, 2),
+)
+_SQRTM = Method(
+    forward.sqrtm, backward.sqrtm_bp, residuals=saved_by(forward.sqrtm), uses_inputs=False, uses_output=True
+)
+_POLAR = Method(forward.polar, backward.polar_bp, residuals=saved_by(forward.polar), uses_output=True)
 
 
 def _float_dtype(a: Data) -> np.dtype:
@@ -33,65 +48,20 @@ def _float_dtype(a: Data) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if a.dtype.itemsize == 8 else np.float32)
 
 
-def _check_square(name: str, a: Array) -> None:
+def _check_square(a: Array) -> None:
     if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
-        raise ValueError(f"{name}: a must have shape (..., n, n), got {a.shape}")
+        raise ValueError(f"a must have shape (..., n, n), got {a.shape}")
 
 
-def _check_choice(name: str, option: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name}: {option} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+def _number_for_each(a: Array, *, discrete: bool = False) -> Output:
+    return Output(a.shape[:-2], mesh_axes(a)[:-2], dtype=_float_dtype(a), discrete=discrete)
 
 
-def _plan_det(name: str, a: Array) -> Plan:
-    _check_square(name, a)
-    return Plan(Output(a.shape[:-2], mesh_axes(a)[:-2]), dtype=_float_dtype(a))
+def _floats_like(a: Array) -> Output:
+    return Output(a.shape, mesh_axes(a), dtype=_float_dtype(a), weak=True)
 
 
-def _plan_slogdet(name: str, a: Array, *, method: str | None) -> Plan:
-    _check_square(name, a)
-    _check_choice(name, "method", method, (None, "lu", "qr"))
-    sign, logarithm = (Output(a.shape[:-2], mesh_axes(a)[:-2], discrete=flag) for flag in (True, False))
-    return Plan(SlogdetResult._make([sign, logarithm]), dtype=_float_dtype(a))
-
-
-def _open_the_function(call: Call) -> None:
-    call.arrays[0], call.grad = a, grad = [sharding.whole_along(x, 2) for x in (call.arrays[0], call.grad)]
-    dtype = wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(validate.with_shape(a))))
-    call.options["f"], *call.arrays[1:] = opened(call.name, "f", call.options["f"], dtype, a, grad)
-
-
-def _plan_function(name: str, a: Array, captured: list[Array], constants: list[Array], *, f: Opened) -> Plan:
-    _check_square(name, a)
-    dtype = _float_dtype(a)
-    return Plan(
-        Output(a.shape, mesh_axes(a), weak=True),
-        {"f": f, "dtype": dtype},
-        dtype=dtype,
-        verbatim=("captured", "constants"),
-    )
-
-
-def _plan_sqrtm(name: str, a: Array) -> Plan:
-    _check_square(name, a)
-    dtype = _float_dtype(a)
-    return Plan(Output(a.shape, mesh_axes(a), weak=True), {"rounding": float(jnp.finfo(dtype).eps)}, dtype=dtype)
-
-
-def _plan_polar(name: str, a: Array, *, side: Side, method: str) -> Plan:
-    validate.check_rank(name, "a", a, 2)
-    _check_choice(name, "side", side, get_args(Side))
-    _check_choice(name, "method", method, ("svd", "qdwh"))
-    size = a.shape[-1 if side == "right" else -2]
-    p = Output((*a.shape[:-2], size, size), (*mesh_axes(a)[:-2], None, None), weak=True)
-    return Plan((Output(a.shape, mesh_axes(a), weak=True), p), {"side": side}, dtype=_float_dtype(a))
-
-
-@op(
-    _plan_det,
-    Method(forward.det, backward.det_bp, tangent=tangent.det, residuals=saved_by(forward.det)),
-    {"a": Values()},
-)
+@op(a=Values())
 def det(a: ArrayLike) -> Array:
     """Return the determinant, as `jnp.linalg.det` does, with first and second derivatives that are right at any rank.
 
@@ -113,13 +83,11 @@ def det(a: ArrayLike) -> Array:
         >>> det_bp([[1.0, 2.0], [2.0, 4.0]], 1.0).tolist()
         [[4.0, -2.0], [-2.0, 1.0]]
     """
+    _check_square(a)
+    return _DET(a, out=_number_for_each(a))
 
 
-@op(
-    _plan_slogdet,
-    Method(forward.slogdet, backward.slogdet_bp, tangent=tangent.slogdet, residuals=saved_by(forward.slogdet)),
-    {"a": Values()},
-)
+@op(a=Values())
 def slogdet(a: ArrayLike, *, method: Literal["lu", "qr"] | None = None) -> SlogdetResult:
     """Return the sign of the determinant and the logarithm of its magnitude, as `jnp.linalg.slogdet` does.
 
@@ -147,19 +115,21 @@ def slogdet(a: ArrayLike, *, method: Literal["lu", "qr"] | None = None) -> Slogd
         >>> slogdet_bp([[[4.0]], [[0.0]]], [1.0, 1.0]).tolist()
         [[[0.25]], [[0.0]]]
     """
+    _check_square(a)
+    check.choice("method", method, (None, "lu", "qr"))
+    return _SLOGDET(a, out=SlogdetResult._make([_number_for_each(a, discrete=True), _number_for_each(a)]))
 
 
-@op(
-    _plan_function,
-    Method(
-        forward.matrix_function,
-        backward.matrix_function_bp,
-        residuals=saved_by(forward.matrix_function),
-        precision="own",
-    ),
-    {"a": Values(), "captured": Captured(optional=True), "constants": Role(optional=True)},
-    before=_open_the_function,
-)
+def _opening_the_function(call: Call, run: Run) -> Tree:
+    """The trace of `f` picks the program, and the body receives it with the arrays that `f` closed over."""
+    call.arrays["a"], call.grad = a, grad = [sharding.whole_along(x, 2) for x in (call.arrays["a"], call.grad)]
+    dtype = wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(convert.with_shape(a))))
+    call.arrays["f"] = closure = opened("f", call.options["f"], dtype, a, grad)
+    call.options["f"] = closure.function
+    return run(call)
+
+
+@op(_opening_the_function, a=Values())
 def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
     """Return the symmetric matrix with the eigenvectors of `a`, and `f` of each of its eigenvalues.
 
@@ -191,13 +161,12 @@ def matrix_function(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
         >>> matrix_function_bp([[1.0, 0.0], [0.0, 1.0]], [[1.0, 1.0], [1.0, 1.0]], lambda w: w**0.5).round(4).tolist()
         [[0.5, 0.5], [0.5, 0.5]]
     """
+    _check_square(a)
+    closure = cast(Closure, f)
+    return _FUNCTION(a, closure.floats, closure.others, f=closure.function, dtype=_float_dtype(a), out=_floats_like(a))
 
 
-@op(
-    _plan_sqrtm,
-    Method(forward.sqrtm, backward.sqrtm_bp, residuals=saved_by(forward.sqrtm), uses_inputs=False, uses_output=True),
-    {"a": Values()},
-)
+@op(a=Values())
 def sqrtm(a: ArrayLike) -> Array:
     """Return the positive semidefinite square root of a positive semidefinite matrix.
 
@@ -227,14 +196,11 @@ def sqrtm(a: ArrayLike) -> Array:
         >>> sqrtm_bp([[1.0, 0.0], [0.0, 0.0]], [[1.0, 1.0], [1.0, 1.0]]).tolist()
         [[0.5, 1.0], [1.0, 0.0]]
     """
+    _check_square(a)
+    return _SQRTM(a, rounding=float(jnp.finfo(_float_dtype(a)).eps), out=_floats_like(a))
 
 
-@op(
-    _plan_polar,
-    Method(forward.polar, backward.polar_bp, residuals=saved_by(forward.polar), uses_output=True),
-    {"a": Values()},
-    grad=Values(FLOAT, tree=True),
-)
+@op(a=Values())
 def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] = "svd") -> tuple[Array, Array]:
     """Return the polar decomposition, as `jax.scipy.linalg.polar` does, for any shape and with batch axes.
 
@@ -265,3 +231,9 @@ def polar(a: ArrayLike, side: Side = "right", *, method: Literal["svd", "qdwh"] 
         >>> polar_bp([[1.0, 0.0], [0.0, 1.0]], [[0.0, 1.0], [0.0, 0.0]]).tolist()
         [[0.0, 0.5], [-0.5, 0.0]]
     """
+    check.rank("a", a, 2)
+    check.choice("side", side, get_args(Side))
+    check.choice("method", method, ("svd", "qdwh"))
+    size = a.shape[-1 if side == "right" else -2]
+    p = Output((*a.shape[:-2], size, size), (*mesh_axes(a)[:-2], None, None), weak=True)
+    return _POLAR(a, side=side, out=(_floats_like(a), p))

@@ -6,58 +6,31 @@ The last layer of a classifier or a language model, computed together with its l
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
 from jaxops._core.checking import Classes
-from jaxops._core.declare import op
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT, wide_dtype
-from jaxops._core.plan import Batch, Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Class, Values
+from jaxops._core.shapes import Batch, Joins, Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import linear_loss as backward
 from jaxops.forward import linear_loss as forward
 from jaxops.tangent import linear_loss as tangent
 
-
-def _plan(
-    name: str,
-    x: Array,
-    w: Array,
-    labels: Array,
-    bias: Array | None,
-    *,
-    label_smoothing: float,
-    logit_cap: float | None,
-    transposed: bool,
-) -> Plan:
-    options = forward.Options(
-        validate.as_fraction(name, "label_smoothing", label_smoothing),
-        validate.as_cap(name, "logit_cap", logit_cap),
-        validate.as_flag(name, "transposed", transposed),
-    )
-    validate.check_rank(name, "x", x, 1)
-    if w.ndim != 2 or w.shape[options.transposed] != x.shape[-1]:
-        expected = f"(classes, {x.shape[-1]})" if transposed else f"({x.shape[-1]}, classes)"
-        raise ValueError(f"{name}: w must have shape {expected} for x's shape {x.shape}, got {w.shape}")
-    classes = validate.check_classes(name, "w", w, 0 if transposed else 1)
-    validate.check_shape(name, "labels", labels, x.shape[:-1], "a class for each row of x")
-    if bias is not None:
-        validate.check_shape(name, "bias", bias, (classes,), "a term for each class")
-    output = Output(labels.shape, mesh_axes(x)[:-1], dtype=wide_dtype(jnp.result_type(x, w)))
-    return Plan(output, {"options": options}, bounds={"labels": Classes(classes)}, batch=Batch(("x", "labels")))
-
-
-@op(
-    _plan,
-    Method(
-        forward.linear_cross_entropy,
-        backward.linear_cross_entropy_bp,
-        tangent=tangent.linear_cross_entropy,
-        residuals=forward.summary,
-        precision="own",
-    ),
-    {"x": Values(FLOAT), "w": Values(FLOAT), "labels": Class(), "bias": Values(FLOAT, optional=True)},
+_LOSS = Method(
+    forward.linear_cross_entropy,
+    backward.linear_cross_entropy_bp,
+    argnums=(0, 1, 3),
+    tangent=tangent.linear_cross_entropy,
+    residuals=forward.summary,
+    precision="own",
+    batch=Batch((Joins.MAPPED, Joins.FIXED, Joins.MAPPED, Joins.FIXED)),
 )
+
+
+@op(x=Values(FLOAT), w=Values(FLOAT), labels=Class(), bias=Values(FLOAT))
 def linear_cross_entropy(
     x: ArrayLike,
     w: ArrayLike,
@@ -101,3 +74,19 @@ def linear_cross_entropy(
         >>> linear_cross_entropy_bp([[2.0]], [[1.0, 1.0]], [0], [1.0])[1].tolist()
         [[-1.0, 1.0]]
     """
+    options = forward.Options(
+        check.fraction("label_smoothing", label_smoothing),
+        check.cap("logit_cap", logit_cap),
+        check.flag("transposed", transposed),
+    )
+    check.rank("x", x, 1)
+    if w.ndim != 2 or w.shape[options.transposed] != x.shape[-1]:
+        expected = f"(classes, {x.shape[-1]})" if transposed else f"({x.shape[-1]}, classes)"
+        raise ValueError(f"w must have shape {expected} for x's shape {x.shape}, got {w.shape}")
+    classes = check.classes("w", w, 0 if transposed else 1)
+    check.shape("labels", labels, x.shape[:-1], "a class for each row of x")
+    if bias is not None:
+        check.shape("bias", bias, (classes,), "a term for each class")
+    check.in_range(labels=Classes(classes))
+    out = Output(labels.shape, mesh_axes(x)[:-1], dtype=wide_dtype(jnp.result_type(x, w)))
+    return _LOSS(x, w, labels, bias, options=options, out=out)

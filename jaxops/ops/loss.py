@@ -5,14 +5,15 @@ Classes come last, and each example has its own loss: nothing is averaged.
 
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
 from jaxops._core.checking import Classes
-from jaxops._core.declare import op
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT, is_float
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Labels, Mask, Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import loss as backward
 from jaxops.forward import loss as forward
 from jaxops.tangent import loss as tangent
@@ -20,22 +21,13 @@ from jaxops.tangent import loss as tangent
 _HARD = Method(
     forward.cross_entropy, backward.cross_entropy_bp, tangent=tangent.cross_entropy, residuals=forward.summary
 )
-_SOFT = Method(forward.soft_cross_entropy, backward.soft_cross_entropy_bp, residuals=forward.soft_summary)
+_SOFT = Method(
+    forward.soft_cross_entropy, backward.soft_cross_entropy_bp, argnums=(0, 1), residuals=forward.soft_summary
+)
+_SIGMOID = Method(forward.sigmoid_cross_entropy, backward.sigmoid_cross_entropy_bp, argnums=(0, 1))
 
 
-def _plan(name: str, logits: Array, labels: Array, where: Array | None, *, label_smoothing: float) -> Plan:
-    validate.check_classes(name, "logits", logits, -1)
-    validate.check_broadcasts(name, "where", where, logits.shape)
-    output = Output(logits.shape[:-1], mesh_axes(logits)[:-1])
-    options = {"smoothing": validate.as_fraction(name, "label_smoothing", label_smoothing)}
-    if not is_float(labels):
-        validate.check_shape(name, "labels", labels, output.shape, "a class for each row, unless they are floats")
-        return Plan(output, options, bounds={"labels": Classes(logits.shape[-1])})
-    validate.check_shape(name, "labels", labels, logits.shape, "a probability for each logit, unless they are integers")
-    return Plan(output, options, method=_SOFT)
-
-
-@op(_plan, _HARD, {"logits": Values(FLOAT), "labels": Labels(), "where": Mask(optional=True)})
+@op(logits=Values(FLOAT), labels=Labels(), where=Mask())
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
@@ -77,18 +69,21 @@ def cross_entropy(
         >>> cross_entropy_bp([3.0, 3.0], 0, 1.0)[0].tolist()
         [-0.5, 0.5]
     """
+    classes = check.classes("logits", logits, -1)
+    check.broadcasts("where", where, logits.shape)
+    smoothing, out = (
+        check.fraction("label_smoothing", label_smoothing),
+        Output(logits.shape[:-1], mesh_axes(logits)[:-1]),
+    )
+    if is_float(labels):
+        check.shape("labels", labels, logits.shape, "a probability for each logit, unless they are integers")
+        return _SOFT(logits, labels, where, smoothing=smoothing, out=out)
+    check.shape("labels", labels, out.shape, "a class for each row, unless they are floats")
+    check.in_range(labels=Classes(classes))
+    return _HARD(logits, labels, where, smoothing=smoothing, out=out)
 
 
-def _plan_sigmoid(name: str, logits: Array, labels: Array) -> Plan:
-    validate.check_broadcasts(name, "labels", labels, logits.shape)
-    return Plan(Output.like(logits))
-
-
-@op(
-    _plan_sigmoid,
-    Method(forward.sigmoid_cross_entropy, backward.sigmoid_cross_entropy_bp),
-    {"logits": Values(FLOAT), "labels": Values()},
-)
+@op(logits=Values(FLOAT), labels=Values())
 def sigmoid_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
     """Return the cross-entropy of the sigmoid of each logit, as `optax.sigmoid_binary_cross_entropy` does.
 
@@ -115,3 +110,5 @@ def sigmoid_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
         >>> sigmoid_cross_entropy_bp([0.0], [1.0], [1.0])[0].tolist()
         [-0.5]
     """
+    check.broadcasts("labels", labels, logits.shape)
+    return _SIGMOID(logits, labels, out=Output.like(logits))

@@ -5,44 +5,31 @@ They take `axis`, `keepdims` and `where` as `reduce_sum` does.
 A result that fits the dtype is not lost to overflow, underflow or cancellation on the way.
 """
 
-import dataclasses
 import math
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.plan import Method, Plan
-from jaxops._core.validate import ArrayLike, Axes
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Axes
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.method import Method
+from jaxops._core.op import op
+from jaxops._core.roles import Mask, Values
 from jaxops._numerics.blocks import is_known, slice_size
 from jaxops.backward import magnitude as backward
 from jaxops.forward import magnitude as forward
-from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
-
-
-def _plan_deviation(name: str, x: Array, where: Array | None, *, axis: Axes, keepdims: bool, ddof: int) -> Plan:
-    ddof, n = validate.as_size(name, "ddof", ddof), slice_size(x, validate.as_axes(name, axis, x.shape))
-    if is_known(n) and 1 < n <= ddof:
-        raise ValueError(f"{name}: ddof must be below the {n} elements of each slice, got {ddof}")
-    return plan(name, x, where, axis=axis, keepdims=keepdims).with_options(ddof=ddof)
-
+from jaxops.ops._reduction import extreme, reduced, total
 
 ASUM = Method(forward.reduce_asum, backward.reduce_asum_bp)
 AMAX, AMIN = (extreme(largest=largest, absolute=True) for largest in (True, False))
-_NORM2 = Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero)
 _NORM = Method(forward.reduce_norm, backward.reduce_norm_bp, residuals=forward.relative_powers)
+_NORM2 = Method(forward.reduce_norm2, backward.reduce_norm2_bp, residuals=forward.about_zero)
+_SQNORM = Method(forward.reduce_sqnorm, backward.reduce_sqnorm_bp)
+_VARIANCE = Method(forward.reduce_variance, backward.reduce_variance_bp, residuals=forward.about_mean)
+_STDEV = Method(forward.reduce_stdev, backward.reduce_stdev_bp, residuals=forward.about_mean)
 
 
-def _plan_norm(name: str, x: Array, where: Array | None, *, p: float, axis: Axes, keepdims: bool) -> Plan:
-    if isinstance(p, bool) or not isinstance(p, int | float):
-        raise TypeError(f"{name}: p must be a number, got {p!r}")
-    if not (p > 0 or p == -math.inf):
-        raise ValueError(f"{name}: p must be above 0, inf or -inf, got {p}")
-    method = {1: ASUM, 2: _NORM2, math.inf: AMAX, -math.inf: AMIN}.get(p, _NORM.given(p=float(p)))
-    return dataclasses.replace(plan(name, x, where, axis=axis, keepdims=keepdims), method=method)
-
-
-@op(_plan_norm, _NORM, FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_norm(
     x: ArrayLike, p: float = 2, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
 ) -> Array:
@@ -71,9 +58,15 @@ def reduce_norm(
         >>> reduce_norm_bp([0.0, -2.0], 1.0, 3).tolist()
         [0.0, -1.0]
     """
+    if isinstance(p, bool) or not isinstance(p, int | float):
+        raise TypeError(f"p must be a number, got {p!r}")
+    if not (p > 0 or p == -math.inf):
+        raise ValueError(f"p must be above 0, inf or -inf, got {p}")
+    method = {1: ASUM, 2: _NORM2, math.inf: AMAX, -math.inf: AMIN}.get(p, _NORM.given(p=float(p)))
+    return method(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan_total, ASUM, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the magnitudes over `axis`. An empty sum is 0.
 
@@ -96,9 +89,10 @@ def reduce_asum(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
         >>> reduce_asum_bp([-2.0, 0.0, 3.0], 2.0).tolist()
         [-2.0, 0.0, 2.0]
     """
+    return ASUM(x, where, **total(x, where, axis, keepdims))
 
 
-@op(plan, AMAX, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest magnitude over `axis`, or NaN if there is one. An empty slice gives 0.
 
@@ -121,9 +115,10 @@ def reduce_amax(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
         >>> reduce_amax_bp([-2.0, 1.0, 2.0], 1.0).tolist()
         [-0.5, 0.0, 0.5]
     """
+    return AMAX(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan, AMIN, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest magnitude over `axis`, or NaN if there is one. An empty slice gives the dtype's top value.
 
@@ -146,9 +141,10 @@ def reduce_amin(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wher
         >>> reduce_amin_bp([-1.0, 1.0, 2.0], 1.0).tolist()
         [-0.5, 0.5, 0.0]
     """
+    return AMIN(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan_total, ASUM, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the 1-norm over `axis`; the same as `reduce_asum`.
 
@@ -171,9 +167,10 @@ def reduce_norm1(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, whe
         >>> reduce_norm1_bp([3.0, -4.0], 1.0).tolist()
         [1.0, -1.0]
     """
+    return ASUM(x, where, **total(x, where, axis, keepdims))
 
 
-@op(plan, _NORM2, FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the Euclidean norm of floats over `axis`, even where their squares would leave the float range.
 
@@ -198,9 +195,10 @@ def reduce_norm2(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, whe
         >>> reduce_norm2_bp([[0.0, 0.0], [0.0, -4.0]], [1.0, 1.0], axis=1).tolist()
         [[0.0, 0.0], [0.0, -1.0]]
     """
+    return _NORM2(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan, AMAX, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_norm_max(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
 ) -> Array:
@@ -225,9 +223,10 @@ def reduce_norm_max(
         >>> reduce_norm_max_bp([3.0, -4.0], 1.0).tolist()
         [0.0, -1.0]
     """
+    return AMAX(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan, Method(forward.reduce_sqnorm, backward.reduce_sqnorm_bp), FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Sum the squares of floats over `axis`. An empty sum is 0.
 
@@ -247,11 +246,17 @@ def reduce_sqnorm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, wh
         >>> reduce_sqnorm_bp([3.0, -4.0], 1.0).tolist()
         [6.0, -8.0]
     """
+    return _SQNORM(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(
-    _plan_deviation, Method(forward.reduce_variance, backward.reduce_variance_bp, residuals=forward.about_mean), FLOAT_X
-)
+def _as_ddof(ddof: int, x: Array, axis: Axes) -> int:
+    ddof, n = check.size("ddof", ddof), slice_size(x, check.axes(axis, x.shape))
+    if is_known(n) and 1 < n <= ddof:
+        raise ValueError(f"ddof must be below the {n} elements of each slice, got {ddof}")
+    return ddof
+
+
+@op(x=Values(FLOAT), where=Mask())
 def reduce_variance(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None
 ) -> Array:
@@ -278,9 +283,10 @@ def reduce_variance(
         >>> reduce_variance_bp([1.0, 3.0], 1.0).tolist()
         [-1.0, 1.0]
     """
+    return _VARIANCE(x, where, ddof=_as_ddof(ddof, x, axis), **reduced(x, where, axis, keepdims))
 
 
-@op(_plan_deviation, Method(forward.reduce_stdev, backward.reduce_stdev_bp, residuals=forward.about_mean), FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_stdev(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0, where: ArrayLike | None = None
 ) -> Array:
@@ -306,3 +312,4 @@ def reduce_stdev(
         >>> abs(reduce_stdev_bp([5.0, 5.0, 5.0], 1.0)).tolist()
         [0.0, 0.0, 0.0]
     """
+    return _STDEV(x, where, ddof=_as_ddof(ddof, x, axis), **reduced(x, where, axis, keepdims))

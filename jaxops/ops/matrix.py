@@ -5,103 +5,53 @@ What lies outside a selected diagonal or band is ignored, even if it is NaN.
 As in NumPy, `offset` picks the diagonal that many columns to the right of the main one, or below it if negative.
 """
 
-import dataclasses
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Shape
 from jaxops._core.dtypes import ANY
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import matrix as backward
 from jaxops.forward import matrix as forward
 from jaxops.tangent.linear import linear
 
 _WIDEST = 2**31 - 1  # a band that covers any matrix
 
+_selection = partial(linear, precision="wide rule")
+_EYE = Method(forward.eye)
+_DIAG = _selection(forward.diag, backward.diag_bp)
+_DIAG_PART = _selection(forward.diag_part, backward.diag_part_bp)
+_MATRIX_DIAG = _selection(forward.matrix_diag, backward.matrix_diag_bp)
+_MATRIX_DIAG_PART = _selection(forward.matrix_diag_part, backward.matrix_diag_part_bp)
+_SET_DIAG = _selection(forward.matrix_set_diag, backward.matrix_set_diag_bp, argnums=(0, 1))
+_BAND = _selection(forward.matrix_band_part, backward.matrix_band_part_bp)
+_TRACE = linear(forward.trace, backward.trace_bp)
 
-def _plan_eye(name: str, *, rows: int, cols: int | None, batch_shape: Shape, dtype: DTypeLike) -> Plan:
-    sizes = validate.as_size(name, "rows", rows), validate.as_size(name, "cols", rows if cols is None else cols)
-    shape = validate.as_shape(name, "batch_shape", batch_shape) + sizes
-    try:
-        known = jnp.dtype(dtype)
-    except TypeError:
-        raise TypeError(f"{name}: dtype must be a dtype, got {dtype!r}") from None
-    validate.check_dtype(name, "the result", known, ANY)
-    return Plan(Output(shape, dtype=known), {"shape": shape, "dtype": dtype})
 
-
-def _as_offset(name: str, offset: int) -> int:
-    if not abs(offset := validate.as_int(name, "offset", offset)) < _WIDEST:
-        raise ValueError(f"{name}: offset must fit an int32, got {offset}")
+def _as_offset(offset: int) -> int:
+    if not abs(offset := check.integer("offset", offset)) < _WIDEST:
+        raise ValueError(f"offset must fit an int32, got {offset}")
     return offset
 
 
-def _plan_diag(name: str, x: Array, *, offset: int) -> Plan:
-    if not _as_offset(name, offset):
-        return Plan(Output(x.shape * 2, mesh_axes(x) + (None,) * x.ndim, weak=True))
-    if x.ndim != 1:
-        raise ValueError(f"{name}: x must be a vector if there is an offset (see matrix_diag), got shape {x.shape}")
-    return dataclasses.replace(_plan_matrix_diag(name, x, offset=offset), method=_MATRIX_DIAG)
+def _matrices_of(x: Array, offset: int) -> Output:
+    size = x.shape[-1] + abs(offset)
+    return Output((*x.shape[:-1], size, size), (*mesh_axes(x), None), weak=True)
 
 
-def _plan_diag_part(name: str, x: Array, *, offset: int) -> Plan:
-    half = x.ndim // 2
-    if x.shape != x.shape[:half] * 2:
-        raise ValueError(f"{name}: x must have a shape with two equal halves, such as (2, 3, 2, 3), got {x.shape}")
-    if not _as_offset(name, offset):
-        return Plan(Output(x.shape[:half], mesh_axes(x)[:half], weak=True))
-    if x.ndim != 2:
-        raise ValueError(
-            f"{name}: x must be a matrix if there is an offset (see matrix_diag_part), got shape {x.shape}"
-        )
-    return dataclasses.replace(_plan_matrix_diag_part(name, x, offset=offset), method=_MATRIX_DIAG_PART)
+def _diagonals_of(x: Array, offset: int) -> Output:
+    return Output((*x.shape[:-2], forward.diagonal_length(x.shape, offset)), (*mesh_axes(x)[:-2], None), weak=True)
 
 
-def _plan_matrix_diag(name: str, x: Array, *, offset: int) -> Plan:
-    validate.check_rank(name, "x", x, 1)
-    size = x.shape[-1] + abs(offset := _as_offset(name, offset))
-    return Plan(Output((*x.shape[:-1], size, size), (*mesh_axes(x), None), weak=True), {"offset": offset})
-
-
-def _plan_matrix_diag_part(name: str, x: Array, *, offset: int) -> Plan:
-    validate.check_rank(name, "x", x, 2)
-    length = forward.diagonal_length(x.shape, offset := _as_offset(name, offset))
-    return Plan(Output((*x.shape[:-2], length), (*mesh_axes(x)[:-2], None), weak=True), {"offset": offset})
-
-
-def _plan_matrix_set_diag(name: str, x: Array, diagonal: Array, *, offset: int) -> Plan:
-    part = _plan_matrix_diag_part(name, x, offset=offset)
-    validate.check_shape(name, "diagonal", diagonal, part.outputs.shape, f"the diagonals of x's shape {x.shape}")
-    validate.check_convertible(name, "diagonal", diagonal, x)
-    return Plan(Output.like(x, weak=True), part.options)
-
-
-def _plan_matrix_band_part(name: str, x: Array, *, lower: int, upper: int) -> Plan:
-    validate.check_rank(name, "x", x, 2)
-    widths = {"lower": validate.as_int(name, "lower", lower), "upper": validate.as_int(name, "upper", upper)}
-    return Plan(Output.like(x, weak=True), {side: n if 0 <= n < _WIDEST else _WIDEST for side, n in widths.items()})
-
-
-def _plan_trace(name: str, x: Array, *, offset: int, dtype: DTypeLike | None) -> Plan:
-    validate.check_rank(name, "x", x, 2)
-    output, options = Output(x.shape[:-2], mesh_axes(x)[:-2]), {"offset": _as_offset(name, offset)}
-    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=True))
-
-
-_selection = partial(linear, precision="wide rule")
-_MATRIX_DIAG = _selection(forward.matrix_diag, backward.matrix_diag_bp)
-_MATRIX_DIAG_PART = _selection(forward.matrix_diag_part, backward.matrix_diag_part_bp)
-_X = {"x": Values()}
-
-
-@op(_plan_eye, Method(forward.eye), {})
+@op()
 def eye(rows: int, cols: int | None = None, *, batch_shape: Shape = (), dtype: DTypeLike = jnp.float32) -> Array:
     """Return identity matrices.
 
@@ -118,9 +68,17 @@ def eye(rows: int, cols: int | None = None, *, batch_shape: Shape = (), dtype: D
         >>> eye(2, 3, batch_shape=(1,), dtype=int).tolist()
         [[[1, 0, 0], [0, 1, 0]]]
     """
+    sizes = check.size("rows", rows), check.size("cols", rows if cols is None else cols)
+    shape = check.sizes("batch_shape", batch_shape) + sizes
+    try:
+        known = jnp.dtype(dtype)
+    except TypeError:
+        raise TypeError(f"dtype must be a dtype, got {dtype!r}") from None
+    ANY.check("the result", known)
+    return _EYE(shape=shape, dtype=dtype, out=Output(shape, dtype=known))
 
 
-@op(_plan_diag, _selection(forward.diag, backward.diag_bp), _X)
+@op(x=Values())
 def diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return an array of shape `x.shape + x.shape` that holds `x[i]` at `[i, i]`, and 0 elsewhere.
 
@@ -142,9 +100,14 @@ def diag(x: ArrayLike, *, offset: int = 0) -> Array:
         >>> diag_bp([0.0, 0.0], [[1.0, 2.0], [3.0, 4.0]]).tolist()
         [1.0, 4.0]
     """
+    if not (offset := _as_offset(offset)):
+        return _DIAG(x, out=Output(x.shape * 2, mesh_axes(x) + (None,) * x.ndim, weak=True))
+    if x.ndim != 1:
+        raise ValueError(f"x must be a vector if there is an offset (see matrix_diag), got shape {x.shape}")
+    return _MATRIX_DIAG(x, offset=offset, out=_matrices_of(x, offset))
 
 
-@op(_plan_diag_part, _selection(forward.diag_part, backward.diag_part_bp), _X)
+@op(x=Values())
 def diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the elements `x[i, i]` of an array of shape `s + s`, in shape `s`. It undoes `diag`.
 
@@ -164,9 +127,17 @@ def diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
         >>> diag_part_bp([[0.0, 0.0], [0.0, 0.0]], [1.0, 2.0]).tolist()
         [[1.0, 0.0], [0.0, 2.0]]
     """
+    half = x.ndim // 2
+    if x.shape != x.shape[:half] * 2:
+        raise ValueError(f"x must have a shape with two equal halves, such as (2, 3, 2, 3), got {x.shape}")
+    if not (offset := _as_offset(offset)):
+        return _DIAG_PART(x, out=Output(x.shape[:half], mesh_axes(x)[:half], weak=True))
+    if x.ndim != 2:
+        raise ValueError(f"x must be a matrix if there is an offset (see matrix_diag_part), got shape {x.shape}")
+    return _MATRIX_DIAG_PART(x, offset=offset, out=_diagonals_of(x, offset))
 
 
-@op(_plan_matrix_diag, _MATRIX_DIAG, _X)
+@op(x=Values())
 def matrix_diag(x: ArrayLike, *, offset: int = 0) -> Array:
     """Turn vectors of shape (..., n) into diagonal matrices of shape (..., n, n).
 
@@ -186,9 +157,12 @@ def matrix_diag(x: ArrayLike, *, offset: int = 0) -> Array:
         >>> matrix_diag_bp([0.0, 0.0], [[1.0, 2.0], [3.0, 4.0]]).tolist()
         [1.0, 4.0]
     """
+    check.rank("x", x, 1)
+    offset = _as_offset(offset)
+    return _MATRIX_DIAG(x, offset=offset, out=_matrices_of(x, offset))
 
 
-@op(_plan_matrix_diag_part, _MATRIX_DIAG_PART, _X)
+@op(x=Values())
 def matrix_diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
     """Return the main diagonals of matrices of shape (..., m, n), in shape (..., min(m, n)).
 
@@ -208,11 +182,12 @@ def matrix_diag_part(x: ArrayLike, *, offset: int = 0) -> Array:
         >>> matrix_diag_part_bp([[0.0, 0.0]], [5.0]).tolist()
         [[5.0, 0.0]]
     """
+    check.rank("x", x, 2)
+    offset = _as_offset(offset)
+    return _MATRIX_DIAG_PART(x, offset=offset, out=_diagonals_of(x, offset))
 
 
-@op(
-    _plan_matrix_set_diag, _selection(forward.matrix_set_diag, backward.matrix_set_diag_bp), _X | {"diagonal": Values()}
-)
+@op(x=Values(), diagonal=Values())
 def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike, *, offset: int = 0) -> Array:
     """Replace the main diagonals of matrices of shape (..., m, n), or those at `offset`.
 
@@ -234,9 +209,14 @@ def matrix_set_diag(x: ArrayLike, diagonal: ArrayLike, *, offset: int = 0) -> Ar
         >>> [g.tolist() for g in matrix_set_diag_bp([[0.0, 0.0], [0.0, 0.0]], [0.0, 0.0], [[1.0, 2.0], [3.0, 4.0]])]
         [[[0.0, 2.0], [3.0, 0.0]], [1.0, 4.0]]
     """
+    check.rank("x", x, 2)
+    offset = _as_offset(offset)
+    check.shape("diagonal", diagonal, _diagonals_of(x, offset).shape, f"the diagonals of x's shape {x.shape}")
+    check.convertible("diagonal", diagonal, x)
+    return _SET_DIAG(x, diagonal, offset=offset, out=Output.like(x, weak=True))
 
 
-@op(_plan_matrix_band_part, _selection(forward.matrix_band_part, backward.matrix_band_part_bp), _X)
+@op(x=Values())
 def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
     """Zero matrices of shape (..., m, n) outside `lower` diagonals below the main one and `upper` above it.
 
@@ -257,9 +237,13 @@ def matrix_band_part(x: ArrayLike, lower: int, upper: int) -> Array:
         >>> matrix_band_part_bp([[0.0, 0.0], [0.0, 0.0]], [[1.0, 2.0], [3.0, 4.0]], 0, -1).tolist()
         [[1.0, 2.0], [0.0, 4.0]]
     """
+    check.rank("x", x, 2)
+    widths = check.integer("lower", lower), check.integer("upper", upper)
+    lower, upper = (width if 0 <= width < _WIDEST else _WIDEST for width in widths)
+    return _BAND(x, lower=lower, upper=upper, out=Output.like(x, weak=True))
 
 
-@op(_plan_trace, linear(forward.trace, backward.trace_bp), _X)
+@op(x=Values())
 def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> Array:
     """Sum the main diagonal of each matrix in an array of shape (..., m, n), giving shape (...).
 
@@ -282,3 +266,6 @@ def trace(x: ArrayLike, *, offset: int = 0, dtype: DTypeLike | None = None) -> A
         >>> trace_bp([[0.0, 0.0], [0.0, 0.0]], 3.0).tolist()
         [[3.0, 0.0], [0.0, 3.0]]
     """
+    check.rank("x", x, 2)
+    offset, dtype = _as_offset(offset), check.accumulator(x, dtype, widens=True)
+    return _TRACE(x, offset=offset, out=Output(x.shape[:-2], mesh_axes(x)[:-2], dtype=dtype))

@@ -3,60 +3,45 @@
 Channels come last.
 """
 
-import dataclasses
 import math
 from collections.abc import Hashable
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Axes
 from jaxops._core.dtypes import FLOAT, wide_dtype
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Mask, Values
+from jaxops._core.shapes import Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Axes
 from jaxops._numerics.blocks import is_known
 from jaxops.backward import normalise as backward
 from jaxops.forward import normalise as forward
 
-_PER_CHANNEL = ("scale", "bias", "mean", "variance")
 # With this many places in an example, a group's statistics are repeated for each of its channels. They are then small
 # beside x, and the passes over x run along all the channels, which fill a vector register where one group may not.
 _MANY_PLACES = 16
-_BY_BATCH = Method(forward.batch_norm, backward.batch_norm_bp, residuals=forward.batch_moments)
-_BY_GIVEN = Method(forward.batch_norm_given, backward.batch_norm_given_bp)
 
-
-def _check_per_channel(name: str, x: Array, *vectors: Array | None) -> None:
-    for key, vector in zip(_PER_CHANNEL, vectors, strict=False):
-        if vector is not None:
-            validate.check_shape(name, key, vector, x.shape[-1:], f"one value for each channel of x's shape {x.shape}")
-
-
-def _plan_batch_norm(name: str, x: Array, *others: Array | None, eps: float, axis_name: Hashable | None) -> Plan:
-    *_, mean, variance, where = others
-    validate.check_rank(name, "x", x, 1)
-    _check_per_channel(name, x, *others)
-    if (mean is None) != (variance is None):
-        given = "variance" if mean is None else "mean"
-        raise ValueError(f"{name}: mean and variance must be given together, got only {given}")
-    validate.check_broadcasts(name, "where", where, x.shape)
-    # Given statistics need no communication, so a model may keep its axis name where that axis no longer exists.
-    axis_name = validate.as_axis_name(name, axis_name if mean is None else None)
-    statistic = Output(x.shape[-1:], mesh_axes(x)[-1:], dtype=wide_dtype(x.dtype), shared=axis_name is not None)
-    outputs, options = (Output.like(x), statistic, statistic), {"eps": validate.as_tolerance(name, "eps", eps)}
-    if mean is not None:
-        return Plan(outputs, options, method=_BY_GIVEN)
-    return Plan(outputs, {**options, "axis_name": axis_name}, axis_name=axis_name)
-
-
-@op(
-    _plan_batch_norm,
-    _BY_BATCH,
-    {"x": Values(FLOAT), **dict.fromkeys(_PER_CHANNEL, Values(FLOAT, optional=True)), "where": Mask(optional=True)},
-    grad=Values(FLOAT, tree=True),
+_BY_BATCH = Method(forward.batch_norm, backward.batch_norm_bp, argnums=(0, 1, 2, 3, 4), residuals=forward.batch_moments)
+_BY_GIVEN = Method(forward.batch_norm_given, backward.batch_norm_given_bp, argnums=(0, 1, 2, 3, 4))
+_LAYER = Method(forward.layer_norm, backward.layer_norm_bp, argnums=(0, 1, 2), residuals=forward.layer_moments).given(
+    centred=True
 )
+_RMS = Method(forward.rms_norm, backward.rms_norm_bp, argnums=(0, 1), residuals=forward.rms_moments)
+_L2 = Method(forward.l2_normalize, backward.l2_normalize_bp, residuals=forward.squares)
+
+_AFFINE = dict.fromkeys(("x", "scale", "bias"), Values(FLOAT))
+
+
+def _check_per_channel(x: Array, **vectors: Array | None) -> None:
+    for name, vector in vectors.items():
+        if vector is not None:
+            check.shape(name, vector, x.shape[-1:], f"one value for each channel of x's shape {x.shape}")
+
+
+@op(**_AFFINE, mean=Values(FLOAT), variance=Values(FLOAT), where=Mask())
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -105,32 +90,32 @@ def batch_norm(
         >>> [g.tolist() for g in batch_norm_bp([[0.0], [4.0]], [1.0], [0.0], [[1.0], [3.0]], eps=0)[:3]]
         [[[0.0], [0.0]], [2.0], [4.0]]
     """
+    check.rank("x", x, 1)
+    _check_per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
+    if (mean is None) != (variance is None):
+        given = "variance" if mean is None else "mean"
+        raise ValueError(f"mean and variance must be given together, got only {given}")
+    check.broadcasts("where", where, x.shape)
+    # Given statistics need no communication, so a model may keep its axis name where that axis no longer exists.
+    axis_name = check.axis_name(axis_name if mean is None else None)
+    statistic = Output(x.shape[-1:], mesh_axes(x)[-1:], dtype=wide_dtype(x.dtype), shared=axis_name is not None)
+    arrays, out = (x, scale, bias, mean, variance, where), (Output.like(x), statistic, statistic)
+    if mean is not None:
+        return _BY_GIVEN(*arrays, eps=check.tolerance("eps", eps), out=out)
+    return _BY_BATCH(*arrays, eps=check.tolerance("eps", eps), axis_name=axis_name, out=out)
 
 
-def _parameter_shape(name: str, key: str, parameter: Array, x: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
-    """The shape of a scale or a bias with all the axes of `x`."""
-    if parameter.ndim == x.ndim:
-        validate.check_broadcasts(name, key, parameter, x.shape)
-        return parameter.shape
-    validate.check_broadcasts(name, key, parameter, tuple(x.shape[axis] for axis in axes))
+def _along(axes: tuple[int, ...], name: str, parameter: Array | None, x: Array) -> Array | Reshaped | None:
+    """A scale or a bias, with all the axes of `x`."""
+    if parameter is None or parameter.ndim == x.ndim:
+        check.broadcasts(name, parameter, x.shape)
+        return parameter
+    check.broadcasts(name, parameter, tuple(x.shape[axis] for axis in axes))
     sizes = dict(zip(axes[::-1], parameter.shape[::-1], strict=False))
-    return tuple(sizes.get(axis, 1) for axis in range(x.ndim))
+    return Reshaped(parameter, tuple(sizes.get(axis, 1) for axis in range(x.ndim)))
 
 
-def _plan_layer(name: str, x: Array, *others: Array | None, axis: Axes, eps: float) -> Plan:
-    (*parameters, where), axes = others, validate.as_axes(name, axis, x.shape)
-    validate.check_broadcasts(name, "where", where, x.shape)
-    given = {key: parameter for key, parameter in zip(_PER_CHANNEL, parameters, strict=False) if parameter is not None}
-    shapes = {key: _parameter_shape(name, key, parameter, x, axes) for key, parameter in given.items()}
-    return Plan(Output.like(x), {"axes": axes, "eps": validate.as_tolerance(name, "eps", eps)}, shapes=shapes)
-
-
-_LAYER = Method(forward.layer_norm, backward.layer_norm_bp, residuals=forward.layer_moments).given(centred=True)
-_SCALE = {"x": Values(FLOAT), "scale": Values(FLOAT, optional=True)}
-_AFFINE = {**_SCALE, "bias": Values(FLOAT, optional=True), "where": Mask(optional=True)}
-
-
-@op(_plan_layer, _LAYER, _AFFINE)
+@op(**_AFFINE, where=Mask())
 def layer_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -169,13 +154,13 @@ def layer_norm(
         >>> [g.tolist() for g in layer_norm_bp([0.0, 4.0], [1.0, 1.0], [0.0, 0.0], [1.0, 3.0], eps=0)]
         [[0.0, 0.0], [-1.0, 3.0], [1.0, 3.0]]
     """
+    axes, eps = check.axes(axis, x.shape), check.tolerance("eps", eps)
+    check.broadcasts("where", where, x.shape)
+    affine = _along(axes, "scale", scale, x), _along(axes, "bias", bias, x)
+    return _LAYER(x, *affine, where, axes=axes, eps=eps, out=Output.like(x))
 
 
-@op(
-    _plan_layer,
-    Method(forward.rms_norm, backward.rms_norm_bp, residuals=forward.rms_moments),
-    {**_SCALE, "where": Mask(optional=True)},
-)
+@op(x=Values(FLOAT), scale=Values(FLOAT), where=Mask())
 def rms_norm(
     x: ArrayLike, scale: ArrayLike | None = None, *, axis: Axes = -1, eps: float = 1e-6, where: ArrayLike | None = None
 ) -> Array:
@@ -206,33 +191,12 @@ def rms_norm(
         >>> [g.tolist() for g in rms_norm_bp([2.0, -2.0], [1.0, 1.0], [1.0, 1.0], eps=0)]
         [[0.5, 0.5], [1.0, -1.0]]
     """
+    axes, eps = check.axes(axis, x.shape), check.tolerance("eps", eps)
+    check.broadcasts("where", where, x.shape)
+    return _RMS(x, _along(axes, "scale", scale, x), where, axes=axes, eps=eps, out=Output.like(x))
 
 
-def _plan_group(
-    name: str, x: Array, scale: Array | None, bias: Array | None, where: Array | None, *, groups: int, eps: float
-) -> Plan:
-    validate.check_rank(name, "x", x, 2)
-    groups, channels = validate.as_size(name, "groups", groups), x.shape[-1]
-    if groups == 0 or channels % groups != 0:
-        raise ValueError(f"{name}: groups must divide the {channels} channels of x's shape {x.shape}, got {groups}")
-    _check_per_channel(name, x, scale, bias)
-    validate.check_broadcasts(name, "where", where, x.shape)
-    places, eps = tuple(range(1, x.ndim - 1)), validate.as_tolerance(name, "eps", eps)
-    if is_known(*x.shape[1:]) and channels and math.prod(x.shape[1:-1]) >= _MANY_PLACES:
-        return Plan(Output.like(x), {"axes": places, "eps": eps, "group": channels // groups})
-
-    def grouped(x: Array) -> tuple[int, ...]:
-        return (*x.shape[:-1], *((groups, channels // groups) if x.shape[-1:] == (channels,) else (1, 1)))
-
-    arrays = {"x": x, "scale": scale, "bias": bias, "where": where}
-    return Plan(
-        dataclasses.replace(Output.like(x), kernel_shape=grouped(x)),
-        {"axes": (*places, x.ndim), "eps": eps},
-        shapes={key: grouped(array) for key, array in arrays.items() if array is not None},
-    )
-
-
-@op(_plan_group, _LAYER, _AFFINE)
+@op(**_AFFINE, where=Mask())
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -269,13 +233,24 @@ def group_norm(
         >>> group_norm_bp([[0.0, 4.0]], [1.0, 1.0], None, [[1.0, 3.0]], groups=1, eps=0)[1].tolist()
         [-1.0, 3.0]
     """
+    check.rank("x", x, 2)
+    groups, channels = check.size("groups", groups), x.shape[-1]
+    if groups == 0 or channels % groups != 0:
+        raise ValueError(f"groups must divide the {channels} channels of x's shape {x.shape}, got {groups}")
+    _check_per_channel(x, scale=scale, bias=bias)
+    check.broadcasts("where", where, x.shape)
+    places, eps = tuple(range(1, x.ndim - 1)), check.tolerance("eps", eps)
+    if is_known(*x.shape[1:]) and channels and math.prod(x.shape[1:-1]) >= _MANY_PLACES:
+        return _LAYER(x, scale, bias, where, axes=places, eps=eps, group=channels // groups, out=Output.like(x))
+
+    def grouped(x: Array) -> tuple[int, ...]:
+        return (*x.shape[:-1], *((groups, channels // groups) if x.shape[-1:] == (channels,) else (1, 1)))
+
+    arrays = (None if array is None else Reshaped(array, grouped(array)) for array in (x, scale, bias, where))
+    return _LAYER(*arrays, axes=(*places, x.ndim), eps=eps, out=Output(x.shape, mesh_axes(x), kernel_shape=grouped(x)))
 
 
-def _plan_l2(name: str, x: Array, *, axis: Axes) -> Plan:
-    return Plan(Output.like(x), {"axes": validate.as_axes(name, axis, x.shape)})
-
-
-@op(_plan_l2, Method(forward.l2_normalize, backward.l2_normalize_bp, residuals=forward.squares), {"x": Values(FLOAT)})
+@op(x=Values(FLOAT))
 def l2_normalize(x: ArrayLike, axis: Axes = -1) -> Array:
     """Scale each slice along `axis` to a Euclidean norm of 1, however large or small it is. There is no epsilon.
 
@@ -298,3 +273,4 @@ def l2_normalize(x: ArrayLike, axis: Axes = -1) -> Array:
         >>> l2_normalize_bp([0.0, 2.0], [1.0, 1.0]).tolist()
         [0.5, 0.0]
     """
+    return _L2(x, axes=check.axes(axis, x.shape), out=Output.like(x))

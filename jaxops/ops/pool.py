@@ -6,56 +6,51 @@ Padding is absent: it never wins, and a window that holds nothing else gives 0. 
 padding included, has no results.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT, is_float
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops._numerics.blocks import is_known
+from jaxops._numerics.windows import Window
 from jaxops.backward import pool as backward
 from jaxops.forward import pool as forward
 from jaxops.ops._window import Padding, Steps, as_steps, as_window
 from jaxops.tangent import pool as tangent
 from jaxops.tangent.linear import linear
 
+_MAX = Method(forward.max_pool, backward.max_pool_bp, tangent=tangent.max_pool, uses_output=True)
+_AVERAGE = linear(forward.avg_pool, backward.avg_pool_bp)
+_NORM = Method(forward.pnorm_pool, backward.pnorm_pool_bp, tangent=tangent.pnorm_pool, uses_output=True)
 
-def _plan(
-    name: str, x: Array, *, window_shape: Sequence[int], strides: Steps, padding: Padding, dilation: Steps
-) -> Plan:
+
+def _window(x: Array, window_shape: Sequence[int], strides: Steps, padding: Padding, dilation: Steps) -> Window:
     if not isinstance(window_shape, tuple) or not 1 <= (rank := len(window_shape)) <= 3:
-        raise ValueError(f"{name}: window_shape must hold a size for each of 1 to 3 spatial axes, got {window_shape!r}")
-    validate.check_rank(name, "x", x, rank + 1)
+        raise ValueError(f"window_shape must hold a size for each of 1 to 3 spatial axes, got {window_shape!r}")
+    check.rank("x", x, rank + 1)
     given = {"window_shape": window_shape, "strides": strides, "dilation": dilation}
-    sizes, steps, gaps = (as_steps(name, key, value, rank) for key, value in given.items())
-    window = as_window(name, x.shape[-1 - rank : -1], sizes, steps, gaps, padding)
+    sizes, steps, gaps = (as_steps(name, value, rank) for name, value in given.items())
+    window = as_window(x.shape[-1 - rank : -1], sizes, steps, gaps, padding)
     if any(is_known(width) and width < 0 for slide in window.slides for width in (slide.low, slide.high)):
-        raise ValueError(f"{name}: padding must be 0 or more, got {padding}")
-    return Plan(
-        Output((*x.shape[: -1 - rank], *window.outputs, x.shape[-1]), mesh_axes(x), weak=True), {"window": window}
-    )
+        raise ValueError(f"padding must be 0 or more, got {padding}")
+    return window
 
 
-def _plan_average(name: str, x: Array, *, count_include_pad: bool, **options: object) -> Plan:
-    plan = _plan(name, x, **options)  # type: ignore[arg-type]
-    plan = plan.with_options(count_include_pad=validate.as_flag(name, "count_include_pad", count_include_pad))
-    return plan if is_float(x) else dataclasses.replace(plan, dtype=jnp.result_type(float))
+def _pooled(x: Array, window: Window, dtype: DTypeLike | None = None) -> Output:
+    shape = (*x.shape[: -1 - len(window.slides)], *window.outputs, x.shape[-1])
+    return Output(shape, mesh_axes(x), dtype=dtype, weak=True)
 
 
-def _plan_norm(name: str, x: Array, *, p: float, **options: object) -> Plan:
-    if (order := validate.as_tolerance(name, "p", p)) < 1:
-        raise ValueError(f"{name}: p must be 1 or more, got {p}")
-    return _plan(name, x, **options).with_options(p=order)  # type: ignore[arg-type]
-
-
-@op(_plan, Method(forward.max_pool, backward.max_pool_bp, tangent=tangent.max_pool, uses_output=True), {"x": Values()})
+@op(x=Values())
 def max_pool(
     x: ArrayLike,
     window_shape: Sequence[int],
@@ -90,9 +85,11 @@ def max_pool(
         >>> max_pool_bp([[5.0], [5.0], [1.0]], [[1.0]], (3,)).tolist()
         [[0.5], [0.5], [0.0]]
     """
+    window = _window(x, window_shape, strides, padding, dilation)
+    return _MAX(x, window=window, out=_pooled(x, window))
 
 
-@op(_plan_average, linear(forward.avg_pool, backward.avg_pool_bp), {"x": Values()})
+@op(x=Values())
 def avg_pool(
     x: ArrayLike,
     window_shape: Sequence[int],
@@ -121,13 +118,12 @@ def avg_pool(
         >>> avg_pool_bp([[0.0], [0.0], [0.0]], [[1.0], [1.0]], (2,)).tolist()
         [[0.5], [1.0], [0.5]]
     """
+    window = _window(x, window_shape, strides, padding, dilation)
+    out = _pooled(x, window, x.dtype if is_float(x) else jnp.result_type(float))
+    return _AVERAGE(x, window=window, count_include_pad=check.flag("count_include_pad", count_include_pad), out=out)
 
 
-@op(
-    _plan_norm,
-    Method(forward.pnorm_pool, backward.pnorm_pool_bp, tangent=tangent.pnorm_pool, uses_output=True),
-    {"x": Values(FLOAT)},
-)
+@op(x=Values(FLOAT))
 def pnorm_pool(
     x: ArrayLike,
     window_shape: Sequence[int],
@@ -159,3 +155,7 @@ def pnorm_pool(
         >>> pnorm_pool_bp([[0.0], [-4.0], [0.0], [0.0]], [[1.0], [1.0]], (2,), 2).tolist()
         [[0.0], [-1.0], [0.0], [0.0]]
     """
+    if (order := check.tolerance("p", p)) < 1:
+        raise ValueError(f"p must be 1 or more, got {p}")
+    window = _window(x, window_shape, strides, padding, dilation)
+    return _NORM(x, window=window, p=order, out=_pooled(x, window))

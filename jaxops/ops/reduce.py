@@ -8,49 +8,31 @@ and narrow integers as `jax.numpy` does. A `_bp` function takes `grad` with the 
 slice with nothing left gives 0, but 1 for a product and -inf for `reduce_logsumexp`, and has gradient 0.
 """
 
-import dataclasses
-
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core.declare import op
-from jaxops._core.plan import Method, Plan
-from jaxops._core.validate import ArrayLike, Axes
+from jaxops._core.convert import ArrayLike, Axes
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.method import Method
+from jaxops._core.op import op
+from jaxops._core.roles import Mask, Values
 from jaxops.backward import reduce as backward
 from jaxops.forward import reduce as forward
-from jaxops.ops import magnitude
-from jaxops.ops._reduction import ANY_X, FLOAT_X, extreme, plan, plan_total
+from jaxops.ops._reduction import extreme, reduced, total
+from jaxops.ops.magnitude import AMAX, AMIN, ASUM
 
 ALL_AXES = 2**31 - 1  # libnd4j's INT_MAX
 
 _SUM = Method(forward.reduce_sum, backward.reduce_sum_bp, linear=True)
+_MEAN = Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True)
 _PROD = Method(forward.reduce_prod, backward.reduce_prod_bp)
 _MAX, _MIN = (extreme(largest=largest, absolute=False) for largest in (True, False))
+_LOGSUMEXP = Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp, residuals=forward.exponentials)
 # In the order of libnd4j's numbers.
-_SAME = {
-    "sum": _SUM,
-    "max": _MAX,
-    "min": _MIN,
-    "prod": _PROD,
-    "asum": magnitude.ASUM,
-    "amax": magnitude.AMAX,
-    "amin": magnitude.AMIN,
-}
+_SAME = {"sum": _SUM, "max": _MAX, "min": _MIN, "prod": _PROD, "asum": ASUM, "amax": AMAX, "amin": AMIN}
 
 
-def _plan_same(
-    name: str, x: Array, where: Array | None, *, op: str | int, axis: Axes, keepdims: bool, old_format: bool
-) -> Plan:
-    methods = _SAME | dict(enumerate(_SAME.values()))
-    if type(op) not in (str, int) or op not in methods:
-        raise ValueError(f"{name}: op must be one of {', '.join(_SAME)}, or its number from 0 to 6, got {op!r}")
-    axis = None if axis in (ALL_AXES, (ALL_AXES,)) else axis
-    return dataclasses.replace(
-        plan(name, x, where, axis=axis, keepdims=keepdims, old_format=old_format), method=methods[op]
-    )
-
-
-@op(plan_total, _SUM, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_sum(
     x: ArrayLike,
     axis: Axes = None,
@@ -84,9 +66,10 @@ def reduce_sum(
         >>> reduce_sum_bp([[0.0, 0.0], [0.0, 0.0]], [1.0, 2.0], axis=1).tolist()
         [[1.0, 1.0], [2.0, 2.0]]
     """
+    return _SUM(x, where, **total(x, where, axis, keepdims, dtype))
 
 
-@op(plan_total, Method(forward.reduce_mean, backward.reduce_mean_bp, linear=True), FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_mean(
     x: ArrayLike,
     axis: Axes = None,
@@ -114,9 +97,10 @@ def reduce_mean(
         >>> reduce_mean_bp([5.0, 7.0], 1.0).tolist()
         [0.5, 0.5]
     """
+    return _MEAN(x, where, **total(x, where, axis, keepdims, dtype))
 
 
-@op(plan_total, _PROD, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_prod(
     x: ArrayLike,
     axis: Axes = None,
@@ -148,9 +132,10 @@ def reduce_prod(
         >>> reduce_prod_bp([2.0, 0.0, 3.0], 1.0).tolist()
         [0.0, 6.0, 0.0]
     """
+    return _PROD(x, where, **total(x, where, axis, keepdims, dtype))
 
 
-@op(plan, _MAX, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the largest element over `axis`, or NaN if there is one. An empty maximum is the dtype's lowest value.
 
@@ -173,9 +158,10 @@ def reduce_max(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where
         >>> reduce_max_bp([2.0, 1.0, 2.0], 1.0).tolist()
         [0.5, 0.0, 0.5]
     """
+    return _MAX(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan, _MIN, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None) -> Array:
     """Return the smallest element over `axis`, or NaN if there is one. An empty minimum is the dtype's top value.
 
@@ -198,9 +184,10 @@ def reduce_min(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where
         >>> reduce_min_bp([1.0, 1.0, 2.0], 1.0).tolist()
         [0.5, 0.5, 0.0]
     """
+    return _MIN(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(plan, Method(forward.reduce_logsumexp, backward.reduce_logsumexp_bp, residuals=forward.exponentials), FLOAT_X)
+@op(x=Values(FLOAT), where=Mask())
 def reduce_logsumexp(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, where: ArrayLike | None = None
 ) -> Array:
@@ -225,9 +212,10 @@ def reduce_logsumexp(
         >>> reduce_logsumexp_bp([1e8, 1e8], 1.0).tolist()
         [0.5, 0.5]
     """
+    return _LOGSUMEXP(x, where, **reduced(x, where, axis, keepdims))
 
 
-@op(_plan_same, _SUM, ANY_X)
+@op(x=Values(), where=Mask())
 def reduce_same(
     x: ArrayLike,
     op: str | int,
@@ -265,3 +253,8 @@ def reduce_same(
         >>> reduce_same_bp([2.0, 0.0, 3.0], 1.0, "prod").tolist()
         [0.0, 6.0, 0.0]
     """
+    methods = _SAME | dict(enumerate(_SAME.values()))
+    if type(op) not in (str, int) or op not in methods:
+        raise ValueError(f"op must be one of {', '.join(_SAME)}, or its number from 0 to 6, got {op!r}")
+    axis = None if axis in (ALL_AXES, (ALL_AXES,)) else axis
+    return methods[op](x, where, **reduced(x, where, axis, keepdims, old_format=old_format))

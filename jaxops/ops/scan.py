@@ -7,31 +7,35 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Axes
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Axes
 from jaxops.backward import scan as backward
 from jaxops.forward import scan as forward
 from jaxops.tangent import scan as tangent
 from jaxops.tangent.linear import linear
 
-
-def _plan(name: str, x: Array, *, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None) -> Plan:
-    options = {
-        "axes": validate.as_axes(name, axis, x.shape),
-        "exclusive": validate.as_flag(name, "exclusive", exclusive),
-        "reverse": validate.as_flag(name, "reverse", reverse),
-    }
-    flat = Output((x.size,), mesh_axes(x)[:1], kernel_shape=x.shape)
-    output = flat if axis is None else Output(x.shape, mesh_axes(x))
-    return Plan(output, options, dtype=validate.as_accumulator(name, x, dtype, widens=False))
+_CUMSUM = linear(forward.cumsum, backward.cumsum_bp)
+_CUMPROD = Method(forward.cumprod, backward.cumprod_bp, tangent=tangent.cumprod)
+_RECURRENCE = Method(
+    forward.linear_recurrence, backward.linear_recurrence_bp, argnums=(0, 1, 2), uses_output=True, precision="own"
+)
 
 
-@op(_plan, linear(forward.cumsum, backward.cumsum_bp), {"x": Values()})
+def _running(method: Method, x: Array, axis: Axes, exclusive: bool, reverse: bool, dtype: DTypeLike | None) -> Array:
+    axes = check.axes(axis, x.shape)
+    exclusive, reverse = check.flag("exclusive", exclusive), check.flag("reverse", reverse)
+    shape, dtype = (x.size,) if axis is None else x.shape, check.accumulator(x, dtype, widens=False)
+    out = Output(shape, mesh_axes(x)[: len(shape)], dtype=dtype, kernel_shape=x.shape)
+    return method(x, axes=axes, exclusive=exclusive, reverse=reverse, out=out)
+
+
+@op(x=Values())
 def cumsum(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
@@ -59,9 +63,10 @@ def cumsum(
         >>> cumsum_bp([0.0, 0.0, 0.0], [1.0, 2.0, 3.0]).tolist()
         [6.0, 5.0, 3.0]
     """
+    return _running(_CUMSUM, x, axis, exclusive, reverse, dtype)
 
 
-@op(_plan, Method(forward.cumprod, backward.cumprod_bp, tangent=tangent.cumprod), {"x": Values()})
+@op(x=Values())
 def cumprod(
     x: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None
 ) -> Array:
@@ -88,26 +93,10 @@ def cumprod(
         >>> cumprod_bp([2.0, 0.0, 3.0], [1.0, 1.0, 1.0]).tolist()
         [1.0, 8.0, 0.0]
     """
+    return _running(_CUMPROD, x, axis, exclusive, reverse, dtype)
 
 
-def _plan_recurrence(name: str, a: Array, b: Array, initial: Array | None, *, axis: int, reverse: bool) -> Plan:
-    axis = validate.as_axis(name, axis, b.shape)
-    validate.check_broadcasts(name, "a", a, b.shape)
-    validate.check_broadcasts(name, "initial", initial, b.shape[:axis] + b.shape[axis + 1 :])
-    shapes = {"a": (1,) * (b.ndim - a.ndim) + a.shape}
-    if initial is not None:
-        state = (1,) * (b.ndim - 1 - initial.ndim) + initial.shape
-        shapes["initial"] = (*state[:axis], 1, *state[axis:])
-    dtype = jnp.result_type(*(x for x in (a, b, initial) if x is not None))
-    output = Output(b.shape, mesh_axes(b), dtype=dtype, weak=True)
-    return Plan(output, {"axis": axis, "reverse": validate.as_flag(name, "reverse", reverse)}, shapes=shapes)
-
-
-@op(
-    _plan_recurrence,
-    Method(forward.linear_recurrence, backward.linear_recurrence_bp, uses_output=True, precision="own"),
-    {"a": Values(FLOAT), "b": Values(FLOAT), "initial": Values(FLOAT, optional=True)},
-)
+@op(a=Values(FLOAT), b=Values(FLOAT), initial=Values(FLOAT))
 def linear_recurrence(
     a: ArrayLike, b: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False
 ) -> Array:
@@ -137,3 +126,11 @@ def linear_recurrence(
         >>> linear_recurrence_bp([0.5, 0.0, 0.5], [1.0, 2.0, 3.0], [1.0, 1.0, 1.0])[0].tolist()
         [0.0, 1.5, 2.0]
     """
+    axis, reverse = check.axis(axis, b.shape), check.flag("reverse", reverse)
+    check.broadcasts("a", a, b.shape)
+    check.broadcasts("initial", initial, b.shape[:axis] + b.shape[axis + 1 :])
+    state = () if initial is None else (1,) * (b.ndim - 1 - initial.ndim) + initial.shape
+    gates, start = Reshaped(a, (1,) * (b.ndim - a.ndim) + a.shape), Reshaped(initial, (*state[:axis], 1, *state[axis:]))
+    dtype = jnp.result_type(*(x for x in (a, b, initial) if x is not None))
+    out = Output(b.shape, mesh_axes(b), dtype=dtype, weak=True)
+    return _RECURRENCE(gates, b, start, axis=axis, reverse=reverse, out=out)

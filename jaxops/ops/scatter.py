@@ -10,47 +10,31 @@ An index outside its axis, a negative one too, is padding: its update is dropped
 `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
 """
 
-import dataclasses
 from functools import partial
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.checking import Bounds
-from jaxops._core.declare import Declaration, op
-from jaxops._core.dtypes import ANY, NUMERIC, Dtypes, wide_dtype
-from jaxops._core.op import Call
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Shape
+from jaxops._core.dtypes import NUMERIC, wide_dtype
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Index, Values
+from jaxops._core.shapes import Output, Reshaped
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import scatter as backward
 from jaxops.forward import scatter as forward
 from jaxops.tangent import scatter as tangent
 
-
-def _rows(name: str, x: Array, indices: Array, updates: Array, axis: int) -> Plan:
-    validate.check_convertible(name, "updates", updates, x)
-    is_vector = indices.ndim == 2 and indices.shape.count(1) == 1
-    batch = (indices.size,) if is_vector and updates.ndim == x.ndim > 1 else indices.shape
-    part = f"a slice along axis {axis}" if axis else "a row"
-    reason = f"{part} of x's shape {x.shape} for each of the indices, of shape {indices.shape}"
-    validate.check_shape(name, "updates", updates, x.shape[:axis] + batch + x.shape[axis + 1 :], reason)
-    return Plan(Output.like(x, weak=True), bounds={"indices": x.shape[axis]}, shapes={"indices": (*batch, 1)})
-
-
-def _addressed(name: str, shape: tuple[int, ...], indices: Array, updates: Array) -> dict[str, Bounds]:
-    k = validate.tuple_length(name, indices, shape)
-    reason = f"a slice of shape {shape} for each tuple of the indices, of shape {indices.shape}"
-    validate.check_shape(name, "updates", updates, indices.shape[:-1] + shape[k:], reason)
-    return {"indices": shape[:k]}
-
-
-def _into_zeros(name: str, indices: Array, updates: Array, *, shape: Shape) -> Plan:
-    shape = validate.as_shape(name, "shape", shape)
-    bounds = _addressed(name, shape, indices, updates)
-    output = Output(shape, (None,) * indices.shape[-1] + mesh_axes(updates)[indices.ndim - 1 :])
-    return Plan(output, {"shape": shape}, bounds=bounds)
+_into_x = partial(Method, argnums=(0, 2))
+_ADD = _into_x(forward.scatter_add, backward.scatter_add_bp, linear=True)
+_SUB = _into_x(forward.scatter_sub, backward.scatter_sub_bp, linear=True)
+_SCALE = _into_x(forward.scatter_scale, backward.scatter_scale_bp, linear=(0,))
+_EXTREME = _into_x(forward.scatter_extreme, backward.scatter_extreme_bp, uses_output=True)
+_SET = _into_x(
+    forward.scatter_upd, backward.scatter_upd_bp, tangent=tangent.scatter_upd, linear=True, precision="wide rule"
+)
+_INTO_ZEROS = Method(forward.scatter_nd, backward.scatter_nd_bp, argnums=(1,), linear=True)
 
 
 def _fitted(method: Method, x: Array, shape: tuple[int, ...], coordinates: tuple[int, ...], in_place: bool) -> Method:
@@ -61,50 +45,47 @@ def _fitted(method: Method, x: Array, shape: tuple[int, ...], coordinates: tuple
     kernel, rule = partial(forward.on_touched_slices, method.kernel), method.rule
     if rule and method.uses_output:
         rule = partial(backward.with_own_output, method.kernel, rule)
-    return Method(kernel, rule, linear=method.linear, precision="wide rule")
+    return _into_x(kernel, rule, linear=method.linear, precision="wide rule")
 
 
-def _by_rows(method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True) -> Declaration:
-    def plan(name: str, x: Array, indices: Array, updates: Array, *, axis: int, indices_are_sorted: bool) -> Plan:
-        validate.check_rank(name, "x", x, 1)
-        axis = validate.as_axis(name, axis, x.shape)
-        whole = _rows(name, x, indices, updates, axis)
-        chosen = _fitted(method, x, x.shape[axis:], whole.shapes["indices"], in_place)
-        if validate.as_flag(name, "indices_are_sorted", indices_are_sorted) and chosen in (_ADD, _SUB):
-            chosen = dataclasses.replace(chosen, kernel=partial(chosen.kernel, in_order=True))
-        if axis and chosen.rule:
-            kernel, rule = (
-                partial(forward.along_axis, chosen.kernel, axis),
-                partial(backward.along_axis, chosen.rule, axis),
-            )
-            moving = chosen.tangent and partial(chosen.tangent, axis=axis)
-            chosen = dataclasses.replace(chosen, kernel=kernel, rule=rule, tangent=moving)
-        return dataclasses.replace(whole, method=chosen)
-
-    return op(plan, method, {"x": Values(dtypes), "indices": Index(), "updates": Values(dtypes)})
-
-
-def _by_tuples(method: Method, dtypes: Dtypes = NUMERIC, *, in_place: bool = True) -> Declaration:
-    def plan(name: str, x: Array, indices: Array, updates: Array) -> Plan:
-        validate.check_convertible(name, "updates", updates, x)
-        bounds = _addressed(name, x.shape, indices, updates)
-        return Plan(
-            Output.like(x, weak=True), bounds=bounds, method=_fitted(method, x, x.shape, indices.shape, in_place)
+def _by_rows(
+    method: Method, x: Array, indices: Array, updates: Array, axis: int, in_order: bool, *, in_place: bool = True
+) -> Array:
+    check.rank("x", x, 1)
+    axis = check.axis(axis, x.shape)
+    check.convertible("updates", updates, x)
+    is_vector = indices.ndim == 2 and indices.shape.count(1) == 1
+    batch = (indices.size,) if is_vector and updates.ndim == x.ndim > 1 else indices.shape
+    part = f"a slice along axis {axis}" if axis else "a row"
+    reason = f"{part} of x's shape {x.shape} for each of the indices, of shape {indices.shape}"
+    check.shape("updates", updates, x.shape[:axis] + batch + x.shape[axis + 1 :], reason)
+    check.in_range(indices=x.shape[axis])
+    method = _fitted(method, x, x.shape[axis:], (*batch, 1), in_place)
+    if check.flag("indices_are_sorted", in_order) and method in (_ADD, _SUB):
+        method = method.but(kernel=partial(method.kernel, in_order=True))
+    if axis and method.rule:
+        method = method.but(
+            kernel=partial(forward.along_axis, method.kernel, axis),
+            rule=partial(backward.along_axis, method.rule, axis),
+            tangent=method.tangent and partial(method.tangent, axis=axis),
         )
-
-    return op(plan, method, {"x": Values(dtypes), "indices": Index(), "updates": Values(dtypes)})
-
-
-_ADD = Method(forward.scatter_add, backward.scatter_add_bp, linear=True)
-_SUB = Method(forward.scatter_sub, backward.scatter_sub_bp, linear=True)
-_SCALE = Method(forward.scatter_scale, backward.scatter_scale_bp, linear=("x",))
-_EXTREME = Method(forward.scatter_extreme, backward.scatter_extreme_bp, uses_output=True)
-_SET = Method(
-    forward.scatter_upd, backward.scatter_upd_bp, tangent=tangent.scatter_upd, linear=True, precision="wide rule"
-)
+    return method(x, Reshaped(indices, (*batch, 1)), updates, out=Output.like(x, weak=True))
 
 
-@_by_rows(_ADD)
+def _check_tuples(shape: tuple[int, ...], indices: Array, updates: Array) -> None:
+    k = check.tuple_length(indices, shape)
+    reason = f"a slice of shape {shape} for each tuple of the indices, of shape {indices.shape}"
+    check.shape("updates", updates, indices.shape[:-1] + shape[k:], reason)
+    check.in_range(indices=shape[:k])
+
+
+def _by_tuples(method: Method, x: Array, indices: Array, updates: Array, *, in_place: bool = True) -> Array:
+    check.convertible("updates", updates, x)
+    _check_tuples(x.shape, indices, updates)
+    return _fitted(method, x, x.shape, indices.shape, in_place)(x, indices, updates, out=Output.like(x, weak=True))
+
+
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_add(
     x: ArrayLike,
     indices: ArrayLike,
@@ -138,9 +119,10 @@ def scatter_add(
         >>> [g.tolist() for g in scatter_add_bp([0.0, 0.0], [1, 5], [0.0, 0.0], [1.0, 2.0])]
         [[1.0, 2.0], [2.0, 0.0]]
     """
+    return _by_rows(_ADD, x, indices, updates, axis, indices_are_sorted)
 
 
-@_by_rows(_SUB)
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_sub(
     x: ArrayLike,
     indices: ArrayLike,
@@ -170,9 +152,10 @@ def scatter_sub(
         >>> [g.tolist() for g in scatter_sub_bp([0.0, 0.0], [1], [0.0], [1.0, 2.0])]
         [[1.0, 2.0], [-2.0]]
     """
+    return _by_rows(_SUB, x, indices, updates, axis, indices_are_sorted)
 
 
-@_by_rows(_SCALE.given(divide=False), in_place=False)
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_mul(
     x: ArrayLike,
     indices: ArrayLike,
@@ -204,9 +187,10 @@ def scatter_mul(
         >>> [g.tolist() for g in scatter_mul_bp([2.0], [0, 0], [0.0, 4.0], [1.0])]
         [[0.0], [8.0, 0.0]]
     """
+    return _by_rows(_SCALE.given(divide=False), x, indices, updates, axis, indices_are_sorted, in_place=False)
 
 
-@_by_rows(_SCALE.given(divide=True), in_place=False)
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_div(
     x: ArrayLike,
     indices: ArrayLike,
@@ -241,9 +225,10 @@ def scatter_div(
         >>> [g.tolist() for g in scatter_div_bp([8.0], [0, 0], [2.0, 4.0], [1.0])]
         [[0.125], [-0.5, -0.25]]
     """
+    return _by_rows(_SCALE.given(divide=True), x, indices, updates, axis, indices_are_sorted, in_place=False)
 
 
-@_by_rows(_EXTREME.given(largest=True), ANY)
+@op(x=Values(), indices=Index(), updates=Values())
 def scatter_max(
     x: ArrayLike,
     indices: ArrayLike,
@@ -276,9 +261,10 @@ def scatter_max(
         >>> [g.tolist() for g in scatter_max_bp([2.0], [0, 0], [2.0, 1.0], [1.0])]
         [[0.5], [0.5, 0.0]]
     """
+    return _by_rows(_EXTREME.given(largest=True), x, indices, updates, axis, indices_are_sorted)
 
 
-@_by_rows(_EXTREME.given(largest=False), ANY)
+@op(x=Values(), indices=Index(), updates=Values())
 def scatter_min(
     x: ArrayLike,
     indices: ArrayLike,
@@ -311,9 +297,10 @@ def scatter_min(
         >>> [g.tolist() for g in scatter_min_bp([2.0], [0, 0], [1.0, 1.0], [1.0])]
         [[0.0], [0.5, 0.5]]
     """
+    return _by_rows(_EXTREME.given(largest=False), x, indices, updates, axis, indices_are_sorted)
 
 
-@_by_rows(_SET, ANY, in_place=False)
+@op(x=Values(), indices=Index(), updates=Values())
 def scatter_upd(
     x: ArrayLike,
     indices: ArrayLike,
@@ -345,9 +332,10 @@ def scatter_upd(
         >>> [g.tolist() for g in scatter_upd_bp([0.0, 0.0], [1, 1], [0.0, 0.0], [1.0, 2.0])]
         [[1.0, 0.0], [0.0, 2.0]]
     """
+    return _by_rows(_SET, x, indices, updates, axis, indices_are_sorted, in_place=False)
 
 
-@_by_tuples(_ADD)
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Add `updates` to the slices of `x` that the k-tuples along the last axis of `indices` address.
 
@@ -372,9 +360,10 @@ def scatter_nd_add(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
         >>> [g.tolist() for g in scatter_nd_add_bp([[0.0, 0.0]], [[0, 1]], [0.0], [[1.0, 2.0]])]
         [[[1.0, 2.0]], [2.0]]
     """
+    return _by_tuples(_ADD, x, indices, updates)
 
 
-@_by_tuples(_SUB)
+@op(x=Values(NUMERIC), indices=Index(), updates=Values(NUMERIC))
 def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Subtract `updates` from the slices of `x` that `indices` address, as `scatter_nd_add` adds them.
 
@@ -397,9 +386,10 @@ def scatter_nd_sub(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, chec
         >>> [g.tolist() for g in scatter_nd_sub_bp([[0.0, 0.0]], [[0, 1]], [0.0], [[1.0, 2.0]])]
         [[[1.0, 2.0]], [-2.0]]
     """
+    return _by_tuples(_SUB, x, indices, updates)
 
 
-@_by_tuples(_SET, ANY, in_place=False)
+@op(x=Values(), indices=Index(), updates=Values())
 def scatter_nd_update(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, check_indices: bool = False) -> Array:
     """Replace the slices of `x` that the k-tuples along the last axis of `indices` address by `updates`.
 
@@ -424,14 +414,10 @@ def scatter_nd_update(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, *, c
         >>> [g.tolist() for g in scatter_nd_update_bp([[0.0, 0.0]], [[0, 1]], [0.0], [[1.0, 2.0]])]
         [[[1.0, 0.0]], [2.0]]
     """
+    return _by_tuples(_SET, x, indices, updates, in_place=False)
 
 
-@op(
-    _into_zeros,
-    Method(forward.scatter_nd, backward.scatter_nd_bp, linear=True),
-    {"indices": Index(), "updates": Values(NUMERIC)},
-    implied={"shape": Call.shape_of_grad},
-)
+@op(indices=Index(), updates=Values(NUMERIC))
 def scatter_nd(indices: ArrayLike, updates: ArrayLike, shape: Shape, *, check_indices: bool = False) -> Array:
     """Add `updates` into zeros, as `scatter_nd_add` would.
 
@@ -454,3 +440,7 @@ def scatter_nd(indices: ArrayLike, updates: ArrayLike, shape: Shape, *, check_in
         >>> scatter_nd_bp([[2], [7]], [0.0, 0.0], [1.0, 2.0, 3.0]).tolist()
         [3.0, 0.0]
     """
+    shape = check.sizes("shape", shape)
+    _check_tuples(shape, indices, updates)
+    out = Output(shape, (None,) * indices.shape[-1] + mesh_axes(updates)[indices.ndim - 1 :])
+    return _INTO_ZEROS(indices, updates, shape=shape, out=out)

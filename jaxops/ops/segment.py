@@ -13,8 +13,6 @@ holds. With `check_indices=True`, or inside `jaxops.checking()`, it raises Index
 Sums keep their digits however many rows share an id, and a mean that fits the dtype does not overflow.
 """
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,78 +20,53 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._core import validate
-from jaxops._core.declare import Declaration, op
-from jaxops._core.dtypes import ANY, FLOAT, Dtypes
-from jaxops._core.op import Call
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Tree
+from jaxops._core.dtypes import FLOAT
+from jaxops._core.method import Method
+from jaxops._core.op import Call, Run, op
 from jaxops._core.roles import Index, Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike
 from jaxops.backward import segment as backward
 from jaxops.forward import segment as forward
 
-
-def _plan(
-    name: str,
-    data: Array,
-    segment_ids: Array,
-    *,
-    num_segments: int,
-    indices_are_sorted: bool,
-    fill_value: float | None = None,
-    dtype: np.dtype | None = None,
-) -> Plan:
-    validate.check_rank(name, "data", data, 1)
-    n, rank = validate.as_size(name, "num_segments", num_segments), max(segment_ids.ndim, 1)
-    reason = f"an id for each row of data's shape {data.shape}"
-    validate.check_shape(name, "segment_ids", segment_ids, data.shape[:rank], reason)
-    shape = (n, *data.shape[rank:])
-    validate.check_size(name, "the segments", shape)
-    dtype = data.dtype if dtype is None else dtype
-    fill = None if fill_value is None else validate.as_scalar(name, "fill_value", fill_value, dtype)
-    segments = forward.Segments(shape, fill, validate.as_flag(name, "indices_are_sorted", indices_are_sorted))
-    output = Output(shape, (None, *mesh_axes(data)[rank:]))
-    return Plan(output, {"segments": segments}, bounds={"segment_ids": n}, dtype=dtype)
-
-
-def _plan_total(name: str, data: Array, segment_ids: Array, *, dtype: DTypeLike | None = None, **options: Any) -> Plan:
-    return _plan(name, data, segment_ids, dtype=validate.as_accumulator(name, data, dtype, widens=False), **options)
-
-
-def _plan_softmax(name: str, data: Array, segment_ids: Array, **options: Any) -> Plan:
-    return dataclasses.replace(_plan(name, data, segment_ids, **options), outputs=Output.like(data))
-
-
-def _plan_deviation(name: str, data: Array, segment_ids: Array, *, ddof: int, **options: Any) -> Plan:
-    return _plan(name, data, segment_ids, **options).with_options(ddof=validate.as_size(name, "ddof", ddof))
-
-
-def _count_segments(call: Call) -> int:
-    """The largest id plus one."""
-    if isinstance(ids := call.arrays[1], jax.core.Tracer):
-        raise TypeError(
-            f"{call.name}: num_segments must be given when segment_ids is traced, as under jit or vmap, got None"
-        )
-    ids = np.asarray(ids)
-    return max(ids.item(ids.argmax()) + 1, 0) if ids.size else 0  # on few ids, far quicker than `max`
-
-
-_COUNTED = {"num_segments": _count_segments}
-
-
-def _reduction(method: Method, dtypes: Dtypes = ANY, plan: Callable[..., Plan] = _plan) -> Declaration:
-    implied = {"num_segments": lambda call: (*call.shape_of_grad(), 0)[0]}
-    return op(plan, method, {"data": Values(dtypes), "segment_ids": Index()}, implied=implied, defaults=_COUNTED)
-
-
+_SUM = Method(forward.segment_sum, backward.segment_sum_bp, linear=True)
 _MEAN = Method(forward.segment_mean, backward.segment_mean_bp, linear=True)
-_EXTREME = Method(forward.segment_extreme, backward.segment_extreme_bp, uses_output=True)
 _DEVIATION = Method(forward.segment_deviation, backward.segment_deviation_bp, residuals=forward.moments)
+_EXTREME = Method(forward.segment_extreme, backward.segment_extreme_bp, uses_output=True)
+_PROD = Method(forward.segment_prod, backward.segment_prod_bp)
+_LOGSUMEXP = Method(forward.segment_logsumexp, backward.segment_logsumexp_bp, residuals=forward.exponentials)
 _SOFTMAX = Method(forward.segment_softmax, backward.segment_softmax_bp, uses_inputs=False, uses_output=True)
 
 
-@_reduction(Method(forward.segment_sum, backward.segment_sum_bp, linear=True), plan=_plan_total)
+def _counting(call: Call, run: Run) -> Tree:
+    """By default there are as many segments as the largest id plus one."""
+    if call.options["num_segments"] is None:
+        if isinstance(ids := call.arrays["segment_ids"], jax.core.Tracer):
+            raise TypeError("num_segments must be given when segment_ids is traced, as under jit or vmap, got None")
+        ids = np.asarray(ids)
+        # On few ids, `argmax` is far quicker than `max`.
+        call.options["num_segments"] = max(ids.item(ids.argmax()) + 1, 0) if ids.size else 0
+    return run(call)
+
+
+def _grouped(
+    data: Array, ids: Array, count: int | None, fill_value: float | None, in_order: bool, dtype: np.dtype | None = None
+) -> dict[str, Any]:
+    """Check a call. Return its `segments`, and as `out` a row for each of them."""
+    check.rank("data", data, 1)
+    count, rank = check.size("num_segments", count), max(ids.ndim, 1)
+    check.shape("segment_ids", ids, data.shape[:rank], f"an id for each row of data's shape {data.shape}")
+    check.in_range(segment_ids=count)
+    shape, dtype = (count, *data.shape[rank:]), data.dtype if dtype is None else dtype
+    check.fits("the segments", shape)
+    fill = None if fill_value is None else check.scalar("fill_value", fill_value, dtype)
+    segments = forward.Segments(shape, fill, check.flag("indices_are_sorted", in_order))
+    return {"segments": segments, "out": Output(shape, (None, *mesh_axes(data)[rank:]), dtype=dtype)}
+
+
+@op(_counting, data=Values(), segment_ids=Index())
 def segment_sum(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -131,9 +104,11 @@ def segment_sum(
         >>> segment_sum_bp([0.0, 0.0, 0.0], [1, 0, -1], [1.0, 2.0]).tolist()
         [2.0, 1.0, 0.0]
     """
+    dtype = check.accumulator(data, dtype, widens=False)
+    return _SUM(data, segment_ids, **_grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted, dtype))
 
 
-@_reduction(_MEAN.given(root=False), FLOAT)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_mean(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -162,9 +137,11 @@ def segment_mean(
         >>> segment_mean_bp([0.0, 0.0, 0.0], [1, 0, 1], [1.0, 1.0]).tolist()
         [0.5, 1.0, 0.5]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _MEAN(data, segment_ids, root=False, **grouped)
 
 
-@_reduction(_MEAN.given(root=True), FLOAT)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_sqrt_n(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -193,9 +170,11 @@ def segment_sqrt_n(
         >>> segment_sqrt_n_bp([0.0, 0.0, 0.0, 0.0], [0, 0, 0, 0], [1.0]).tolist()
         [0.5, 0.5, 0.5, 0.5]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _MEAN(data, segment_ids, root=True, **grouped)
 
 
-@_reduction(_DEVIATION.given(root=False), FLOAT, _plan_deviation)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_variance(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -229,9 +208,11 @@ def segment_variance(
         >>> segment_variance_bp([1.0, 3.0], [0, 0], [1.0]).tolist()
         [-1.0, 1.0]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _DEVIATION(data, segment_ids, ddof=check.size("ddof", ddof), root=False, **grouped)
 
 
-@_reduction(_DEVIATION.given(root=True), FLOAT, _plan_deviation)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_stdev(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -265,9 +246,11 @@ def segment_stdev(
         >>> abs(segment_stdev_bp([5.0, 5.0, 7.0], [0, 0, 1], [1.0, 1.0])).tolist()
         [0.0, 0.0, 0.0]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _DEVIATION(data, segment_ids, ddof=check.size("ddof", ddof), root=True, **grouped)
 
 
-@_reduction(_EXTREME.given(largest=True))
+@op(_counting, data=Values(), segment_ids=Index())
 def segment_max(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -299,9 +282,11 @@ def segment_max(
         >>> segment_max_bp([2.0, 2.0, 1.0], [0, 0, 0], [1.0]).tolist()
         [0.5, 0.5, 0.0]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _EXTREME(data, segment_ids, largest=True, **grouped)
 
 
-@_reduction(_EXTREME.given(largest=False))
+@op(_counting, data=Values(), segment_ids=Index())
 def segment_min(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -333,9 +318,11 @@ def segment_min(
         >>> segment_min_bp([1.0, 2.0, 1.0], [0, 0, 0], [1.0]).tolist()
         [0.5, 0.0, 0.5]
     """
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted)
+    return _EXTREME(data, segment_ids, largest=False, **grouped)
 
 
-@_reduction(Method(forward.segment_prod, backward.segment_prod_bp), plan=_plan_total)
+@op(_counting, data=Values(), segment_ids=Index())
 def segment_prod(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -366,9 +353,11 @@ def segment_prod(
         >>> segment_prod_bp([2.0, 0.0, 4.0], [0, 0, 0], [1.0]).tolist()
         [0.0, 8.0, 0.0]
     """
+    dtype = check.accumulator(data, None, widens=False)
+    return _PROD(data, segment_ids, **_grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted, dtype))
 
 
-@_reduction(Method(forward.segment_logsumexp, backward.segment_logsumexp_bp, residuals=forward.exponentials), FLOAT)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_logsumexp(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -400,9 +389,10 @@ def segment_logsumexp(
         >>> segment_logsumexp_bp([1e8, 1e8], [0, 0], [1.0]).tolist()
         [0.5, 0.5]
     """
+    return _LOGSUMEXP(data, segment_ids, **_grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted))
 
 
-@op(_plan_softmax, _SOFTMAX, {"data": Values(FLOAT), "segment_ids": Index()}, defaults=_COUNTED)
+@op(_counting, data=Values(FLOAT), segment_ids=Index())
 def segment_softmax(
     data: ArrayLike,
     segment_ids: ArrayLike,
@@ -433,3 +423,5 @@ def segment_softmax(
         >>> segment_softmax_bp([3.0, 3.0], [0, 0], [1.0, 0.0]).tolist()
         [0.25, -0.25]
     """
+    segments = _grouped(data, segment_ids, num_segments, None, indices_are_sorted)["segments"]
+    return _SOFTMAX(data, segment_ids, segments=segments, out=Output.like(data))

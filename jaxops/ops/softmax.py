@@ -2,29 +2,23 @@
 
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Axes
 from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core.method import Method
+from jaxops._core.op import op
 from jaxops._core.roles import Mask, Values
-from jaxops._core.validate import ArrayLike, Axes
+from jaxops._core.shapes import Output
 from jaxops.backward import softmax as backward
 from jaxops.forward import softmax as forward
 
-
-def _plan(name: str, x: Array, where: Array | None, *, axis: Axes) -> Plan:
-    validate.check_broadcasts(name, "where", where, x.shape)
-    return Plan(Output.like(x), {"axes": validate.as_axes(name, axis, x.shape)})
-
-
-_INPUTS = {"x": Values(FLOAT), "where": Mask(optional=True)}
 _SOFTMAX = Method(forward.softmax, backward.softmax_bp, uses_inputs=False, uses_output=True)
 _LOG_SOFTMAX = Method(
     forward.log_softmax, backward.log_softmax_bp, residuals=forward.exponentials, uses_inputs=False, uses_output=True
 )
 
 
-@op(_plan, _SOFTMAX, _INPUTS)
+@op(x=Values(FLOAT), where=Mask())
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Normalise `exp(x)` to sum to 1 over `axis`, as `jax.nn.softmax` does, but without its NaN at infinities.
 
@@ -50,9 +44,11 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
         >>> softmax_bp([3.0, 3.0], [1.0, 0.0]).tolist()
         [0.25, -0.25]
     """
+    check.broadcasts("where", where, x.shape)
+    return _SOFTMAX(x, where, axes=check.axes(axis, x.shape), out=Output.like(x))
 
 
-@op(_plan, _LOG_SOFTMAX, _INPUTS)
+@op(x=Values(FLOAT), where=Mask())
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Return the logarithm of `softmax`, as `jax.nn.log_softmax` does, but without its NaN at infinities.
 
@@ -77,3 +73,5 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -
         >>> log_softmax_bp([3.0, 3.0], [1.0, 0.0]).tolist()
         [0.5, -0.5]
     """
+    check.broadcasts("where", where, x.shape)
+    return _LOG_SOFTMAX(x, where, axes=check.axes(axis, x.shape), out=Output.like(x))

@@ -12,58 +12,41 @@ also raises with `check_indices=True`, inside `jaxops.checking()`, or where the 
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.dtypes import FLOAT, NUMERIC
-from jaxops._core.plan import Method, Output, Plan
+from jaxops._core import check, convert, tracing
+from jaxops._core.convert import ArrayLike, Tree
+from jaxops._core.dtypes import FLOAT, NUMERIC, is_float
+from jaxops._core.method import Method
+from jaxops._core.op import Call, Run, op
 from jaxops._core.roles import Index, Values
-from jaxops._core.validate import ArrayLike
+from jaxops._core.shapes import Output
 from jaxops.backward import sparse as backward
 from jaxops.forward import sparse as forward
 from jaxops.ops import _csr
 
-_COUNT = Method(forward.row_count)
-_SYMMETRIZE = Method(forward.symmetrized, backward.symmetrized_bp, residuals=forward.halves, linear=True)
-_FORCES = Method(forward.edge_forces, backward.edge_forces_bp, linear=("val_p",), precision="own")
-_STRUCTURE = {"row_p": Index(), "col_p": Index()}
-
-
-def _plan_row_count(name: str, row_p: Array, col_p: Array, *, n: int | None) -> Plan:
-    return Plan(Output((row_p.size - 1,), dtype=np.int32), replicated=True)
-
-
-def _plan_symmetrized(name: str, row_p: Array, col_p: Array, val_p: Array, *, n: int | None, size: int | None) -> Plan:
-    validate.check_shape(name, "val_p", val_p, col_p.shape, "one value for each entry of col_p")
-    size = 2 * col_p.size if size is None else validate.as_size(name, "size", size)
-    outputs = Output(row_p.shape, dtype=np.int32), Output((size,), dtype=np.int32), Output((size,))
-    return Plan(outputs, {"size": size}, replicated=True)
-
-
-def _plan_edge_forces(name: str, row_p: Array, col_p: Array, val_p: Array, y: Array, *, n: int | None) -> Plan:
-    validate.check_shape(name, "val_p", val_p, col_p.shape, "one value for each entry of col_p")
-    return Plan(Output.like(y), replicated=True)
-
-
-def _plan_gains(name: str, gains: Array, grad: Array, step: Array) -> Plan:
-    for key, x in {"grad": grad, "step": step}.items():
-        validate.check_shape(name, key, x, gains.shape, "that of gains")
-    return Plan(Output.like(gains, weak=True))
-
-
-def _plan_contains(name: str, center: Array, half_width: Array, point: Array) -> Plan:
-    for key, x in {"half_width": half_width, "point": point}.items():
-        validate.check_shape(name, key, x, center.shape, "that of center")
-    return Plan(Output((), dtype=bool))
-
-
-@op(
-    _plan_symmetrized,
-    _SYMMETRIZE,
-    {**_STRUCTURE, "val_p": Values(NUMERIC)},
-    implied={"size": _csr.length_of_grad},
-    before=_csr.check_for_symmetrizing,
-    after=_csr.check_and_trim,
+_SYMMETRIZE = Method(
+    forward.symmetrized, backward.symmetrized_bp, argnums=(2,), residuals=forward.halves, linear=True, replicated=True
 )
+_COUNT = Method(forward.row_count, argnums=(), replicated=True)
+_FORCES = Method(
+    forward.edge_forces, backward.edge_forces_bp, argnums=(2, 3), linear=(2,), precision="own", replicated=True
+)
+_GAINS = Method(forward.gains, argnums=(0, 1, 2), precision="own")
+_CONTAINS = Method(forward.contains, precision="own")
+
+
+def _symmetrizing(call: Call, run: Run) -> Tree:
+    """Check the matrix, and that the symmetrised one fits its arrays or, in the `_bp`, the upstream gradient."""
+    call.check |= not is_float(convert.with_shape(call.arrays["val_p"]))  # integers have no NaN to show a fault with
+    _csr.check_structure(call)
+    if call.grad is None:
+        return _csr.trimmed(call, run(call))
+    if call.check or not convert.is_traced(call.arrays):
+        with tracing.paused():
+            _csr.check_grad_holds(call, barnes_row_count(call.arrays["row_p"], call.arrays["col_p"]).sum())
+    return run(call)
+
+
+@op(_symmetrizing, row_p=Index(), col_p=Index(), val_p=Values(NUMERIC))
 def barnes_symmetrized(
     row_p: ArrayLike,
     col_p: ArrayLike,
@@ -103,9 +86,13 @@ def barnes_symmetrized(
         >>> barnes_symmetrized_bp([0, 1, 1], [1], [4.0], [1.0, 5.0]).tolist()
         [3.0]
     """
+    check.shape("val_p", val_p, col_p.shape, "one value for each entry of col_p")
+    size = 2 * col_p.size if size is None else check.size("size", size)
+    structure = (Output(shape, dtype=np.int32, discrete=True) for shape in (row_p.shape, (size,)))
+    return _SYMMETRIZE(row_p, col_p, val_p, size=size, out=(*structure, Output((size,))))
 
 
-@op(_plan_row_count, _COUNT, _STRUCTURE, before=_csr.check_structure)
+@op(_csr.of_square_matrix, row_p=Index(), col_p=Index())
 def barnes_row_count(row_p: ArrayLike, col_p: ArrayLike, n: int | None = None, *, check_indices: bool = False) -> Array:
     """Return the number of entries in each row of `barnes_symmetrized`.
 
@@ -122,9 +109,10 @@ def barnes_row_count(row_p: ArrayLike, col_p: ArrayLike, n: int | None = None, *
         >>> barnes_row_count([0, 2, 2, 2], [1, 2]).tolist()
         [2, 1, 1]
     """
+    return _COUNT(row_p, col_p, out=Output((row_p.size - 1,), dtype=np.int32, discrete=True))
 
 
-@op(_plan_edge_forces, _FORCES, {**_STRUCTURE, "val_p": Values(FLOAT), "y": Values(FLOAT)}, before=_csr.check_edges)
+@op(_csr.of_edges, row_p=Index(), col_p=Index(), val_p=Values(FLOAT), y=Values(FLOAT))
 def barnes_edge_forces(
     row_p: ArrayLike,
     col_p: ArrayLike,
@@ -156,9 +144,11 @@ def barnes_edge_forces(
         >>> [g.tolist() for g in barnes_edge_forces_bp([0, 1], [1], [2.0], [[0.0], [0.0]], [[1.0], [0.0]])]
         [[0.0], [[2.0], [-2.0]]]
     """
+    check.shape("val_p", val_p, col_p.shape, "one value for each entry of col_p")
+    return _FORCES(row_p, col_p, val_p, y, out=Output.like(y))
 
 
-@op(_plan_gains, Method(forward.gains, precision="own"), dict.fromkeys(("gains", "grad", "step"), Values(FLOAT)))
+@op(gains=Values(FLOAT), grad=Values(FLOAT), step=Values(FLOAT))
 def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
     """Return `gains + 0.2` where the signs of `grad` and `step` differ and `gains * 0.8` elsewhere, at least 0.01.
 
@@ -180,13 +170,12 @@ def barnes_gains(gains: ArrayLike, grad: ArrayLike, step: ArrayLike) -> Array:
         >>> barnes_gains([1.0, 1.0, 0.0], [1.0, 1.0, 1.0], [-1.0, 1.0, 1.0])
         Array([1.2 , 0.8 , 0.01], dtype=float32)
     """
+    check.shape("grad", grad, gains.shape, "that of gains")
+    check.shape("step", step, gains.shape, "that of gains")
+    return _GAINS(gains, grad, step, out=Output.like(gains, weak=True))
 
 
-@op(
-    _plan_contains,
-    Method(forward.contains, precision="own"),
-    dict.fromkeys(("center", "half_width", "point"), Values()),
-)
+@op(center=Values(), half_width=Values(), point=Values())
 def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) -> Array:
     """Return whether `point` is within `half_width` of `center` in every element, both ends included. NaN is outside.
 
@@ -202,3 +191,6 @@ def cell_contains(center: ArrayLike, half_width: ArrayLike, point: ArrayLike) ->
         >>> bool(cell_contains([0.0, 0.0], [1.0, 2.0], [1.0, -2.0]))
         True
     """
+    check.shape("half_width", half_width, center.shape, "that of center")
+    check.shape("point", point, center.shape, "that of center")
+    return _CONTAINS(center, half_width, point, out=Output((), dtype=bool, discrete=True))

@@ -3,77 +3,33 @@
 These ops copy an array of any dtype. Each element's gradient is the sum over its copies.
 """
 
-from functools import partial
-
-import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.declare import op
-from jaxops._core.op import Call
-from jaxops._core.plan import Output, Plan
+from jaxops._core import check
+from jaxops._core.convert import ArrayLike, Shape
+from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output
 from jaxops._core.sharding import mesh_axes
-from jaxops._core.validate import ArrayLike, Shape
 from jaxops.backward import tile as backward
 from jaxops.forward import tile as forward
 from jaxops.tangent.linear import linear
 
+_TILE = linear(forward.tile_to_shape, backward.tile_to_shape_bp, precision="wide rule")
+_REPEAT = linear(forward.repeat, backward.repeat_bp, precision="wide rule")
 
-def _plan_copies(x: Array, shape: tuple[int, ...]) -> Plan:
-    return Plan(Output(shape, (None,) * (len(shape) - x.ndim) + mesh_axes(x), weak=True), {"shape": shape})
+
+def _copied(x: Array, shape: tuple[int, ...]) -> Array:
+    return _TILE(x, shape=shape, out=Output(shape, (None,) * (len(shape) - x.ndim) + mesh_axes(x), weak=True))
 
 
-def _aligned(name: str, x: Array, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+def _aligned(x: Array, shape: tuple[int, ...]) -> list[tuple[int, int]]:
     if len(shape) < x.ndim:
-        raise ValueError(f"{name}: shape must have at least the {x.ndim} axes of x's shape {x.shape}, got {shape}")
+        raise ValueError(f"shape must have at least the {x.ndim} axes of x's shape {x.shape}, got {shape}")
     return list(zip(x.shape, shape[len(shape) - x.ndim :], strict=True))
 
 
-def _plan_tile_to_shape(name: str, x: Array, *, shape: Shape) -> Plan:
-    shape = validate.as_shape(name, "shape", shape)
-    if any((target % size if size else target) != 0 for size, target in _aligned(name, x, shape)):
-        raise ValueError(f"{name}: shape must end in multiples of x's shape {x.shape}, got {shape}")
-    return _plan_copies(x, shape)
-
-
-def _plan_broadcast_to(name: str, x: Array, *, shape: Shape) -> Plan:
-    shape = validate.as_shape(name, "shape", shape)
-    if any(size not in (1, target) for size, target in _aligned(name, x, shape)):
-        raise ValueError(f"{name}: shape must end in x's shape {x.shape}, apart from its sizes of 1, got {shape}")
-    return _plan_copies(x, shape)
-
-
-def _plan_tile(name: str, x: Array, *, reps: Shape) -> Plan:
-    reps = validate.as_shape(name, "reps", reps)
-    rank = max(x.ndim, len(reps))
-    sizes, counts = ((1,) * (rank - len(part)) + part for part in (x.shape, reps))
-    return _plan_copies(x, tuple(size * count for size, count in zip(sizes, counts, strict=True)))
-
-
-def _plan_repeat(name: str, x: Array, *, repeats: Shape, axis: int | None) -> Plan:
-    counts = validate.as_shape(name, "repeats", repeats)
-    axis = None if axis is None else validate.as_axis(name, axis, x.shape)
-    source, i = ((x.size,), 0) if axis is None else (x.shape, axis)
-    if len(counts) not in (1, source[i]):
-        raise ValueError(
-            f"{name}: repeats must hold one count, or one for each of {source[i]} slices, got {len(counts)}"
-        )
-    repeats, length = (counts[0], counts[0] * source[i]) if len(counts) == 1 else (counts, sum(counts))
-    output = Output((*source[:i], length, *source[i + 1 :]), mesh_axes(x)[: len(source)], weak=True)
-    return Plan(output, {"repeats": repeats, "axis": axis})
-
-
-def _reps_in_grad(call: Call) -> list[int]:
-    source, shape = np.shape(call.arrays[0]), np.shape(call.grad)
-    return forward.copies_and_sizes(source, (1,) * (len(source) - len(shape)) + shape)[::2]
-
-
-_copies = partial(linear, precision="wide rule")
-_TILE = _copies(forward.tile_to_shape, backward.tile_to_shape_bp)
-
-
-@op(_plan_tile_to_shape, _TILE, {"x": Values()}, implied={"shape": Call.shape_of_grad})
+@op(x=Values())
 def tile_to_shape(x: ArrayLike, shape: Shape) -> Array:
     """Tile `x` until it has `shape`, whose last sizes must be multiples of those of `x`.
 
@@ -95,9 +51,13 @@ def tile_to_shape(x: ArrayLike, shape: Shape) -> Array:
         >>> tile_to_shape_bp([0.0, 0.0], [1.0, 2.0, 3.0, 4.0]).tolist()
         [4.0, 6.0]
     """
+    shape = check.sizes("shape", shape)
+    if any((target % size if size else target) != 0 for size, target in _aligned(x, shape)):
+        raise ValueError(f"shape must end in multiples of x's shape {x.shape}, got {shape}")
+    return _copied(x, shape)
 
 
-@op(_plan_tile, _TILE, {"x": Values()}, implied={"reps": _reps_in_grad})
+@op(x=Values())
 def tile(x: ArrayLike, reps: Shape) -> Array:
     """Copy `x` `reps[i]` times along axis i, as `numpy.tile` does.
 
@@ -118,9 +78,13 @@ def tile(x: ArrayLike, reps: Shape) -> Array:
         >>> tile_bp([0.0, 0.0], [1.0, 2.0, 3.0, 4.0], 2).tolist()
         [4.0, 6.0]
     """
+    reps = check.sizes("reps", reps)
+    rank = max(x.ndim, len(reps))
+    sizes, counts = ((1,) * (rank - len(part)) + part for part in (x.shape, reps))
+    return _copied(x, tuple(size * count for size, count in zip(sizes, counts, strict=True)))
 
 
-@op(_plan_broadcast_to, _TILE, {"x": Values()}, implied={"shape": Call.shape_of_grad})
+@op(x=Values())
 def broadcast_to(x: ArrayLike, shape: Shape) -> Array:
     """Broadcast `x` to `shape` by NumPy's rules: add leading axes, and stretch those of size 1.
 
@@ -140,9 +104,13 @@ def broadcast_to(x: ArrayLike, shape: Shape) -> Array:
         >>> broadcast_to_bp([[0.0], [0.0]], [[1.0, 2.0], [3.0, 4.0]]).tolist()
         [[3.0], [7.0]]
     """
+    shape = check.sizes("shape", shape)
+    if any(size not in (1, target) for size, target in _aligned(x, shape)):
+        raise ValueError(f"shape must end in x's shape {x.shape}, apart from its sizes of 1, got {shape}")
+    return _copied(x, shape)
 
 
-@op(_plan_repeat, _copies(forward.repeat, backward.repeat_bp), {"x": Values()})
+@op(x=Values())
 def repeat(x: ArrayLike, repeats: Shape, axis: int | None = None) -> Array:
     """Repeat each slice along `axis`, as `numpy.repeat` does.
 
@@ -163,3 +131,11 @@ def repeat(x: ArrayLike, repeats: Shape, axis: int | None = None) -> Array:
         >>> repeat_bp([0.0, 0.0, 0.0], [1.0, 2.0, 4.0], [2, 0, 1]).tolist()
         [3.0, 0.0, 4.0]
     """
+    counts = check.sizes("repeats", repeats)
+    axis = None if axis is None else check.axis(axis, x.shape)
+    source, i = ((x.size,), 0) if axis is None else (x.shape, axis)
+    if len(counts) not in (1, source[i]):
+        raise ValueError(f"repeats must hold one count, or one for each of {source[i]} slices, got {len(counts)}")
+    repeats, length = (counts[0], counts[0] * source[i]) if len(counts) == 1 else (counts, sum(counts))
+    out = Output((*source[:i], length, *source[i + 1 :]), mesh_axes(x)[: len(source)], weak=True)
+    return _REPEAT(x, repeats=repeats, axis=axis, out=out)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.plan import Tree
+from jaxops._core.convert import Tree
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import attention as forward
@@ -72,13 +72,7 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
     return of_out, scores.by_head(level).swapaxes(-1, -2)
 
 
-def attention(*arrays: Tree, out: Tree, saved: Exponentials, options: Options) -> Tree:
-    """The arrays are those of `Inputs`, and the directions of its floats."""
-    inputs, moved = Inputs(*arrays[:-1]), Floats(*arrays[-1])
+def attention(inputs: Inputs, directions: Inputs, *, out: Tree, saved: Exponentials, options: Options) -> Tree:
+    moved = Floats(*(getattr(directions, name) for name in Floats._fields))
     slopes = (None, None) if forward.is_empty(inputs) else over_tiles(_push, options, inputs, saved, moved)
     return slopes if options.with_logsumexp else slopes[0]
-
-
-def without_residuals(*arrays: Tree, options: Options) -> Tree:
-    """What stands behind cuDNN, whose residuals are its own."""
-    return attention(*arrays, out=None, saved=forward.exponentials(*arrays[:-1], options=options), options=options)

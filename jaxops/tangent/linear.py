@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from jaxops._core.plan import Method, Tree
+from jaxops._core.convert import Tree
+from jaxops._core.method import Method
 
 
 def linear(kernel: Callable[..., Array], rule: Callable[..., Tree], **more: Any) -> Method:

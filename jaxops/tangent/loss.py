@@ -13,9 +13,9 @@ def terms(gradient: Array, change: Array) -> Array:
 
 
 def cross_entropy(
-    logits: Array, labels: Array, where: Array | None, directions: tuple[Array, None], *, saved: Row, smoothing: float
+    logits: Array, labels: Array, where: Array | None, direction: Array, *, saved: Row, smoothing: float
 ) -> Array:
     ones = jnp.ones(labels.shape, logits.dtype)
-    gradient, _ = cross_entropy_bp(logits, labels, where, ones, saved=saved, smoothing=smoothing)
+    gradient = cross_entropy_bp(logits, labels, where, ones, saved=saved, smoothing=smoothing)
     # The selection makes one array of the terms, where XLA's CPU library would store each factor for its sum.
-    return jnp.where(saved.present, terms(gradient, directions[0]), 0).sum(-1)
+    return jnp.where(saved.present, terms(gradient, direction), 0).sum(-1)

@@ -6,15 +6,11 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import validate
-from jaxops._core.dtypes import FLOAT, wide_dtype, widen
-from jaxops._core.op import Op
-from jaxops._core.plan import Method, Output, Plan
-from jaxops._core.roles import Integer, Values
+from jaxops._core import check
+from jaxops._core.dtypes import FLOAT, widen
 from jaxops._numerics.basics import add_at, take_clamped
-from jaxops.backward.kl import kl_divergence_bp
-from jaxops.forward import kl
 from jaxops.tsne import _descent
+from jaxops.tsne import _divergence as divergence
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._descent import State
 from jaxops.tsne._descent.repulsion import Repulsion
@@ -50,7 +46,7 @@ def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: flo
         (120, 2)
     """
     y, repulsion = _checked("kl_divergence", p, y, method, dof, angle)
-    return _DIVERGENCE({**p._graph._asdict(), "order": p._order, "y": y, "repulsion": repulsion})
+    return divergence.kl_divergence(*p._graph, p._order, y, repulsion)
 
 
 def optimize(
@@ -92,28 +88,14 @@ def _checked(op: str, p: Affinities, y: DenseLike, method: str, dof: float, angl
     if not isinstance(p, Affinities):
         raise TypeError(f"{op}: p must come from affinities or Affinities.from_matrix, got {type(p).__name__}")
     y = table.coordinates(op, "y", y, FLOAT)
-    validate.check_shape(op, "y", y, (p.shape[0], y.shape[1]), "a row for each point of p")
+    check.shape(f"{op}: y", y, (p.shape[0], y.shape[1]), "a row for each point of p")
     return y, Repulsion.choose(options.forces(op, method, y.shape, dof, angle), y.shape)
-
-
-def _plan(name: str, *arrays: Array, repulsion: Repulsion) -> Plan:
-    loss = Output((), dtype=wide_dtype(arrays[-1].dtype))
-    return Plan(loss, {"repel": partial(repulsion, shards=Shards()), "dof": repulsion.dof})
-
-
-_DIVERGENCE = Op(
-    "kl_divergence",
-    _plan,
-    Method(kl.kl_divergence, kl_divergence_bp, residuals=kl.terms, precision="own"),
-    {"rows": Integer(), "columns": Integer(), "values": Values(FLOAT), "order": Integer(), "y": Values(FLOAT)},
-    {},
-)
 
 
 @partial(jax.jit, static_argnums=3)
 def _optimize(p: Affinities, y: Array, schedule: Schedule, repulsion: Repulsion) -> Array:
     graph, shards, start = p._graph, Shards(), take_clamped(widen(y), p._order)
-    course = _descent.course(graph, np.int32(len(y)), np.True_, rows=len(y), shards=shards)
+    course = _descent.course(graph, np.int32(len(y)), rows=len(y), shards=shards)
 
     def step(_: Array, state: State) -> State:
         return _descent.step(graph, course, state, schedule, repulsion, shards)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import round_up
 from jaxops.tsne._types import Dense
@@ -65,7 +65,7 @@ def compiled(function: Any, *args: object, **static: object) -> Callable[..., An
 
 
 def call(function: Any, *args: object, **static: object) -> Any:
-    return function(*args, **static) if validate.is_traced(args) else compiled(function, *args, **static)(*args)
+    return function(*args, **static) if convert.is_traced(args) else compiled(function, *args, **static)(*args)
 
 
 @contextlib.contextmanager

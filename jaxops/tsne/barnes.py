@@ -1,6 +1,6 @@
 """The Barnes-Hut ops under the name of the algorithm that they serve. They are the functions of `jaxops`."""
 
-from jaxops._core.declare import FUNCTIONS
+from jaxops.ops._bp import barnes_edge_forces_bp, barnes_symmetrized_bp
 from jaxops.ops.sparse import (
     barnes_edge_forces,
     barnes_gains,
@@ -8,9 +8,6 @@ from jaxops.ops.sparse import (
     barnes_symmetrized,
     cell_contains,
 )
-
-barnes_edge_forces_bp = FUNCTIONS["barnes_edge_forces_bp"]
-barnes_symmetrized_bp = FUNCTIONS["barnes_symmetrized_bp"]
 
 __all__ = [
     "barnes_edge_forces",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxops._core.autodiff import with_derivatives_of
-from jaxops._core.plan import Method
+from jaxops._core.method import Method
 from tests.core.toys import toy
 
 cube, cube_bp = toy(Method(lambda x: x**3, lambda x, grad: grad * jnp.sin(x)))
@@ -82,12 +82,12 @@ def test_a_first_derivative_takes_its_residuals_from_the_kernel():
 
 
 def test_an_argument_that_is_held_fixed_adds_no_zero_times_infinity():
-    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (grad * b, grad * a)), "ab")
+    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (grad * b, grad * a), argnums=(0, 1)), "ab")
     assert forward(lambda a: op(a, jnp.float32(2)))(np.inf) == 2
 
 
 def test_only_a_linear_op_is_transposed():
-    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (7 * grad * b, grad * a), linear=("a",)), "ab")
+    op, _ = toy(Method(jnp.multiply, lambda a, b, grad: (7 * grad * b, grad * a), argnums=(0, 1), linear=(0,)), "ab")
     assert jax.linear_transpose(lambda a: op(a, 2.0), 1.0)(1.0) == (14,)
     with pytest.raises(ValueError, match="toy: only a linear function can be transposed"):
         jax.linear_transpose(lambda b: op(2.0, b), 1.0)(1.0)
@@ -109,7 +109,9 @@ def test_a_tangent_rule_gets_none_for_what_is_held_fixed():
         assert directions[1] is None
         return directions[0] * out
 
-    op, _ = toy(Method(jnp.add, lambda a, b, grad, out: (grad, grad), tangent=tangent, uses_output=True), "ab")
+    op, _ = toy(
+        Method(jnp.add, lambda a, b, grad, out: (grad, grad), argnums=(0, 1), tangent=tangent, uses_output=True), "ab"
+    )
     assert forward(lambda a: op(a, jnp.float32(2)))(3.0) == 5
 
 

@@ -31,7 +31,6 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-# Arrays take a shorter way through the door.
 as_lists_and_arrays = pytest.mark.parametrize("place", [np.ndarray.tolist, jax.device_put], ids=["list", "array"])
 
 

@@ -1,4 +1,4 @@
-"""What a declaration can say: roles, several outputs, precision, kernels by platform, and the derived `_bp`."""
+"""What an op and its methods can say: roles, several outputs, precision, and the signature of the `_bp`."""
 
 import inspect
 
@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.custom_partitioning import custom_partitioning
 
 import jaxops
-from jaxops._core.dtypes import FLOAT
-from jaxops._core.plan import Fast, Method, Output, Plan
+from jaxops._core.method import Method
 from jaxops._core.roles import Integer, Key, Mask, Values
+from jaxops._core.shapes import Output
 from tests.core.toys import toy
 
 X = np.float32([1, 2, 3, 4, 5, 6, 7, 8])
@@ -36,7 +35,7 @@ def test_optional_integers_and_masks():
         x = x if length is None else jnp.where(jnp.arange(len(x)) < length, x, 0)
         return x if where is None else jnp.where(where, x, 0)
 
-    roles = {"x": Values(), "length": Integer(optional=True), "where": Mask(optional=True)}
+    roles = {"x": Values(), "length": Integer(), "where": Mask()}
     op, bp = toy(Method(select, lambda x, length, where, grad: select(grad, length, where), linear=True), roles)
     assert op(X, None, None).sum() == 36
     assert jax.grad(lambda x: op(x, 3, X > 1).sum())(X).tolist() == [0, 1, 1, 0, 0, 0, 0, 0]
@@ -54,11 +53,11 @@ def test_several_outputs_of_which_one_is_an_integer_and_one_is_unused():
         upstream.append({key: part is not None for key, part in grad.items()})
         return sum(factor * grad[key] for key, factor in {"twice": 2, "thrice": 3}.items() if grad[key] is not None)
 
-    def plan(name, x):
-        return Plan({"twice": Output.like(x), "thrice": Output.like(x), "place": Output((), dtype=np.int32)})
+    def out(x):
+        return {"twice": Output.like(x), "thrice": Output.like(x), "place": Output((), dtype=np.int32, discrete=True)}
 
     method = Method(lambda x: {"twice": 2 * x, "thrice": 3 * x, "place": x.argmax()}, rule)
-    op, bp = toy(method, plan=plan, grad=Values(FLOAT, tree=True))
+    op, bp = toy(method, out=out, several=True)
     assert jax.grad(lambda x: op(x)["twice"][op(x)["place"]])(X).tolist() == [0] * 7 + [2]
     assert upstream[-1] == {"twice": True, "thrice": False, "place": False}
     out, slopes = jax.vmap(lambda x: jax.jvp(op, (x,), (x,)))(np.stack([X, -X]))
@@ -97,41 +96,12 @@ def test_a_half_precision_product_with_a_float32_result_copies_no_operand():
     def dot(a, b):
         return jnp.dot(a, b, preferred_element_type=jnp.float32)
 
-    method = Method(dot, lambda a, b, grad: (grad * b, grad * a), precision="own")
-    op, _ = toy(method, "ab", lambda name, a, b: Plan(Output((), dtype=np.float32)))
+    method = Method(dot, lambda a, b, grad: (grad * b, grad * a), argnums=(0, 1), precision="own")
+    op, _ = toy(method, "ab", lambda a: Output((), dtype=np.float32))
     ones = jnp.ones(501, jnp.bfloat16)
     value, gradient = jax.value_and_grad(op)(ones, ones)
     assert (value.dtype, value, gradient.dtype) == (jnp.float32, 501, jnp.bfloat16)
     assert "501xf32" not in jax.jit(op).trace(ones, ones).lower(lowering_platforms=("tpu",)).as_text()
-
-
-def test_a_fast_kernel_takes_its_other_derivatives_from_the_plain_rule():
-    """The fast pair is off by one, and gives JAX nothing to differentiate."""
-    opaque = jax.lax.stop_gradient
-    fast = Fast(lambda x: opaque(x**3) + 1, lambda x, grad: opaque(3 * x**2 * grad) + 1)
-    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-    for platform, off in ((here, 1), ("rocm", 0)):
-        op, _ = toy(Method(lambda x: x**3, lambda x, grad: 3 * x**2 * grad, fast={platform: fast}))
-        results = jax.jit(lambda x, op=op: (*jax.value_and_grad(op)(x), jax.jacfwd(op)(x), jax.hessian(op)(x)))(2.0)
-        assert results == (8 + off, 12 + off, 12, 12)
-
-
-def test_a_fast_kernel_may_need_to_know_its_devices():
-    """As cuDNN's attention does. JAX hands them over only if it sees such a primitive in the program."""
-    same = custom_partitioning(lambda x: x)
-    same.def_partition(partition=None, sharding_rule="->")
-    fast = Fast(lambda x: x**3 * same(1.0), lambda x, grad: 3 * x**2 * grad * same(1.0))
-    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-    op, bp = toy(Method(lambda x: x**3, lambda x, grad: 3 * x**2 * grad, fast={here: fast}))
-    for function, expected in [
-        (op, 8),
-        (jax.grad(op), 12),
-        (lambda x: bp(x, grad=1.0), 12),
-        (jax.jacfwd(op), 12),
-        (jax.hessian(op), 12),
-        (lambda x: jax.vmap(jax.grad(jax.checkpoint(op)))(x[None])[0], 12),
-    ]:
-        assert jax.jit(function)(2.0) == expected
 
 
 def test_a_bp_has_the_signature_of_its_op_with_grad_after_the_arrays():

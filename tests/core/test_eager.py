@@ -1,4 +1,4 @@
-"""A repeated eager call skips the door, and must behave as if it had not."""
+"""A repeated eager call runs a compiled program, and must behave as the first did."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,21 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core import cache, eager
-from jaxops._core.op import Op
+from jaxops._core import cache
+from jaxops._core.method import Method
+from jaxops._core.op import op
+from jaxops._core.roles import Values
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 @pytest.mark.parametrize("kind", [jnp.asarray, np.asarray, lambda x: np.asarray(x).tolist()])
-def test_a_repeated_call_does_not_pass_the_door(kind, monkeypatch):
+def test_a_repeated_call_does_not_run_the_body(kind, monkeypatch):
     def calls():
         return jaxops.gather(kind(X), kind([1]), axis=1), jaxops.reduce_sum_bp(kind(X), kind([1.0, 2.0]), [1])
 
     calls()
-    monkeypatch.delattr(Op, "_accept")
+    monkeypatch.delattr(Method, "__call__")
     gathered, gradient = calls()
     assert (gathered.tolist(), gradient.tolist()) == ([[1], [4]], [[1, 1, 1], [2, 2, 2]])
 
@@ -63,6 +65,12 @@ def test_a_list_may_hold_tracers():
 def test_only_so_many_sets_of_options_are_remembered(monkeypatch):
     monkeypatch.setattr(cache, "_MOST", 2)
     traced = []
-    function = eager.remembering(lambda x, n: traced.append(n) or x + n, [np.float32], lambda *_: True)
+    function = op(x=Values())(lambda x, n: traced.append(n) or x + n)
     assert [function(1, n) for n in (1, 2, 1, 3, 1)] == [2, 3, 2, 4, 2]
     assert traced == [1, 2, 3, 1]
+
+
+def test_with_jit_off_a_body_still_receives_arrays():
+    with jax.disable_jit():
+        assert jaxops.broadcast_to(2.0, 2).tolist() == [2, 2]
+        assert jaxops.edge_dot_bp(*[jnp.ones((1, 1))] * 2, [0], [0], [3.0]) == (3, 3)

@@ -1,22 +1,27 @@
 """Ops that exist only to test the spine."""
 
+import inspect
+
 import jax
 
-from jaxops._core.op import Op
-from jaxops._core.plan import Output, Plan
+from jaxops._core.op import op
+from jaxops._core.pullback import pullback
 from jaxops._core.roles import Values
+from jaxops._core.shapes import Output
 
 
-def _like_the_first(name, x, *others):
-    return Plan(jax.tree.map(Output.like, x))
+def toy(method, inputs="x", out=lambda x: jax.tree.map(Output.like, x), several=False):
+    """An op that hands its arrays to `method`, and its `_bp`.
 
-
-def toy(method, inputs="x", plan=_like_the_first, **extras):
-    """An op and its `_bp`. `inputs` gives the roles by name, or just the one-letter names of some `Values`."""
+    `inputs` gives the roles by name, or just the one-letter names of some `Values`. `out` takes the first array.
+    """
     roles = inputs if isinstance(inputs, dict) else dict.fromkeys(inputs, Values())
-    op = Op("toy", plan, method, roles, extras)
 
-    def named(arrays):
-        return dict(zip(roles, arrays, strict=True))
+    def toy(**arrays):
+        arrays = [arrays[name] for name in roles]
+        return method(*arrays, out=out(arrays[0]))
 
-    return lambda *arrays: op(named(arrays)), lambda *arrays, grad: op.bp(named(arrays), grad)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    toy.__signature__ = inspect.Signature([inspect.Parameter(name, kind, default=None) for name in roles])
+    function = op(**roles)(toy)
+    return function, pullback(function, several=several)

@@ -1,6 +1,7 @@
 """What the generic tests share: which records they take, how they compile, and float64 finite differences."""
 
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxops._core.declare import OPS
+import jaxops
+from jaxops._core.method import Method
+from jaxops._core.op import op_of
 from jaxops._core.roles import Index
 from tests.ops.records import RECORDS
 
@@ -18,9 +21,25 @@ PRECISIONS = ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)]
 # Compilation is most of what these tests cost.
 HURRY = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else {}
 
+OPS = {name: op for name in jaxops.__all__ if (op := op_of(getattr(jaxops, name)))}
 WITH_VALUES = [record for record in RECORDS if record.floats]
 DIFFERENTIABLE = [record for record in RECORDS if record.differentiable]
 INDEXED = [record for record in RECORDS if any(isinstance(role, Index) for role in OPS[record.name].inputs.values())]
+
+
+def has_tangent_rule(record):
+    """Whether the op's body hands the record's call to a method that has one. No kernel is traced to find out."""
+
+    class Found(Exception):
+        pass
+
+    def stop(method, *arrays, **options):
+        raise Found(method.tangent is not None)
+
+    # With jit off, the body runs even if it has been traced before.
+    with mock.patch.object(Method, "__call__", stop), jax.disable_jit(), pytest.raises(Found) as found:
+        jax.eval_shape(record.op, *record.narrow)
+    return found.value.args[0]
 
 
 def for_each(records, quick=None):

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.declare import OPS
 from jaxops._core.roles import Index, Integer, Mask
 from tests.ops.records import BY_NAME
 from tests.ops.records._record import values
-from tests.ops.support import DIFFERENTIABLE, HURRY, assert_close, differences, for_each, summed
+from tests.ops.support import DIFFERENTIABLE, HURRY, OPS, assert_close, differences, for_each, summed
 
 MASKABLE = [
     record

@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 from numpy import inf, nan
 
 import jaxops
-from jaxops._core import program
 from jaxops._numerics import tiles
 from jaxops.forward import _scores
+from jaxops.ops import attention as ops
 from tests.ops.support import (
     HURRY,
     PRECISIONS,
@@ -431,6 +431,7 @@ def test_cudnn_is_refused_where_it_does_not_apply(monkeypatch):
 def asked(monkeypatch):
     """XLA stands in for cuDNN, and insists on cuDNN's shapes. This lists the calls."""
     real, asked = jax.nn.dot_product_attention, []
+    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
 
     def stand_in(*arrays, implementation=None, **options):
         if implementation == "cudnn":
@@ -439,12 +440,9 @@ def asked(monkeypatch):
             assert all(x is None or x.shape[2:] == (query.shape[1], key.shape[1]) for x in terms)
         return real(*arrays, **options)
 
-    def on_cuda(run, plain, fast, choose=program._by_platform):
-        return choose(run, fast.get("cuda", plain), {})
-
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(program, "_by_platform", on_cuda)
+    monkeypatch.setattr(ops, "_CUDNN", ops._CUDNN._replace(platform=here))
     return asked
 
 
@@ -465,8 +463,17 @@ def test_the_call_to_cudnn_with_xla_standing_in(asked):
     options = {"is_causal": True, "local_window_size": 5, "query_seq_lengths": LENGTHS, "scale": 0.3}
     ours, arrays = partial(attend, implementation="cudnn", **options), _arrays(bias=(1, 4, LENGTH, LENGTH))
     assert_like(ours, partial(real, **options), arrays, "bfloat16")
-    assert asked == ["cudnn"] * 2
+    assert asked == ["cudnn"]
     halves = [jnp.asarray(x, jnp.bfloat16) for x in arrays]
     assert_close(
         *(run(lambda *xs, f=f: jax.jvp(f, xs, xs)[1], *halves) for f in (ours, partial(real, **options))), 4e-2
     )
+
+
+@pytest.mark.slow
+def test_the_forward_kernel_of_cudnn_runs_once_under_a_scan(asked):
+    def loss(x):
+        return jax.lax.scan(lambda x, _: (attend(x, x, x, implementation="cudnn"), None), x, length=2)[0].sum()
+
+    program = jax.jit(jax.grad(loss)).lower(jnp.ones((1, 10, 2, 8), jnp.bfloat16)).as_text()
+    assert program.count("stablehlo.exponential") == 1

@@ -73,8 +73,7 @@ def test_parameters_and_big_endian_arrays_are_arrays(record):
 
     def captured(order):
         arrays = [x.astype(x.dtype.newbyteorder(order)) for x in record.narrow]
-        with jaxops.record_ops():  # so that the native arrays do not skip the door
-            return jax.make_jaxpr(lambda: record.op(*arrays))()
+        return jax.make_jaxpr(lambda: record.op(*arrays))()
 
     native, swapped = map(captured, "=>")
     assert str(swapped) == str(native)

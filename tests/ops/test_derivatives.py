@@ -10,7 +10,6 @@ import pytest
 from jax.experimental import checkify
 
 import jaxops
-from jaxops._core.declare import OPS
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import (
     DIFFERENTIABLE,
@@ -20,6 +19,7 @@ from tests.ops.support import (
     assert_close,
     differences,
     for_each,
+    has_tangent_rule,
     hessian_times,
     run,
     slope,
@@ -101,7 +101,7 @@ def test_second_derivatives(record):
 
     def derivatives(x):
         inner = [lambda x: jax.grad(loss)(x) @ direction]
-        if OPS[record.name].method.tangent:
+        if has_tangent_rule(record):
             inner.append(lambda x: jax.jvp(loss, (x,), (direction,))[1])
         return *(jax.grad(function)(x) for function in inner), jax.hessian(loss)(x) @ direction
 
@@ -133,7 +133,7 @@ def test_on_both_sides_of_each_block_size(record):
 
 
 @pytest.mark.slow
-@for_each([record for record in DIFFERENTIABLE if OPS[record.name].method.tangent])
+@for_each([record for record in DIFFERENTIABLE if has_tangent_rule(record)])
 def test_a_tangent_rule_is_the_transpose_of_the_bp(record):
     """At ties and zeros too, across a block's edge, and for one array at a time."""
     for call in (record, *map(record.changed, record.edges[-1:])):

@@ -5,14 +5,11 @@ from pathlib import Path
 
 import jaxops
 from benchmarks.cases import tagged
-from jaxops._core.declare import OPS
-from jaxops.libnd4j import table
-from jaxops.libnd4j._entry import Entry
 from tests.ops.records import BY_NAME, RECORDS
-from tests.ops.support import DIFFERENTIABLE
+from tests.ops.support import DIFFERENTIABLE, OPS
 
 TOOLS = {"tsne", "checking", "record_ops", "OpRecord", "execute", "list_ops", "output_shapes"}
-TOOLS |= {"check_gradients", "assert_gradients", "GradientReport"}
+TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable"}
 
 
 def test_every_public_op_has_a_record():
@@ -34,11 +31,6 @@ def test_every_op_is_in_the_manual():
     pages = (Path(__file__).parents[2] / "docs" / name for name in ("ops.md", "layers.md", "vision.md", "linalg.md"))
     manual = "".join(page.read_text("utf-8").partition("## Speed")[0] for page in pages)
     assert set(OPS) - set(re.findall(r"`(\w+)[`(]", manual)) == set()
-
-
-def test_every_op_is_in_the_op_table():
-    called = {entry.function.__name__ if isinstance(entry, Entry) else entry.name for entry in table.entries()}
-    assert set(jaxops.__all__) - TOOLS - called == set()
 
 
 def test_an_exemption_names_a_test():

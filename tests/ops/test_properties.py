@@ -78,7 +78,7 @@ def matrices(draw):
 
 @st.composite
 def reductions(draw):
-    name = draw(names(records.reduce, records.norm, records.position))
+    name = draw(names(records.reduce, records.magnitude, records.arg_extreme))
     x = _values(draw, draw(shapes().filter(lambda shape: BY_NAME[name].differentiable or 0 not in shape)))
     options = {"axis": _axes(draw, x.ndim), "keepdims": draw(st.booleans())}
     options |= {"ddof": draw(st.integers(0, 1))} if name in ("reduce_variance", "reduce_stdev") else {}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops._core.dtypes import NUMERIC, is_float
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import gather, scatter, segment
@@ -18,7 +18,7 @@ _SCATTER_ARGUMENTS = "bargs: [lock], [checkIndices]"
 
 def _scatter(call: Call) -> list[Array]:
     x, updates = call["x"], call["updates"]
-    validate.check_dtype(call.entry.name, "updates", updates.dtype, NUMERIC)
+    NUMERIC.check("updates", updates.dtype)
     if is_float(updates) and not is_float(x):
         updates = updates.astype(jnp.result_type(x))
     return call.run(x, call["indices"], updates, check_indices=call.flag(1))
@@ -54,7 +54,7 @@ def _ids(call: Call) -> Any:
     lenient = name in ("segment_sum", "unsorted_segment_sum_bp") or (call.is_bp and name.startswith("segment"))
     if lenient and is_float(ids):
         return (call.concrete("ids") if not call.is_bp else ids).astype(np.int32)
-    return validate.as_indices(name, "ids", ids)
+    return convert.as_indices("ids", ids)
 
 
 def _run_segments(call: Call, ids: Any, n: int | None, **options: Any) -> list[Array]:

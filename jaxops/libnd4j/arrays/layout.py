@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.validate import Data
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.arrays.tiling import C_ORDER, FORTRAN_ORDER
@@ -25,7 +25,7 @@ def _reshape(call: Call) -> Data:
 
 
 def _axes(call: Call) -> list[int]:
-    return [validate.as_axis(call.entry.name, axis, call["x"].shape) for axis in call.listed("axes")]
+    return [check.axis(axis, call["x"].shape) for axis in call.listed("axes")]
 
 
 def _permute(call: Call) -> Array:
@@ -41,7 +41,7 @@ def _squeeze(call: Call) -> Array:
 
 def _expand_dims(call: Call) -> Array:
     x, axis = call["x"], call.single("axis") if "axis" in call else call.iarg(0, "the axis")
-    return jnp.expand_dims(x, validate.as_axis(call.entry.name, axis, (*x.shape, 1)))
+    return jnp.expand_dims(x, check.axis(axis, (*x.shape, 1)))
 
 
 def _flatten(call: Call) -> Array:
@@ -52,7 +52,7 @@ def _flatten(call: Call) -> Array:
 
 def _reverse_sequence(call: Call) -> Array:
     x, given = call["x"], (call.iarg(0, "the axis of time"), call.iarg(1, "the axis of the batch", 0))
-    time, batch = (validate.as_axis(call.entry.name, axis, x.shape) for axis in given)
+    time, batch = (check.axis(axis, x.shape) for axis in given)
     call.require(time != batch, "iargs must name different axes for time and the batch", given)
     call.flat("lengths", x.shape[batch])
     lengths, steps = call.indices("lengths", x.shape[time] + 1).ravel(), jnp.arange(x.shape[time])[:, None]
@@ -62,7 +62,7 @@ def _reverse_sequence(call: Call) -> Array:
 
 def _roll(call: Call) -> Array:
     x, shifts = call["x"], call.listed("shifts") if "shifts" in call else (call.iarg(0, "the shift"),)
-    axes = [validate.as_axis(call.entry.name, axis, x.shape) for axis in call.listed("axes", start=1)]
+    axes = [check.axis(axis, x.shape) for axis in call.listed("axes", start=1)]
     call.require(len(shifts) in (1, len(axes) or 1), "shifts must hold one number, or one for each axis", shifts)
     # A shift by the size is none along every axis, and what is left of it cannot overflow.
     return jnp.roll(x, [shift % max(x.size, 1) for shift in shifts], axes or None)

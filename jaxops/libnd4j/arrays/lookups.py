@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import checking, validate
-from jaxops._core.validate import Data
+from jaxops._core import check, checking
+from jaxops._core.convert import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.elementwise.arithmetic import alike
@@ -56,7 +56,7 @@ def _lookup(call: Call) -> Array:
     tables = alike(call, "table")
     if len(tables) > 1:
         return gather(jnp.stack(tables), call.indices("ids", len(tables)).ravel())
-    validate.check_rank(call.entry.name, "table", tables[0], 1)
+    check.rank("table", tables[0], 1)
     return gather(tables[0], call.indices("ids", len(tables[0])))
 
 
@@ -68,7 +68,7 @@ def _one_hot(call: Call) -> Array:
         call.flat(name, 1)[0] if name in call else np.float32(call.targ(i, name, 1.0 - i))
         for i, name in enumerate(("on", "off"))
     )
-    axis = validate.as_axis(call.entry.name, call.iarg(0, "the axis", -1), (*ids.shape, depth))
+    axis = check.axis(call.iarg(0, "the axis", -1), (*ids.shape, depth))
     hot = (ids.astype(int)[..., None] == jnp.arange(depth)) & ~jnp.isnan(ids)[..., None]
     return jnp.moveaxis(jnp.where(hot, on, off), -1, axis)
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.validate import Data
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops.libnd4j._composite import Composite, flagged
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.arrays.layout import widths
@@ -60,7 +60,7 @@ def _strided_slice(call: Call) -> Data:
 
 def _axis(call: Call, position: int, shape: tuple[int, ...], default: int | None = 0) -> int:
     axis = call.single("axis") if "axis" in call else call.iarg(position, "the axis", default)
-    return validate.as_axis(call.entry.name, axis, shape)
+    return check.axis(axis, shape)
 
 
 def _concat(call: Call) -> Array:
@@ -87,7 +87,7 @@ def _axis_first(slots: list[str], arrays: Sequence[Data], _: Sequence[bool]) -> 
 
 def _split_by_sizes(call: Call) -> list[Array]:
     x, given = call["x"], call.listed("sizes")
-    axis = validate.as_axis(call.entry.name, call.iargs[0], x.shape) if call.iargs else _axis(call, 0, x.shape)
+    axis = check.axis(call.iargs[0], x.shape) if call.iargs else _axis(call, 0, x.shape)
     sizes = [x.shape[axis] - sum(given) - 1 if size == -1 else size for size in given]
     fits = given.count(-1) < 2 and min(sizes, default=-1) >= 0 and sum(sizes) == x.shape[axis]
     call.require(fits, f"sizes must add up to axis {axis} of {x.shape}, with at most one -1", given)

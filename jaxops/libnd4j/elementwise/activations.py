@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.validate import Data
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.elementwise.arithmetic import clip
@@ -65,13 +65,13 @@ def _rational_tanh(x: Data) -> Array:
 
 def _crelu(call: Call) -> Array:
     x = call["x"]
-    validate.check_rank(call.entry.name, "x", x, 1)
+    check.rank("x", x, 1)
     return jnp.concatenate([relu(x), relu(-x)], -1)
 
 
 def _prelu(call: Call) -> Array:
     x, alpha = call["x"], call["alpha"]
-    validate.check_rank(call.entry.name, "x", x, 2)
+    check.rank("x", x, 2)
     shared = {axis if axis > 0 else axis + x.ndim - 1 for axis in call.iargs}
     call.require(shared <= set(range(1, x.ndim)), f"iargs must name axes of {x.shape} after the first", call.iargs)
     shape = tuple(1 if axis in shared else x.shape[axis] for axis in range(1, x.ndim))

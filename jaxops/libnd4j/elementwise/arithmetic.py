@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core import validate
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import NUMERIC, is_float, widen
-from jaxops._core.validate import Data
 from jaxops._numerics import means
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
@@ -92,7 +92,7 @@ def alike(call: Call, slot: str = "x") -> list[Data]:
     """The arrays of a slot, which must have one shape."""
     arrays = call.group(slot)
     for i, x in enumerate(arrays):
-        validate.check_shape(call.entry.name, f"{slot}[{i}]", x, arrays[0].shape, f"that of {slot}[0]")
+        check.shape(f"{slot}[{i}]", x, arrays[0].shape, f"that of {slot}[0]")
     return arrays
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.validate import Data
+from jaxops._core.convert import Data
 from jaxops.libnd4j._entry import Call
 
 State = TypeVar("State")

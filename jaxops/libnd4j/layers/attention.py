@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check, convert
 from jaxops._core.dtypes import FLOAT, widen
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call, Entry
@@ -15,12 +15,12 @@ from jaxops.ops.softmax import softmax
 
 def _attention(call: Call) -> list[Array]:
     """libnd4j has the features before the places, and may have no axis of heads."""
-    name, query = call.entry.name, call["query"]
+    _name, query = call.entry.name, call["query"]
     call.require(len(call.iargs) >= 2 - call.is_bp, "iargs must begin with the flags scale and withWeights", call.iargs)
     for key in call.inputs.keys() - {"mask"}:
         call.require(call[key].ndim == query.ndim in (3, 4), f"{key} must have query's rank, 3 or 4", call[key].shape)
 
-    def ours(x: validate.Data) -> Array:
+    def ours(x: convert.Data) -> Array:
         return jnp.moveaxis(x if x.ndim == 4 else x[:, None], -1, 1)
 
     def theirs(x: Array) -> Array:
@@ -28,7 +28,7 @@ def _attention(call: Call) -> list[Array]:
 
     arrays, mask = [ours(call[key]) for key in ("query", "key", "value")], None
     if "mask" in call:
-        validate.check_shape(name, "mask", call["mask"], arrays[1].shape[:2], "one for each key")
+        check.shape("mask", call["mask"], arrays[1].shape[:2], "one for each key")
         mask = call["mask"][:, None, None].astype(bool)
     scale = max(query.shape[-2], 1) ** -0.5 if call.iargs[0] else 1.0
     results = call.run(*arrays, None, mask, grad=ours(call["grad"]) if call.is_bp else None, scale=scale)

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import INTEGER
-from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite, Decoder
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.libnd4j.elementwise.activations import relu
@@ -28,7 +28,7 @@ def _reduced(call: Call, losses: Data, weights: Data) -> Data:
         weights = weights.reshape(())
     else:
         call.require(weights.ndim == losses.ndim, f"weights must be a scalar or of rank {losses.ndim}", weights.shape)
-        validate.check_broadcasts(call.entry.name, "weights", weights, losses.shape)
+        check.broadcasts("weights", weights, losses.shape)
     weights = jnp.broadcast_to(weights, losses.shape)
     if mode < 2:
         return (losses * weights).sum() if mode else losses * weights
@@ -65,7 +65,7 @@ def _smoothed(call: Call, labels: Data, classes: int) -> Data:
 
 
 def _softmax(call: Call, p: Data, labels: Data) -> Array:
-    classes = validate.check_classes(call.entry.name, "predictions", p, -1)
+    classes = check.classes("predictions", p, -1)
     smoothing = call.targ(0, "the label smoothing")
     if 0 <= smoothing <= 1:
         losses = cross_entropy(p, labels, label_smoothing=smoothing)
@@ -75,13 +75,13 @@ def _softmax(call: Call, p: Data, labels: Data) -> Array:
 
 
 def _cosine(call: Call, p: Data, labels: Data) -> Array:
-    axis = validate.as_axis(call.entry.name, call.iarg(1, "the axis"), p.shape)
+    axis = check.axis(call.iarg(1, "the axis"), p.shape)
     return 1 - jnp.sum(p * labels, axis, keepdims=True)
 
 
 def _pairwise(call: Call, p: Data, labels: Data) -> Array:
     """The mean of the squared differences between pairs is twice the unbiased variance."""
-    validate.check_rank(call.entry.name, "predictions", p, 1)
+    check.rank("predictions", p, 1)
     return 4 * reduce_variance(p - labels, tuple(range(1, p.ndim)), keepdims=True, ddof=int(math.prod(p.shape[1:]) > 1))
 
 
@@ -92,7 +92,7 @@ def _weighted(
 
     def decode(call: Call) -> Data:
         p, weights, labels = call["predictions"], call["weights"], call["labels"]
-        validate.check_shape(call.entry.name, "labels", labels, p.shape, "that of predictions")
+        check.shape("labels", labels, p.shape, "that of predictions")
         if column and (p.ndim, weights.ndim) == (2, 1):
             weights = weights[:, None]
         return _reduced(call, loss(call, p, labels), weights)
@@ -109,9 +109,9 @@ def _with_grad(
 
 
 def _with_logits(call: Call) -> Array:
-    name, logits, labels = call.entry.name, call["logits"], call["labels"]
-    validate.check_shape(name, "labels", labels, logits.shape, "that of logits")
-    axis = validate.as_axis(name, call.iarg(0, "the axis", -1), logits.shape)
+    logits, labels = call["logits"], call["labels"]
+    check.shape("labels", labels, logits.shape, "that of logits")
+    axis = check.axis(call.iarg(0, "the axis", -1), logits.shape)
     return cross_entropy(jnp.moveaxis(logits, axis, -1), jnp.moveaxis(labels, axis, -1))
 
 
@@ -121,20 +121,20 @@ def _sparse(call: Call) -> Array:
 
 def _weighted_positives(call: Call) -> Array:
     targets, logits = call["targets"], call["logits"]
-    validate.check_shape(call.entry.name, "targets", targets, logits.shape, "that of logits")
+    check.shape("targets", targets, logits.shape, "that of logits")
     per_class = call["weight"].size != 1 and logits.ndim
     weight = call.flat("weight", logits.shape[-1]) if per_class else call.flat("weight", 1)[0]
     return (1 - targets) * softplus(logits) + weight * targets * softplus(-logits)
 
 
 def _ctc_arguments(call: Call) -> tuple[Data, ...]:
-    name, logits, labels = call.entry.name, call["logits"], call["labels"]
+    logits, labels = call["logits"], call["labels"]
     call.require(call.iargs, "iargs must hold the blank", call.iargs)
 
     def beyond(key: str, x: Data, of: str, rank: int) -> Array:
         call.require(x.ndim == rank, f"{of} must have rank {rank}", f"shape {x.shape}")
-        validate.check_dtype(name, key, call[key].dtype, INTEGER)
-        validate.check_shape(name, key, call[key], x.shape[:1], "one for each sequence")
+        INTEGER.check(key, call[key].dtype)
+        check.shape(key, call[key], x.shape[:1], "one for each sequence")
         return jnp.arange(x.shape[1])[None] >= call[key][:, None]
 
     return logits, beyond("frame_counts", logits, "logits", 3), labels, beyond("label_lengths", labels, "labels", 2)

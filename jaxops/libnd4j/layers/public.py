@@ -2,12 +2,12 @@
 
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import activation, linear_loss, loss, scan
 
 
-def _given(call: Call) -> list[validate.Data]:
+def _given(call: Call) -> list[convert.Data]:
     return [x for name, x in call.inputs.items() if name != "grad"]
 
 

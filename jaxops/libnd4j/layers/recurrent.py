@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import sigmoid
 
-from jaxops._core.validate import Data
+from jaxops._core.convert import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.layers._unroll import in_use, unroll

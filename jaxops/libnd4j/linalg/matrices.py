@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.validate import Data
+from jaxops._core.convert import Data
 from jaxops._numerics.spectra import is_symmetric
 from jaxops.libnd4j._composite import Composite, Decoder
 from jaxops.libnd4j._entry import Call, Entry

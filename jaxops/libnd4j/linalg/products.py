@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import NUMERIC
-from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.elementwise.activations import relu
@@ -29,7 +29,7 @@ def _tensordot(call: Call) -> Array:
     call.require(fits, "iargs must hold a count and that many axes, for a and again for b", call.iargs)
     for name, start in (("a", 1), ("b", count + 2)):
         axes = call.iargs[start : start + count]
-        validate.as_axes(call.entry.name, axes, call[name].shape)
+        check.axes(axes, call[name].shape)
         paired.append({axis % call[name].ndim: call[name].shape[axis] for axis in axes})
     sizes = [list(of.values()) for of in paired]
     call.require(sizes[0] == sizes[1], "the paired axes of a and b must have the same sizes", sizes)
@@ -44,7 +44,7 @@ def _dense(call: Call) -> Data:
 
 def _bias_add(call: Call) -> Data:
     x, first = call["x"], call.flag(0)
-    validate.check_rank(call.entry.name, "x", x, 1 + first)
+    check.rank("x", x, 1 + first)
     bias = call.flat("bias", x.shape[1 if first else -1])
     return x + (bias.reshape(bias.size, *[1] * (x.ndim - 2)) if first else bias)
 
@@ -56,7 +56,7 @@ def _cross(call: Call) -> Array:
 
 def _triu(call: Call) -> Array:
     x = call["x"]
-    validate.check_rank(call.entry.name, "x", x, 1)
+    check.rank("x", x, 1)
     x = jnp.broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
     return jnp.triu(x, _diagonal(call, 0, *x.shape[-2:]))
 

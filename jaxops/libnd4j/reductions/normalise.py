@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check, convert
 from jaxops._core.dtypes import FLOAT, widen
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops.clip import clip_by_global_norm
@@ -16,24 +16,24 @@ from jaxops.ops.reduce import reduce_mean
 
 def _batchnorm(call: Call) -> list[Array]:
     """libnd4j names the axes that are kept. They move to the end, and become one axis of channels."""
-    x, name = call["x"], call.entry.name
+    x = call["x"]
     call.require(len(call.iargs) >= 2, "iargs must begin with the flags applyScale and applyOffset", call.iargs)
     call.require(call.targs, "targs must hold epsilon", call.targs)
     wanted = [key for key, flag in zip(("scale", "bias"), call.iargs, strict=False) if flag]
     given = [call[key] for key in ("gamma", "beta") if key in call]
     call.require(len(given) == len(wanted), f"iargs ask for {len(wanted)} of gamma and beta", len(given))
-    kept = validate.as_axes(name, call.iargs[2:] or -1, x.shape)
+    kept = check.axes(call.iargs[2:] or -1, x.shape)
     sizes, last = tuple(x.shape[axis] for axis in kept), tuple(range(-len(kept), 0))
     shape = sizes if len(kept) == 1 else tuple(size if axis in kept else 1 for axis, size in enumerate(x.shape))
     parameters = {"mean": call["mean"], "variance": call["variance"], **dict(zip(wanted, given, strict=True))}
     for key, vector in parameters.items():
-        validate.check_shape(name, key, vector, shape, f"the axes {kept} of x's shape {x.shape}")
+        check.shape(key, vector, shape, f"the axes {kept} of x's shape {x.shape}")
     scale, bias, mean, variance = (
         parameters[key].ravel() if key in parameters else None for key in ("scale", "bias", "mean", "variance")
     )
     batch = tuple(size for axis, size in enumerate(x.shape) if axis not in kept)
 
-    def by_channel(x: validate.Data) -> Array:
+    def by_channel(x: convert.Data) -> Array:
         return jnp.moveaxis(x, kept, last).reshape(math.prod(batch), math.prod(sizes))
 
     def restored(rows: Array) -> Array:
@@ -42,7 +42,7 @@ def _batchnorm(call: Call) -> list[Array]:
     rows, options = by_channel(x), {"mean": mean, "variance": variance, "eps": call.targs[0]}
     if not call.is_bp:
         return [restored(call.run(rows, scale, bias, grad=None, **options)[0])]
-    validate.check_shape(name, "grad", call["grad"], x.shape, "that of x")
+    check.shape("grad", call["grad"], x.shape, "that of x")
     of_x, *affine, of_mean, of_variance = call.run(rows, scale, bias, grad=by_channel(call["grad"]), **options)
     # As in training, the statistics count as those of x, so their gradients flow on into it.
     deviations = widen(rows) - reduce_mean(widen(rows), 0, keepdims=True)
@@ -53,12 +53,12 @@ def _batchnorm(call: Call) -> list[Array]:
 
 def _layer_norm(call: Call) -> list[Array]:
     """libnd4j has no epsilon, and lays its vectors along axis 1 or the last, whatever the reduced axes are."""
-    x, name = call["x"], call.entry.name
+    x = call["x"]
     call.require(call.iargs, "iargs must hold the reduced axes", call.iargs)
-    axis, vectors = validate.as_axis(name, 1 if call.flag(0, default=True) else -1, x.shape), list[object]()
+    axis, vectors = check.axis(1 if call.flag(0, default=True) else -1, x.shape), list[object]()
     for key in ("gain", "bias"):
         if key in call:
-            validate.check_shape(name, key, call[key], (x.shape[axis],), f"axis {axis} of x's shape {x.shape}")
+            check.shape(key, call[key], (x.shape[axis],), f"axis {axis} of x's shape {x.shape}")
         vectors.append(jnp.expand_dims(call[key], [i for i in range(x.ndim) if i != axis]) if key in call else None)
     first, *rest = call.run(x, *vectors, axis=call.iargs, eps=0)
     return [first, *(vector.ravel() for vector in rest)]

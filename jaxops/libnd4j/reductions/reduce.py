@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check
 from jaxops._core.dtypes import FLOAT, NUMERIC, Dtypes
 from jaxops.libnd4j._entry import Call, Entry
 from jaxops.ops import arg_extreme, magnitude, reduce, scan, softmax
@@ -18,7 +18,7 @@ def distinct_axes(call: Call, listed: tuple[int, ...]) -> tuple[int, ...]:
     """The distinct axes in `listed`; an empty list means all of them."""
     shape = call["x"].shape
     call.require(len(listed) <= len(shape), f"axes must number at most the {len(shape)} of shape {shape}", listed)
-    return tuple(sorted({validate.as_axis(call.entry.name, axis, shape) for axis in listed} or range(len(shape))))
+    return tuple(sorted({check.axis(axis, shape) for axis in listed} or range(len(shape))))
 
 
 def _run(call: Call, axes: tuple[int, ...], keepdims: bool, **options: Any) -> list[Array]:

@@ -5,8 +5,8 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import NUMERIC
-from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.reductions.reduce import distinct_axes, keepdims_and_correction

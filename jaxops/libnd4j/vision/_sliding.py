@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.validate import Data
+from jaxops._core.convert import Data
 from jaxops._numerics.windows import Window
 from jaxops.libnd4j._entry import Call
 from jaxops.ops._window import as_window
@@ -36,7 +36,7 @@ def window(call: Call, lengths: Sequence[int], taps: Sequence[int] | None = None
     strides, dilation = numbers(call, rank, rank, "a stride"), numbers(call, 3 * rank, rank, "a dilation")
     mode = call.choice(4 * rank, "the mode", modes, None) if modes else bool(call.iarg(4 * rank, "the mode"))
     padding = ("SAME", "CAUSAL")[mode - 1] if mode else numbers(call, 2 * rank, rank, "a pad", least=0)
-    return as_window(call.entry.name, lengths, taps or sizes, strides, dilation, padding)
+    return as_window(lengths, taps or sizes, strides, dilation, padding)
 
 
 def fitted(call: Call, window: Window) -> Window:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
-from jaxops._core.validate import Data
+from jaxops._core import check
+from jaxops._core.convert import Data
 from jaxops._numerics.windows import Window
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
@@ -104,7 +104,7 @@ def _input_gradient(call: Call) -> Array:
     w = _weights(call, "weights", 2, form, channels)
     window = _sliding.fitted(call, _sliding.window(call, lengths, w.shape[:2], modes=3))
     shape = (batch, *window.outputs, w.shape[-1]) if last else (batch, w.shape[-1], *window.outputs)
-    validate.check_shape(call.entry.name, "grad", call["grad"], shape, "that of the convolution")
+    check.shape("grad", call["grad"], shape, "that of the convolution")
     return _sliding.restored(_transposed(_sliding.channels_last(call, "grad", 2, last), w, window), last)
 
 

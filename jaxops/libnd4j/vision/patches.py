@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.validate import Data
+from jaxops._core.convert import Data
 from jaxops._numerics.windows import Slide, Window
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
@@ -53,7 +53,7 @@ def _of_image(
     """The patches of an x with its channels last, as (batch, rows, columns, tap rows, tap columns, channels)."""
     x = call["x"]
     call.sizes(x="batch height width channels")
-    window = as_window(call.entry.name, x.shape[1:3], sizes, strides, rates, "SAME" if same else "VALID")
+    window = as_window(x.shape[1:3], sizes, strides, rates, "SAME" if same else "VALID")
     return _patches(jnp.moveaxis(x, -1, 1), _sliding.fitted(call, window), fill).transpose(0, 4, 5, 2, 3, 1)
 
 

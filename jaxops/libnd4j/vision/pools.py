@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import NUMERIC
-from jaxops._core.validate import Data
 from jaxops._numerics import ties
 from jaxops._numerics.windows import Window
 from jaxops.libnd4j._composite import Composite

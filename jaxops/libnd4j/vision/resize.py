@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.convert import Data
 from jaxops._core.dtypes import NUMERIC, wide_dtype
-from jaxops._core.validate import Data
 from jaxops.libnd4j._composite import Composite
 from jaxops.libnd4j._entry import Call
 from jaxops.libnd4j.vision import _sliding, _taps

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops._core.backend import ByBackend
 from jaxops._numerics import chunking
 from jaxops._numerics.basics import MAX_INT32, add_at, iota, round_up, starts, take_clamped
@@ -29,7 +29,7 @@ def build(
 ) -> chunking.Chunks:
     """The joint probabilities of the first `n` rows. Traced, the layout has room for the most that there can be."""
     count = np.int32(n)
-    if shards.mesh is None and validate.is_traced((spreads, indices)):
+    if shards.mesh is None and convert.is_traced((spreads, indices)):
         return roomy(spreads, indices, count, power=power, perplexities=perplexities)
     if shards.mesh is None and ROOMY.now() and 2 * capacity(n) * spreads.shape[1] <= MAX_INT32:
         return call(
@@ -53,7 +53,7 @@ def roomy(spreads: Array, indices: Array, n: Array, *, power: int, perplexities:
 
 def trimmed(chunks: chunking.Chunks) -> chunking.Chunks:
     """Without the empty blocks at the end of a roomy graph."""
-    if validate.is_traced(chunks) or not ROOMY.now() or len(chunks.values.devices()) > 1:
+    if convert.is_traced(chunks) or not ROOMY.now() or len(chunks.values.devices()) > 1:
         return chunks
     blocks = 1 + np.flatnonzero(np.asarray(chunks.values).any((1, 2))).max(initial=0)
     return (

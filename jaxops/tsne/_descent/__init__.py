@@ -98,7 +98,7 @@ class Steering(NamedTuple):
 
 
 @partial(jax.jit, static_argnames=("rows", "shards"))
-def course(graph: Chunks, count: Array, _: object = None, *, rows: int, shards: Shards) -> Steering:
+def course(graph: Chunks, count: Array, *, rows: int, shards: Shards) -> Steering:
     def run(graph: Chunks, count: Array) -> tuple[Array, Array]:
         share = count * shards.sum(add_at(rows, graph.rows, graph.values.sum(1)))
         mobility = jnp.where(share == 0, 0, 1 / jnp.maximum(share, 0.5))

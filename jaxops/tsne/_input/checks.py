@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxops._core import validate
+from jaxops._core import check, convert
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import MAX_INT32
 from jaxops.tsne._types import Dense
@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 
 def count(op: str, name: str, value: object, minimum: int) -> int:
-    value = validate.as_int(op, name, value)
+    value = check.integer(f"{op}: {name}", value)
     if value < minimum:
         raise ValueError(f"{op}: {name} must be {minimum} or more, got {value}")
     return value
@@ -39,7 +39,7 @@ def number(
     op: str, name: str, value: object, *, above: float | None = None, within: tuple[float, float] = (0, math.inf)
 ) -> float:
     """A finite real number, either greater than `above` or in the closed range `within`."""
-    value = validate.as_static(op, name, value)
+    value = convert.as_static(f"{op}: {name}", value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, got {value!r}")
     result, (low, high) = float(value), within
@@ -82,7 +82,7 @@ def listed(items: Iterable[object], most: int = 5) -> str:
 
 
 def first_row(bad: Dense) -> int | None:
-    return None if validate.is_traced(bad) or not bad.any() else int(bad.argmax())
+    return None if convert.is_traced(bad) or not bad.any() else int(bad.argmax())
 
 
 def unwrapped(x: object) -> Any:
@@ -91,7 +91,7 @@ def unwrapped(x: object) -> Any:
 
 
 def eager(op: str, *values: object) -> None:
-    if validate.is_traced([unwrapped(leaf) for leaf in jax.tree.leaves(values)]):
+    if convert.is_traced([unwrapped(leaf) for leaf in jax.tree.leaves(values)]):
         raise TypeError(
             f"{op} reads sizes from the data, so it cannot run under jit, vmap or grad; "
             "affinities(x, neighbors=...), kl_divergence and optimize can"

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 from jax import Array
 
-from jaxops._core import validate
+from jaxops._core import check, convert
 from jaxops.tsne._input import checks, table
 from jaxops.tsne._input.distances import not_negative
 from jaxops.tsne._types import Dense, DenseLike, SparseMatrix, Table, TableLike, is_sparse, namespace
@@ -55,13 +55,13 @@ def checked(op: str, pair: GraphLike, fitted: int | None = None) -> Graph:
     """A graph among its own rows, or from new rows to `fitted` ones."""
     indices = checked_indices(op, "indices", pair[0], fitted)
     distances = table.converted(op, "distances", pair[1], min_rows=1)
-    validate.check_shape(op, "distances", distances, indices.shape, "that of indices")
+    check.shape(f"{op}: distances", distances, indices.shape, "that of indices")
     return padded(not_negative(op, "distances", distances), indices, loops=fitted is not None)
 
 
 def checked_indices(op: str, name: str, given: DenseLike, n: int | None = None) -> Dense:
     """Rows of indices below `n`, which is by default the number of rows."""
-    indices = validate.as_indices(op, name, table.native(given))
+    indices = convert.as_indices(f"{op}: {name}", table.native(given))
     table.check_matrix(op, name, indices, 2 if n is None else 1)
     n = len(indices) if n is None else n
     checks.edge_count(op, *indices.shape)
@@ -84,7 +84,7 @@ def checked_matrix(op: str, name: str, matrix: Table, fitted: int | None = None,
     """A matrix of finite values of 0 or more: square, or with a column for each of `fitted` rows."""
     matrix = table.floats(op, name, matrix)
     rows, reason = matrix.shape[0], "a square matrix" if fitted is None else "a column for each fitted row"
-    validate.check_shape(op, name, matrix, (rows, fitted or rows), reason)
+    check.shape(f"{op}: {name}", matrix, (rows, fitted or rows), reason)
     return not_negative(op, name, matrix, advice)
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxops._core import validate
+from jaxops._core import check
 from jaxops._core.dtypes import ANY
 from jaxops.tsne import _progress
 from jaxops.tsne._input import checks, frames, schedule, table
@@ -84,7 +84,7 @@ def _named_start(op: str, init: str, has_features: bool) -> str:
 
 def _given_start(op: str, init: DenseLike, shape: tuple[int, int]) -> Dense:
     given = table.floats(op, "init", table.coordinates(op, "init", init, ANY))
-    validate.check_shape(op, "init", given, shape, "a row for each point and a column for each component")
+    check.shape(f"{op}: init", given, shape, "a row for each point and a column for each component")
     table.require(op, "init", given, lambda y: namespace(y).abs(y) < 1e9, "under 1e9 in size")
     if not (given != given[0]).any():
         raise ValueError(f"{op}: init must not put every point in one place, where all forces vanish")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops.tsne._input import checks
 from jaxops.tsne._types import Dense, Table, is_sparse
 
@@ -17,7 +17,7 @@ def warn_if_blurred(op: str, x: Table, sizes: Dense) -> None:
 
     The rows at ranks 1, 2, 4, ... by size are looked at, which finds any group that outnumbers the rows beyond it.
     """
-    if validate.is_traced(x, sizes):
+    if convert.is_traced(x, sizes):
         return
     sizes = np.asarray(sizes, np.float64)
     for row in np.argsort(-sizes)[2 ** np.arange(len(sizes).bit_length()) - 1]:

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import validate
+from jaxops._core import check, convert
 from jaxops.tsne._input import checks, distances, frames, graph, table
 from jaxops.tsne._input.frames import Names
 from jaxops.tsne._input.graph import Graph, GraphLike
@@ -159,13 +159,13 @@ def _fixed_neighbors(op: str, x: Table, neighbors: DenseLike | GraphLike) -> Den
         raise TypeError(f"{op}: neighbors needs a dense x; for sparse data, pass the Neighbors graph as x")
     given = neighbors[0] if graph.is_graph(neighbors) else cast(DenseLike, neighbors)
     indices = graph.checked_indices(op, "neighbors", given, len(x))
-    validate.check_shape(op, "neighbors", indices, (len(x), indices.shape[1]), "a row for each row of x")
+    check.shape(f"{op}: neighbors", indices, (len(x), indices.shape[1]), "a row for each row of x")
     return indices
 
 
 def _reachable(op: str, perplexities: tuple[float, ...], degrees: Dense, k: int) -> tuple[float, ...]:
     """The perplexities that a typical row of a graph can reach. Traced rows are taken to have all `k` neighbours."""
-    if not validate.is_traced(degrees):
+    if not convert.is_traced(degrees):
         degrees = np.asarray(degrees)
         if not degrees.any():
             raise ValueError(f"{op}: the graph must have an edge between two different rows, got none")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops._numerics.basics import ceil_div
 from jaxops.tsne._input import checks, frames, pca, resolution, table
 from jaxops.tsne._input.frames import Names
@@ -181,4 +181,4 @@ def _unit_rows(op: str, x: Table, metric: str) -> tuple[Table, Dense | None]:
         x = x / scales[:, None]
         x = x - x.mean(1, keepdims=True) if metric == "correlation" else x
         x = x / namespace(x).sqrt((x * x).sum(1, keepdims=True) + blank[:, None])
-    return x, blank if row is not None or validate.is_traced(blank) else None
+    return x, blank if row is not None or convert.is_traced(blank) else None

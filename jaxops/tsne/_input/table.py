@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._core import validate
+from jaxops._core import convert
 from jaxops._core.dtypes import ANY, Dtypes
 from jaxops._numerics.basics import MAX_INT32
 from jaxops.tsne._input import checks, frames
@@ -34,7 +34,7 @@ def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:
             matrix = matrix.astype(float) if matrix.dtype == object or matrix.dtype == np.longdouble else matrix
         except (TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name} must be a rectangular table of numbers: {error}") from None
-    validate.check_dtype(op, name, matrix.dtype, ANY)
+    ANY.check(f"{op}: {name}", matrix.dtype)
     check_matrix(op, name, matrix, min_rows)
     return matrix
 
@@ -49,7 +49,7 @@ def check_matrix(op: str, name: str, x: Table, min_rows: int) -> None:
 
 def coordinates(op: str, name: str, y: DenseLike, allowed: Dtypes) -> Dense:
     """A map, which is dense and follows the rules for the ops' arrays."""
-    array = validate.as_array(op, name, native(y), allowed)
+    array = convert.as_array(f"{op}: {name}", native(y), allowed)
     check_matrix(op, name, array, 2)
     return array
 
@@ -71,7 +71,7 @@ def floats(op: str, name: str, x: Table) -> Table:
 def require(op: str, name: str, x: Table, test: Callable[[Dense], Dense], quality: str, advice: str = "") -> None:
     """Raise, naming the first element of the matrix that fails the test. Traced values cannot be read, and pass."""
     good = test(x.data if is_sparse(x) else x)
-    if validate.is_traced(good) or good.all():
+    if convert.is_traced(good) or good.all():
         return
     first = int(good.argmin())
     if is_sparse(x):
