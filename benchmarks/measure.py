@@ -126,7 +126,7 @@ class Race:
     Args:
         libraries: Those that take part. "jvp" is jaxops in forward mode, and "base" is the jaxops of `base`.
         mode: "gradients" with the value, the "value" alone, or the value in an "eager" call.
-        afresh: Whether to empty JAX's caches before each form, so that its tracing counts in full.
+        traces: How often each form is traced with JAX's caches emptied. The fastest counts. With 0, they are kept.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class Race:
         mode: str = "gradients",
         *,
         base: Revision | None = None,
-        afresh: bool = False,
+        traces: int = 0,
         compile_pytorch: bool = False,
     ) -> None:
         arrays, forms = case.build(elements)
@@ -156,9 +156,9 @@ class Race:
                 forms[name] += [torch().compile(form, dynamic=False) for form in forms[name][:compile_pytorch]]
             for i, form in enumerate(forms[name]):
                 with base.loaded() if name == "base" else contextlib.nullcontext():
-                    self._add((name, i), form, grad, arrays, afresh)
+                    self._add((name, i), form, grad, arrays, traces)
 
-    def _add(self, key: tuple[str, int], form: Callable, grad: object, arrays: list, afresh: bool) -> None:
+    def _add(self, key: tuple[str, int], form: Callable, grad: object, arrays: list, traces: int) -> None:
         figures = self.figures[key] = Figures()
         if key[0] == "peer":
             self.forms[key], self.arrays[key] = _in_pytorch(form, grad, arrays), []
@@ -170,13 +170,15 @@ class Race:
         elif grad is not None:
             form, arrays = with_gradients(form), [grad, *arrays]
         if not self.eager:
-            if afresh:
-                jax.clear_caches()
+            for _ in range(max(traces, 1)):
+                if traces:
+                    jax.clear_caches()
+                start = time.thread_time()
+                lowered = jax.jit(form).lower(*arrays)
+                figures.tracing = np.fmin(figures.tracing, time.thread_time() - start)
             start = time.perf_counter()
-            lowered = jax.jit(form).lower(*arrays)
-            figures.tracing = time.perf_counter() - start
             form = lowered.compile()
-            figures.compiling = time.perf_counter() - start
+            figures.compiling = figures.tracing + time.perf_counter() - start
             figures.megabytes = form.memory_analysis().temp_size_in_bytes / 1e6
         self.forms[key], self.arrays[key] = form, arrays
 

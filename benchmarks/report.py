@@ -30,8 +30,8 @@ def caption(table: Table, compile_pytorch: bool) -> str:
     if table.has("time"):
         least = f"at least {LEAST_ROUNDS} interleaved calls and {table.seconds:g} s"
         parts.append(f"Times are medians over {least}, with the {machine.allocator()} allocator.")
-    if table.has("compiling", "tracing"):
-        parts.append("Each form was traced and compiled once, with empty caches.")
+    if table.traces:
+        parts.append(f"Tracing is the fastest of {table.traces}, each with empty caches, and compiling is done once.")
     ways = {
         "peer": "counts with the faster of eager and `torch.compile`" if compile_pytorch else "ran eagerly",
         "tokamax": "counts with the best of its XLA forms",
@@ -44,11 +44,11 @@ def caption(table: Table, compile_pytorch: bool) -> str:
 
 
 def _cells(table: Table, case: Case, **options) -> list[str]:
-    missing, afresh = _missing(table), table.has("compiling", "tracing")
+    missing = _missing(table)
     libraries = set(table.libraries) - missing
     if "peer" in libraries and jax.default_backend() != "cpu":
         torch().set_default_device("cuda")
-    race = Race(case, table.elements, libraries, table.mode, afresh=afresh, **options)
+    race = Race(case, table.elements, libraries, table.mode, traces=table.traces, **options)
     if table.has("time"):
         race.run(table.seconds)
     absent = missing & race.offered

@@ -65,6 +65,10 @@ class Table(NamedTuple):
     def libraries(self) -> list[str]:
         return list(dict.fromkeys(column.library for column in self.columns))
 
+    @property
+    def traces(self) -> int:
+        return 3 * self.has("tracing", "compiling")
+
     def has(self, *figures: str) -> bool:
         return any(column.figure in figures for column in self.columns)
 

@@ -170,6 +170,6 @@ def cases() -> Iterator[Case]:
     yield _attention("8 documents", (1, 4096, 4, 64), segment_ids=documents)
     for sizes in [(2048, 256, 16_384), (2048, 768, 50_257), (8192, 256, 128_000), (128, 256, 1000)]:
         yield _head(*sizes)
-    yield _head(2048, 768, 50_257, "bfloat16")
+    yield _head(2048, 256, 16_384, "bfloat16")
     yield from (_ctc(16, 400, 64, 80), _ctc(4, 4000, 30, 400), _ctc(8, 128, 1000, 20))
     yield from (_recurrence(4, 1024, 1024), _recurrence(1, 128, 256))

@@ -49,6 +49,9 @@ def _scalable() -> Iterator[Case]:
         return lambda elements: (nodes := max(elements // 64 // degree, 2 * degree), degree * nodes)
 
     yield _step("transformer", "model", transformer, lambda n: (1, *square(n), 2))
+    yield _step(
+        "transformer, checkpointed", "model", transformer, lambda n: (1, *square(n), 2), _CHECKPOINTED, stacked=True
+    )
     yield _step("Llama, checkpointed", "model", llama, lambda n: (*square(n), 2, 192), _CHECKPOINTED)
     yield _step("MobileNet", "model", mobilenet, lambda n: (8, max(math.isqrt(n // 64), 64)))
     yield _step("graph net", "model", graph_net, graph(20))
