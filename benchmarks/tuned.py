@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from benchmarks.libraries import plain_conv
 
@@ -13,6 +14,10 @@ from benchmarks.libraries import plain_conv
 QUERIES, ROWS, EDGES = 256, 256, 8192
 # A long sequence takes larger blocks of queries instead, since each block is compiled by itself.
 _MOST_BLOCKS = 16
+# For `jax.checkpoint`: it saves the products with weights and attention's result, but no scores.
+POLICY = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable, jax.checkpoint_policies.save_only_these_names("attention")
+)
 
 
 def _runs(most: int, *arrays):
@@ -41,7 +46,7 @@ def attention(query, key, value, *, is_causal=True):
     query = (query * features**-0.5).reshape(batch, length, -1, group, features)
     q, k, v = (x.swapaxes(1, 2) for x in (query, key, value))
     blocks = [block(q[:, :, i : i + size], k[:, :, : i + size], v[:, :, : i + size]) for i in range(0, length, size)]
-    return jnp.concatenate(blocks, 2).swapaxes(1, 2).reshape(batch, length, heads, features)
+    return checkpoint_name(jnp.concatenate(blocks, 2).swapaxes(1, 2).reshape(batch, length, heads, -1), "attention")
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))

@@ -8,12 +8,19 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 
+import jaxops
+from benchmarks import tuned
 from benchmarks.case import Case, normal
 from benchmarks.models import classifier, graph_attention, graph_net, llama, mobilenet, stack, transformer
 
 # It allows for TF32 products, and for a ReLU that rounding switches on in one form only.
 _TOLERANCE = 2e-2
 _CHECKPOINTED = (stack.checkpointed, stack.checkpointed)
+# jaxops' policy is looked up late, so that the cases also load with a `--base` that lacks it.
+_PRODUCTS_SAVED = (
+    lambda *arguments: stack.checkpointed(*arguments, jaxops.products_saveable),
+    partial(stack.checkpointed, policy=tuned.POLICY),
+)
 
 
 def _step(title: str, tags: str, model: ModuleType, sizes: Callable | tuple, stacks: tuple = (), **options) -> Case:
@@ -30,8 +37,8 @@ def _step(title: str, tags: str, model: ModuleType, sizes: Callable | tuple, sta
     forms = [model.OURS, model.PLAIN, model.TUNED]
     if stacks:
         forms = [layers._replace(stack=way) for layers, way in zip(forms, (*stacks, stacks[1]), strict=True)]
-    ours, plain, tuned, *peers = (partial(model.loss, layers) for layers in (*forms, *([] if stacks else model.PEERS)))
-    return Case(title, tags, inputs, ours, plain, peers, tuned=tuned, tolerance=_TOLERANCE)
+    ours, plain, best, *peers = (partial(model.loss, layers) for layers in (*forms, *([] if stacks else model.PEERS)))
+    return Case(title, tags, inputs, ours, plain, peers, tuned=best, tolerance=_TOLERANCE)
 
 
 def _both_ways(title: str, tags: str, model: ModuleType, *sizes: int) -> Iterator[Case]:
@@ -52,7 +59,7 @@ def _scalable() -> Iterator[Case]:
     yield _step(
         "transformer, checkpointed", "model", transformer, lambda n: (1, *square(n), 2), _CHECKPOINTED, stacked=True
     )
-    yield _step("Llama, checkpointed", "model", llama, lambda n: (*square(n), 2, 192), _CHECKPOINTED)
+    yield _step("Llama, products saved", "model", llama, lambda n: (*square(n), 2, 192), _PRODUCTS_SAVED)
     yield _step("MobileNet", "model", mobilenet, lambda n: (8, max(math.isqrt(n // 64), 64)))
     yield _step("graph net", "model", graph_net, graph(20))
     yield _step("classifier", "model", classifier, lambda n: (n // classifier.WIDTH,))
@@ -68,12 +75,16 @@ def _transformers() -> Iterator[Case]:
         yield _step(title(*sizes), "transformer", transformer, sizes)
     for sizes in long:
         yield _step(f"{title(*sizes)}, checkpointed", "transformer", transformer, sizes, _CHECKPOINTED, stacked=True)
+    yield _step(
+        f"{title(*long[0])}, products saved", "transformer", transformer, long[0], _PRODUCTS_SAVED, stacked=True
+    )
     deep = (1, 2048, 32_000, 24)
     yield _step(title(*deep), "deep", transformer, deep)
     yield _step(f"{title(*deep)}, checkpointed", "deep", transformer, deep, _CHECKPOINTED, stacked=True)
-    yield _step("SmolLM2, 1,024 tokens", "llama-memory", llama, (1024,))
-    yield _step("SmolLM2, 1,024 tokens, checkpointed", "llama-memory llama", llama, (1024,), _CHECKPOINTED)
-    yield from _both_ways("SmolLM2, 4,096 tokens", "llama-memory", llama, 4096)
+    for length in (1024, 4096):
+        for way, stacks in [("", ()), (", checkpointed", _CHECKPOINTED), (", products saved", _PRODUCTS_SAVED)]:
+            timed = length == 1024 and stacks is _CHECKPOINTED
+            yield _step(f"SmolLM2, {length:,} tokens{way}", "llama-memory" + " llama" * timed, llama, (length,), stacks)
 
 
 def _in_bfloat16(ours: str, plain: str) -> Iterator[Case]:
