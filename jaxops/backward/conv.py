@@ -17,15 +17,12 @@ from jaxops._numerics.basics import fused_sums
 from jaxops._numerics.blocks import block_size, cut, is_known
 from jaxops._numerics.carries import LONG, in_passes
 from jaxops._numerics.windows import Offsets, Slide, Window, part
-from jaxops.forward.conv import Convolution, Form, flip, restored
+from jaxops.forward.conv import MANY_PRODUCTS, PRODUCTS, Convolution, Form, flip, restored
 
 Gradients = tuple[Array, Array]
 
 # Partial sums of fewer terms than this would cost too much to store.
 _SHORT = 128
-# XLA's CPU library adds the products of a convolution one after another. A sum of more than `_MANY` goes in blocks of
-# about `_PRODUCTS`. A shorter one keeps three digits at the worst, and blocks would add up to a fifth to its time.
-_MANY, _PRODUCTS = 2**16, 2**13
 
 
 def _transposed(call: Convolution) -> Convolution:
@@ -52,7 +49,7 @@ def _dense_kernel(x: Array, grad: Array, call: Convolution) -> Array:
     def in_blocks(x: Array, grad: Array) -> Array:
         return _in_blocks(sums.window.padded(sums.dilated(x), 0), grad, sums, 1)
 
-    many = is_known(*x.shape, *grad.shape) and math.prod(grad.shape[:-1]) > _MANY
+    many = is_known(*x.shape, *grad.shape) and math.prod(grad.shape[:-1]) > MANY_PRODUCTS
     return jnp.moveaxis((with_derivatives_of(at_once, in_blocks) if many else at_once)(x, grad), 0, -2)
 
 
@@ -64,7 +61,7 @@ def _transposing(x: Array, grad: Array, sums: Convolution) -> Array:
 def _in_blocks(x: Array, grad: Array, sums: Convolution, axis: int) -> Array:
     """The same for a dilated and padded `x`, summed over blocks of `grad` along the axes from `axis` on."""
     slides, terms = sums.window.slides, math.prod(grad.shape[:-1])
-    if terms <= _PRODUCTS or axis > len(slides):
+    if terms <= PRODUCTS or axis > len(slides):
         sizes = zip(slides, x.shape[1:-1], grad.shape[1:-1], strict=True)
         window = Window(tuple(slide._replace(length=n, size=size, low=0, high=0) for slide, n, size in sizes))
         return _transposing(x, grad, dataclasses.replace(sums, window=window, input_dilation=(1,) * len(slides)))
@@ -75,7 +72,7 @@ def _in_blocks(x: Array, grad: Array, sums: Convolution, axis: int) -> Array:
         return total + _in_blocks(seen, part(grad, axis, start, size), sums, axis + 1)
 
     zeros = vary_like(jnp.zeros((x.shape[-1], *sums.window.outputs, grad.shape[-1]), x.dtype), x)
-    return in_passes(length, block_size(length, max(_PRODUCTS * length // terms, 1)), step, zeros)
+    return in_passes(length, block_size(length, max(PRODUCTS * length // terms, 1)), step, zeros)
 
 
 def _dense(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
@@ -85,7 +82,7 @@ def _dense(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients
     all if their input is dilated. The barriers stop it from folding the transposes back in.
     """
     back = _transposed(call)
-    of_x = back.by_lax(grad, lax.optimization_barrier(flip(kernel)))
+    of_x = back.dense(grad, lax.optimization_barrier(flip(kernel)))
     if max(call.input_dilation) > 1:
         return of_x, flip(_dense_kernel(grad, x, back))
     return of_x, _dense_kernel(x, grad, call)

@@ -23,6 +23,8 @@ _POINTS = 16
 _TERMS = ByBackend[int | None](cpu=None, accelerator=2**28)
 # Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
 _CLOSEST = 2.0**-5
+# A product over more points goes in blocks. That may copy the weights of all pairs, so it waits until it must.
+_MANY_POINTS = 2**16
 
 
 def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Array:
@@ -70,7 +72,10 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
         a, b, safe = centred(x, y, distances, squared=squared)
 
         def by_products() -> Gradients:
-            apart, product = jnp.where(distances == 0, 0, weights), partial(dots.matmul, precision=PRECISE)
+            apart, product = (
+                jnp.where(distances == 0, 0, weights),
+                partial(dots.matmul, precision=PRECISE, most=_MANY_POINTS),
+            )
             return (
                 a * apart.sum(-1)[..., None] - product(apart, b),
                 b * apart.sum(-2)[..., None] - product(a.mT, apart).mT,

@@ -5,7 +5,8 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._numerics.blocks import is_known
+from jaxops._numerics import dots
+from jaxops._numerics.blocks import is_known, slice_size
 from jaxops._numerics.moments import Moments, Slices, inverse_root
 from jaxops._numerics.tiles import summed_to
 from jaxops.forward.normalise import Axes, affine, over_batch, standardised
@@ -85,7 +86,7 @@ def _weighted_sum(x: Array, scale: Array | None, axes: Axes) -> Array:
     short = axes == (x.ndim - 1,) and is_known(x.shape[-1]) and x.shape[-1] <= _LONGEST_PRODUCT
     if short and scale is not None and scale.size == scale.shape[-1] == x.shape[-1]:
         return jnp.dot(x, scale.ravel(), precision=lax.Precision.HIGHEST)[..., None]
-    return affine(x, scale, None).sum(axes, keepdims=True)
+    return (x if scale is None else dots.times(x, scale, slice_size(x, axes))).sum(axes, keepdims=True)
 
 
 def _present_scale(scale: Array | None, slices: Slices, uniform: Axes, rank: int) -> Array | None:

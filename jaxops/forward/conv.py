@@ -16,6 +16,7 @@ from jax import Array, lax
 from jaxops._core.backend import ByBackend, apart
 from jaxops._core.dtypes import wide_dtype
 from jaxops._numerics import dots
+from jaxops._numerics.blocks import block_size, cut, is_known
 from jaxops._numerics.windows import Window
 
 T = TypeVar("T")
@@ -23,6 +24,11 @@ Form = Literal["lax", "dense", "grouped", "pointwise", "depthwise"]
 
 # An accelerator gets the convolution as `lax` writes it, which XLA hands to cuDNN.
 _OWN_FORMS = ByBackend(cpu=True, accelerator=False)
+# XLA's CPU library adds the products of a convolution one after another. A sum of more than the first number goes in
+# blocks of about the second. A shorter one keeps three digits at the worst, and blocks would add a fifth to its time.
+MANY_PRODUCTS, PRODUCTS = 2**16, 2**13
+# A block of channels costs less than one of places, and so can be shorter.
+_OF_CHANNELS = 2**11
 
 
 class Layout(NamedTuple):
@@ -98,6 +104,15 @@ class Convolution:
             jnp.promote_types(x.dtype, self.dtype),
         )
 
+    def dense(self, x: Array, kernel: Array) -> Array:
+        """`by_lax` of one group. XLA's CPU library adds term after term, so very many channels go in blocks."""
+        channels, taps = x.shape[-1], self.window.taps
+        if not is_known(channels, taps) or channels * taps <= MANY_PRODUCTS or x.dtype != wide_dtype(x.dtype):
+            return self.by_lax(x, kernel)
+        size = block_size(channels, max(_OF_CHANNELS // taps, 1))
+        parts = [jnp.moveaxis(cut(y, axis, size, 0), axis, 0) for y, axis in ((x, x.ndim - 1), (kernel, x.ndim - 2))]
+        return lax.map(lambda part: self.by_lax(*part), parts).sum(0)
+
     def by_groups(self, function: Callable[..., T], *arrays: Array) -> T:
         """`function(*arrays, call)` of each group's channels in turn, which a CPU runs faster than all at once."""
         parts = [jnp.moveaxis(x.reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups), -2, 0) for x in arrays]
@@ -131,10 +146,12 @@ def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
     x, kernel = call.operands(x, kernel)
 
     def run(form: Form) -> Array:
-        if form in ("lax", "dense"):
+        if form == "lax":
             return call.by_lax(x, kernel)
+        if form == "dense":
+            return call.dense(x, kernel)
         if form == "grouped":
-            return call.by_groups(lambda x, kernel, group: group.by_lax(x, kernel), x, kernel)
+            return call.by_groups(lambda x, kernel, group: group.dense(x, kernel), x, kernel)
         wide = [array.astype(wide_dtype(jnp.promote_types(x.dtype, call.dtype))) for array in (x, kernel)]
         if form == "pointwise":
             return dots.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import shortcut
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import carries, powers, tiles
+from jaxops._numerics import carries, dots, powers, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments, square_limits
 
@@ -77,7 +77,7 @@ def contracted(a: Array, b: Array, shape: tuple[int, ...]) -> Array:
     """`a * b` summed to `shape`, all of one rank. If both are broadcast it is a matrix product, and so is not held."""
     full = jnp.broadcast_shapes(a.shape, b.shape)
     if full in (a.shape, b.shape):
-        return tiles.summed_to(a * b, shape)
+        return tiles.summed_to(dots.times(a, b, full[-1] if shape[-1] == 1 else 1), shape)
     own = [[axis for axis, size in enumerate(sizes) if size != 1] for sizes in (a.shape, b.shape, shape)]
     a, b = (x.reshape([x.shape[axis] for axis in axes]) for x, axes in zip((a, b), own, strict=False))
     return jnp.einsum(a, own[0], b, own[1], own[2], precision=PRECISE).reshape(shape)

@@ -60,7 +60,7 @@ CASES = {
     "flax_attention": [{4: TERMS // 4}],
     "linear_cross_entropy": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
     "ctc_loss": [{(0, 2): TERMS}],
-    "conv dense": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, _BATCH],
+    "conv dense": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {(1, 3): TERMS // 4, 4: 1}, _BATCH],
     "conv pointwise": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {5: TERMS, (1, 3): 1}],
     "conv depthwise": [*_IMAGES, {5: 2**13, 4: 1, (1, 0): 2**12}],
     "conv_transpose": [{4: TERMS}, {(0, 1): TERMS}],
@@ -200,3 +200,8 @@ def test_a_mean_that_fits_neither_overflows_nor_underflows(name, tuning):
 def test_a_sum_over_the_root_of_its_count_that_fits():
     found = run(lambda x: jaxops.segment_sqrt_n(x, [0, 0], 1), np.float32([2e38, 2e38]))
     np.testing.assert_allclose(found, 2e38 * 2**0.5, rtol=1e-6)
+
+
+def test_the_cosine_of_long_rows_with_one_vector():
+    x, y = np.full((3, 2 * TERMS), 0.1, np.float32), np.full(2 * TERMS, 0.7, np.float32)
+    np.testing.assert_allclose(run(jaxops.cosine_similarity, x, y), 1, rtol=TOLERANCE)
