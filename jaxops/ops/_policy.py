@@ -31,7 +31,7 @@ def products_saveable(primitive: Any, *types: Any, **params: Any) -> bool:
     `jax.checkpoint_policies.save_only_these_names("dot_product_attention")` and the like.
 
     Args:
-        primitive, *types, **params: What JAX gives to a policy. Pass the function itself as `policy=`.
+        primitive, types, params: What JAX gives to a policy. Pass the function itself as `policy=`.
 
     Returns:
         Whether the result of that step may be saved for the backward pass.

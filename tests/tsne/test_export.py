@@ -110,5 +110,10 @@ def test_lowers_for_accelerators(stage):
 
 def test_the_ops_follow_the_platform_that_they_are_exported_for():
     on_cpu, on_gpu = (jax.export.export(jax.jit(barnes_ops), platforms=[p])().mlir_module() for p in ("cpu", "cuda"))
-    assert "stablehlo.while" in on_cpu
-    assert "stablehlo.while" not in on_gpu
+
+    def loops(module):
+        """Newer JAX exports `cumsum` as a scan, beside a loop for the platforms that have none."""
+        return any("stablehlo.while" in f for f in module.split("func.func ") if not f.startswith("private @chlo.scan"))
+
+    assert loops(on_cpu)
+    assert not loops(on_gpu)
