@@ -139,6 +139,8 @@ def as_static(name: str, value: object) -> Hashable:
     """Return an option as a hashable Python value; lists and concrete arrays become tuples."""
     if type(value) in PLAIN_OPTIONS:
         return value
+    if type(value) is float and not math.isnan(value):
+        return value
     if type(value) is tuple and PLAIN_OPTIONS.issuperset(map(type, value)):
         return value
     if isinstance(value, jax.core.Tracer):

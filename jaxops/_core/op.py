@@ -56,7 +56,7 @@ def op(host: Host | None = None, /, **inputs: Role) -> Declaration:
     """
 
     def declare(body: F) -> F:
-        door = Op(body.__name__, body, inputs, host)
+        door = Op(body.__name__, body, inspect.signature(body), inputs, host)
 
         @functools.wraps(body)
         def function(*args: object, **kwargs: object) -> Tree:
@@ -91,17 +91,29 @@ class Op:
         has_rule: Whether the body has called a method with a rule, which `record_ops` then logs too.
     """
 
-    def __init__(self, name: str, body: Callable[..., Tree], inputs: Mapping[str, Role], host: Host | None) -> None:
-        self.name, self.body, self.inputs, self.host = name, body, inputs, host
-        self.signature = inspect.signature(body)
-        self.defaults = {key: parameter.default for key, parameter in self.signature.parameters.items()}
-        self.optional = {key for key in inputs if self.defaults[key] is None}
+    def __init__(
+        self,
+        name: str,
+        body: Callable[..., Tree],
+        signature: inspect.Signature,
+        inputs: Mapping[str, Role],
+        host: Host | None,
+    ) -> None:
+        self.name, self.body, self.signature, self.inputs, self.host = name, body, signature, inputs, host
+        self._defaults = {key: p.default for key, p in signature.parameters.items()}
+        self._required = {key for key, p in signature.parameters.items() if p.default is p.empty}
+        self._positional = [key for key, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY]
+        self.optional = {key for key in inputs if self._defaults[key] is None}
         self.has_rule = False
         self._indices = {key: role for key, role in inputs.items() if isinstance(role, Index)}
         self._programs = Programs[Hashable, Callable[..., Tree]]()
 
     def accept(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
-        options = self.defaults | self.signature.bind(*args, **kwargs).arguments
+        # `Signature.bind` takes as long as a small op, so it is asked only to word the error.
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        options = self._defaults | given
+        if len(given) < len(args) + len(kwargs) or len(options) > len(self._defaults) or self._required - given.keys():
+            self.signature.bind(*args, **kwargs)
         arrays = {
             key: None if (x := options.pop(key)) is None and key in self.optional else role.accept(key, x)
             for key, role in self.inputs.items()
@@ -109,9 +121,9 @@ class Op:
         return Call(self.name, arrays, options, options.pop("check_indices", False) or checking.is_checking())
 
     def run(self, call: Call) -> Tree:
-        options = call.options
-        if not convert.PLAIN_OPTIONS.issuperset(map(type, options.values())):
-            options = {key: convert.as_static(key, value) for key, value in options.items()}
+        options = {
+            key: x if type(x) in convert.PLAIN_OPTIONS else convert.as_static(key, x) for key, x in call.options.items()
+        }
         # Python counts 1, 1.0 and True, or 0.0 and -0.0, as one key. Their texts differ.
         key = tuple(options.items()), repr(tuple(options.values()))
         if (program := self._programs.get(key)) is None:
@@ -119,8 +131,8 @@ class Op:
             # Whole numbers give shapes and axes, which come again. A float or a function may follow a schedule.
             fleeting = any(isinstance(x, float | Opened) for x in jax.tree.leaves(options))
             program = self._programs.keep(key, program, fleeting=fleeting)
-        arrays = call.arrays | {key: role.narrow(call.arrays[key]) for key, role in self._indices.items()}
-        operands = arrays, call.grad
+        narrowed = {key: role.narrow(call.arrays[key]) for key, role in self._indices.items()}
+        operands = call.arrays | narrowed, call.grad
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             operands = jax.tree.map(jnp.asarray, operands)
         if tracing.is_recording():

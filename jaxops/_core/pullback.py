@@ -66,12 +66,12 @@ class Pullback(Op):
     def __init__(self, forward: Op, implied: Mapping[str, object]) -> None:
         self.values = {key: role for key, role in forward.inputs.items() if isinstance(role, Values)}
         floats = {key: dataclasses.replace(role, dtypes=FLOAT) for key, role in self.values.items()}
-        super().__init__(f"{forward.name}_bp", forward.body, {**forward.inputs, **floats}, forward.host)
         parameters = [
             p.replace(default=None, annotation=p.annotation | None) if key in implied else p
-            for key, p in self.signature.parameters.items()
+            for key, p in forward.signature.parameters.items()
         ]
-        self.signature, self.defaults = inspect.Signature(parameters), self.defaults | dict.fromkeys(implied)
+        inputs = {**forward.inputs, **floats}
+        super().__init__(f"{forward.name}_bp", forward.body, inspect.Signature(parameters), inputs, forward.host)
         self.op_name = forward.name
         arrays = {key for key, role in self.inputs.items() if not isinstance(role, Number)}
         self.leading = list(itertools.takewhile(lambda p: p.name in arrays and p.kind != p.KEYWORD_ONLY, parameters))

@@ -1,6 +1,7 @@
 """What each array of an op is for. Its role decides how it is converted and checked, and whether it has a gradient."""
 
 import dataclasses
+import functools
 import math
 from typing import cast
 
@@ -33,18 +34,19 @@ class Values(Role):
     tree: bool = False
 
     def accept(self, name: str, value: object) -> Data:
+        if self.tree:
+            return jax.tree.map(functools.partial(self._converted, name), value, is_leaf=_is_one_array)
+        return self._converted(name, value)
+
+    def _converted(self, name: str, value: object) -> Data:
         if type(value) is np.ndarray:
             if value.dtype.kind == "f" and value.dtype in self.dtypes.members:
                 return value
         elif isinstance(value, Array) and value.dtype in self.dtypes.members:
             return value
-
-        def converted(value: object) -> Data:
-            array = convert.as_array(name, value, self.dtypes)
-            # A Python number stays one, since jit makes it weakly typed.
-            return cast(Data, array.item()) if type(value) in (int, float) else array
-
-        return jax.tree.map(converted, value, is_leaf=_is_one_array) if self.tree else converted(value)
+        array = convert.as_array(name, value, self.dtypes)
+        # A Python number stays one, since jit makes it weakly typed.
+        return cast(Data, array.item()) if type(value) in (int, float) else array
 
 
 def _is_one_array(value: object) -> bool:

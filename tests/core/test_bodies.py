@@ -82,5 +82,11 @@ def test_errors_and_index_checks_of_a_body_name_the_op():
         pick(X, [3], check_indices=True)
     with pytest.raises(IndexError, match=r"^pick_bp: 1 of indices"):
         pullback(pick)(X, [3], [1.0], check_indices=True)
-    with pytest.raises(TypeError, match=r"^pick: missing a required argument: 'indices'"):
-        pick(X)
+    for args, kwargs, words in [
+        ((X,), {}, "missing a required argument: 'indices'"),
+        ((X, [0], True), {}, "too many positional arguments"),
+        ((X, [0]), {"x": X}, "multiple values for argument 'x'"),
+        ((X, [0]), {"axis": 0}, "got an unexpected keyword argument 'axis'"),
+    ]:
+        with pytest.raises(TypeError, match=f"^pick: {words}"):
+            pick(*args, **kwargs)
