@@ -9,7 +9,7 @@ from jaxops import tsne
 ROOT = Path(tsne.__file__).parent
 HELPERS = ["_types", "_progress", "_programs", "_shards"]
 STAGES = ["_input", "_neighbors", "_affinities", "_start", "_descent"]
-ON_TOP = ["_functional", "_storage", "_result", "_embed", "_estimator"]
+ON_TOP = ["_divergence", "_functional", "_storage", "_result", "_embed", "_estimator"]
 ORDER = [*HELPERS, *STAGES, *ON_TOP, "_moved", "barnes", "__init__"]
 
 
