@@ -118,7 +118,7 @@ class Op:
             key: None if (x := options.pop(key)) is None and key in self.optional else role.accept(key, x)
             for key, role in self.inputs.items()
         }
-        return Call(self.name, arrays, options, options.pop("check_indices", False) or checking.is_checking())
+        return Call(self.name, arrays, options, bool(options.pop("check_indices", False)) or checking.is_checking())
 
     def run(self, call: Call) -> Tree:
         options = {

@@ -10,6 +10,7 @@ Data flow down these stages, and each imports only from those before it:
 
 On top of them, in the same order:
 
+    _divergence   the loss as an op, with its gradient rule
     _functional   the loss and the descent under jit   kl_divergence, optimize
     _storage      a run <-> a file
     _result       a run, as users hold it              Result, load
