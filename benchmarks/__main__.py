@@ -14,7 +14,8 @@ from benchmarks import machine, markdown, report
 from benchmarks.revision import ROOT, Revision
 from benchmarks.tables import TABLES
 
-_MODULES = ("accelerator", "reader", *(f"gradcheck.{n}" for n in ("audit", "compare", "findings", "kernels", "scale")))
+_GRADCHECK = (f"gradcheck.{name}" for name in ("audit", "compare", "findings", "kernels", "scale"))
+_MODULES = ("accelerator", "plans", "reader", *_GRADCHECK)
 OTHERS = {name: ["-m", f"benchmarks.{name}"] for name in _MODULES}
 OTHERS |= {f"tsne.{name}": [str(ROOT / f"benchmarks/tsne/{name}.py")] for name in ("compare", "continuous", "stages")}
 

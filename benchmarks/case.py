@@ -44,10 +44,15 @@ class Case:
     def differentiable(self) -> bool:
         return not self.op or f"{self.op}_bp" in jaxops.__all__
 
+    def named(self, library: str) -> dict[str, Callable]:
+        """A library's forms, each under a name of its own."""
+        forms = getattr(self, library) or ()
+        return {library: forms} if callable(forms) else {f"{library} {i}": form for i, form in enumerate(forms, 1)}
+
     def build(self, elements: int) -> tuple[list, dict[str, list[Callable]]]:
         """The arrays, and each library's forms as functions of them."""
         arrays, options = self.inputs(np.random.default_rng(0), elements)
-        given = {name: [forms] if callable(forms) else forms for name in LIBRARIES if (forms := getattr(self, name))}
+        given = {name: forms.values() for name in LIBRARIES if (forms := self.named(name))}
         return list(arrays), {name: [partial(form, **options) for form in forms] for name, forms in given.items()}
 
 

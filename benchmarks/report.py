@@ -1,5 +1,7 @@
 """Measures a table, prints it, and puts it into its page under a caption that says how it was measured."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -67,11 +69,24 @@ def _summaries(table: Table, rows: dict[str, list[str]]) -> str:
     return "\n".join(f"- {line}" for line in lines if line)
 
 
-def run(table: Table, only: str, write: bool, *, base: Revision | None = None, compile_pytorch: bool = False) -> bool:
-    """Measure the rows that match `only`. Return whether none failed.
+def publish(path: Path, name: str, words: str, head: str, rows: dict[str, list | None], summaries: Callable) -> None:
+    """Write a table into its page: the caption, the rows unless there is no `head`, and their summaries.
 
-    Some rows of a table replace theirs in the page only if its other rows were measured in the same way.
+    A row that is None stays as it is in the page, but only if it has the same caption and columns there.
     """
+    old = markdown.around(path, name)[1]
+    kept = markdown.rows_of(old) if words in old and head in old else {}
+    rows = {title: cells or kept.get(title) for title, cells in rows.items()}
+    if not all(rows.values()):
+        print("\nNot written: the page lacks the other rows, or has them from another machine or method.")
+        return
+    body = head and "\n".join([head, *(markdown.row([title, *cells]) for title, cells in rows.items())])
+    markdown.write(path, name, "\n\n".join(filter(None, [words, body, summaries(rows)])))
+    print(f"\nWritten to {path}.", flush=True)
+
+
+def run(table: Table, only: str, write: bool, *, base: Revision | None = None, compile_pytorch: bool = False) -> bool:
+    """Measure the rows that match `only`. Return whether none failed."""
     words, head = caption(table, compile_pytorch), markdown.head(["Work", *(column.title for column in table.columns)])
     print(f"\n## {table.name}\n\n{words}\n\n{head}", flush=True)
     rows = {}
@@ -83,13 +98,6 @@ def run(table: Table, only: str, write: bool, *, base: Revision | None = None, c
         print(markdown.row([case.title, *rows[case.title]]), flush=True)
     print(f"\n{_summaries(table, rows)}", flush=True)
     if write:
-        old, titles = markdown.around(page(table), table.name)[1], [case.title for case in table.cases()]
-        known = (markdown.rows_of(old) if words in old and head in old else {}) | rows
-        if known.keys() >= set(titles):
-            known = {title: known[title] for title in titles}
-            body = "" if table.brief else "\n".join([head, *(markdown.row([t, *cells]) for t, cells in known.items())])
-            markdown.write(page(table), table.name, "\n\n".join(filter(None, [words, body, _summaries(table, known)])))
-            print(f"\nWritten to {page(table)}.", flush=True)
-        else:
-            print("\nNot written: the page lacks the other rows, or has them from another machine or method.")
+        titles, summaries = [case.title for case in table.cases()], partial(_summaries, table)
+        publish(page(table), table.name, words, "" if table.brief else head, dict.fromkeys(titles) | rows, summaries)
     return not any(cells[0].startswith("FAILED") for cells in rows.values())

@@ -52,7 +52,7 @@ def arguments(rng, length: int, words: int = 49_152, depth: int = 30, width: int
 def _rotated(x):
     angles = jnp.arange(x.shape[1])[:, None, None] * 1e5 ** -jnp.linspace(0, 1, HEAD // 2, endpoint=False)
     (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
 def loss(layers: Layers, weights: list, tokens, labels):

@@ -1,0 +1,111 @@
+"""Every op's timed case at an accelerator's size, and the layers of a large language model at theirs."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxops
+from benchmarks.case import Case, times
+from benchmarks.cases import tagged
+from benchmarks.libraries import flax_norm, plain_losses
+from benchmarks.plans import blank
+from benchmarks.plans.budgets import ASSUMED, BUDGETS
+from benchmarks.plans.case import Budget, Like, Planned
+from benchmarks.plans.plan import Assumptions
+
+ELEMENTS = 2**26  # of a device's largest array
+
+# The ops that are mostly called in bfloat16. The others are planned in float32.
+_HALF = re.compile(
+    r"(log_)?softmax|gelu|silu|softplus|log_sigmoid|mish|(batch|layer|rms|group)_norm|l2_normalize"
+    r"|.*cross_entropy|.*_attention|.*_pool|conv.*|gather|embedding_bag"
+)
+# The batch axis of each array, by the op's name. By default, only the first array has one, and it is its first axis.
+_BATCHES = {
+    r"scatter_nd|segment_.*|matrix_set_diag|take_along_axis|cosine_similarity|(sigmoid_)?cross_entropy": (0, 0),
+    r"scatter_.*|embedding_bag": (None, 0, 0),
+    r"gather(_nd)?": (None, 0),
+    r"aggregate": (None, 0, 0, 0),
+    r"edge_dot": (None, None, 0, 0),
+    r"linear_cross_entropy": (0, None, 0),
+    r"linear_recurrence": (1, 1, 0),
+    r".*_attention|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0),
+}
+# These have no batch, so the devices divide the same arrays among them, along these axes.
+_SPLITS = {
+    r"tile_to_shape|broadcast_to|diag|diag_part": (0,),
+    r"barnes_(symmetrized|row_count|edge_forces)": (None, 0, 0),
+}
+
+
+def _cudnn(*arrays, **options):
+    return jax.nn.dot_product_attention(*arrays, implementation="cudnn", **options)
+
+
+def _associative(a, b, initial):
+    gates, terms = lax.associative_scan(lambda p, q: (p[0] * q[0], q[0] * p[1] + q[1]), (a, b))
+    return gates * initial + terms
+
+
+def _by_products(x, y, metric):
+    """It cancels for close points, but it is what is written for a GPU."""
+    if metric == "cosine":
+        x, y = (points / jnp.linalg.norm(points, axis=1, keepdims=True) for points in (x, y))
+        return 1 - x @ y.T
+    squares = jnp.maximum(jnp.square(x).sum(1)[:, None] + jnp.square(y).sum(1) - 2 * x @ y.T, 0)
+    return jnp.sqrt(squares) if metric == "euclidean" else squares
+
+
+# Further rivals, by the case's title. They take its arrays and options.
+FOR_A_GPU = {
+    r".*_attention": {"cuDNN": _cudnn},
+    r"linear_recurrence": {"associative": _associative},
+    r"pairwise_distances, (euclidean|sqeuclidean|cosine)": {"products": _by_products},
+    r"layer_norm": {"Flax": flax_norm("LayerNorm")},
+    r"rms_norm": {"Flax": flax_norm("RMSNorm")},
+    r"group_norm": {"Flax": lambda *arrays, groups: flax_norm("GroupNorm", groups)(*arrays)},
+    r"batch_norm": {"Flax": flax_norm("BatchNorm", use_running_average=False)},
+}
+
+
+def _lookup(table: Mapping, name: str, default: object) -> object:
+    return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), default)
+
+
+def _planned(title: str, *arguments: object, **options: object) -> Planned:
+    budget, assumed = BUDGETS.get(title, Budget()), ASSUMED.get(title, Assumptions())
+    return Planned(title, *arguments, budget=budget, assumed=assumed, **options)
+
+
+def _of(case: Case) -> Planned:
+    dtype = "bfloat16" if _HALF.fullmatch(case.op) else "float32"
+    arrays, options = case.inputs(blank.Generator(), ELEMENTS)
+    splits = _lookup(_SPLITS, case.op, None)
+    kind, axes = ("split", splits) if splits else ("batch", _lookup(_BATCHES, case.op, (0,)))
+    likes = [blank.like(x, dtype, **{kind: dict(enumerate(axes)).get(i)}) for i, x in enumerate(arrays)]
+    forms = {**case.named("plain"), **case.named("tuned"), **_lookup(FOR_A_GPU, case.title, {})}
+    rivals = {name: partial(form, **options) for name, form in forms.items()}
+    gradients = None if case.differentiable and case.autodiff else ()
+    return _planned(case.title, case.op, likes, partial(case.ours, **options), rivals, gradients=gradients)
+
+
+def _at_a_models_size(batch: int = 8, length: int = 4096, width: int = 4096, words: int = 131_072) -> Iterator[Planned]:
+    x, vector = Like((batch, length, width), batch=0), Like((width,))
+    tokens = Like((batch, length), "int32", batch=0)
+    plain = {case.op: case.named("plain") for case in tagged("op")}
+    for name, arrays in {"rms_norm": [x, vector], "layer_norm": [x, vector, vector]}.items():
+        rivals = plain[name] | FOR_A_GPU[name]
+        yield _planned(f"{name}, {times(*x.shape)}", name, arrays, getattr(jaxops, name), rivals)
+    title = f"gather, {batch * length:,} rows of {times(words, width)}"
+    yield _planned(title, "gather", [Like((words, width)), tokens], jaxops.gather, {"plain": lambda x, i: x[i]})
+    arrays = [Like((length, words), batch=0), Like((length,), "int32", batch=0)]
+    title = f"cross_entropy, {times(length, words)}"
+    yield _planned(title, "cross_entropy", arrays, jaxops.cross_entropy, {"plain": plain_losses})
+
+
+def cases() -> Iterator[Planned]:
+    yield from (*_at_a_models_size(), *map(_of, tagged("op")))
