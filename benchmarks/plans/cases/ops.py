@@ -18,6 +18,8 @@ from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.plan import Assumptions
 
 ELEMENTS = 2**26  # of a device's largest array
+# No form stores all the differences that the size of these cases counts. This gives 8,192 points on each side.
+_SIZES = {"pairwise_distances": 2**31}
 
 # The ops that are mostly called in bfloat16. The others are planned in float32.
 _HALF = re.compile(
@@ -83,7 +85,7 @@ def _planned(title: str, *arguments: object, **options: object) -> Planned:
 
 def _of(case: Case) -> Planned:
     dtype = "bfloat16" if _HALF.fullmatch(case.op) else "float32"
-    arrays, options = case.inputs(blank.Generator(), ELEMENTS)
+    arrays, options = case.inputs(blank.Generator(), _SIZES.get(case.op, ELEMENTS))
     splits = _lookup(_SPLITS, case.op, None)
     kind, axes = ("split", splits) if splits else ("batch", _lookup(_BATCHES, case.op, (0,)))
     likes = [blank.like(x, dtype, **{kind: dict(enumerate(axes)).get(i)}) for i, x in enumerate(arrays)]
