@@ -74,9 +74,9 @@ class Record:
     def differentiable(self):
         return f"{self.name}_bp" in jaxops.__all__
 
-    def enlarged(self, case, elements):
+    def enlarged(self, case, elements, rng=None):
         """The same op with the arguments of a timed case."""
-        arrays, options = case.inputs(np.random.default_rng(0), elements)
+        arrays, options = case.inputs(rng or np.random.default_rng(0), elements)
         return self.called(arrays, {key: (lambda *_, x=x: x) if callable(x) else x for key, x in options.items()})
 
     def changed(self, changes):
