@@ -60,7 +60,7 @@ def _large(record):
 def _layouts(call):
     """For each layout, the axis that is split in each array. The arrays outside the batch are the parameters."""
     arrays = dict(enumerate(call.arrays))
-    batch = {i: x for i, x in arrays.items() if i in (call.split or [0])}
+    batch = {i: x for i, x in arrays.items() if i in call.split or not call.split}
     parameters = {i: arrays[i] for i in call.floats if i not in batch}
     features = {i: x.ndim - 1 for i, x in batch.items() if i in call.floats and x.ndim > 1}
     widths = [arrays[i].shape[-1] for i in features][:1]
