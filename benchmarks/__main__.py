@@ -1,6 +1,6 @@
 """Measure the tables of docs/benchmarks, and write each into its page as soon as it is complete.
 
-The other benchmarks only print, and have options of their own: name one of them first to run it.
+The other benchmarks have options of their own: name one of them first to run it.
 """
 
 import argparse

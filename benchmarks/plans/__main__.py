@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
     if not chosen:
         parser.error(f"--only matches no row, got {args.only!r}")
     if lacking := h100.lacking():
-        parser.error(f"{lacking}: pip install 'jax[cuda13]=={h100.VERSION}'")
+        parser.error(lacking)
     passed = [table.run(own, n, write=not args.print, kernels=args.kernels) for n, own in chosen.items()]
     return int(not all(passed))
 

@@ -65,7 +65,7 @@ class Comparison(NamedTuple):
     def excesses(self, budget: Budget) -> list[str]:
         """Each way in which jaxops goes beyond a budget."""
         ours, rival, best = self
-        found = [f"a collective stands inside {ours.depth} loops"] if ours.depth > budget.depth else []
+        found = ["a collective stands inside a loop"] if ours.depth > budget.depth else []
         if best and ours.ms > budget.time * best.ms:
             found.append(f"{ours.ms / best.ms:.3f} times the time of {rival}, not {budget.time:g}")
         if best and budget.memory is not None and ours.temporaries > budget.memory * best.temporaries:

@@ -45,7 +45,7 @@ _OPTIONS = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimiz
 def lacking() -> str:
     """What this process lacks to make the plans that the budgets speak of, or nothing."""
     if (jax.__version__, machine.version("jax-cuda13-plugin")) != (VERSION, VERSION):
-        return f"plans need JAX {VERSION} with its CUDA 13 plugin"
+        return f"plans need JAX {VERSION} and its CUDA plugin, which `pip install --no-deps -r .ci/cuda.txt` adds"
     return "" if jax.config.jax_platforms == "cpu" else "plans need JAX_PLATFORMS=cpu"
 
 

@@ -89,7 +89,7 @@ def parse(text: str) -> Computation:
             called = tuple(computations[other] for other in _NAME.findall(attributes) if other in computations)
             instructions[own] = Instruction(own, code, _shapes(shapes), given, called, attributes)
             root = own if is_root else root
-        elif line == "}":
+        elif name and line == "}":
             computations[name] = Computation(tuple(instructions.values()), instructions[root])
     if not entry:
         raise ValueError("text must be that of a compiled program, and has no entry")

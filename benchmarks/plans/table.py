@@ -1,12 +1,13 @@
 """Lays the plans for a number of devices out as a table, prints it, and puts it into its page."""
 
+import collections
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 
 from benchmarks import markdown, report
-from benchmarks.plans.case import Comparison, Planned
+from benchmarks.plans.case import LEVEL, Comparison, Planned
 from benchmarks.plans.cases import CASES
 from benchmarks.plans.plan import Plan
 
@@ -54,6 +55,19 @@ def _summaries(rows: dict[str, list[str]]) -> str:
     return "\n".join(f"- {line}" for line in lines if line)
 
 
+def exceptions() -> str:
+    """Each reason for a budget that is not level with plain JAX, and below it the cases that have one."""
+    reasons = collections.defaultdict(list)
+    for case in CASES:
+        budgets = {devices: case.budget_on(devices) for devices in case.devices}
+        for budget in dict.fromkeys(budget for budget in budgets.values() if budget.time > LEVEL):
+            counts = [str(devices) for devices, own in budgets.items() if own == budget]
+            where = f" on {' and '.join(counts)}" if len(counts) < len(budgets) else ""
+            reasons[budget.reason].append(f"{case.title} ({budget.time:g}{where})")
+    rows = (markdown.row(["; ".join(cases), reason]) for reason, cases in reasons.items())
+    return "\n".join([markdown.head(["Work, and its budget", "Why"]), *rows])
+
+
 def run(cases: Sequence[Planned], devices: int, *, write: bool, kernels: bool) -> bool:
     """Plan some cases. Return whether all could be planned, and keep to their budgets."""
     cards = "one H100" if devices == 1 else f"each of {devices} H100s"
@@ -77,4 +91,5 @@ def run(cases: Sequence[Planned], devices: int, *, write: bool, kernels: bool) -
     if write:
         titles = (case.title for case in CASES if devices in case.devices)
         report.publish(report.PAGES / PAGE, name(devices), words, head, dict.fromkeys(titles) | rows, _summaries)
+        markdown.write(report.PAGES / PAGE, "plans-budgets", exceptions())
     return passed

@@ -32,9 +32,9 @@ def pytest_configure(config):
 
 
 def subject(item):
-    """The name of the op whose record, or sample of the op table, the test is given."""
+    """The names of the ops whose record, sample of the op table or planned case the test is given."""
     params = getattr(getattr(item, "callspec", None), "params", {})
-    return getattr(params.get("record", params.get("sample")), "name", "")
+    return next((getattr(params[key], "name", "") for key in ("record", "sample", "planned") if key in params), "")
 
 
 def topics(project, item):

@@ -1,5 +1,14 @@
 """The one list of planned cases."""
 
+import dataclasses
+
+from benchmarks.plans.budgets import ASSUMED, BUDGETS
 from benchmarks.plans.cases import ops, steps
 
-CASES = tuple(case for module in (steps, ops) for case in module.cases())
+CASES = tuple(
+    dataclasses.replace(
+        case, budget=BUDGETS.get(case.title, case.budget), assumed=ASSUMED.get(case.title, case.assumed)
+    )
+    for module in (steps, ops)
+    for case in module.cases()
+)

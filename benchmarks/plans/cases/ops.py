@@ -13,9 +13,7 @@ from benchmarks.case import Case, times
 from benchmarks.cases import tagged
 from benchmarks.libraries import flax_norm, plain_losses
 from benchmarks.plans import blank
-from benchmarks.plans.budgets import ASSUMED, BUDGETS
-from benchmarks.plans.case import Budget, Like, Planned
-from benchmarks.plans.plan import Assumptions
+from benchmarks.plans.case import Like, Planned
 
 ELEMENTS = 2**26  # of a device's largest array
 # No form stores all the differences that the size of these cases counts. This gives 8,192 points on each side.
@@ -78,11 +76,6 @@ def _lookup(table: Mapping, name: str, default: object) -> object:
     return next((value for pattern, value in table.items() if re.fullmatch(pattern, name)), default)
 
 
-def _planned(title: str, *arguments: object, **options: object) -> Planned:
-    budget, assumed = BUDGETS.get(title, Budget()), ASSUMED.get(title, Assumptions())
-    return Planned(title, *arguments, budget=budget, assumed=assumed, **options)
-
-
 def _of(case: Case) -> Planned:
     dtype = "bfloat16" if _HALF.fullmatch(case.op) else "float32"
     arrays, options = case.inputs(blank.Generator(), _SIZES.get(case.op, ELEMENTS))
@@ -92,7 +85,7 @@ def _of(case: Case) -> Planned:
     forms = {**case.named("plain"), **case.named("tuned"), **_lookup(FOR_A_GPU, case.title, {})}
     rivals = {name: partial(form, **options) for name, form in forms.items()}
     gradients = None if case.differentiable and case.autodiff else ()
-    return _planned(case.title, case.op, likes, partial(case.ours, **options), rivals, gradients=gradients)
+    return Planned(case.title, case.op, likes, partial(case.ours, **options), rivals, gradients=gradients)
 
 
 def _at_a_models_size(batch: int = 8, length: int = 4096, width: int = 4096, words: int = 131_072) -> Iterator[Planned]:
@@ -101,12 +94,12 @@ def _at_a_models_size(batch: int = 8, length: int = 4096, width: int = 4096, wor
     plain = {case.op: case.named("plain") for case in tagged("op")}
     for name, arrays in {"rms_norm": [x, vector], "layer_norm": [x, vector, vector]}.items():
         rivals = plain[name] | FOR_A_GPU[name]
-        yield _planned(f"{name}, {times(*x.shape)}", name, arrays, getattr(jaxops, name), rivals)
+        yield Planned(f"{name}, {times(*x.shape)}", name, arrays, getattr(jaxops, name), rivals)
     title = f"gather, {batch * length:,} rows of {times(words, width)}"
-    yield _planned(title, "gather", [Like((words, width)), tokens], jaxops.gather, {"plain": lambda x, i: x[i]})
+    yield Planned(title, "gather", [Like((words, width)), tokens], jaxops.gather, {"plain": lambda x, i: x[i]})
     arrays = [Like((length, words), batch=0), Like((length,), "int32", batch=0)]
     title = f"cross_entropy, {times(length, words)}"
-    yield _planned(title, "cross_entropy", arrays, jaxops.cross_entropy, {"plain": plain_losses})
+    yield Planned(title, "cross_entropy", arrays, jaxops.cross_entropy, {"plain": plain_losses})
 
 
 def cases() -> Iterator[Planned]:

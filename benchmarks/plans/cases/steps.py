@@ -8,9 +8,7 @@ import jax
 
 from benchmarks.models import classifier, graph_attention, graph_net, llama, mobilenet, stack, transformer
 from benchmarks.plans import blank
-from benchmarks.plans.budgets import ASSUMED, BUDGETS
-from benchmarks.plans.case import Budget, Like, Planned
-from benchmarks.plans.plan import Assumptions
+from benchmarks.plans.case import Like, Planned
 
 _CUDNN = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
@@ -21,8 +19,7 @@ def _step(title: str, name: str, model: ModuleType, arrays: list, **changes: obj
     if hasattr(model.PLAIN, "attend"):
         forms["cuDNN"] = model.PLAIN._replace(attend=_CUDNN)
     rivals = {form: partial(model.loss, layers._replace(**changes)) for form, layers in forms.items()}
-    budget, assumed = BUDGETS.get(title, Budget()), ASSUMED.get(title, Assumptions())
-    return Planned(title, name, arrays, rivals.pop("ours"), rivals, gradients=[0], budget=budget, assumed=assumed)
+    return Planned(title, name, arrays, rivals.pop("ours"), rivals, gradients=[0])
 
 
 def _arrays(model: ModuleType, dtype: str, *sizes: int, **options: object) -> list:
