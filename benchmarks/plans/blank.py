@@ -8,10 +8,18 @@ from benchmarks.plans.case import Like
 
 
 class _Blank(np.ndarray):
-    """One element, seen at every index. Arithmetic keeps it so; what else NumPy does with it makes a real array."""
+    """One element, seen at every index. Arithmetic and stacking keep it so, and views do anyway."""
+
+    def __array_function__(self, function, types, arguments, options):
+        if function is np.stack:
+            stacked = jax.eval_shape(lambda arrays: jnp.stack(arrays, *arguments[1:], **options), arguments[0])
+            return _blank(stacked.shape, np.result_type(*arguments[0]))
+        return super().__array_function__(function, types, arguments, options)
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
-        if method != "__call__" or ufunc.signature or ufunc.nout > 1:
+        if ufunc is np.matmul:
+            return _blank(jax.eval_shape(jnp.matmul, *inputs).shape, np.result_type(*inputs))
+        if method != "__call__" or ufunc.nout > 1:
             return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, _Blank) else x for x in inputs), **options)
         samples = (np.ones((), x.dtype) if isinstance(x, np.ndarray) else x for x in inputs)
         return _blank(np.broadcast_shapes(*map(np.shape, inputs)), ufunc(*samples).dtype)

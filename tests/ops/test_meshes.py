@@ -16,8 +16,8 @@ from tests.ops.records import RECORDS, timed
 from tests.ops.support import HURRY, assert_close, for_each, mesh, value_and_gradients
 
 DEVICES = 4
-# Nothing is run at these sizes, so they can be far beyond every block and tile, even an accelerator's.
-ELEMENTS, GROWTH = 12_800**2, 256
+# Nothing is run at these sizes, so they can be beyond every block and tile, even an accelerator's of 2**28.
+ELEMENTS, GROWTH = 25_600**2, 256
 
 both_kinds = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
 
