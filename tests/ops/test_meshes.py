@@ -52,6 +52,7 @@ def _large(record):
         "flax_attention": [*[_blank(4, 2048, 4, 64)] * 3, _blank(4, 2048, 2048), _blank(2048, 2048, dtype=bool)],
         "linear_cross_entropy": [_blank(4, 4096, 576), _blank(576, 49_152), tokens, _blank(49_152)],
         "gather": [_blank(49_152, 576), tokens],
+        "pairwise_distances": [_blank(65_536, 32), _blank(16_384, 32)],
     }
     more = [call.called(of_a_model[record.name], call.options)] if record.name in of_a_model else []
     return [call.called(whole, call.options), *more]
