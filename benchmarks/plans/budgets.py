@@ -3,6 +3,48 @@
 from benchmarks.plans.case import Budget
 from benchmarks.plans.plan import Assumptions
 
-BUDGETS: dict[str, Budget | dict[int, Budget]] = {}
+_FLOAT32_SUMS = "repeated rows are added in float32, where plain JAX adds them in bfloat16"
+_FLOAT32_EXCHANGE = "the devices exchange sums in float32, which have twice the bytes"
+_SPARE_ROWS = "crowded indices get spare rows, which cost a sum about seven launches and a copy"
+_SAMPLED = "each sum samples its indices, and stores its terms for the branch that follows"
+_DIFFERENCES = "distances are summed from differences in float32, where products in TF32 lose close points"
+_UNDERFLOW = "a second scatter finds the products that lost digits among the subnormal floats"
 
-ASSUMED: dict[str, Assumptions] = {}
+
+def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[int, Budget]:
+    return {1: one or Budget(), 8: eight or Budget()}
+
+
+BUDGETS: dict[str, Budget | dict[int, Budget]] = {
+    "gather, 32,768 rows of 131,072 x 4,096": _by_devices(eight=Budget(2.2, _FLOAT32_EXCHANGE)),
+    "gather": _by_devices(Budget(1.45, _FLOAT32_SUMS), Budget(1.75, _FLOAT32_EXCHANGE)),
+    "embedding_bag": _by_devices(Budget(2.3, _FLOAT32_SUMS), Budget(2.4, _FLOAT32_EXCHANGE)),
+    **dict.fromkeys(["gather_nd", "segment_sum"], _by_devices(Budget(1.2, _SPARE_ROWS))),
+    **dict.fromkeys(["segment_variance", "segment_stdev"], _by_devices(eight=Budget(1.5, _SAMPLED))),
+    "segment_logsumexp": _by_devices(eight=Budget(1.4, _SAMPLED)),
+    "segment_softmax": _by_devices(Budget(1.2, _SPARE_ROWS), Budget(1.4, _SAMPLED)),
+    **dict.fromkeys(["scatter_mul", "scatter_div", "segment_prod"], Budget(2.3, _UNDERFLOW)),
+    **dict.fromkeys(
+        ["aggregate, sum", "aggregate, mean", "edge_dot"],
+        _by_devices(Budget(1.8, _SPARE_ROWS), Budget(1.35, "each sum samples its indices, and then branches")),
+    ),
+    "step of a graph net": Budget(1.2, "each sum looks for crowded indices"),
+    "step of graph attention": _by_devices(Budget(1.25, _SPARE_ROWS), Budget(1.4, _SAMPLED)),
+    "pairwise_distances, euclidean": Budget(1.35, _DIFFERENCES),
+    "pairwise_distances, sqeuclidean": Budget(1.2, _DIFFERENCES),
+    "pairwise_distances, cosine": Budget(3.6, _DIFFERENCES),
+    "pnorm_pool": Budget(1.25, "the gradient reads norms in float32, and scales by them so that no power overflows"),
+}
+
+# These branch, or loop, only for an overflow, an outlier or crowded indices.
+_ORDINARY_INDEXED = [
+    *(f"scatter_{name}" for name in ("add", "sub", "mul", "div", "nd", "nd_add", "nd_sub")),
+    *(f"segment_{name}" for name in ("sum", "mean", "sqrt_n", "variance", "stdev", "prod", "logsumexp", "softmax")),
+    *(f"aggregate, {name}" for name in ("sum", "mean", "max")),
+    *("gather_nd", "take_along_axis", "edge_dot", "barnes_edge_forces", "pairwise_distances, euclidean"),
+    *("step of a graph net", "step of graph attention"),
+]
+
+ASSUMED: dict[str, Assumptions] = {
+    **dict.fromkeys(_ORDINARY_INDEXED, Assumptions(trips=0, branch=min)),
+}

@@ -12,20 +12,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import max_dim, min_dim
+from jax.typing import DTypeLike
 
 from jaxops._numerics.basics import add_at, ceil_div, iota, take_clamped
 from jaxops._numerics.blocks import is_known
 
 # Adding this many terms one after another loses a few ulps.
 RUN = 128
-# One term in this many is counted.
-_SPACING = 64
 # A slot is crowded if its samples are this many more than three times the average, which chance alone hardly brings.
 _MARGIN = 8
-# Up to this many terms in all are too few to be a crowd.
-_FEW = 1024
+# Up to this many runs of terms in all are too few to be a crowd.
+_FEW = 8
 # 2**32 over the golden ratio. Its multiples spread the positions of any regular pattern of indices evenly.
 _GOLDEN = np.uint32(2654435769)
+
+
+def run_length(dtype: DTypeLike) -> int:
+    """How many terms may be added one after another, if their sum is then rounded to `dtype`.
+
+    Half precision is added in float32. There, even `_FEW` of these runs lose less than half an ulp of the result.
+    """
+    return RUN << max(13 - jnp.finfo(dtype).nmant, 0)
 
 
 def lane(positions: Array, lanes: Array | int) -> Array:
@@ -47,29 +54,30 @@ def _sample(terms: int, spacing: int) -> Array:
 
 
 class Terms(NamedTuple):
-    """How many terms go to how many slots, and a function from the positions of some to their keys."""
+    """How many terms go to how many slots, their `run_length`, and a function from their positions to their keys."""
 
     size: int
     slots: int
+    run: int
     keys_at: Callable[[Array], Array]
 
     def lanes(self) -> int:
         """How many partial sums each slot needs if the terms are spread evenly: a power of two."""
         if not is_known(self.size, self.slots):
             return 1
-        return 2 ** max((self.size // (self.slots * RUN)).bit_length() - 1, 0)
+        return 2 ** max((self.size // (self.slots * self.run)).bit_length() - 1, 0)
 
     def spare_rows(self) -> int:
-        return _runs(self.size, RUN)
+        return _runs(self.size, self.run)
 
     def may_crowd(self) -> bool:
         if is_known(self.slots) and not 0 < self.slots <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
             return False  # there are no keys for these
-        return not is_known(self.size) or self.size > _FEW * self.lanes()
+        return not is_known(self.size) or self.size > _FEW * self.run * self.lanes()
 
     def are_spread(self) -> Array:
         """Whether `lanes` partial sums are enough for every slot."""
-        keys = self.keys_at(_sample(self.size, _SPACING))
+        keys = self.keys_at(_sample(self.size, self.run // 2))
         # Slots may share a counter, so that the cost follows the terms.
         counters = max_dim(min_dim(self.slots, 2 * keys.size + 1), 1)
         keys = jnp.where(keys < 0, -1, lax.rem(keys, jnp.asarray(counters, keys.dtype)))
@@ -78,7 +86,7 @@ class Terms(NamedTuple):
 
 
 class Spares(NamedTuple):
-    """A spare row for each term of a sample, so a slot has one for about every `RUN` of its terms.
+    """A spare row for each term of a sample, so a slot has one for about every run of its terms.
 
     Attributes:
         owners: The key of each row, in ascending order.
@@ -91,10 +99,14 @@ class Spares(NamedTuple):
     @classmethod
     def of(cls, terms: Terms, room: int) -> Self:
         """`room` is how many integers may be set aside."""
-        owners = lax.sort(terms.keys_at(_sample(terms.size, RUN)), is_stable=False)
+        owners = lax.sort(terms.keys_at(_sample(terms.size, terms.run)), is_stable=False)
         if is_known(terms.slots, room) and 2 * terms.slots > room:
             return cls(owners, None)
-        rows, table = iota(owners.size), jnp.full((max_dim(terms.slots, 1), 2), -owners.size, jnp.int32)
+        return cls.with_table(owners, terms.slots)
+
+    @classmethod
+    def with_table(cls, owners: Array, slots: int) -> Self:
+        rows, table = iota(owners.size), jnp.full((max_dim(slots, 1), 2), -owners.size, jnp.int32)
         ends = jnp.stack([-rows, rows + 1], 1)
         return cls(owners, table.at[owners].max(ends, mode="drop", wrap_negative_indices=False))
 
@@ -110,9 +122,9 @@ class Spares(NamedTuple):
         first, end = self.bounds(keys)
         return jnp.where((keys >= 0) & (end > first), first + lane(positions, end - first), -1)
 
-    def merges(self) -> list[Array]:
-        """Where each row goes in each round of a tree, after which a slot's sum lies in at most `RUN` of its rows."""
-        count = self.owners.size if is_known(self.owners.size) else 2**32 // RUN
+    def merges(self, run: int) -> list[Array]:
+        """Where each row goes in each round of a tree, after which a slot's sum lies in at most `run` of its rows."""
+        count = self.owners.size if is_known(self.owners.size) else 2**32 // run
         first = self.bounds(self.owners)[0]
-        rows = jnp.where(self.owners < 0, -1, first + (iota(self.owners.size) - first) // RUN)
-        return [rows for level in (1, 2, 3) if count > RUN**level]
+        rows = jnp.where(self.owners < 0, -1, first + (iota(self.owners.size) - first) // run)
+        return [rows for level in (1, 2, 3) if count > run**level]

@@ -34,14 +34,16 @@ class Exponentials(NamedTuple):
         """The total, or 1 for a slice with nothing in it."""
         return jnp.where(self.total == 0, 1, self.total)
 
-    def logarithm(self, rest: Callable[[], Array], several: Array | bool = True) -> Array:
+    def logarithm(self, rest: Callable[[], Array], several: Array | bool = True, *, costly: bool = False) -> Array:
         """`peak + log(total)`. Near 0 it calls for `rest`, the total without the peak's 1, which drowned it.
 
-        `several` is False for a slice that is known to hold nothing but its peak.
+        `several` is False for a slice that is known to hold nothing but its peak. `costly` is as in `shortcut`.
         """
         plain = self.peak + jnp.log(self.total)
         drowned = several & (self.total < 1 + _SMALL_RESULT) & (abs(plain) < _SMALL_RESULT)
-        return shortcut(~drowned, lambda: plain, lambda: jnp.where(drowned, self.peak + jnp.log1p(rest()), plain))
+        return shortcut(
+            ~drowned, lambda: plain, lambda: jnp.where(drowned, self.peak + jnp.log1p(rest()), plain), costly=costly
+        )
 
 
 def exponentials(x: Array, where: Array | None = None, *, axes: tuple[int, ...]) -> Exponentials:

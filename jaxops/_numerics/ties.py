@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxops._numerics import indexing
+from jaxops._numerics import floats, indexing
 
 
 def identity(dtype: np.dtype, *, largest: bool) -> float | np.integer:
@@ -14,6 +14,26 @@ def identity(dtype: np.dtype, *, largest: bool) -> float | np.integer:
     if jnp.issubdtype(dtype, jnp.floating):
         return -np.inf if largest else np.inf
     return np.dtype(dtype).type(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max)
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """Map the bits of floats to integers in the same order, and back."""
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def as_keys(x: Array, *, largest: bool) -> Array:
+    """Integers in the order of the floats, whose extremes vectorise on a CPU and have native atomics on a GPU.
+
+    They leave room beyond the infinities: at the winning end for NaN, and at the losing end for the `identity`.
+    """
+    keys = _flip_negatives(floats.bits(x))
+    return jnp.where(jnp.isnan(x), identity(keys.dtype, largest=not largest), keys)
+
+
+def from_keys(best: Array, fill: float | np.generic, *, largest: bool) -> Array:
+    """Undo `as_keys`. Where `best` is still the identity, nothing took part, and the result is `fill`."""
+    extreme = lax.bitcast_convert_type(_flip_negatives(best), f"float{8 * best.dtype.itemsize}")
+    return jnp.where(best == identity(best.dtype, largest=largest), jnp.asarray(fill, extreme.dtype), extreme)
 
 
 def magnitude(x: Array) -> Array:

@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim
 
+from jaxops._core.backend import ByBackend
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import carries, tiles
+from jaxops._numerics import carries, meshes, tiles
 from jaxops._numerics.basics import take_clamped
 from jaxops._numerics.blocks import is_known, pad
 from jaxops._numerics.indexing import trailing
@@ -30,6 +31,9 @@ _UNROLLED, _UNROLLED_ALONG = 49, 16
 _TERMS_IN_A_STEP = 8
 # A padded copy of the input costs less than padding each tap, if the taps read an element more often than this.
 _READS = 3
+# Without a barrier, a CPU would read one term from an array itself, and so keep that beside its padded copy. An
+# accelerator then needs no copy.
+_STORES_PADDED = ByBackend(cpu=True, accelerator=False)
 
 
 class Slide(NamedTuple):
@@ -136,7 +140,7 @@ class Window(NamedTuple):
 
         if self.is_known() and self.is_small() and self.taps <= _READS * math.prod(s.stride for s in self.slides):
             return padded_after
-        padded = self.padded(x, fill)
+        padded = self.padded(x, fill) if self.is_small() else meshes.undivided(self.padded(x, fill), *self.axes(x))
         return from_padded
 
     def over_taps(self, step: Callable[[T, Sequence[Offsets]], T], state: T) -> T:
@@ -168,8 +172,10 @@ class Window(NamedTuple):
         for axis, slide, (*_, longest) in zip(self.axes(zeros), self.slides, lags, strict=True):
             first, count = slide.blocks()
             widths[axis] = (longest - first, first + count - slide.outputs, 0)
-        # Without the barrier, XLA would read one term from the array itself, and so keep that beside its padded copy.
-        padded = [lax.optimization_barrier(lax.pad(x, jnp.zeros((), x.dtype), widths)) for x in arrays]
+        copies = [lax.pad(x, jnp.zeros((), x.dtype), widths) for x in arrays]
+        if not _are_few(list(map(len, lags))):
+            copies = [meshes.undivided(x, *self.axes(x)) for x in copies]
+        padded = _STORES_PADDED.apply(lambda stores: list(map(lax.optimization_barrier, copies)) if stores else copies)
         if kernel is not None:
             gaps = [(0, -slide.extent % slide.stride, slide.dilation - 1) for slide in self.slides]
             kernel = lax.pad(kernel, jnp.zeros((), kernel.dtype), [*gaps, (0, 0, 0)])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import dots
+from jaxops._numerics import dots, meshes
 from jaxops._numerics.basics import fused_sums
 from jaxops._numerics.blocks import block_size, cut, is_known
 from jaxops._numerics.carries import LONG, in_passes
@@ -37,6 +37,8 @@ def _transposed(call: Convolution) -> Convolution:
 
 def _dense_kernel(x: Array, grad: Array, call: Convolution) -> Array:
     """Convolve each channel of `x` with `grad`. The batch takes the place of the channels, and is summed over."""
+    if meshes.is_shared(x, grad) and is_known(*x.shape, *grad.shape):
+        return _by_products(x, grad, call)
     slides = []
     for slide in call.window.slides:
         unused = (slide.low + slide.length + slide.high - slide.extent) % slide.stride
@@ -51,6 +53,29 @@ def _dense_kernel(x: Array, grad: Array, call: Convolution) -> Array:
 
     many = is_known(*x.shape, *grad.shape) and math.prod(grad.shape[:-1]) > MANY_PRODUCTS
     return jnp.moveaxis((with_derivatives_of(at_once, in_blocks) if many else at_once)(x, grad), 0, -2)
+
+
+def _by_products(x: Array, grad: Array, call: Convolution) -> Array:
+    """The same as a matrix product for each tap. XLA can shard a batch of those, but not one of convolutions."""
+    read, rows = call.window.reader(call.dilated(x), 0), lax.collapse(grad, 0, -1)
+
+    def sums(taps: Sequence[Offsets]) -> list[Array]:
+        return [dots.matmul(lax.collapse(read(tap), 0, -1).T, rows, call.precision) for tap in taps]
+
+    shape = x.shape[-1], grad.shape[-1]
+    return _stacked(call.window, sums, x, shape).reshape(*(slide.size for slide in call.window.slides), *shape)
+
+
+def _stacked(
+    window: Window, sums: Callable[[Sequence[Offsets]], list[Array]], like: Array, shape: tuple[int, ...]
+) -> Array:
+    """For each tap, the array of this shape that `sums` gives for it."""
+
+    def step(state: tuple[Array, Array], taps: Sequence[Offsets]) -> tuple[Array, Array]:
+        rows, start = state
+        return lax.dynamic_update_slice_in_dim(rows, jnp.stack(sums(taps)), start, 0), start + len(taps)
+
+    return window.over_taps(step, (vary_like(jnp.zeros((window.taps, *shape), like.dtype), like), jnp.int32(0)))[0]
 
 
 def _transposing(x: Array, grad: Array, sums: Convolution) -> Array:
@@ -115,14 +140,12 @@ def _by_tap(window: Window, x: Array, factors: Array) -> Array:
     """For each tap and channel, the sum of what the tap sees times a factor for each window."""
     read = window.reader(x, 0)
 
-    def step(state: tuple[Array, Array], taps: Sequence[Offsets]) -> tuple[Array, Array]:
-        rows, start = state
+    def sums(taps: Sequence[Offsets]) -> list[Array]:
         # The batch is summed apart, since a reduction of several arrays gathers an axis that is sharded.
         parts = _partial_sums([read(tap) * factors for tap in taps], window.axes(x))
-        sums = jnp.stack([some.sum(range(some.ndim - 1)) for some in parts])
-        return lax.dynamic_update_slice_in_dim(rows, sums, start, 0), start + len(taps)
+        return [some.sum(range(some.ndim - 1)) for some in parts]
 
-    return window.over_taps(step, (vary_like(jnp.zeros((window.taps, x.shape[-1]), x.dtype), x), jnp.int32(0)))[0]
+    return _stacked(window, sums, x, x.shape[-1:])
 
 
 def _depthwise(x: Array, kernel: Array, grad: Array, call: Convolution) -> Gradients:
@@ -151,7 +174,8 @@ def conv_bp(x: Array, kernel: Array, grad: Array, *, call: Convolution) -> Gradi
         rule = partial(_RULES[form], call=call)
         # The derivative of a reduction of several arrays is a tree of slices, which is slow to compile and to run.
         function = with_derivatives_of(by_lax, rule) if form == "depthwise" else rule
-        of_x, of_kernel = function(*(array.astype(wide_dtype(dtype)) for array in (x, kernel, grad)))
+        images, taps, upstream = (array.astype(wide_dtype(dtype)) for array in (x, meshes.whole(kernel), grad))
+        of_x, of_kernel = meshes.by_examples(lambda x, grad: function(x, taps, grad), images, upstream)
         return of_x.astype(dtype), of_kernel.astype(dtype)
 
     dtype = jnp.result_type(x, kernel, grad)

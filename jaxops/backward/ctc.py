@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxops._numerics.blocks import shift
 from jaxops._numerics.exponentials import exp_below
-from jaxops.forward.ctc import UNROLLED, Labels, Shares, frames
+from jaxops.forward.ctc import UNROLLED, Labels, Shares, by_sequence, frames
 
 
 def _chances(target: Labels, saved: Shares) -> Array:
@@ -21,8 +21,8 @@ def _chances(target: Labels, saved: Shares) -> Array:
 
     last = lax.iota(jnp.int32, target.classes.shape[1]) - target.length
     end = jnp.where(last == 0, 1 - saved.at_end, 0), jnp.where(last == -1, saved.at_end, 0)
-    shares = saved.into_blank, saved.into_label
-    return UNROLLED.apply(lambda count: lax.scan(step, end, shares, reverse=True, unroll=count))[1]
+    shares = by_sequence(saved.into_blank), by_sequence(saved.into_label)
+    return by_sequence(UNROLLED.apply(lambda count: lax.scan(step, end, shares, reverse=True, unroll=count))[1])
 
 
 def ctc_loss_bp(

@@ -8,19 +8,19 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
-from jaxops._numerics import dots, tiles
+from jaxops._numerics import dots, meshes, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.carries import in_passes
 from jaxops._numerics.moments import Moments, inverse_root, square_limits
-from jaxops.forward.distance import Metric, contracted, lengths, unit
+from jaxops.forward.distance import IN_PASSES, Metric, contracted, lengths, unit
 
 Gradients = tuple[Array, Array]
 
 # The points whose pull is added in one pass over a gradient.
 _POINTS = 16
-# An accelerator takes as many more as make this number of terms, in a reduction that does not store them.
-_TERMS = ByBackend[int | None](cpu=None, accelerator=2**28)
+# An accelerator sums the differences of up to this many features faster than it can test whether products would do.
+_FEW_FEATURES = ByBackend(cpu=-1, accelerator=64)
 # Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
 _CLOSEST = 2.0**-5
 # A product over more points goes in blocks. That may copy the weights of all pairs, so it waits until it must.
@@ -31,26 +31,29 @@ def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Ar
     """For each point of `y`, the sum over those of `x` of `term(y - x, weight)`. Only `x` is cut, within its shards."""
     shards, rows = tiles.by_device(x.shape[-2])
     x, weights = (array.reshape(*x.shape[:-2], shards, rows, array.shape[-1]) for array in (x, weights))
+    x, weights = meshes.undivided(x, -2), meshes.undivided(weights, -2)
     # The points go last, since the features may be too few to vectorise.
     y = lax.optimization_barrier(y.mT)[..., None, :, :]
 
     zeros = jnp.zeros_like(y, shape=(*x.shape[:-2], *y.shape[-2:]))
 
-    def step(total: Array, start: Array, size: int, *, written_out: bool) -> Array:
+    def step(total: Array, start: Array, size: int) -> Array:
         a, w = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, weights))
-        if written_out:
-            return total + sum(term(y - a[..., i, :, None], w[..., i, None, :]) for i in range(size))
-        return total + term(y[..., None, :, :] - a[..., None], w[..., None, :]).sum(-3)
+        return total + sum(term(y - a[..., i, :, None], w[..., i, None, :]) for i in range(size))
 
-    def run(terms: int | None) -> Array:
-        points = max(terms // max(zeros.size, 1), _POINTS) if terms and is_known(zeros.size) else _POINTS
-        return in_passes(rows, points, partial(step, written_out=terms is None), zeros)
-
-    return _TERMS.apply(run).sum(-3).mT
+    return in_passes(rows, _POINTS, step, zeros).sum(-3).mT
 
 
 def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Gradients:
-    return _pulls(y, x, weights.mT, term), _pulls(x, y, weights, term)
+    def run(passes: bool) -> Gradients:
+        if passes:
+            whole, by_x = meshes.undivided(y, -2, -1), meshes.undivided(weights, -1)
+            return _pulls(whole, x, by_x.mT, term), meshes.undivided(_pulls(x, whole, by_x, term), -2, -1)
+        # The two sums share no term, so neither is stored.
+        a, b = jnp.moveaxis(x, -1, 0)[..., None], jnp.moveaxis(y, -1, 0)[..., None, :]
+        return jnp.moveaxis(term(a - b, weights).sum(-1), 0, -1), jnp.moveaxis(term(b - a, weights).sum(-2), 0, -1)
+
+    return IN_PASSES.apply(run)
 
 
 def centred(x: Array, y: Array, distances: Array, *, squared: bool) -> tuple[Array, Array, Array]:
@@ -83,7 +86,11 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
 
         return shortcut(safe, by_products, lambda: exact(x, y, weights, distances), costly=True)
 
-    return with_derivatives_of(exact, fastest)(x, y, weights, distances)
+    def run(few: int) -> Gradients:
+        narrow = is_known(x.shape[-1]) and x.shape[-1] <= few
+        return (exact if narrow else with_derivatives_of(exact, fastest))(x, y, weights, distances)
+
+    return _FEW_FEATURES.apply(run)
 
 
 def _signed(gap: Array, weight: Array) -> Array:

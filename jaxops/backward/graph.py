@@ -37,10 +37,7 @@ def aggregate_bp(
 
     if out is not None:
         extremes = lax.stop_gradient(out)
-        ties = edges.in_runs(
-            lambda run, ties: run.to_receivers(ties, winners(run, extremes).astype(jnp.int32)),
-            edges.full(out.shape, 0, jnp.int32),
-        )
+        ties = edges.counted(lambda run: winners(run, extremes))
         grad = grad * tie_weight(extremes, ties, largest=largest)
     elif reduce == "mean":
         grad = grad / jnp.maximum(edges.degrees(), 1).astype(edges.dtype)

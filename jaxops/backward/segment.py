@@ -1,10 +1,12 @@
 """Segment rules. Padding rows are masked on the way in, so that whatever they hold reaches no derivative."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
+from jaxops._core.dtypes import widen
 from jaxops._numerics import indexing, product
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.leave_one_out import totals_and_others
@@ -15,17 +17,18 @@ from jaxops.forward import segment as forward
 from jaxops.forward.segment import Segments
 
 
-def segment_sum_bp(data: Array, ids: Array, grad: Array, *, segments: Segments) -> Array:
+def segment_sum_bp(data: Array, ids: Array, grad: Array, *, segments: Segments, dtype: np.dtype) -> Array:
     return segments.take(grad, ids)
 
 
 def segment_mean_bp(data: Array, ids: Array, grad: Array, *, segments: Segments, root: bool) -> Array:
+    grad = widen(grad)
     return segments.take(grad / segments.divisor(ids, grad.dtype, root=root), ids)
 
 
 def segment_extreme_bp(data: Array, ids: Array, grad: Array, *, out: Array, segments: Segments, largest: bool) -> Array:
     tied, ties = winners(data, ids[..., None], out, largest=largest)
-    weight = jnp.where(ties == 0, 0, tie_weight(out, ties, largest=largest))
+    weight = jnp.where(ties == 0, 0, tie_weight(widen(out), ties, largest=largest))
     return jnp.where(tied, segments.take(grad * weight, ids), 0)
 
 
@@ -48,9 +51,9 @@ def segment_prod_bp(data: Array, ids: Array, grad: Array, *, segments: Segments)
 def segment_deviation_bp(
     data: Array, ids: Array, grad: Array, *, saved: Moments, segments: Segments, ddof: int, root: bool
 ) -> Array:
-    freedom = forward.degrees_of_freedom(ids, segments, ddof, data.dtype)
+    freedom = forward.degrees_of_freedom(ids, segments, ddof, saved.squares.dtype)
     factor = inverse_root(saved.squares) / jnp.sqrt(freedom) if root else 2 / freedom / saved.scale
-    deviations = Moments(*(segments.take(x, ids) for x in saved)).deviations(segments.present(data, ids))
+    deviations = Moments(*(segments.take(x, ids) for x in saved)).deviations(segments.present(widen(data), ids))
     return deviations * segments.take(factor * grad, ids)
 
 

@@ -20,7 +20,7 @@ def edge_forces_bp(row_p: Array, col_p: Array, val_p: Array, y: Array, grad: Arr
     e = forward.edges(row_p, col_p, val_p, y)
     upstream = indexing.take(forward.unless_malformed(widen(grad), e.sound), e.rows[:, None])
     force = e.weight * e.offset
-    along = (upstream * force).sum(1, keepdims=True)
+    along = forward.dot(upstream, force)
     pull = e.value * (e.weight * upstream - 2 * along * force)
     points = Segments(y.shape)
     return along[: val_p.size, 0], points.sum(pull, e.rows) - points.sum(pull, e.cols)

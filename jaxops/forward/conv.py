@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend, apart
 from jaxops._core.dtypes import wide_dtype
-from jaxops._numerics import dots
+from jaxops._numerics import dots, meshes
 from jaxops._numerics.blocks import block_size, cut, is_known
 from jaxops._numerics.windows import Window
 
@@ -145,9 +145,7 @@ def restored(x: Array, order: Sequence[int]) -> Array:
 def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
     x, kernel = call.operands(x, kernel)
 
-    def run(form: Form) -> Array:
-        if form == "lax":
-            return call.by_lax(x, kernel)
+    def own(form: Form, x: Array, kernel: Array) -> Array:
         if form == "dense":
             return call.dense(x, kernel)
         if form == "grouped":
@@ -157,5 +155,10 @@ def conv(x: Array, kernel: Array, *, call: Convolution) -> Array:
             return dots.matmul(call.pointwise_input(wide[0]), wide[1].reshape(kernel.shape[-2:]))
         seen = call.depthwise_input(wide[0], kernel.shape[-1])
         return apart(partial(call.window.summed, lambda tap, seen: seen * wide[1][*tap, 0]), seen)
+
+    def run(form: Form) -> Array:
+        if form == "lax":
+            return call.by_lax(x, kernel)
+        return meshes.examples(own(form, meshes.examples(x), meshes.whole(kernel)))
 
     return restored(call.choose(x, kernel, lambda form: run(form).astype(call.dtype)), call.layout.out)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import floats
+from jaxops._numerics import floats, meshes
 from jaxops._numerics.blocks import pad, shift
 from jaxops._numerics.exponentials import Exponentials, below, exponentials
 from jaxops.forward.loss import at_label, in_range
@@ -71,7 +71,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def of(cls, labels: Array, paddings: Array, classes: int, blank: int) -> Self:
-        labels = pad(jnp.where(paddings, -1, in_range(labels, classes)), 1, 0, 1, -1)
+        labels = pad(meshes.undivided(jnp.where(paddings, -1, in_range(labels, classes)), 1), 1, 0, 1, -1)
         _, labels = lax.sort([labels < 0, labels], num_keys=1)
         length, mistaken = (
             (labels >= 0).sum(1, keepdims=True),
@@ -94,6 +94,11 @@ class Shares(NamedTuple):
     into_label: Array
     at_end: Array
     possible: Array
+
+
+def by_sequence(x: Array) -> Array:
+    """What a loop reads or writes, of shape (frames, sequences, states). The devices may divide only the sequences."""
+    return meshes.undivided(x, 0, 2)
 
 
 def frames(logits: Array, paddings: Array) -> tuple[Array, Exponentials]:
@@ -123,11 +128,11 @@ def ctc_loss(
         _Wide(ones, jnp.where(lax.iota(jnp.int32, ones.shape[1]) == 0, 0, ones * -jnp.inf)),
         _Wide(ones, ones * -jnp.inf),
     )
-    by_frame = [x.swapaxes(0, 1) for x in (*emissions, logit_paddings[..., None])]
+    by_frame = [by_sequence(x.swapaxes(0, 1)) for x in (*emissions, logit_paddings[..., None])]
     (blank, label), shares = UNROLLED.apply(lambda count: lax.scan(step, start, by_frame, unroll=count))
     (mantissa, exponent), at_end = jax.tree.map(lambda x: at_label(x, target.length), blank.plus(label.shifted()))
     loss = jnp.where(target.mistaken, jnp.nan, jnp.maximum(-(jnp.log(mantissa) + exponent * math.log(2)), 0))
-    return loss, Shares(*shares, at_end, exponent != -jnp.inf)  # type: ignore[call-arg]
+    return loss, Shares(*map(by_sequence, shares), at_end, exponent != -jnp.inf)  # type: ignore[call-arg]
 
 
 def shares(*arrays: Array, blank_id: int) -> Shares:

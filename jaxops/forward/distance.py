@@ -8,9 +8,9 @@ from typing import Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import carries, dots, powers, tiles
+from jaxops._numerics import carries, dots, meshes, powers, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments, square_limits
 
@@ -18,20 +18,34 @@ Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 
 # The features in one pass over the result. They are written out, since XLA is slow at a sum along so short an axis.
 _FEATURES = 16
+# An accelerator takes them all in one reduction, which it fuses with the differences.
+IN_PASSES = ByBackend(cpu=True, accelerator=False)
+
+
+def differences(x: Array, y: Array) -> Array:
+    """Of all pairs of points, with the features first. Only a reduction that an accelerator fuses may take them."""
+    return jnp.moveaxis(x, -1, 0)[..., None] - jnp.moveaxis(y, -1, 0)[..., None, :]
 
 
 def _over_features(x: Array, y: Array, term: Callable[[Array], Array], *, largest: bool = False) -> Array:
     """For all pairs of points, the sum or the largest of `term(difference)` over the features."""
-    # Really transposed, so that neighbours in the result are neighbours in memory.
-    columns = lax.optimization_barrier((x.mT, y.mT))
     combine, loop = (jnp.maximum, tiles.loop) if largest else (jnp.add, carries.summed)
 
-    def step(total: Array, start: Array, size: int) -> Array:
-        a, b = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in columns)
-        return combine(total, reduce(combine, (term(a[..., i, :, None] - b[..., i, None, :]) for i in range(size))))
+    def in_passes() -> Array:
+        def step(total: Array, start: Array, size: int) -> Array:
+            a, b = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in columns)
+            return combine(total, reduce(combine, (term(a[..., i, :, None] - b[..., i, None, :]) for i in range(size))))
 
-    zeros = vary_like(jnp.zeros((*x.shape[:-1], y.shape[-2]), x.dtype), x)
-    return carries.in_passes(x.shape[-1], _FEATURES, step, zeros, loop)
+        # Really transposed, so that neighbours in the result are neighbours in memory.
+        columns = lax.optimization_barrier((meshes.undivided(x.mT, -2), meshes.undivided(y.mT, -2, -1)))
+        zeros = vary_like(jnp.zeros((*x.shape[:-1], y.shape[-2]), x.dtype), x)
+        return carries.in_passes(x.shape[-1], _FEATURES, step, zeros, loop)
+
+    def at_once() -> Array:
+        terms = term(differences(x, y))
+        return terms.max(0, initial=0) if largest else terms.sum(0)
+
+    return IN_PASSES.apply(lambda passes: in_passes() if passes else at_once())
 
 
 def _squared(x: Array, y: Array) -> Array:

@@ -1,7 +1,7 @@
 """Kernels that pass messages along edges, or from a table into bags. They meet a run of the edges at a time.
 
-A row is flat, and holds the features of one head after another. An edge has a weight for each head. All that belongs
-to a dropped edge is read as 0.
+A row is flat, and holds the features of one head after another. An edge has a weight for each head. The rows of a
+dropped edge are read as 0, and its message goes nowhere.
 """
 
 import math
@@ -9,55 +9,70 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops._core.backend import ByBackend
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import ByBackend, apart
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import vary_like
-from jaxops._numerics import blocks, carries, indexing, means, tiles
+from jaxops._numerics import blocks, carries, indexing, means, meshes, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import block_size, is_known
+from jaxops._numerics.ties import as_keys, from_keys, identity
 from jaxops._numerics.tiles import Cut, Span
 
 T = TypeVar("T")
 Reduce = Literal["sum", "mean", "max", "min"]
 
-# The elements in the messages of a run. An accelerator fuses a gather with its sum or scatter, and stores none of them.
-_RUN = ByBackend(cpu=2**16, accelerator=2**28)
-# On a CPU, features are summed faster by a matrix product. That adds one after another, so it gets blocks.
-_SUMS_AS_PRODUCTS = ByBackend(cpu=True, accelerator=False)
+# A CPU takes runs that fit its cache. An accelerator fuses a gather with its sum or scatter, and stores no message.
+_FOR_A_CPU = ByBackend(cpu=True, accelerator=False)
+# The elements in the messages of a run, on each.
+_CPU_RUN, _ACCELERATOR_RUN = 2**14, 2**28
+# A CPU sums up to this many features fastest as it gathers them.
+_FEW_FEATURES = 32
 
 
 class Run(NamedTuple):
-    """Some of the edges: a span of the last axis of their arrays. The sender and receiver of a dropped one are -1.
+    """Some of the edges: a span of the last axis of their arrays. Those that are not `inside` are dropped.
 
     Without `receivers`, the leading axes are the bags that receive them.
     """
 
     span: Span
+    inside: Array
     senders: Array
     receivers: Array | None
     dtype: DTypeLike
+    on_cpu: bool
 
     @property
     def axis(self) -> int:
         return self.senders.ndim - 1
 
-    def kept(self, x: Array, otherwise: float = 0) -> Array:
-        return jnp.where(indexing.trailing(self.senders >= 0, x.ndim), x, otherwise)
+    def longer(self) -> "Run":
+        """The same with one more edge, which is dropped and lies outside the span."""
+        inside, senders, receivers = jax.tree.map(
+            lambda x: blocks.pad(x, self.axis, 0, 1, 0), (self.inside, self.senders, self.receivers)
+        )
+        return self._replace(inside=inside, senders=senders, receivers=receivers)
 
-    def of(self, by_edge: Array) -> Array:
-        return self.kept(_part(by_edge, self.span, self.axis).astype(self.dtype))
+    def kept(self, x: Array, otherwise: float | np.integer = 0) -> Array:
+        return jnp.where(indexing.trailing(self.inside, x.ndim), x, otherwise)
 
-    def added(self, by_edge: Array, part: Array) -> Array:
-        part = _part(by_edge, self.span, self.axis) + self.kept(part)
+    def added(self, part: Array, by_edge: Array) -> Array:
+        """`part` is 0 for a dropped edge."""
+        part = _part(by_edge, self.span, self.axis) + lax.slice_in_dim(part, 0, self.span.size, axis=self.axis)
         return lax.dynamic_update_slice_in_dim(by_edge, part, self.span.start, self.axis, allow_negative_indices=False)
 
     def _rows(self, x: Array, ids: Array) -> Array:
-        # On a CPU, rows that are only copied are slower to arrive than rows that meet some arithmetic.
-        return indexing.read(x, ids[..., None]).astype(self.dtype) * lax.optimization_barrier(jnp.ones((), self.dtype))
+        return self.kept(indexing.clamped(x, ids[..., None])).astype(self.dtype)
+
+    def coordinates(self, ids: Array) -> Array:
+        return self.kept(ids, -1)[..., None]
 
     def at_senders(self, x: Array) -> Array:
         return self._rows(x, self.senders)
@@ -70,131 +85,180 @@ class Run(NamedTuple):
     def weighted(self, rows: Array, weights: Array | None) -> Array:
         if weights is None:
             return rows
-        own, heads = self.of(weights), weights.shape[-1]
+        own, heads = _part(weights, self.span, self.axis).astype(self.dtype), weights.shape[-1]
         return rows * (own if heads in (0, 1) else jnp.repeat(own, rows.shape[-1] // heads, -1))
 
-    def to_receivers(self, total: Array, messages: Array, reduce: Reduce = "sum") -> Array:
-        """For extremes and counts. Floats keep their digits in `Edges.received`."""
+    def to_receivers(self, messages: Array, total: Array, reduce: Reduce = "sum") -> Array:
+        """For the keys of extremes, and for counts. Floats keep their digits in `Edges.received`."""
         if self.receivers is not None:
             scatter = {"max": lax.scatter_max, "min": lax.scatter_min}.get(reduce, lax.scatter_add)
-            return indexing.put(scatter, total, self.receivers[..., None], messages)
+            return indexing.put(scatter, total, self.coordinates(self.receivers), messages)
         if reduce in ("sum", "mean"):
             return total + self.kept(messages).sum(self.axis, dtype=total.dtype)
-        # XLA's CPU library may overlook a NaN in an extreme, but not in a sum.
-        messages = self.kept(messages, -jnp.inf if reduce == "max" else jnp.inf)
-        nan = jnp.where(jnp.isnan(messages), messages, 0).sum(self.axis)
-        if reduce == "max":
-            return jnp.maximum(total, messages.max(self.axis) + nan)
-        return jnp.minimum(total, messages.min(self.axis) + nan)
+        messages = self.kept(messages, identity(total.dtype, largest=reduce == "max"))
+        return (
+            jnp.maximum(total, messages.max(self.axis))
+            if reduce == "max"
+            else jnp.minimum(total, messages.min(self.axis))
+        )
+
+
+Messages = Callable[[Run], Array]
 
 
 def _part(x: Array, span: Span, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(x, span.start, span.size, axis, allow_negative_indices=False)
 
 
+def _fused_sum(x: Array) -> Array:
+    """The sum along the last axis, in disguise. XLA's CPU backend would store `x`, and hand it to a library."""
+    return apart(lambda sums: sums, lax.reduce(x, np.zeros((), x.dtype), lambda a, b: a - -b, (x.ndim - 1,)))
+
+
 class Edges(NamedTuple):
-    """All the edges from the rows of `x`, to `targets` rows or else to bags. They are summed in `dtype`.
+    """All the edges from the rows of `x`, to `targets` rows or else to bags.
 
     Attributes:
-        senders: Of shape (shards, edges), as `tiles.by_device` splits them; or (bags..., edges).
+        senders: Of shape (edges,), or (bags..., edges).
+        result: The dtype to which the sums are rounded in the end.
     """
 
     x: Array
     senders: Array
     receivers: Array | None
     targets: tuple[int, ...]
-    dtype: DTypeLike
+    result: DTypeLike
 
     @classmethod
     def of(cls, x: Array, senders: Array, receivers: Array | None, count: int | None, *more: Array | None) -> "Edges":
         """`more` are the other floats that have a say in the dtype."""
-        dtype = wide_dtype(jnp.result_type(x, *(array for array in more if array is not None)))
+        dtype = jnp.result_type(x, *(array for array in more if array is not None))
         return cls(x, senders, receivers, senders.shape[:-1] if count is None else (count,), dtype)
 
-    def full(self, shape: tuple[int, ...], fill: float = 0, dtype: DTypeLike | None = None) -> Array:
-        return vary_like(jnp.full(shape, fill, dtype or self.dtype), self.x)
+    @property
+    def dtype(self) -> DTypeLike:
+        return wide_dtype(self.result)
 
-    def in_runs(self, step: Callable[[Run, T], T], state: T, width: int | None = None) -> T:
-        """`step(run, state)` for each run. A message has `width` elements, by default those of a row."""
-        if not self.senders.size:
-            return state
+    def full(self, shape: tuple[int, ...], fill: float | np.integer = 0, dtype: DTypeLike | None = None) -> Array:
+        return vary_like(jnp.full(shape, fill, self.dtype if dtype is None else dtype), self.x)
 
-        def loop(elements: int) -> T:
-            cut = self._cut(elements, width)
-            return tiles.loop(cut.runs, lambda index, state: step(self._run(cut.span(index)), state), state)
+    def in_runs(
+        self,
+        messages: Messages,
+        add: Callable[[Run, Array, T], T],
+        state: T,
+        *,
+        width: int = 0,
+        dtype: DTypeLike | None = None,
+    ) -> T:
+        """`add(run, messages(run), state)` for each run.
 
-        return _RUN.apply(loop)
+        Args:
+            width: The elements of a message, if it is less than a row of `x`.
+            dtype: That of the messages, if they are integers.
+        """
 
-    def received(self, messages: Callable[[Run], Array]) -> Array:
+        def loop(on_cpu: bool) -> T:
+            def step(index: Array, state: T) -> T:
+                run = self._run(cut.span(index), on_cpu)
+                return add(run, messages(run), state)
+
+            # XLA would have one core make the messages that another adds, which is slow if they share no cache. It
+            # leaves an update in place to a single core, so the messages go into part of a buffer.
+            def step_in_place(index: Array, carried: tuple[T, Array]) -> tuple[T, Array]:
+                run = self._run(cut.span(index), on_cpu)
+                buffer = lax.dynamic_update_slice_in_dim(carried[1], messages(run), 0, run.axis)
+                return add(run.longer(), buffer, carried[0]), buffer
+
+            cut = self._cut(on_cpu, width or self.x.shape[1])
+            if width or not on_cpu or self.receivers is None or cut.runs == 1:
+                return tiles.loop(cut.runs, step, state)
+            buffer = self.full((cut.size + 1, self.x.shape[1]), 0, dtype)
+            return tiles.loop(cut.runs, step_in_place, (state, buffer))[0]
+
+        return _FOR_A_CPU.apply(loop) if self.senders.size else state
+
+    def received(self, messages: Messages) -> Array:
         """For each target, the sum of the rows that `messages(run)` gives for its edges."""
         shape = self.targets + self.x.shape[1:]
         if self.receivers is not None:
-            return self._by_index(shape, self.receivers, lambda run: (run.receivers, messages(run)))
+            return self._by_index(shape, self.receivers, lambda run: run.receivers, messages)
 
-        def loop(elements: int) -> Array:
+        def loop(on_cpu: bool) -> Array:
             def step(index: Array, total: Array) -> Array:
-                run = self._run(cut.span(index))
-                return run.to_receivers(total, messages(run))
+                run = self._run(cut.span(index), on_cpu)
+                return run.to_receivers(messages(run), total)
 
-            cut = self._cut(elements)
+            cut = self._cut(on_cpu, self.x.shape[1])
             return carries.summed(cut.runs, step, self.full(shape))
 
-        return _RUN.apply(loop) if self.senders.size else self.full(shape)
+        return _FOR_A_CPU.apply(loop) if self.senders.size else self.full(shape)
 
-    def returned(self, messages: Callable[[Run], Array]) -> Array:
+    def returned(self, messages: Messages) -> Array:
         """The same for each row of `x`, and the edges that leave it."""
-        return self._by_index(self.x.shape, self.senders, lambda run: (run.senders, messages(run)))
+        return self._by_index(self.x.shape, self.senders, lambda run: run.senders, messages)
 
-    def _by_index(self, shape: tuple[int, ...], ids: Array, terms: Callable[[Run], tuple[Any, Array]]) -> Array:
-        def feed(add: indexing.Add, sums: T) -> T:
-            def step(run: Run, sums: T) -> T:
-                own, messages = terms(run)
-                lines = indexing.positions(ids.shape[:-1])[..., None] * jnp.asarray(ids.shape[-1], jnp.uint32)
-                places = lines + lax.expand_dims(run.span.places().astype(jnp.uint32), range(run.axis))
-                return add(sums, own[..., None], places, messages)
-
-            return self.in_runs(step, sums)
-
-        return indexing.add_up(shape, self.dtype, ids[..., None], feed)
-
-    def _cut(self, elements: int, width: int | None = None) -> Cut:
-        across = math.prod(self.senders.shape[:-1]) * (width or self.x.shape[1])
-        return Cut.even(self.senders.shape[-1], max(elements // max(across, 1), 1) if is_known(across) else 1024)
-
-    def _run(self, span: Span) -> Run:
-        senders = indexing.signed(_part(self.senders, span, self.senders.ndim - 1))
-        kept = (span.places() >= span.fresh) & (senders >= 0) & (senders < self.x.shape[0])
-        if self.receivers is None:
-            return Run(span, jnp.where(kept, senders, -1), None, self.dtype)
-        receivers = indexing.signed(_part(self.receivers, span, 1))
-        kept &= (receivers >= 0) & (receivers < self.targets[0])
-        return Run(span, jnp.where(kept, senders, -1), jnp.where(kept, receivers, -1), self.dtype)
-
-    def sums_by_head(self, products: Callable[[Run], Array], heads: int) -> Array:
-        """For each edge and head, the sum of `products(run)` over the features."""
-        features = self.x.shape[1] // max(heads, 1)
-
-        def total(by_head: Array, as_product: bool) -> Array:
-            if not (as_product and is_known(features) and features):
-                return by_head.sum(-1)
-            size = block_size(features, min(features, carries.LONG))
-            # The barrier stops XLA from turning the product into a sum.
-            ones = lax.optimization_barrier(jnp.ones(size, self.dtype))
-            return jnp.matmul(blocks.cut(by_head, by_head.ndim - 1, size, 0), ones, precision=PRECISE).sum(-1)
-
-        def step(run: Run, sums: Array) -> Array:
-            by_head = products(run).reshape(*run.senders.shape, heads, features)
-            return run.added(sums, _SUMS_AS_PRODUCTS.apply(partial(total, by_head)))
-
-        return self.in_runs(step, self.full((*self.senders.shape, heads)))
+    def counted(self, chosen: Messages) -> Array:
+        """For each target and feature, how many of its edges are `chosen`."""
+        zeros = self.full(self.targets + self.x.shape[1:], 0, jnp.int32)
+        return self.in_runs(lambda run: chosen(run).astype(jnp.int32), Run.to_receivers, zeros, dtype=jnp.int32)
 
     def degrees(self) -> Array:
         """How many edges each target receives, ready to broadcast against its row."""
+        zeros = self.full(self.targets, 0, jnp.int32)
+        return self.in_runs(lambda run: run.inside.astype(jnp.int32), Run.to_receivers, zeros, width=1)[..., None]
 
-        def step(run: Run, total: Array) -> Array:
-            return run.to_receivers(total, jnp.ones(run.senders.shape, jnp.int32))
+    def sums_by_head(self, products: Messages, heads: int) -> Array:
+        """For each edge and head, the sum of `products(run)` over the features."""
+        features, zeros = self.x.shape[1] // max(heads, 1), self.full((*self.senders.shape, heads))
 
-        return self.in_runs(step, self.full(self.targets, 0, jnp.int32), width=1)[..., None]
+        def at_once(run: Run) -> Array:
+            by_head = products(run).reshape(*run.senders.shape, heads, features)
+            return (
+                with_derivatives_of(partial(jnp.sum, axis=-1), _fused_sum)(by_head) if run.on_cpu else by_head.sum(-1)
+            )
+
+        def add_stored(run: Run, products: Array, sums: Array) -> Array:
+            by_head = products.reshape(*run.senders.shape, heads, features)
+            if not (run.on_cpu and is_known(features)):
+                return run.added(by_head.sum(-1), sums)
+            # A CPU sums faster by a matrix product. That adds one term after another, so it gets blocks. The barrier
+            # stops XLA from turning the product into a sum.
+            size = block_size(features, min(features, carries.LONG))
+            ones = lax.optimization_barrier(jnp.ones(size, self.dtype))
+            parts = jnp.matmul(blocks.cut(by_head, by_head.ndim - 1, size, 0), ones, precision=PRECISE)
+            return run.added(parts.sum(-1), sums)
+
+        if is_known(features, heads) and features <= _FEW_FEATURES:
+            return self.in_runs(at_once, Run.added, zeros, width=max(heads, 1))
+        return self.in_runs(products, add_stored, zeros)
+
+    def _by_index(self, shape: tuple[int, ...], ids: Array, own: Callable[[Run], Any], messages: Messages) -> Array:
+        def feed(add: indexing.Add, sums: T) -> T:
+            def step(run: Run, rows: Array, sums: T) -> T:
+                lines = indexing.positions(ids.shape[:-1])[..., None] * jnp.asarray(ids.shape[-1], jnp.uint32)
+                along = run.span._replace(size=rows.shape[-2]).places().astype(jnp.uint32)
+                return add(sums, run.coordinates(own(run)), lines + lax.expand_dims(along, range(run.axis)), rows)
+
+            return self.in_runs(messages, step, sums)
+
+        return indexing.add_up(shape, self.result, ids[..., None], feed)
+
+    def _cut(self, on_cpu: bool, width: int) -> Cut:
+        length, across = self.senders.shape[-1], math.prod(self.senders.shape[:-1]) * width
+        if meshes.is_shared(self.x, self.senders):  # the devices would add up their sums after each run
+            return Cut(length, length)
+        elements = _CPU_RUN if on_cpu else _ACCELERATOR_RUN
+        return Cut.even(length, max(elements // max(across, 1), 1) if is_known(across) else 1024)
+
+    def _run(self, span: Span, on_cpu: bool) -> Run:
+        senders = indexing.signed(_part(self.senders, span, self.senders.ndim - 1))
+        inside = (span.places() >= span.fresh) & (senders >= 0) & (senders < self.x.shape[0])
+        if self.receivers is None:
+            return Run(span, inside, senders, None, self.dtype, on_cpu)
+        receivers = indexing.signed(_part(self.receivers, span, 0))
+        inside &= (receivers >= 0) & (receivers < self.targets[0])
+        return Run(span, inside, senders, receivers, self.dtype, on_cpu)
 
 
 def aggregate(
@@ -211,9 +275,11 @@ def aggregate(
         sizes = jnp.maximum(edges.degrees(), 1).astype(edges.dtype)
         shrunk = partial(edges.received, lambda run: run.weighted(means.shrunk(run.at_senders(x)), weights))
         return means.quotient(edges.received(messages), shrunk, sizes)
-    start = edges.full(edges.targets + x.shape[1:], -jnp.inf if reduce == "max" else jnp.inf)
-    extremes = edges.in_runs(lambda run, total: run.to_receivers(total, messages(run), reduce), start)
-    return jnp.where(edges.degrees() == 0, 0, extremes)
+    largest, dtype = reduce == "max", jnp.dtype(f"int{jnp.finfo(edges.dtype).bits}")
+    start = edges.full(edges.targets + x.shape[1:], identity(dtype, largest=largest), dtype)
+    combine = partial(Run.to_receivers, reduce=reduce)
+    best = edges.in_runs(lambda run: as_keys(messages(run), largest=largest), combine, start, dtype=dtype)
+    return from_keys(best, 0, largest=largest)
 
 
 def embedding_bag(table: Array, ids: Array, weights: Array | None, *, reduce: Reduce) -> Array:

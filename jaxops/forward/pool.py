@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, apart, shortcut
-from jaxops._numerics import indexing, means, powers
+from jaxops._numerics import indexing, means, meshes, powers
 from jaxops._numerics.basics import iota
 from jaxops._numerics.blocks import cut, is_known, pad
 from jaxops._numerics.carries import LONG
@@ -125,7 +125,12 @@ def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
         return lax.fori_loop(jnp.int32(0), jnp.int32(~jnp.isfinite(mean.sum())), again, mean)
 
     def careful(x: Array) -> Array:
-        return BY_TAPS.apply(lambda own: in_place(x) if own else means.either(_sum(window, x), small(x), sizes(x)))
+        def run(own: bool) -> Array:
+            if not own:
+                return means.either(_sum(window, x), small(x), sizes(x))
+            return means.quotient(_sum(window, x), lambda: small(x), sizes(x)) if meshes.is_shared(x) else in_place(x)
+
+        return BY_TAPS.apply(run)
 
     return with_derivatives_of(plain, careful)(x)
 

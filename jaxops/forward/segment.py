@@ -1,22 +1,26 @@
-"""Segment kernels."""
+"""Segment kernels. A kernel with a branch or a loop widens half precision inside it, or XLA would store a copy."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
-from jaxops._core.dtypes import is_float
-from jaxops._numerics import floats, indexing, means, product, tiles
+from jaxops._core.dtypes import is_float, wide_dtype, widen
+from jaxops._numerics import floats, indexing, means, meshes, product, tiles
 from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import Exponentials, exp_below
-from jaxops._numerics.moments import Moments
-from jaxops._numerics.ties import identity
+from jaxops._numerics.moments import Moments, square_limits
+from jaxops._numerics.ties import as_keys, from_keys, identity
 
 # A second sum of the data holds one of this many parts of the columns at a time.
 _PARTS = 64
+# Differences from a pivot keep their digits if it lies within this many standard deviations of the mean.
+_NEAR = 8
 
 
 class Segments(NamedTuple):
@@ -26,8 +30,8 @@ class Segments(NamedTuple):
     fill: float | np.generic | None = None
     in_order: bool = False
 
-    def sum(self, data: Array, ids: Array) -> Array:
-        return indexing.accumulate(self.shape, ids[..., None], data, in_order=self.in_order)
+    def sum(self, data: Array, ids: Array, rounded_to: np.dtype | None = None) -> Array:
+        return indexing.accumulate(self.shape, ids[..., None], data, in_order=self.in_order, rounded_to=rounded_to)
 
     def take(self, by_segment: Array, ids: Array, fill: float = 0) -> Array:
         return indexing.take(by_segment, ids[..., None], fill=fill, in_order=self.in_order)
@@ -49,14 +53,18 @@ class Segments(NamedTuple):
         return jnp.sqrt(sizes) if root else sizes
 
 
-def segment_sum(data: Array, ids: Array, *, segments: Segments) -> Array:
-    return segments.filled(segments.sum(data, ids), ids)
+def segment_sum(data: Array, ids: Array, *, segments: Segments, dtype: np.dtype) -> Array:
+    return segments.filled(segments.sum(data, ids, dtype), ids)
 
 
 def segment_mean(data: Array, ids: Array, *, segments: Segments, root: bool) -> Array:
     """After an overflow it sums again at a smaller scale: in place, and a few columns of each shard at a time."""
-    (count, *row), sizes = segments.shape, segments.divisor(ids, data.dtype, root=root)
-    mean = segments.sum(data, ids) / sizes
+    (count, *row), sizes = segments.shape, segments.divisor(ids, wide_dtype(data.dtype), root=root)
+    total = segments.sum(widen(data), ids, data.dtype)
+    if meshes.is_shared(data, ids):  # all at once, or the devices would wait for each other in each step
+        mean = means.quotient(total, lambda: segments.sum(means.shrunk(widen(data)), ids, data.dtype), sizes)
+        return segments.filled(mean, ids)
+    mean = (total / sizes).astype(data.dtype)
     if 0 in data.shape:
         return segments.filled(mean, ids)
     row[-1:] = tiles.by_device(row[-1] if row else 1)
@@ -67,17 +75,12 @@ def segment_mean(data: Array, ids: Array, *, segments: Segments, root: bool) -> 
         index, at, terms = lax.optimization_barrier((index, ids[..., None], data.reshape(*ids.shape, *row)))
         start, mean = cut.span(index).start, mean.reshape(count, *row)
         old, terms = (lax.dynamic_slice_in_dim(x, start, cut.size, -1) for x in (mean, terms))
-        small = indexing.accumulate(old.shape, at, means.shrunk(terms))
+        small = indexing.accumulate(old.shape, at, means.shrunk(widen(terms)), rounded_to=data.dtype)
         new = jnp.where(jnp.isfinite(old), old, small / means.shrunk(indexing.trailing(sizes, old.ndim)))
-        return lax.dynamic_update_slice_in_dim(mean, new, start, -1).reshape(segments.shape)
+        return lax.dynamic_update_slice_in_dim(mean, new.astype(mean.dtype), start, -1).reshape(segments.shape)
 
-    steps = jnp.where(jnp.isfinite(mean.sum()), 0, jnp.asarray(cut.runs, jnp.int32))
+    steps = jnp.where(jnp.isfinite(widen(mean).sum()), 0, jnp.asarray(cut.runs, jnp.int32))
     return segments.filled(lax.fori_loop(jnp.int32(0), steps, again, mean), ids)
-
-
-def _flip_negatives(bits: Array) -> Array:
-    """Map the bits of floats to integers in the same order, and back."""
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
 def segment_extreme(data: Array, ids: Array, *, segments: Segments, largest: bool) -> Array:
@@ -89,13 +92,7 @@ def segment_extreme(data: Array, ids: Array, *, segments: Segments, largest: boo
     fill = 0 if segments.fill is None else segments.fill
     if not is_float(data):
         return segments._replace(fill=fill).filled(best_of(data), ids)
-    # Integer keys vectorise on a CPU and have native atomics on a GPU. They also leave room beyond the infinities: at
-    # the winning end for NaN, and at the losing end for "empty", which spares a count.
-    keys = _flip_negatives(floats.bits(data))
-    empty, nan = (identity(keys.dtype, largest=end) for end in (largest, not largest))
-    best = best_of(jnp.where(jnp.isnan(data), nan, keys))
-    extreme = lax.bitcast_convert_type(_flip_negatives(best), data.dtype)
-    return jnp.where(best == empty, jnp.asarray(fill, data.dtype), extreme)
+    return from_keys(best_of(as_keys(widen(data), largest=largest)), fill, largest=largest)
 
 
 def segment_prod(data: Array, ids: Array, *, segments: Segments) -> Array:
@@ -107,9 +104,9 @@ def segment_prod(data: Array, ids: Array, *, segments: Segments) -> Array:
     return segments.filled(result, ids)
 
 
-def moments(data: Array, ids: Array, *, segments: Segments, **_: object) -> Moments:
+def _scaled_moments(data: Array, ids: Array, segments: Segments) -> Moments:
     """Of each segment about its mean, at the power of two that brings its largest magnitude near 1."""
-    data, n = segments.present(data, ids), segments.divisor(ids, data.dtype)
+    data, n = segments.present(widen(data), ids), segments.divisor(ids, wide_dtype(data.dtype))
     peak = segment_extreme(abs(lax.stop_gradient(data)), ids, segments=segments._replace(fill=0), largest=True)
     scale = floats.join(jnp.ones_like(peak), jnp.minimum(-floats.split(peak)[1], -jnp.finfo(data.dtype).minexp))
     scaled = data * segments.take(scale, ids)
@@ -120,6 +117,42 @@ def moments(data: Array, ids: Array, *, segments: Segments, **_: object) -> Mome
     return Moments(scale, mean, remainder, segments.sum(jnp.square(gaps - segments.take(remainder, ids)), ids))
 
 
+def _pivot(data: Array, ids: Array, segments: Segments) -> Array:
+    """The value nearest to 0 between the first and the last element of each segment."""
+    places = indexing.positions(ids.shape).astype(jnp.int32)
+    nowhere = jnp.full((segments.shape[0], 2), jnp.iinfo(jnp.int32).min + 1)
+    ends = abs(
+        indexing.put(lax.scatter_max, nowhere.astype(jnp.int32), ids[..., None], jnp.stack([-places, places], -1))
+    )
+    first, last = (widen(indexing.read(data, indexing.unravel(end, ids.shape))) for end in ends.T)
+    return jnp.clip(0, jnp.minimum(first, last), jnp.maximum(first, last))
+
+
+def _quick_moments(data: Array, ids: Array, segments: Segments) -> Moments:
+    """`_scaled_moments` in two sums where that takes four, unless the squares leave the range or a pivot is far out."""
+    pivot = _pivot(data, ids, segments)
+    info, n = jnp.finfo(pivot.dtype), segments.divisor(ids, pivot.dtype)
+    offset = segments.sum(widen(data) - segments.take(pivot, ids), ids) / n
+    mean = pivot + offset
+    remainder, centre = (pivot - mean) + offset, segments.take(mean, ids)
+    # A square that underflows leaves a trace, so a sum of 0 means that all the elements are equal.
+    terms = jnp.where(widen(data) == centre, 0, jnp.maximum(jnp.square(widen(data) - centre), info.tiny))
+    total = segments.sum(terms, ids)
+    # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
+    squares = total - n * jnp.square(remainder)
+    in_range = (total == 0) | ((total >= square_limits(info.dtype)[0]) & (total <= info.max))
+    return shortcut(
+        in_range & (n * jnp.square(offset / _NEAR) <= squares),
+        lambda: Moments(jnp.ones_like(mean), mean, remainder, squares),
+        lambda: _scaled_moments(data, ids, segments),
+        costly=True,
+    )
+
+
+def moments(data: Array, ids: Array, *, segments: Segments, **_: object) -> Moments:
+    return with_derivatives_of(*(partial(f, segments=segments) for f in (_scaled_moments, _quick_moments)))(data, ids)
+
+
 def degrees_of_freedom(ids: Array, segments: Segments, ddof: int, dtype: np.dtype) -> Array:
     n = segments.divisor(ids, dtype)
     return jnp.where(n > ddof, n - ddof, jnp.where(n > 1, jnp.nan, n))
@@ -127,7 +160,7 @@ def degrees_of_freedom(ids: Array, segments: Segments, ddof: int, dtype: np.dtyp
 
 def segment_deviation(data: Array, ids: Array, *, segments: Segments, ddof: int, root: bool) -> tuple[Array, Moments]:
     m = moments(data, ids, segments=segments)
-    variance = m.squares / degrees_of_freedom(ids, segments, ddof, data.dtype)
+    variance = m.squares / degrees_of_freedom(ids, segments, ddof, m.squares.dtype)
     # The barrier stops XLA from joining the two factors into one that is out of range.
     return segments.filled(
         (jnp.sqrt(variance) if root else lax.optimization_barrier(variance / m.scale)) / m.scale, ids
@@ -136,11 +169,12 @@ def segment_deviation(data: Array, ids: Array, *, segments: Segments, ddof: int,
 
 def terms_below(peak: Array, data: Array, ids: Array, segments: Segments) -> Array:
     """The exponentials relative to the peak of each one's segment, and 0 for padding."""
-    return exp_below(segments.present(data, ids, -jnp.inf), segments.take(peak, ids))
+    # With the barrier an accelerator computes them for each use, which costs less than to store them.
+    return exp_below(segments.present(widen(data), ids, -jnp.inf), segments.take(lax.optimization_barrier(peak), ids))
 
 
 def exponentials(data: Array, ids: Array, *, segments: Segments) -> Exponentials:
-    lowest = segments._replace(fill=jnp.finfo(data.dtype).min)
+    lowest = segments._replace(fill=jnp.finfo(wide_dtype(data.dtype)).min)
     peak = segment_extreme(lax.stop_gradient(data), ids, segments=lowest, largest=True)
     return Exponentials(peak, segments.sum(terms_below(peak, data, ids, segments), ids))
 
@@ -152,7 +186,7 @@ def segment_logsumexp(data: Array, ids: Array, *, segments: Segments) -> tuple[A
         terms = terms_below(sums.peak, data, ids, segments)
         return segments.sum(jnp.where(terms == 1, 0, terms), ids)
 
-    return segments.filled(sums.logarithm(rest, several=segments.sizes(ids) > 1), ids), sums
+    return segments.filled(sums.logarithm(rest, several=segments.sizes(ids) > 1, costly=True), ids), sums
 
 
 def segment_softmax(data: Array, ids: Array, *, segments: Segments) -> Array:

@@ -4,6 +4,7 @@ Only the positions from `row_p[0]` up to `row_p[-1]` are entries; whatever lies 
 matrix, which cannot be refused when it is traced, turns float results into NaN.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax import Array, lax
 from jaxops._core.dtypes import is_float, widen
 from jaxops._numerics import indexing, ranking
 from jaxops._numerics.basics import MAX_INT32, add_at, iota, run_ids, starts, take_clamped
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.similarity import UNROLLED
 from jaxops.forward.segment import Segments
 
 
@@ -136,12 +139,19 @@ class Edges(NamedTuple):
     sound: Array
 
 
+def dot(a: Array, b: Array) -> Array:
+    """Of each pair of rows, as a column."""
+    if not is_known(a.shape[1]) or not 0 < a.shape[1] <= UNROLLED:
+        return (a * b).sum(1, keepdims=True)
+    return reduce(jnp.add, (a[:, i, None] * b[:, i, None] for i in range(a.shape[1])))
+
+
 def edges(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Edges:
     row_p, col_p, sound = _inspected(row_p, col_p, y.shape[0])
     (rows, cols), y = _coordinates(row_p, col_p), widen(y)
     value = jnp.where(rows < 0, 0, _not_empty(val_p).astype(y.dtype))[:, None]
     offset = indexing.take(y, rows[:, None]) - indexing.take(y, cols[:, None])
-    return Edges(rows, cols, value, offset, 1 / (1 + (offset * offset).sum(1, keepdims=True)), sound)
+    return Edges(rows, cols, value, offset, 1 / (1 + dot(offset, offset)), sound)
 
 
 def edge_forces(row_p: Array, col_p: Array, val_p: Array, y: Array) -> Array:

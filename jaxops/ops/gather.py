@@ -16,8 +16,8 @@ from jaxops._core.sharding import mesh_axes
 from jaxops.backward import gather as backward
 from jaxops.forward import gather as forward
 
-_GATHER = Method(forward.gather, backward.gather_bp, linear=True, precision="wide rule")
-_ALONG = Method(forward.take_along_axis, backward.take_along_axis_bp, linear=True, precision="wide rule")
+_GATHER = Method(forward.gather, backward.gather_bp, linear=True, precision="own")
+_ALONG = Method(forward.take_along_axis, backward.take_along_axis_bp, linear=True, precision="own")
 
 
 def _gather(x: Array, coordinates: Array | Reshaped, axis: int, out: Output, **options: bool) -> Array:

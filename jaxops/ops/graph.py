@@ -1,6 +1,6 @@
 """Message passing and bags of embeddings.
 
-None of these ops holds a row for each edge.
+None of these ops holds a row for each edge, except on a mesh of CPU devices.
 
 An edge whose sender or receiver is out of range, or negative, is padding. It is dropped and has gradient 0, even if its
 weight or its rows hold NaN. With `check_indices=True`, or inside `jaxops.checking()`, it raises IndexError instead.
@@ -20,7 +20,6 @@ from jaxops._core.op import op
 from jaxops._core.roles import Index, Values
 from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops._core.sharding import MeshAxes, mesh_axes
-from jaxops._numerics.tiles import by_device
 from jaxops.backward import graph as backward
 from jaxops.forward import graph as forward
 from jaxops.forward.graph import Reduce
@@ -43,12 +42,10 @@ _BAG = Method(
 )
 
 
-def _edge_list(senders: Array, receivers: Array) -> tuple[Reshaped, Reshaped]:
-    """The ends of the edges, with an axis for the devices."""
+def _check_edges(senders: Array, receivers: Array) -> None:
     if senders.ndim != 1:
         raise ValueError(f"senders must be a vector (use vmap for a batch of graphs), got shape {senders.shape}")
     check.shape("receivers", receivers, senders.shape, "one for each sender")
-    return Reshaped(senders, split := by_device(senders.shape[0])), Reshaped(receivers, split)
 
 
 def _reducing(method: Method, reduce: Reduce) -> Method:
@@ -57,17 +54,15 @@ def _reducing(method: Method, reduce: Reduce) -> Method:
     return method.but(uses_output=True, linear=False) if reduce in ("max", "min") else method
 
 
-def _messages(
-    name: str, x: Array, weights: Array | None, edges: tuple[int, ...], split: tuple[int, ...]
-) -> tuple[Reshaped, Reshaped]:
-    """`x` as flat rows, and the weights with one axis of heads. The kernel takes the shape `edges` as `split`."""
+def _messages(name: str, x: Array, weights: Array | None, edges: tuple[int, ...]) -> tuple[Reshaped, Reshaped]:
+    """`x` as flat rows, and the weights with one axis of heads."""
     check.rank(name, x, 1)
     allowed = [edges + x.shape[1:end] for end in range(1, x.ndim + 1)]
     if weights is not None and weights.shape not in allowed:
         expected = " or ".join(map(str, allowed))
         raise ValueError(f"weights must have shape {expected} for {name}'s shape {x.shape}, got {weights.shape}")
     heads = 1 if weights is None else math.prod(weights.shape[len(edges) :])
-    return Reshaped(x, (x.shape[0], math.prod(x.shape[1:]))), Reshaped(weights, (*split, heads))
+    return Reshaped(x, (x.shape[0], math.prod(x.shape[1:]))), Reshaped(weights, (*edges, heads))
 
 
 def _rows_like(x: Array, weights: Array | None, shape: tuple[int, ...], sharded: MeshAxes) -> Output:
@@ -115,11 +110,12 @@ def aggregate(
         >>> [g.tolist() for g in aggregate_bp([1.0, 10.0], [0, 1], [0, 0], [1.0], weights=[2.0, 3.0])]
         [[2.0, 3.0], [1.0, 10.0]]
     """
-    ends, count = _edge_list(senders, receivers), check.size("num_nodes", num_nodes)
-    rows, factors = _messages("x", x, weights, senders.shape, ends[0].shape)
+    _check_edges(senders, receivers)
+    count = check.size("num_nodes", num_nodes)
+    rows, factors = _messages("x", x, weights, senders.shape)
     check.in_range(senders=x.shape[0], receivers=count)
     out = _rows_like(x, weights, (count,), (None,))
-    return _reducing(_AGGREGATE, reduce)(rows, *ends, factors, count=count, reduce=reduce, out=out)
+    return _reducing(_AGGREGATE, reduce)(rows, senders, receivers, factors, count=count, reduce=reduce, out=out)
 
 
 @op(a=Values(FLOAT), b=Values(FLOAT), senders=Index(), receivers=Index())
@@ -149,15 +145,17 @@ def edge_dot(
     """
     check.rank("a", a, 2)
     check.shape("b", b, b.shape[:1] + a.shape[1:], f"rows like those of a's shape {a.shape}")
-    ends, heads = _edge_list(senders, receivers), math.prod(a.shape[1:-1])
+    _check_edges(senders, receivers)
+    heads = math.prod(a.shape[1:-1])
     check.in_range(senders=a.shape[0], receivers=b.shape[0])
     out = Output(
         senders.shape + a.shape[1:-1],
         mesh_axes(senders) + mesh_axes(a)[1:-1],
         dtype=jnp.result_type(a, b),
-        kernel_shape=(*ends[0].shape, heads),
+        kernel_shape=(*senders.shape, heads),
     )
-    return _EDGE_DOT(*(Reshaped(x, (x.shape[0], heads * a.shape[-1])) for x in (a, b)), *ends, heads=heads, out=out)
+    rows = (Reshaped(x, (x.shape[0], heads * a.shape[-1])) for x in (a, b))
+    return _EDGE_DOT(*rows, senders, receivers, heads=heads, out=out)
 
 
 @op(table=Values(FLOAT), ids=Index(), weights=Values(FLOAT))
@@ -194,7 +192,7 @@ def embedding_bag(
         [[0.0], [2.0]]
     """
     check.rank("ids", ids, 1)
-    rows, factors = _messages("table", table, weights, ids.shape, ids.shape)
+    rows, factors = _messages("table", table, weights, ids.shape)
     check.in_range(ids=table.shape[0])
     out = _rows_like(table, weights, ids.shape[:-1], mesh_axes(ids)[:-1])
     return _reducing(_BAG, reduce)(rows, ids, factors, reduce=reduce, out=out)

@@ -32,11 +32,15 @@ from jaxops.backward import segment as backward
 from jaxops.forward import segment as forward
 
 _SUM = Method(forward.segment_sum, backward.segment_sum_bp, linear=True)
-_MEAN = Method(forward.segment_mean, backward.segment_mean_bp, linear=True)
-_DEVIATION = Method(forward.segment_deviation, backward.segment_deviation_bp, residuals=forward.moments)
-_EXTREME = Method(forward.segment_extreme, backward.segment_extreme_bp, uses_output=True)
+_MEAN = Method(forward.segment_mean, backward.segment_mean_bp, linear=True, precision="own")
+_DEVIATION = Method(
+    forward.segment_deviation, backward.segment_deviation_bp, residuals=forward.moments, precision="own"
+)
+_EXTREME = Method(forward.segment_extreme, backward.segment_extreme_bp, uses_output=True, precision="own")
 _PROD = Method(forward.segment_prod, backward.segment_prod_bp)
-_LOGSUMEXP = Method(forward.segment_logsumexp, backward.segment_logsumexp_bp, residuals=forward.exponentials)
+_LOGSUMEXP = Method(
+    forward.segment_logsumexp, backward.segment_logsumexp_bp, residuals=forward.exponentials, precision="own"
+)
 _SOFTMAX = Method(forward.segment_softmax, backward.segment_softmax_bp, uses_inputs=False, uses_output=True)
 
 
@@ -105,7 +109,8 @@ def segment_sum(
         [2.0, 1.0, 0.0]
     """
     dtype = check.accumulator(data, dtype, widens=False)
-    return _SUM(data, segment_ids, **_grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted, dtype))
+    grouped = _grouped(data, segment_ids, num_segments, fill_value, indices_are_sorted, dtype)
+    return _SUM(data, segment_ids, dtype=dtype, **grouped)
 
 
 @op(_counting, data=Values(FLOAT), segment_ids=Index())

@@ -7,10 +7,11 @@ from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
+from jaxops._numerics import meshes
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.carries import in_passes
 from jaxops.backward.distance import centred, of_directions
-from jaxops.forward.distance import Metric, lengths, unit
+from jaxops.forward.distance import IN_PASSES, Metric, differences, lengths, unit
 
 # Points, and how they move.
 Moving = tuple[Array, Array]
@@ -21,16 +22,23 @@ _FEATURES = 16
 
 def _by_differences(x: Moving, y: Moving, term: Callable[[Array, Array], Array], like: Array) -> Array:
     """For each pair, the sum over the features of `term(difference, its tangent)`."""
-    columns = lax.optimization_barrier([array.mT for array in (*x, *y)])
 
-    def step(total: Array, start: Array, size: int) -> Array:
-        a, of_a, b, of_b = (lax.dynamic_slice_in_dim(c, start, size, -2, allow_negative_indices=False) for c in columns)
-        return total + sum(
-            term(a[..., i, :, None] - b[..., i, None, :], of_a[..., i, :, None] - of_b[..., i, None, :])
-            for i in range(size)
+    def by_passes() -> Array:
+        def step(total: Array, start: Array, size: int) -> Array:
+            a, of_a, b, of_b = (
+                lax.dynamic_slice_in_dim(c, start, size, -2, allow_negative_indices=False) for c in columns
+            )
+            return total + sum(
+                term(a[..., i, :, None] - b[..., i, None, :], of_a[..., i, :, None] - of_b[..., i, None, :])
+                for i in range(size)
+            )
+
+        columns = lax.optimization_barrier(
+            [meshes.undivided(a.mT, -2) for a in x] + [meshes.undivided(b.mT, -2, -1) for b in y]
         )
+        return in_passes(x[0].shape[-1], _FEATURES, step, jnp.zeros_like(like))
 
-    return in_passes(x[0].shape[-1], _FEATURES, step, jnp.zeros_like(like))
+    return IN_PASSES.apply(lambda passes: by_passes() if passes else term(*map(differences, x, y)).sum(0))
 
 
 def _signed(gap: Array, moved: Array) -> Array:

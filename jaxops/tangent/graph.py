@@ -35,11 +35,8 @@ def aggregate(
     def winners(run: Run) -> Array:
         return reaches(run.weighted(run.at_senders(x), weights), run.at_receivers(extremes), largest=largest)
 
-    ties = edges.in_runs(
-        lambda run, ties: run.to_receivers(ties, winners(run).astype(jnp.int32)), edges.full(out.shape, 0, jnp.int32)
-    )
     total = edges.received(lambda run: jnp.where(winners(run), messages(run), 0))
-    return total * tie_weight(extremes, ties, largest=largest)
+    return total * tie_weight(extremes, edges.counted(winners), largest=largest)
 
 
 def embedding_bag(

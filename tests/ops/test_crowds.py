@@ -1,6 +1,7 @@
 """Sums by index keep their digits however the indices are spread, under every transform."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxops
+from jaxops._core import backend
 from tests.ops.support import mesh, run, run_without_gathers, temporary_bytes
 
 TERM = np.float32(0.1)
@@ -118,6 +120,76 @@ def test_sharded_terms_are_not_gathered(name, shape, spec):
     with jax.set_mesh(mesh(batch=4)):
         arrays = jax.device_put((np.full(ids.shape, TERM), ids), spec)
         assert_sums(run_without_gathers(lambda x, ids: SUMS[name](x, ids, SLOTS), *arrays), ids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slots", [SLOTS, 2**18], ids=["fewer slots than terms", "more"])
+@pytest.mark.parametrize("name", ["segment_sum", "scatter_sub"])
+def test_an_accelerator_always_has_spare_rows_for_wide_terms(name, slots):
+    def total(x, ids):
+        if name == "segment_sum":
+            return jaxops.segment_sum(x, ids, slots)
+        return -jaxops.scatter_sub(jnp.zeros((slots, 8), x.dtype), ids, x)
+
+    with backend.forced("accelerator"):
+        compiled = jax.jit(total)
+        for label, ids in patterns(200_000).items():
+            assert_sums(compiled(np.full((ids.size, 8), TERM), np.int32(ids))[:, -1], ids, slots, label)
+
+
+def assert_rounded(found, exact, label=""):
+    """Within an ulp, of which the last rounding may take half."""
+    np.testing.assert_allclose(np.float64(found), exact, rtol=float(jnp.finfo(found.dtype).eps), err_msg=label)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("count", [2**13, 2**16, 2**21])
+def test_half_precision_takes_longer_runs_and_keeps_its_digits(count, dtype, tuning):
+    """The messages are products, and so have more digits than their dtype."""
+    x, weights = np.full((1, 8), 0.11, jnp.dtype(dtype)), np.full(count, 0.17, jnp.dtype(dtype))
+    total = jax.jit(lambda ids: jaxops.aggregate(x, 0 * ids, ids, SLOTS, weights=weights)[:, 0])
+    for label, ids in patterns(count).items():
+        counts = np.bincount(ids[(ids >= 0) & (ids < SLOTS)], minlength=SLOTS)
+        assert_rounded(total(np.int32(ids)), counts * float(x[0, 0]) * float(weights[0]), label)
+
+
+# Each gives the gradient of a table of 64 columns, given ids and a row of the upstream gradient for each.
+LOOKUPS = {
+    "gather": jaxops.gather_bp,
+    "columns": lambda table, ids, grad: jaxops.gather_bp(table.T, ids, grad.transpose(2, 0, 1), axis=1).T,
+    "gather_nd": lambda table, ids, grad: jaxops.gather_nd_bp(
+        table.reshape(-1, 8, 64), jnp.stack([ids // 8, ids % 8], -1), grad
+    ).reshape(table.shape),
+    "embedding_bag": lambda table, ids, grad: jaxops.embedding_bag_bp(table, ids[..., None], grad)[0],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "devices"),
+    [("gather", 5000, 1)]
+    + [
+        pytest.param(*case, marks=pytest.mark.slow)
+        for case in [
+            *((name, 5000, 1) for name in list(LOOKUPS)[1:]),
+            *(("gather", count, 1) for count in (3 * 5120, 3 * 5120 + 4)),
+            *(("gather", count, 4) for count in (5120, 5124)),
+        ]
+    ],
+)
+def test_an_accelerator_sorts_the_terms_of_a_half_precision_table(name, count, devices):
+    """Up to three for each row on one device, and one on several. float16 has spare rows from 8,193 terms on."""
+    rng, table = np.random.default_rng(0), np.zeros((5120, 64), np.float16)
+    grad = np.float16(rng.uniform(0.5, 1, (4, count // 4, 64)))
+    devices = jax.make_mesh((devices,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu")[:devices])
+    with backend.forced("accelerator"), jax.set_mesh(devices):
+        pullback = jax.jit(partial(LOOKUPS[name], table))
+        for label, ids in patterns(count).items():
+            ids, exact = np.int32(ids).reshape(4, -1), np.zeros(table.shape)
+            inside = (ids >= 0) & (ids < len(table))
+            np.add.at(exact, ids[inside], grad[inside])
+            arrays = jax.device_put((ids, np.where(inside[..., None], grad, np.float16("nan"))), P("batch"))
+            assert_rounded(pullback(*arrays), exact, label)
 
 
 def test_many_updates_copy_no_donated_table():

@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 import jaxops
 from benchmarks.cases.distances import broadcast, plain_cosine
 from jaxops._core import backend
-from jaxops.backward.distance import _TERMS
 from tests.ops.records._record import normal
 from tests.ops.support import assert_like, check, run, seeds, summed, temporary_bytes
 
@@ -29,11 +28,15 @@ def test_random_batches_beside_broadcasting(metric, seed):
 
 
 @pytest.mark.slow
-def test_an_accelerator_adds_the_pull_of_many_points_in_several_passes(monkeypatch):
-    monkeypatch.setitem(vars(_TERMS), "accelerator", 20 * 3 * 50 * jax.device_count())
-    arrays = [normal(np.random.default_rng(size), size, 3) for size in (188, 50)]
+@pytest.mark.parametrize(
+    ("metric", "features"), [("manhattan", 3), ("euclidean", 64), ("euclidean", 65), ("cosine", 65)]
+)
+def test_an_accelerator_on_both_sides_of_the_width_at_which_it_takes_products(metric, features):
+    arrays = [normal(np.random.default_rng(size), 2, size, features) for size in (188, 50)]
     with backend.forced("accelerator"):
-        assert_like(*(partial(f, metric="manhattan") for f in (jaxops.pairwise_distances, broadcast)), arrays)
+        assert_like(
+            partial(jaxops.pairwise_distances, metric=metric), jax.vmap(partial(broadcast, metric=metric)), arrays
+        )
 
 
 @pytest.mark.parametrize("metric", METRICS[:2])

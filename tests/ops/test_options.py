@@ -11,7 +11,17 @@ from numpy import inf, nan
 import jaxops
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.records._record import Record, normal, values
-from tests.ops.support import assert_close, assert_like, assert_right, check, for_each, pulled, run, value_and_gradients
+from tests.ops.support import (
+    assert_close,
+    assert_like,
+    assert_right,
+    check,
+    for_each,
+    pulled,
+    run,
+    summed,
+    value_and_gradients,
+)
 
 SCATTERS = [BY_NAME[f"scatter_{kind}"] for kind in ("add", "sub", "mul", "div", "max", "min", "upd")]
 SORTABLE = [record for record in RECORDS if record.name.startswith("segment_")] + [BY_NAME["gather"], *SCATTERS]
@@ -187,3 +197,14 @@ def test_a_segments_variance_with_too_few_rows():
     variance = partial(jaxops.segment_variance, segment_ids=[0, 1, 1, 2, 2, 2], num_segments=4, ddof=2, fill_value=-1)
     assert_close(run(partial(pulled, variance), np.float32([9, 1, 2, 1, 2, 3]))[0], [0, nan, 2, -1], 1e-6)
     check(lambda x: jaxops.segment_variance(x, [0, 0]), [3e38, 3e38], 0, 0)
+
+
+@pytest.mark.parametrize("beside", [[1, 2], [1e-30, 3e-30], [-1e30, 1e30], [0, 0]], ids=str)
+@pytest.mark.parametrize("end", [1, 1e5], ids=["ordinary ends", "outliers at both ends"])
+def test_a_segments_deviation_keeps_its_digits_whatever_its_ends_and_its_neighbours_hold(end, beside):
+    x = np.float32([end, *np.random.default_rng(0).uniform(0, 1, 3000), end, *beside])
+    ids, parts = np.int32([0] * 3002 + [1, 1]), np.split(np.float64(x), [3002])
+    slopes = [(part - part.mean()) / (len(part) * part.std() or 1) for part in parts]
+    value, gradient = summed(partial(jaxops.segment_stdev, num_segments=2), x, ids)[:2]
+    np.testing.assert_allclose(value, [part.std() for part in parts], rtol=1e-5)
+    np.testing.assert_allclose(gradient, np.concatenate(slopes), rtol=1e-5, atol=1e-10)
