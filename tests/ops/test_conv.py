@@ -197,3 +197,12 @@ def test_memory(stride):
     ours, theirs = (partial(function, strides=stride) for function in (jaxops.conv, plain))
     assert temporary_bytes(ours, x, dense) <= 1.02 * temporary_bytes(theirs, x, dense)
     assert temporary_bytes(partial(ours, groups=64), x, depthwise) < 2 * 4 * x.size * (1 + stride**-2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_gpu_multiplies_half_precision_as_it_is(dtype):
+    arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(2, 8, 8, 4), (3, 3, 4, 4)]]
+    text = jax.export.export(jax.jit(partial(pulled, jaxops.conv)), platforms=["cuda"])(*arrays).mlir_module()
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert len(convolutions) == 3
+    assert not any("f32" in line for line in convolutions)
