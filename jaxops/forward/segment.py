@@ -104,12 +104,15 @@ def segment_prod(data: Array, ids: Array, *, segments: Segments) -> Array:
     return segments.filled(result, ids)
 
 
-def _scaled_moments(data: Array, ids: Array, segments: Segments) -> Moments:
-    """Of each segment about its mean, at the power of two that brings its largest magnitude near 1."""
-    data, n = segments.present(widen(data), ids), segments.divisor(ids, wide_dtype(data.dtype))
-    peak = segment_extreme(abs(lax.stop_gradient(data)), ids, segments=segments._replace(fill=0), largest=True)
-    scale = floats.join(jnp.ones_like(peak), jnp.minimum(-floats.split(peak)[1], -jnp.finfo(data.dtype).minexp))
-    scaled = data * segments.take(scale, ids)
+def _scale(data: Array, ids: Array, segments: Segments) -> Array:
+    """For each segment, the power of two that brings its largest magnitude near 1."""
+    peak = segment_extreme(abs(data), ids, segments=segments._replace(fill=0), largest=True)
+    return floats.join(jnp.ones_like(peak), jnp.minimum(-floats.split(peak)[1], -jnp.finfo(peak.dtype).minexp))
+
+
+def _scaled_moments(data: Array, ids: Array, segments: Segments, scale: Array) -> Moments:
+    """Of each segment about its mean, at its `scale`."""
+    scaled, n = segments.present(widen(data), ids) * segments.take(scale, ids), segments.divisor(ids, scale.dtype)
     mean = segments.sum(scaled, ids) / n
     # Differences from a mean are exact for nearby values, so their own mean is what rounding took from it.
     gaps = scaled - segments.take(mean, ids)
@@ -129,7 +132,7 @@ def _pivot(data: Array, ids: Array, segments: Segments) -> Array:
 
 
 def _quick_moments(data: Array, ids: Array, segments: Segments) -> Moments:
-    """`_scaled_moments` in two sums where that takes four, unless the squares leave the range or a pivot is far out."""
+    """The same in two passes instead of four, unless the squares leave the range or a pivot is far out."""
     pivot = _pivot(data, ids, segments)
     info, n = jnp.finfo(pivot.dtype), segments.divisor(ids, pivot.dtype)
     offset = segments.sum(widen(data) - segments.take(pivot, ids), ids) / n
@@ -144,13 +147,16 @@ def _quick_moments(data: Array, ids: Array, segments: Segments) -> Moments:
     return shortcut(
         in_range & (n * jnp.square(offset / _NEAR) <= squares),
         lambda: Moments(jnp.ones_like(mean), mean, remainder, squares),
-        lambda: _scaled_moments(data, ids, segments),
+        lambda: _scaled_moments(data, ids, segments, _scale(data, ids, segments)),
         costly=True,
     )
 
 
 def moments(data: Array, ids: Array, *, segments: Segments, **_: object) -> Moments:
-    return with_derivatives_of(*(partial(f, segments=segments) for f in (_scaled_moments, _quick_moments)))(data, ids)
+    def at_chosen_scale(data: Array, ids: Array) -> Moments:
+        return _scaled_moments(data, ids, segments, _quick_moments(lax.stop_gradient(data), ids, segments).scale)
+
+    return with_derivatives_of(at_chosen_scale, partial(_quick_moments, segments=segments))(data, ids)
 
 
 def degrees_of_freedom(ids: Array, segments: Segments, ddof: int, dtype: np.dtype) -> Array:
