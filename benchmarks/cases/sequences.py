@@ -119,7 +119,7 @@ def _attention(label: str, shape: tuple[int, ...], dtype: str = "float32", **opt
     )
 
 
-def _head(rows: int, width: int, words: int, dtype: str = "float32") -> Case:
+def _head(rows: int, width: int, words: int, dtype: str = "float32", reduce: str | None = "mean") -> Case:
     def arrays(rng):
         x, w = normal(rng, rows, width), matrix(rng, width, words)
         return x.astype(jnp.dtype(dtype)), w.astype(jnp.dtype(dtype)), rng.integers(0, words, rows, np.int32)
@@ -130,10 +130,12 @@ def _head(rows: int, width: int, words: int, dtype: str = "float32") -> Case:
 
     fits = rows * words <= 2**28
     return _fixed(
-        f"linear_cross_entropy, {times(rows, width, words)}" + ("" if dtype == "float32" else f", {dtype}"),
+        f"linear_cross_entropy, {times(rows, width, words)}"
+        + f", {dtype}" * (dtype != "float32")
+        + ", each row" * (not reduce),
         "loss",
         arrays,
-        lambda *arrays: jaxops.linear_cross_entropy(*arrays).mean(),
+        lambda *arrays: jaxops.linear_cross_entropy(*arrays, reduce=reduce).mean(),
         (lambda x, w, labels: plain_losses(x @ w, labels).mean(dtype=jnp.float32)) if fits else None,
         (lambda x, w, labels: peer_losses(x @ w, labels).float().mean()) if fits else None,
         tuned=tuned.head_loss,
@@ -168,8 +170,15 @@ def cases() -> Iterator[Case]:
     yield _attention("window of 256", (1, 4096, 4, 64), local_window_size=256)
     documents = np.sort(np.random.default_rng(0).integers(0, 8, (1, 4096)))
     yield _attention("8 documents", (1, 4096, 4, 64), segment_ids=documents)
-    for sizes in [(2048, 256, 16_384), (2048, 768, 50_257), (8192, 256, 128_000), (128, 256, 1000)]:
+    for sizes in [
+        (2048, 256, 16_384),
+        (1024, 768, 32_000),
+        (2048, 768, 50_257),
+        (8192, 256, 128_000),
+        (128, 256, 1000),
+    ]:
         yield _head(*sizes)
     yield _head(2048, 256, 16_384, "bfloat16")
+    yield from (_head(2048, 256, 16_384, reduce=None), _head(1024, 768, 32_000, reduce=None))
     yield from (_ctc(16, 400, 64, 80), _ctc(4, 4000, 30, 400), _ctc(8, 128, 1000, 20))
     yield from (_recurrence(4, 1024, 1024), _recurrence(1, 128, 256))

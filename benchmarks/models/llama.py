@@ -29,7 +29,7 @@ OURS = Layers(
     jaxops.rms_norm,
     jaxops.dot_product_attention,
     jaxops.silu,
-    lambda *arrays: jaxops.linear_cross_entropy(*arrays, transposed=True).mean(),
+    lambda *arrays: jaxops.linear_cross_entropy(*arrays, transposed=True, reduce="mean"),
 )
 PLAIN = Layers(
     flax_norm("RMSNorm"),

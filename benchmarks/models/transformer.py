@@ -27,7 +27,7 @@ OURS = Layers(
     jaxops.layer_norm,
     jaxops.dot_product_attention,
     jaxops.gelu,
-    lambda *arrays: jaxops.linear_cross_entropy(*arrays).mean(),
+    lambda *arrays: jaxops.linear_cross_entropy(*arrays, reduce="mean"),
 )
 PLAIN = Layers(
     flax_norm("LayerNorm"),

@@ -62,7 +62,8 @@ class Joined:
         linear: For each input, whether the outputs are linear in it.
         uses_outputs: Whether the rule reads the outputs.
         uses_kernel: Whether it reads those or the residuals.
-        exposed: Whether JAX must see what the kernel and the rule are made of, as it must for a vendor's primitives.
+        exposed: Whether JAX must see what the kernel and the rule are made of, to hand them their devices.
+        plain: The same function in JAX's own operations, if this is a vendor's kernel that stands in for it.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Joined:
     uses_outputs: bool
     uses_kernel: bool
     exposed: bool = False
+    plain: "Joined | None" = None
     settings: contextlib.ContextDecorator = dataclasses.field(default_factory=present_settings)
 
     def forward(self, inputs: Sequence[Array]) -> list[Array]:
@@ -106,12 +108,23 @@ class Joined:
             return _along(directions, lambda *inputs: plain.forward(inputs), inputs)
 
         kept = [True] * len(self.types)
-        return dataclasses.replace(self, rule=rule, tangent=tangent, residuals=None, kept=kept, exposed=True)
+        return dataclasses.replace(
+            self, rule=rule, tangent=tangent, residuals=None, kept=kept, exposed=True, plain=plain
+        )
 
     @functools.cached_property
     def _kernel(self) -> Sealed:
         twin = self._differentiable(with_residuals=True) if self.rule else None
-        return seal(self.name, self.kernel, self.types, self.linear, twin, exposed=self.exposed)
+        sealed = seal(self.name, self.kernel, self.types, self.linear, twin, exposed=self.exposed)
+        if (plain := self.plain) is None:
+            return sealed
+
+        def portable(*inputs: Array) -> list[Array]:
+            """The portable rule reads no residuals."""
+            outputs = map(cast_like, plain.forward(inputs), sealed.types)
+            return [*outputs, *map(zeros_of, sealed.types[self.outputs :])]
+
+        return sealed.exported_as(self.settings(portable))
 
     def _differentiable(self, *, with_residuals: bool) -> Flat:
         """Residuals are left out where no one reads them, so that a first derivative does not differentiate them."""
@@ -172,7 +185,7 @@ class Joined:
         live = {i: jax.typeof(x) for i, x in enumerate(operand) if x is not None}
 
         @self.settings
-        def run(*operands: Array) -> list[Array]:
+        def run(rule: Rule | None, *operands: Array) -> list[Array]:
             (inputs, results), operand = jax.tree.unflatten(tree, operands)
             inputs = [aval if x is None else x for x, aval in zip(inputs, self.types, strict=True)]
             assert rule is not None
@@ -193,7 +206,10 @@ class Joined:
             return [*self._curvature(inputs, *pair), *of_results, *transpose(operands[:fixed], cotangents)]
 
         linear = [i >= fixed for i in range(len(operands))]
-        sealed = seal(f"{self.name}_{suffix}", run, operands, linear, exposed=self.exposed)
+        name, plain = f"{self.name}_{suffix}", self.plain if reverse else None
+        sealed = seal(name, lambda *xs: run(rule, *xs), operands, linear, exposed=self.exposed)
+        if plain is not None:
+            sealed = sealed.exported_as(functools.partial(run, lambda inputs, _, grads: plain.backward(inputs, grads)))
         if self.tangent is None:
             return sealed(*operands)
         twin = with_pullback(sealed, pullback) if all(self.kept) else sealed.twin
@@ -245,10 +261,12 @@ def _push(
 
 
 def mapped_by(
-    mapped: Mapped, name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool]
+    mapped: Mapped, name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool], *, exposed: bool
 ) -> list[Array]:
     """Call a differentiable `function`, so that a vmap meets `mapped` before it meets the rule."""
-    return _shown(dataclasses.replace(seal(name, function, operands, linear), mapped=mapped)(*operands))
+    return _shown(
+        dataclasses.replace(seal(name, function, operands, linear, exposed=exposed), mapped=mapped)(*operands)
+    )
 
 
 def _shown(results: Sequence[Array]) -> list[Array]:

@@ -22,9 +22,14 @@ Kind = Literal["cpu", "accelerator"]
 _forced = Setting[Kind | None](None)
 
 
-def forced(kind: Kind) -> contextlib.AbstractContextManager[None]:
+def forced(kind: Kind | None) -> contextlib.AbstractContextManager[None]:
     """Make the choices of one kind of backend on every backend in a block, to test or time them there."""
     return _forced(kind)
+
+
+def kind() -> Kind | None:
+    """The one that is forced, if any."""
+    return _forced.value
 
 
 @dataclasses.dataclass(frozen=True)

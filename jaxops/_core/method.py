@@ -33,7 +33,9 @@ class Method:
         precision: With "wide", the kernel and the rule receive the values in the dtype of the first output, and that as
             float32 if it is half precision. With "wide rule" only the rule does, and with "own" neither.
         batch: How a vmap joins the kernel's own batch, if it can.
-        implementations: Other methods for the same function. The first that applies to a call runs in its place.
+        implementations: Other methods for the same function. The first for the platform runs in its place.
+        by_shard: Whether the kernel and the rules call `shards.by_shard`. They then take `mesh_axes=`, which lists
+            those of each array under an explicit mesh, and is otherwise None.
         replicated: Whether there is no axis to shard by, so that every device of a mesh does all the work.
         verbatim: The positions of the arrays that a trace of the caller's code takes, and whose types must stay as they
             are. The kernel and the rule then meet JAX's own sharding rules under an explicit mesh.
@@ -51,6 +53,7 @@ class Method:
     precision: Literal["wide", "wide rule", "own"] = "wide"
     batch: Batch | None = None
     implementations: tuple["Implementation", ...] = ()
+    by_shard: bool = False
     replicated: bool = False
     verbatim: tuple[int, ...] = ()
 
@@ -80,9 +83,10 @@ class Implementation(NamedTuple):
 
     Attributes:
         platform: That for which the program is compiled, such as "cuda".
-        applies: Takes the types of the arrays, and the options, as the kernel does.
+        asked_as: The name by which the caller chose it. A vmap that it cannot join is then an error, and otherwise
+            takes the plain method. An exported program always does.
     """
 
     platform: str
     method: Method
-    applies: Callable[..., bool] = lambda *arrays, **options: True
+    asked_as: str | None = None

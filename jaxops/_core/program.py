@@ -69,6 +69,10 @@ class Program:
         self.dtypes = [jax.dtypes.canonicalize_dtype(self.dtype if o.dtype is None else o.dtype) for o in self.outputs]
         linear = self.positions if method.linear is True else method.linear or ()
         self.linear = [is_float(x) and at in linear for x, at in zip(self.types, self.positions, strict=True)]
+        mesh = sharding.mesh_of(self.types)
+        self.exposed = method.by_shard and sharding.devices(mesh) > 1
+        known = self.exposed and mesh.explicit_axes and not mesh.auto_axes
+        self.mesh_axes = list(map(sharding.mesh_axes, leaves)) if known else None
 
     def forward(self, leaves: Sequence[Array]) -> Tree:
         for output in self.outputs:
@@ -77,7 +81,8 @@ class Program:
         if self.method.batch is None:
             results = function(*leaves)
         else:
-            results = mapped_by(present_settings()(self._as_batch), self.name, function, leaves, self.linear)
+            mapped, exposed = present_settings()(self._as_batch), self.exposed or bool(self.method.implementations)
+            results = mapped_by(mapped, self.name, function, leaves, self.linear, exposed=exposed)
         if not self.method.uses_output:  # or it has its name already, as a residual, and would be saved twice
             results = [checkpoint_name(x, self.name) for x in results]
         if self.values and all(self.types[i].weak_type for i in self.values):
@@ -111,11 +116,11 @@ class Program:
 
     def _by_platform(self, run: Callable[[Joined], Tree], leaves: Sequence[Array]) -> Tree:
         """Run the implementation for the platform that the program is compiled for, or else the method itself."""
-        plain, branches = self._joined(self.method, leaves), {}
-        types = jax.tree.unflatten(self.tree, map(jax.ShapeDtypeStruct, self.shapes, (x.dtype for x in leaves)))
-        for platform, method, applies in self.method.implementations:
-            if platform not in branches and applies(*types, **self.options):
-                branches[platform] = partial(run, self._joined(method, leaves).standing_in_for(plain))
+        plain = self._joined(self.method, leaves)
+        branches = {
+            platform: partial(run, self._joined(method, leaves).standing_in_for(plain))
+            for platform, method, _ in reversed(self.method.implementations)
+        }
         return lax.platform_dependent(default=partial(run, plain), **branches) if branches else run(plain)
 
     def _as_batch(
@@ -126,7 +131,7 @@ class Program:
         assert batch is not None
         joins = jax.tree.leaves(jax.tree.broadcast(batch.arrays, jax.tree.unflatten(self.tree, given)))
         if any(how is (Joins.MAPPED if axis is None else Joins.FIXED) for how, axis in zip(joins, axes, strict=True)):
-            return None
+            return self._member_by_member(given, axes, joins) if self.method.implementations else None
         leaves = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(given, axes, strict=True)]
         mapped, shapes = leaves[joins.index(Joins.MAPPED)], list(self.shapes)
         for i, (how, axis) in enumerate(zip(joins, axes, strict=True)):
@@ -140,6 +145,25 @@ class Program:
         out = jax.tree.unflatten(self.out_tree, outputs)
         results = Program(self.name, self.method, self.tree, leaves, shapes, out, self.options).forward(leaves)
         return [x.astype(x.dtype) for x in jax.tree.leaves(results)], [batch.axis] * len(outputs)
+
+    def _member_by_member(
+        self, given: Sequence[Array], axes: Sequence[int | None], joins: Sequence[Joins]
+    ) -> tuple[list[Array], list[int | None]]:
+        """An ordinary vmap of the plain method. A vendor's kernel would repeat the arrays that the members share."""
+        for implementation in self.method.implementations:
+            if implementation.asked_as:
+                names = [jax.tree_util.keystr(path[-1:], simple=True) for path in self.paths]
+                needed = ", ".join(name for name, how in zip(names, joins, strict=True) if how is Joins.MAPPED)
+                mapped = ", ".join(name for name, axis in zip(names, axes, strict=True) if axis is not None)
+                wanted = f"implementation {implementation.asked_as!r} needs a vmap to map all of {needed}"
+                raise ValueError(f"{self.name}: {wanted}, got only {mapped}")
+        method = self.method.but(implementations=(), batch=None)
+
+        def member(*leaves: Array) -> list[Array]:
+            program = Program(self.name, method, self.tree, leaves, self.shapes, self.out, self.options)
+            return jax.tree.leaves(program.forward(leaves))
+
+        return jax.vmap(member, tuple(axes))(*given), [0] * len(self.outputs)
 
     def _on_mesh(self, function: Flat, arrays: Sequence[Array], outputs: Sequence[Output]) -> Flat:
         if self.method.verbatim:
@@ -159,7 +183,8 @@ class Program:
 
     def _joined(self, method: "Method", leaves: Sequence[Array]) -> Joined:
         """`method` on flat lists. The kernel's results are its outputs, followed by its residuals."""
-        options, wide, several = self.options, method.precision != "own", len(method.argnums) > 1
+        options = {**self.options, "mesh_axes": self.mesh_axes} if method.by_shard else self.options
+        wide, several = method.precision != "own", len(method.argnums) > 1
         saved_trees = []  # known once the kernel is traced, which is before a rule that reads residuals is
 
         def kernel(*leaves: Array) -> list[Array]:
@@ -205,6 +230,7 @@ class Program:
             linear=self.linear,
             uses_outputs=method.uses_output,
             uses_kernel=method.uses_output or bool(method.residuals),
+            exposed=self.exposed,
         )
 
     def _arrays(self, leaves: Sequence[Array | ShapedArray | None], *, wide: bool) -> Tree:

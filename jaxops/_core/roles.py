@@ -70,6 +70,13 @@ class Number(Role):
         return cast(Data, value if value == math.inf else check.tolerance(name, value))
 
 
+class Weights(Role):
+    """Factors of any numeric dtype, or bools. Autodiff gets their gradient from the rule, but the `_bp` gives none."""
+
+    def accept(self, name: str, value: object) -> Data:
+        return convert.as_array(name, value, ANY)
+
+
 class Index(Role):
     """Positions. One outside the bound that the body gives is padding or, on request, an error."""
 

@@ -37,6 +37,7 @@ class Sealed:
         mapped: A better way to run some vmaps.
         exposed: Code for JAX to see beside the equation. It looks through a program before lowering it, for primitives
             that need to know their devices, such as cuDNN's attention.
+        lowered: Gives the form of the function to lower, once it is known for what.
         effects: Those of the function, such as the callbacks through which Pallas simulates a kernel.
     """
 
@@ -49,12 +50,18 @@ class Sealed:
     mapped: Mapped | None = None
     exposed: core.Jaxpr | None = None
     effects: frozenset[Any] = frozenset()
+    lowered: Callable[[mlir.ModuleContext], Flat] | None = None
 
     def __call__(self, *operands: Array) -> list[Array]:
         return _sealed_p.bind(*operands, sealed=self, **({} if self.exposed is None else {"exposed": self.exposed}))
 
     def __repr__(self) -> str:
         return self.name
+
+    def exported_as(self, portable: Flat) -> "Sealed":
+        """The same, but for an exported program, which may not hold a vendor's kernel."""
+        own = self.function
+        return dataclasses.replace(self, lowered=lambda to: portable if to.lowering_parameters.for_export else own)
 
 
 def seal(
@@ -96,6 +103,12 @@ def of_only(positions: Sequence[int], function: Callable[..., R], operands: Sequ
 def _evaluate(*operands: Array, sealed: Sealed, **params: object) -> Sequence[Array]:
     with standard_promotion(), jax.debug_nans(False), jax.debug_infs(False):
         return sealed.function(*operands)
+
+
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, sealed: Sealed, **params: object) -> Any:
+    if sealed.lowered:
+        sealed = dataclasses.replace(sealed, function=sealed.lowered(context.module_context))
+    return mlir.lower_fun(_evaluate, multiple_results=True)(context, *operands, sealed=sealed)
 
 
 @standard_promotion()
@@ -164,6 +177,7 @@ def _batch(
         sharding = NamedSharding(mesh, PartitionSpec(leading.spec[0], *aval.sharding.spec))
         return aval.update(shape=(axis.size, *aval.shape), sharding=sharding)
 
+    lowered = sealed.lowered
     fixed_axes = [dim for dim, linear in zip(in_axes, sealed.linear, strict=True) if not linear]
     batched = dataclasses.replace(
         sealed,
@@ -171,6 +185,7 @@ def _batch(
         twin=vmap(sealed.twin, in_axes, out_axes),
         transpose=sealed.transpose and vmap(sealed.transpose, (fixed_axes, 0)),
         mapped=None,
+        lowered=None if lowered is None else lambda context: vmap(lowered(context), in_axes, out_axes),
         types=tuple(t if dim is None else with_batch_axis(t) for t, dim in zip(sealed.types, out_axes, strict=True)),
     )
     return batched(*operands), out_axes
@@ -194,7 +209,7 @@ _sealed_p = core.Primitive("jaxops")
 _sealed_p.multiple_results = True
 _sealed_p.def_impl(_evaluate)
 _sealed_p.def_effectful_abstract_eval(lambda *operands, sealed, **_: (sealed.types, sealed.effects))
-mlir.register_lowering(_sealed_p, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(_sealed_p, _lower)
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transpose
 batching.fancy_primitive_batchers[_sealed_p] = _batch

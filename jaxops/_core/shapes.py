@@ -21,6 +21,10 @@ class Reshaped:
     array: Array | None
     shape: tuple[int, ...]
 
+    @property
+    def dtype(self) -> DTypeLike | None:
+        return None if self.array is None else self.array.dtype
+
 
 @dataclasses.dataclass(frozen=True)
 class Output:

@@ -25,6 +25,25 @@ def mesh_axes(x: Array) -> MeshAxes:
     return spec + (None,) * (x.ndim - len(spec))
 
 
+def mesh_of(arrays: Sequence[Array | ShapedArray]) -> AbstractMesh:
+    """The mesh that the arrays or the caller's context name. It is empty if they name none."""
+    meshes = ((x if isinstance(x, ShapedArray) else jax.typeof(x)).sharding.mesh for x in arrays)
+    context = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in meshes if not mesh.empty), context) if context.empty else context
+
+
+def devices(mesh: AbstractMesh) -> int:
+    """How many the compiler may spread an array over. Without a mesh, `jax.jit` may yet be given shardings."""
+    if mesh.empty:
+        return jax.device_count()
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def has_devices(mesh: AbstractMesh) -> bool:
+    """False for a mesh that was made without any, as one is for export."""
+    return mesh.empty or mesh.abstract_device is not None
+
+
 def sharding_for(mesh: AbstractMesh, wanted: MeshAxes, shape: tuple[int, ...]) -> NamedSharding:
     """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
     spec, taken = [], set[str]()

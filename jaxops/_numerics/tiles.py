@@ -5,17 +5,14 @@ broadcasts.
 """
 
 import math
-import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jaxops._core.dtypes import wide_dtype
 from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 
@@ -73,16 +70,21 @@ class Cut(NamedTuple):
         return Span(jnp.minimum(fresh, jnp.asarray(self.length - self.size, jnp.int32)), self.size, fresh)
 
 
-def by_device(length: int) -> tuple[int, int]:
+def part_of(total: int, parts: int, limits: tuple[int, int]) -> int:
+    """A size that is one of so many parts of the total, within limits."""
+    return min(max(total // parts, limits[0]), limits[1]) if is_known(total) else limits[0]
+
+
+def by_device(length: int, devices: int | None = None) -> tuple[int, int]:
     """Split an axis that may be sharded into one that takes the sharding, and one that a loop is free to cut.
 
     A loop over a sharded axis would gather it. Sharding is not known while tracing, so this allows for any.
     """
-    shards = math.gcd(length, jax.device_count()) if is_known(length) and length else 1
+    shards = math.gcd(length, devices or jax.device_count()) if is_known(length) and length else 1
     return shards, length // shards
 
 
-def _with_batch(axes: str, count: int) -> list[str | int]:
+def with_batch(axes: str, count: int) -> list[str | int]:
     return [*range(count), *axes]
 
 
@@ -95,7 +97,7 @@ class Tile(dict[str | int, Span]):
     def _corner(self, x: Array, axes: str) -> tuple[list[Array], list[int]]:
         spans = [
             self[axis] if axis in self and size != 1 else Span(0, size, 0)
-            for axis, size in zip(_with_batch(axes, x.ndim - len(axes)), x.shape, strict=True)
+            for axis, size in zip(with_batch(axes, x.ndim - len(axes)), x.shape, strict=True)
         ]
         return [jnp.asarray(span.start, jnp.int32) for span in spans], [span.size for span in spans]
 
@@ -110,6 +112,18 @@ class Tile(dict[str | int, Span]):
         if tile.shape == total.shape:
             return tile
         return lax.dynamic_update_slice(total, tile, starts, allow_negative_indices=False)
+
+    def written(self, whole: Array, axes: str, part: Array) -> Array:
+        """`whole` with `part` for this tile of it, but for the places that belong to the tile before."""
+        starts, _ = self._corner(whole, axes)
+        if part.shape == whole.shape:
+            return part.astype(whole.dtype)
+        part = part.astype(whole.dtype)
+        for i, axis in enumerate(with_batch(axes, whole.ndim - len(axes))):
+            if axis in self and whole.shape[i] % part.shape[i]:
+                fresh = jnp.expand_dims(self[axis].places() >= self[axis].fresh, range(1, whole.ndim - i))
+                part = jnp.where(fresh, part, self.of(whole, axes))
+        return lax.dynamic_update_slice(whole, part, starts, allow_negative_indices=False)
 
 
 def tile_number(index: Position, cuts: Mapping[str | int, Cut]) -> Tile:
@@ -148,26 +162,3 @@ def summed_to(x: Array, shape: tuple[int, ...]) -> Array:
     """The transpose of broadcasting from `shape` to the shape of `x`."""
     sizes = (1,) * (x.ndim - len(shape)) + shape
     return x.sum([axis for axis, size in enumerate(sizes) if size != x.shape[axis]]).reshape(shape)
-
-
-def operand_dtype(dtype: DTypeLike) -> np.dtype:
-    """The dtype in which tiles are multiplied. float16 lacks the range for a probability times a gradient."""
-    return jnp.dtype(dtype) if dtype == jnp.bfloat16 else wide_dtype(dtype)
-
-
-def product(axes: str, a: Array, b: Array, dtype: DTypeLike, precision: lax.PrecisionLike = None) -> Array:
-    """`einsum` of two tiles of arrays of `dtype`, accumulated in float32 or wider.
-
-    `jnp.einsum` may swap the operands and transpose the result, which for a large tile costs as much as the product.
-    """
-    letters = re.split(",|->", axes)
-    left, right, result = (_with_batch(own, a.ndim - len(letters[0])) for own in letters)
-    summed, batch = ([axis for axis in left if axis in right and (axis in result) == kept] for kept in (False, True))
-    numbers = [tuple([own.index(axis) for axis in some] for own in (left, right)) for some in (summed, batch)]
-    a, b = (x.astype(operand_dtype(dtype)) for x in (a, b))
-    found = batch + [axis for axis in left + right if axis not in summed + batch]
-    tile = lax.dot_general(a, b, cast(lax.DotDimensionNumbers, numbers), precision, wide_dtype(dtype))
-    if dtype == jnp.bfloat16:
-        # XLA's CPU backend would fold a later transpose into the product, and then has no bfloat16 kernel for it.
-        tile = lax.optimization_barrier(tile)
-    return tile.transpose([found.index(axis) for axis in result])

@@ -1,40 +1,54 @@
-"""The rule of a linear layer and its cross-entropy. Each tile of logits is computed again, for all the gradients."""
+"""The rule of a linear layer and its cross-entropy. It scales what the kernel has made, and makes the rest by tiles."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxops._numerics import tiles
-from jaxops._numerics.tiles import Tile
-from jaxops.backward.loss import of_logits
-from jaxops.forward.linear_loss import TILING, Head, Options, Tiling
-from jaxops.forward.loss import Row
+from jaxops._core.sharding import MeshAxes
+from jaxops._core.shards import by_shard
+from jaxops._numerics.floats import times
+from jaxops.forward import _logits
+from jaxops.forward._logits import TILING, Gradients, Options, Tiling
+from jaxops.forward.linear_loss import Saved, Weighing, is_one_sum, prepared, summed_axes
 
-Gradients = tuple[Array, Array, Array | None]
+
+def by_weight(labels: Array, weighing: Weighing, losses: Array, options: Options) -> Array:
+    """The slope of the result by the weight of each row."""
+    if options.reduce == "mean":
+        losses -= times(weighing.factors, losses).sum(summed_axes(options), keepdims=True)
+    return jnp.where(labels >= 0, losses * weighing.share, 0)
 
 
 def linear_cross_entropy_bp(
-    x: Array, w: Array, labels: Array, bias: Array | None, grad: Array, *, saved: Row, options: Options
-) -> Gradients:
+    x: Array,
+    w: Array,
+    labels: Array,
+    bias: Array | None,
+    weights: Array | None,
+    grad: Array,
+    *,
+    saved: Saved,
+    options: Options,
+    mesh_axes: list[MeshAxes] | None,
+) -> tuple[Array | None, ...]:
+    inputs, weighing = prepared(x, w, labels, bias, weights, options)
+    of_rows = jnp.where(inputs.labels >= 0, jnp.expand_dims(grad, summed_axes(options)), 0)
+    (rows, floats), of_losses = _logits.letters(inputs, options), of_rows * weighing.factors
+
     def pull(tiling: Tiling) -> Gradients:
-        head = Head(x, w, labels, bias, options, tiling)
-        rows, merged = head.rows, head.merged
+        kernel = partial(_logits.by_classes, x=saved.ahead.x is None, wide=False, options=options, tiling=tiling)
+        axes = _logits.axes(inputs, options, [f"{rows}__", rows], floats, summed=True)
+        return by_shard(kernel, axes, inputs, saved.row, of_losses, mesh_axes=mesh_axes and mesh_axes[:2])
 
-        def step(tile: Tile, gradients: Gradients) -> Gradients:
-            (of_x, of_w, of_bias), (logits, slope) = gradients, head.logits(tile)
-            is_label = tile["V"].places() == head.places
-            part = of_logits(logits, is_label, saved, grad[..., None, None], options.smoothing)
-            part = head.fresh(tile, part if slope is None else part * slope, 0)
-            flat = lax.collapse(part, -2)
-            of_columns = tiles.product(f"{rows}D,{rows}C->{merged}", head.x, flat, head.dtype)
-            return (
-                of_x + tiles.product(f"{rows}C,{merged}->{rows}D", flat, head.columns(tile), head.dtype),
-                tile.added(of_w, head.weights, head.separated(of_columns, merged)),
-                None if of_bias is None else tile.added(of_bias, "UV", part),
-            )
-
-        of_bias = None if head.bias is None else head.zeros(head.bias.shape)
-        of_w = head.zeros(head.shape) if tiling.wide else head.zeros(head.shape).astype(w.dtype)
-        of_x, of_w, of_bias = head.over_classes(step, (head.zeros(x.shape), of_w, of_bias))
-        return jnp.where(head.present[..., 0], of_x, 0), of_w.astype(w.dtype), of_bias
-
-    return TILING.apply(pull)
+    if is_one_sum(inputs, options):
+        found, of_x = jax.tree.map(lambda x: x * grad, saved.ahead), of_rows
+    else:
+        found, of_x = TILING.apply(pull), of_losses
+    return (
+        found.x if saved.ahead.x is None else saved.ahead.x * of_x[..., None],
+        found.w,
+        found.bias,
+        None if weights is None else of_rows * by_weight(inputs.labels, weighing, saved.losses, options),
+    )

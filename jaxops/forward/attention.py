@@ -4,7 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.dtypes import wide_dtype
+from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
+from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Tile
 from jaxops.forward._scores import (
     QUERIES,
@@ -35,15 +37,21 @@ def _attend(scores: Scores) -> tuple[Array, Exponentials]:
 
         def for_keys(tile: Tile, state: State) -> State:
             before, total, mixed = state
-            logits = scores.tile(tile, query, finite(scores.of_keys(tile, inputs.key))).values
-            peak = jnp.maximum(before, lax.stop_gradient(logits).max(-1))
-            weights, decay = jnp.exp(logits - peak[..., None]), jnp.exp(before - peak)
-            part = scores.by_query(scores.dropped(tile, weights), finite(scores.of_keys(tile, inputs.value)))
+            key, value = scores.of_keys(tile, inputs.key), scores.of_keys(tile, inputs.value)
+            if scores.is_decoding:  # a NaN that is seen may show in the products, and so the cache is read only once
+                logits = scores.tile(tile, query, key, cleaned=False)
+                value = jnp.where(scores.visible_keys(logits), value, 0)
+            else:
+                logits, value = scores.tile(tile, query, finite(key)), finite(value)
+            peak = jnp.maximum(before, lax.stop_gradient(logits.values).max(-1))
+            weights, decay = jnp.exp(logits.values - peak[..., None]), jnp.exp(before - peak)
+            part = scores.by_query(Bounded(scores.dropped(tile, weights), scores.kept), value)
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
         peak, total, mixed = scores.over_keys(rows, for_keys, start)
-        total = jnp.where(total == 0, 0, total + poison(given).astype(scores.wide))
+        spoilt = poison(given).astype(scores.wide) + (poison(mixed) if scores.is_decoding else 0)
+        total = jnp.where(total == 0, 0, total + spoilt)
         mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, -5)
         out, peaks, totals = results
         return (
@@ -57,19 +65,21 @@ def _attend(scores: Scores) -> tuple[Array, Exponentials]:
     return out.reshape(*inputs.query.shape[:-1], features), Exponentials(*map(scores.by_head, sums))
 
 
-def attended(inputs: Inputs, options: Options) -> tuple[Array, Exponentials]:
+def attended(inputs: Inputs, options: Options, mesh_axes: list[MeshAxes] | None) -> tuple[Array, Exponentials]:
     if not is_empty(inputs):
-        return over_tiles(_attend, options, inputs)
+        return over_tiles(_attend, options, mesh_axes, inputs, letters=((), ("tnv", "nt")))
     rows, wide = inputs.query.shape[:-1], wide_dtype(options.dtype)
     nothing = jnp.zeros(rows, wide).swapaxes(-1, -2)
     return jnp.zeros((*rows, inputs.value.shape[-1]), wide), Exponentials(nothing, nothing)
 
 
-def attention(inputs: Inputs, *, options: Options) -> tuple[Array | tuple[Array, Array], Exponentials]:
+def attention(
+    inputs: Inputs, *, options: Options, mesh_axes: list[MeshAxes] | None
+) -> tuple[Array | tuple[Array, Array], Exponentials]:
     """The peak and the total stay apart, since one log-sum-exp would lose the total beside a large peak."""
-    out, sums = attended(inputs, options)
+    out, sums = attended(inputs, options, mesh_axes)
     return (out, (sums.peak + jnp.log(sums.total)).swapaxes(-1, -2)) if options.with_logsumexp else out, sums
 
 
-def exponentials(inputs: Inputs, *, options: Options) -> Exponentials:
-    return attended(inputs, options)[1]
+def exponentials(inputs: Inputs, *, options: Options, mesh_axes: list[MeshAxes] | None) -> Exponentials:
+    return attended(inputs, options, mesh_axes)[1]

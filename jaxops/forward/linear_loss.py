@@ -1,151 +1,197 @@
-"""The kernel of a linear layer and its cross-entropy, which meets the logits a few classes at a time.
+"""The kernel of a linear layer and its cross-entropy. It makes what it can of the gradients while it has the logits.
 
-The axes are lower-case letters for the rows, D for the features, and U and V for the classes. U takes any sharding, and
-only V is cut. In a product they are one axis, C, since XLA would transpose an operand to merge them.
+That of `x` is a sum of the columns of `w` by the softmax, as attention's result is of its values, and the rule has only
+to scale each row of it. That of `w` mixes the rows, and so can be made here only if the loss is their sum. XLA drops
+whichever is not asked for.
 """
 
-import dataclasses
-import math
-import string
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.backend import ByBackend
+from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
-from jaxops._core.sharding import vary_like
+from jaxops._core.sharding import MeshAxes
+from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics import tiles
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
-from jaxops._numerics.exponentials import exp_below
+from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Cut, Tile
-from jaxops.forward.loss import Row, at_label, count_left, in_range, other_terms, shortfalls
+from jaxops.forward import _logits, _sweep
+from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
+from jaxops.forward.loss import Row, in_range
 
 T = TypeVar("T")
+# Up to this many sums in bfloat16 lose about as much as the rounding of the slopes does.
+_FEW_RUNS = 4
 
 
-class Tiling(NamedTuple):
-    """The logits in a tile, and whether the gradient of `w` is put together in float32 or wider."""
+class Saved(NamedTuple):
+    """What the rule needs beside the inputs.
 
-    logits: int
-    wide: bool
+    Attributes:
+        row: Its arrays keep the axes U and V at size 1.
+        losses: Those of the rows, before their weights.
+        ahead: The gradients that have been made: of the result if it `is_one_sum`, and else that of each row's loss.
+    """
 
-
-# To update a tile of a half precision array, XLA's CPU backend converts all of it.
-TILING = ByBackend(cpu=Tiling(2**20, wide=True), accelerator=Tiling(2**27, wide=False))
-# A matrix product needs this many to run at full speed, however many rows there are.
-_FEWEST_CLASSES = 512
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    smoothing: float
-    cap: float | None
-    transposed: bool
+    row: Row
+    losses: Array
+    ahead: Gradients
 
 
-class Head:
-    """One call, with its arrays in the axes above."""
+class Weighing(NamedTuple):
+    """The weight of each row's loss, which is 0 for padding, and what their sum is multiplied by."""
 
-    def __init__(self, x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling) -> None:
-        self.options, self.dtype, self.classes = options, jnp.result_type(x, w), w.shape[not options.transposed]
-        self.rows = string.ascii_lowercase[: labels.ndim]
-        self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
-        u, v = tiles.by_device(self.classes)
-        self.w, self.shape = w, (u, v, x.shape[-1]) if options.transposed else (x.shape[-1], u, v)
-        self.bias = None if bias is None else bias.reshape(u, v)
-        labels = in_range(labels, self.classes)[..., None, None]
-        self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
-        self.unknown = labels == self.classes
-        # The label's place along V, which is out of range but in its own part of U.
-        self.places = labels - lax.iota(jnp.int32, u)[:, None] * v
-        wanted = tiling.logits // max(labels.size, 1) if is_known(labels.size) else 0
-        self.cut = Cut.even(v, math.ceil(max(wanted, _FEWEST_CLASSES) / u))
+    weights: Array
+    share: Array
 
-    def zeros(self, shape: tuple[int, ...]) -> Array:
-        return vary_like(jnp.zeros(shape, wide_dtype(self.dtype)), self.x)
-
-    def over_classes(self, step: Callable[[Tile, T], T], state: T) -> T:
-        return tiles.loop(self.cut.runs, lambda index, state: step(Tile(V=self.cut.span(index)), state), state)
-
-    def columns(self, tile: Tile) -> Array:
-        """A tile of `w`, with 0 for a class that is ruled out. XLA's CPU backend would copy `w` to reshape it once."""
-        start, w = self.weights.index("U"), tile.of(self.w.reshape(self.shape), self.weights)
-        if self.bias is not None:
-            w = jnp.where(jnp.expand_dims(tile.of(self.bias, "UV"), self.weights.index("D")) == -jnp.inf, 0, w)
-        return lax.collapse(w, start, start + 2)
-
-    def separated(self, x: Array, axes: str) -> Array:
-        """The result of a product, with U and V in place of C."""
-        axis = axes.index("C")
-        return x.reshape(*x.shape[:axis], self.places.shape[-2], self.cut.size, *x.shape[axis + 1 :])
-
-    def product(self, x: Array, columns: Array) -> Array:
-        flat = tiles.product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns, self.dtype)
-        return self.separated(flat, f"{self.rows}C")
-
-    def logits(self, tile: Tile) -> tuple[Array, Array | None]:
-        """The logits, and their slopes under the cap. Those that the tile before has dealt with are -inf."""
-        logits, cap, slope = self.product(self.x, self.columns(tile)), self.options.cap, None
-        bias = None if self.bias is None else tile.of(self.bias, "UV").astype(logits.dtype)
-        logits = logits if bias is None else logits + bias
-        if cap is not None:
-            bent = jnp.tanh(logits * (1 / cap))
-            logits, slope = jnp.where(logits == -jnp.inf, logits, bent * cap), (1 - bent) * (1 + bent)
-        return self.fresh(tile, logits, -jnp.inf), slope
-
-    def fresh(self, tile: Tile, x: Array, otherwise: float) -> Array:
-        if not self.cut.overlaps():
-            return x
-        return jnp.where(tile["V"].places() >= tile["V"].fresh, x, otherwise)
+    @property
+    def factors(self) -> Array:
+        return self.weights * self.share
 
 
-class _Running(NamedTuple):
-    """The parts of a `Row` over the classes so far, and the sum of their `shortfalls` if they are smoothed."""
-
-    peak: Array
-    own: Array
-    others: Array
-    left: Array
-    shortfall: Array
-
-
-def _losses(
-    x: Array, w: Array, labels: Array, bias: Array | None, options: Options, tiling: Tiling
-) -> tuple[Array, Row]:
-    """The losses and the row, which keep the axes U and V at size 1."""
-    head, axes, smoothing = Head(x, w, labels, bias, options, tiling), (-2, -1), options.smoothing
-    zeros = head.zeros(head.present.shape)
-    weight = smoothing / jnp.asarray(head.classes, zeros.dtype)
-
-    def step(tile: Tile, state: _Running) -> _Running:
-        before, own, others, left, shortfall = state
-        (logits, _), span = head.logits(tile), tile["V"]
-        peak = jnp.maximum(before, lax.stop_gradient(logits).max(axes, keepdims=True))
-        terms = other_terms(logits, peak, span.places() == head.places, head.present)
-        inside = (head.places >= span.fresh) & (head.places < span.start + span.size)
-        own += jnp.where(inside, at_label(logits, head.places - span.start), 0).sum(-2, keepdims=True)
-        if smoothing:
-            shortfall += shortfalls(before, peak, weight * left) + shortfalls(logits, peak, weight).sum(
-                axes, keepdims=True
-            )
-            left += count_left(logits, axes)
-        return _Running(peak, own, others * exp_below(before, peak) + terms.sum(axes, keepdims=True), left, shortfall)
-
-    start = _Running(zeros - jnp.inf, zeros, zeros, zeros.astype(jnp.int32), zeros)
-    peak, own, others, left, shortfall = head.over_classes(step, start)
-    peak, own, others = (jnp.where(head.present, x, 0) for x in (peak, own, jnp.where(head.unknown, jnp.nan, others)))
-    row = Row(peak, own, others, head.present, jnp.maximum(left, 1).astype(zeros.dtype) if smoothing else None)
-    return row.loss(smoothing, None if row.left is None else shortfall * (head.classes / row.left)), row
+def prepared(
+    x: Array, w: Array, labels: Array, bias: Array | None, weights: Array | None, options: Options
+) -> tuple[Inputs, Weighing]:
+    """A row of weight 0 becomes padding if it would spoil a sum. Otherwise it stays, since that weight has a slope."""
+    classes, wide = w.shape[not options.transposed], wide_dtype(jnp.result_type(x, w))
+    labels = in_range(labels, classes)
+    if weights is not None:
+        labels = jnp.where((weights == 0) & ((labels == classes) | ~jnp.isfinite(x).all(-1)), -1, labels)
+    weights = jnp.where(labels >= 0, 1 if weights is None else weights, 0).astype(wide)
+    total = weights.sum(summed_axes(options), keepdims=True) if options.reduce == "mean" else jnp.ones((), wide)
+    return Inputs(x, w, labels, bias), Weighing(weights, jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total)))
 
 
-def linear_cross_entropy(
-    x: Array, w: Array, labels: Array, bias: Array | None, *, options: Options
-) -> tuple[Array, Row]:
-    return TILING.apply(partial(_losses, x, w, labels, bias, options))
+def summed_axes(options: Options) -> tuple[int, ...]:
+    return tuple(range(-options.reduced, 0))
 
 
-def summary(*arrays: Array, options: Options) -> Row:
-    return linear_cross_entropy(*arrays, options=options)[1]
+def is_one_sum(inputs: Inputs, options: Options) -> bool:
+    """Whether the result is one number, so that all the gradients are made ahead. Under a vmap it is one for each."""
+    return options.reduce is not None and options.reduced == inputs.labels.ndim
+
+
+def _mixes(options: Options) -> bool:
+    """Whether the gradient of `x` comes with the losses. Under a cap, smoothing would need a product of its own."""
+    return options.cap is None or not options.smoothing
+
+
+def _over_rows(
+    inputs: Inputs, size: int, step: Callable[[Tile, Inputs, T], tuple[T, Tree]], state: T, *, unroll: bool = False
+) -> tuple[T, Tree]:
+    """As `lax.scan`, over runs of about `size` rows along the axis R. Those that the last repeats are padding in it."""
+    cut = Cut.even(inputs.labels.size, size)
+
+    def run(state: T, index: Array) -> tuple[T, Tree]:
+        rows = Tile(R=(span := cut.span(index)))
+        x, labels = rows.of(inputs.x.reshape(cut.length, inputs.x.shape[-1]), "RD"), rows.of(inputs.labels.ravel(), "R")
+        if unroll:  # or XLA would run them side by side
+            x, state = lax.optimization_barrier((x, state))
+        return step(rows, inputs._replace(x=x, labels=jnp.where(span.places() >= span.fresh, labels, -1)), state)
+
+    def as_given(x: Array) -> Array:
+        x = lax.collapse(x, 0, 2)
+        x = jnp.concatenate([x[: -cut.size], x[-(cut.length % cut.size) :]]) if cut.overlaps() else x
+        return x.reshape((*inputs.labels.shape, *x.shape[1:]))
+
+    indices = lax.iota(jnp.int32, cut.runs)
+    state, found = lax.scan(jax.checkpoint(run, prevent_cse=False), state, indices, unroll=unroll or cut.runs == 1)
+    return state, jax.tree.map(as_given, found)
+
+
+def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> Saved:
+    """Two products. The devices that share the classes compare their sums only after their loops."""
+    head, count, mixing = Head(shard, inputs, options, tiling), inputs.labels.size, _mixes(options)
+    if tiling.rows is None or shard.devices > 1 or not is_known(count) or count <= tiling.rows[0]:
+        state = _sweep.sweep(head, mixing=mixing)
+    else:
+
+        def step(rows: Tile, part: Inputs, even: Array | None) -> tuple[Array | None, _sweep.Running]:
+            state = _sweep.sweep(Head(shard, part, options, tiling, tiling.logits[1]), mixing=mixing)
+            return state.even, state._replace(even=None)
+
+        even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
+        even, state = _over_rows(inputs, tiles.part_of(count, 8, tiling.rows), step, even)
+        state = state._replace(even=even)
+    row, losses = _sweep.concluded(head, state := _sweep.joined(head, state))
+    return Saved(row, losses, Gradients(_sweep.of_x(head, row, state) if mixing else None))
+
+
+def _in_runs(shard: Shard, inputs: Inputs, factors: Array, options: Options, tiling: Tiling) -> Saved:
+    """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024).
+
+    If the classes are split, each run waits for the other devices. So there are only a few runs, and no loop.
+    """
+    is_split, few = shard.count("c") > 1, max(ceil_div(inputs.labels.size, _FEW_RUNS), tiling.stored // 2)
+    # A stored logit takes 6 bytes, and a wide gradient 4 for each feature of its class.
+    narrow = inputs.w.dtype == jnp.bfloat16 and (is_split or 6 * few <= 6 * tiling.stored + 4 * inputs.x.shape[-1])
+
+    def step(rows: Tile, part: Inputs, sums: Gradients) -> tuple[Gradients, tuple[Row, Array, Array | None]]:
+        head = Head(shard, part, options, tiling, tiling.logits[1], storing=True)
+        state = _sweep.sweep(head, storing=True)
+        row, losses = _sweep.concluded(head, _sweep.joined(head, state))
+        grad = rows.of(factors.ravel(), "R")[:, None, None]
+        found = head.gradients(row, grad, sums._replace(x=head.zeros(part.x.shape)), state.stored)
+        return found._replace(x=None), (row, losses, found.x)
+
+    start = Head(shard, inputs, options, tiling).no_gradients(x=False, wide=not narrow)
+    size = few if narrow or is_split else tiling.stored
+    sums, (row, losses, of_x) = _over_rows(inputs, size, step, start, unroll=is_split)
+    return Saved(row, losses, sums._replace(x=of_x))
+
+
+def _runs_pay(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> bool:
+    """Not where a few runs would be too large, or a CPU would add up a half precision gradient in a float32 copy."""
+    count, classes = inputs.labels.size, inputs.w.shape[not options.transposed]
+    if shard.devices > 1 or not is_known(count * classes) or not count:
+        return False
+    fits = shard.count("c") == 1 or count * classes <= _FEW_RUNS * tiling.logits[1]
+    return fits and (tiling.half or inputs.w.dtype.itemsize > 2)
+
+
+def _one_sum(shard: Shard, inputs: Inputs, factors: Array, options: Options, tiling: Tiling) -> Saved:
+    wide = inputs.w.dtype == jnp.float16  # which lacks the range for a gradient that is yet to be scaled
+    if _runs_pay(shard, inputs, options, tiling):
+        row, losses, found = _in_runs(shard, inputs, factors, options, tiling)
+    else:
+        row, losses, (of_x, *_) = _by_row(shard, inputs, options, tiling)
+        found = _logits.by_classes(
+            shard, inputs, row, factors, x=of_x is None, wide=wide, options=options, tiling=tiling
+        )
+        found = found if of_x is None else found._replace(x=of_x * factors[..., None])
+    assert found.w is not None
+    sums = found.w.astype(factors.dtype if wide else inputs.w.dtype), found.bias
+    return Saved(row, losses, Gradients(found.x, *shard.sum(sums, _logits.letters(inputs, options)[0])))
+
+
+def _saved(inputs: Inputs, factors: Array, options: Options, mesh_axes: list[MeshAxes] | None, tiling: Tiling) -> Saved:
+    def kernel(shard: Shard, inputs: Inputs, factors: Array) -> Saved:
+        if is_one_sum(inputs, options):
+            saved = _one_sum(shard, inputs, factors, options, tiling)
+        else:
+            saved = _by_row(shard, inputs, options, tiling)
+        if (of_x := saved.ahead.x) is None or shard.count("c") == 1:
+            return saved
+        sent = of_x.astype(jnp.bfloat16) if inputs.x.dtype == jnp.bfloat16 else of_x  # as plain JAX sends it
+        return saved._replace(ahead=saved.ahead._replace(x=shard.sum(sent, "c").astype(of_x.dtype)))
+
+    rows, floats = _logits.letters(inputs, options)
+    axes = _logits.axes(inputs, options, [rows], Saved(f"{rows}__", rows, floats))  # type: ignore[arg-type]
+    return by_shard(kernel, axes, inputs, factors, mesh_axes=mesh_axes and mesh_axes[:2])
+
+
+def linear_cross_entropy(*arrays: Array, options: Options, mesh_axes: list[MeshAxes] | None) -> tuple[Array, Saved]:
+    inputs, weighing = prepared(*arrays, options)  # type: ignore[call-arg]
+    saved = TILING.apply(partial(_saved, inputs, weighing.factors, options, mesh_axes))
+    return times(weighing.factors, saved.losses).sum(summed_axes(options)), saved
+
+
+def summary(*arrays: Array, options: Options, mesh_axes: list[MeshAxes] | None) -> Saved:
+    return linear_cross_entropy(*arrays, options=options, mesh_axes=mesh_axes)[1]

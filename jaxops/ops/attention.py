@@ -14,16 +14,15 @@ from jax.typing import DTypeLike
 from jaxops._core import check
 from jaxops._core.convert import ArrayLike, Tree
 from jaxops._core.dtypes import ANY, FLOAT, wide_dtype
-from jaxops._core.method import Implementation, Method
+from jaxops._core.method import Method
 from jaxops._core.op import Call, Run, op
 from jaxops._core.roles import Integer, Key, Mask, Values
 from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops._core.sharding import mesh_axes
 from jaxops.backward import attention as backward
-from jaxops.backward import attention_cudnn as cudnn_backward
 from jaxops.forward import attention as forward
-from jaxops.forward import attention_cudnn as cudnn_forward
 from jaxops.forward._scores import Inputs, Options
+from jaxops.ops import _cudnn
 from jaxops.tangent import attention as tangent
 
 # A window this wide hides nothing, and still leaves room in an int32 for a position.
@@ -41,10 +40,8 @@ _TILED = Method(
     residuals=forward.exponentials,
     uses_output=True,
     precision="own",
+    by_shard=True,
     batch=Batch((Inputs._make(_UNDER_VMAP.get(field, Joins.FIXED) for field in Inputs._fields),)),
-)
-_CUDNN = Implementation(
-    "cuda", Method(cudnn_forward.attention, cudnn_backward.attention_bp, residuals=True, precision="own")
 )
 
 
@@ -75,8 +72,8 @@ def _checked(inputs: Inputs, options: Options, key_name: str) -> Inputs:
     return inputs
 
 
-def _attend(method: Method, inputs: Inputs, options: Options) -> Any:
-    query = inputs.query
+def _attend(inputs: Inputs, options: Options, implementation: object) -> Any:
+    query, method = inputs.query, _TILED.but(implementations=_cudnn.implementations(implementation, inputs, options))
     out = Output((*query.shape[:-1], inputs.value.shape[-1]), (*mesh_axes(query)[:-1], None), dtype=options.dtype)
     logsumexp = Output(out.shape[:-1], out.mesh_axes[:-1], dtype=wide_dtype(options.dtype))
     if options.dropout_rate:  # the members of a vmap that share a key drop the same weights, unlike those of a batch
@@ -104,21 +101,6 @@ def _lengths(name: str, x: Array | None, batch: tuple[int, ...]) -> Array | None
     if x is not None and (batch or x.shape != (1,)):
         check.shape(name, x, batch, "one length for each sequence")
     return None if x is None else x.reshape(batch)
-
-
-def _check_for_cudnn(inputs: Inputs, options: Options) -> None:
-    needs = {
-        f"inputs of bfloat16 or float16, got {options.dtype}": options.dtype.itemsize == 2,
-        f"a window that ends at the query, got {options.right} keys after it": not options.right,
-        "no segment_ids, got some": inputs.segment_ids is None,
-        f"no logit_cap, got {options.cap}": options.cap is None,
-        f"no dropout_rate, got {options.dropout_rate}": not options.dropout_rate,
-        "no return_residual, got True": not options.with_logsumexp,
-        f"an NVIDIA GPU, got the backend {jax.default_backend()}": jax.default_backend() == "gpu",
-    }
-    for need, met in needs.items():
-        if not met:
-            raise ValueError(f"implementation 'cudnn' needs {need}")
 
 
 def _taking_a_traced_scale(call: Call, run: Run) -> Tree:
@@ -180,8 +162,9 @@ def dot_product_attention(
         key_value_seq_lengths: For each sequence, how many keys are real.
         local_window_size: With `(left, right)`, query i sees only the keys from `i - left` to `i + right`. An int
             stands for both.
-        implementation: None or "xla" for the tiles. "cudnn" asks for NVIDIA's kernel through `jax.nn`, without the
-            guarantees above and the arguments below. jaxops has never run it on a GPU.
+        implementation: "xla" for the tiles, or "cudnn" for NVIDIA's kernel, around which the guarantees above are
+            kept. By default an NVIDIA GPU takes cuDNN for half precision with a causal flag, a window, lengths or
+            grouped heads, and the tiles for anything else.
         return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
             (batch..., queries, heads). It is -inf for a query that sees nothing. Unlike that of `jax.nn`, it is in
             float32 or wider, and has a gradient.
@@ -236,12 +219,7 @@ def dot_product_attention(
     if segment_ids is not None:
         for name, x in (("query", query), ("key", key)):
             check.shape("segment_ids", segment_ids, x.shape[:-2], f"one for each {name}")
-    if implementation not in (None, "xla", "cudnn"):
-        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}")
-    if implementation != "cudnn":
-        return _attend(_TILED, inputs, options)
-    _check_for_cudnn(inputs, options)
-    return _attend(_TILED.but(implementations=(_CUDNN,), batch=None), inputs, options)
+    return _attend(inputs, options, implementation)
 
 
 def _refusing_hooks(call: Call, run: Run) -> Tree:
@@ -274,6 +252,7 @@ def flax_attention(
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: None = None,
     attn_weights_value_einsum: None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
 ) -> Array:
     """Run `dot_product_attention` with Flax's arguments, as the `attention_fn` of a Linen or NNX attention layer.
 
@@ -294,6 +273,8 @@ def flax_attention(
         force_fp32_for_softmax: Has no effect, since the softmax is always in float32 or wider.
         qk_attn_weights_einsum: Must be None.
         attn_weights_value_einsum: Must be None.
+        implementation: As in `dot_product_attention`. By default a call with a `mask` takes the tiles, so prefer
+            `is_causal` to a causal mask.
 
     Returns:
         An array of shape (batch..., queries, heads, features of `value`).
@@ -324,4 +305,4 @@ def flax_attention(
         with_logsumexp=False,
     )
     inputs = _checked(Inputs(query, key, value, bias, mask, dropout_rng), options, "dropout_rng")
-    return _attend(_TILED, inputs, options)
+    return _attend(inputs, options, implementation)

@@ -4,10 +4,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.convert import Tree
+from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import attention as forward
 from jaxops.forward._scores import (
+    LETTERS,
     QUERIES,
     ROWS,
     SCORES,
@@ -69,10 +71,20 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
 
     start = scores.zeros(scores.like_queries(inputs.value)), scores.zeros(scores.rows)
     of_out, level = scores.over_queries(for_queries, start)
-    return of_out, scores.by_head(level).swapaxes(-1, -2)
+    return of_out.reshape(*inputs.query.shape[:-1], of_out.shape[-1]), scores.by_head(level).swapaxes(-1, -2)
 
 
-def attention(inputs: Inputs, directions: Inputs, *, out: Tree, saved: Exponentials, options: Options) -> Tree:
-    moved = Floats(*(getattr(directions, name) for name in Floats._fields))
-    slopes = (None, None) if forward.is_empty(inputs) else over_tiles(_push, options, inputs, saved, moved)
+def attention(
+    inputs: Inputs,
+    directions: Inputs,
+    *,
+    out: Tree,
+    saved: Exponentials,
+    options: Options,
+    mesh_axes: list[MeshAxes] | None,
+) -> Tree:
+    slopes: Tree = None, None
+    if not forward.is_empty(inputs):
+        letters = ("nt", LETTERS.floats()), ("tnv", "tn")
+        slopes = over_tiles(_push, options, mesh_axes, inputs, saved, directions.floats(), letters=letters)
     return slopes if options.with_logsumexp else slopes[0]

@@ -1,40 +1,63 @@
-"""The tangent of a linear layer and its cross-entropy, over the same tiles as its kernel."""
+"""The tangent of a linear layer and its cross-entropy, over the same tiles as its rule."""
+
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.sharding import MeshAxes
+from jaxops._core.shards import Shard, by_shard
+from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Tile
-from jaxops.backward.loss import of_logits
-from jaxops.forward.linear_loss import TILING, Head, Options, Tiling
+from jaxops.backward.linear_loss import by_weight
+from jaxops.forward import _logits
+from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
+from jaxops.forward.linear_loss import Saved, prepared, summed_axes
 from jaxops.forward.loss import Row
 from jaxops.tangent.loss import terms
 
-Directions = tuple[Array | None, Array | None, Array | None]
+
+def _of_losses(shard: Shard, inputs: Inputs, row: Row, moved: Gradients, *, options: Options, tiling: Tiling) -> Array:
+    """The gradient of each logit, times how far it moves."""
+    head = Head(shard, inputs, options, tiling)
+    directions = {name: x for name, x in zip(("x", "w"), moved, strict=False) if x is not None}
+    other = Head(shard, inputs._replace(**directions), options, tiling)
+
+    def step(index: Array, tile: Tile, total: Array) -> Array:
+        slopes = head.slopes(tile, row, jnp.ones_like(total))
+        change = jnp.zeros_like(slopes)
+        if moved.x is not None:
+            change += head.product(other.x, head.columns(tile))
+        if moved.w is not None:
+            change += head.product(head.x, other.columns(tile))
+        if moved.bias is not None:
+            change += tile.of(moved.bias.reshape(-1, head.cut.length), "UV").astype(slopes.dtype)
+        return total + jnp.where(head.present, terms(slopes, change), 0).sum((-2, -1), keepdims=True)
+
+    return head.over_classes(step, head.zeros(head.present.shape))[..., 0, 0]
 
 
 def linear_cross_entropy(
-    x: Array, w: Array, labels: Array, bias: Array | None, directions: Directions, *, saved: Row, options: Options
+    x: Array,
+    w: Array,
+    labels: Array,
+    bias: Array | None,
+    weights: Array | None,
+    directions: tuple[Array | None, ...],
+    *,
+    saved: Saved,
+    options: Options,
+    mesh_axes: list[MeshAxes] | None,
 ) -> Array:
-    """The gradient of each logit, times how far it moves."""
-    of_x, of_w, of_bias = directions
+    inputs, weighing = prepared(x, w, labels, bias, weights, options)
+    (rows, floats), moved, of_weights = _logits.letters(inputs, options), Gradients(*directions[:3]), directions[3]
+    axes = _logits.axes(inputs, options, [f"{rows}__", floats], rows, summed=True)
 
     def push(tiling: Tiling) -> Array:
-        head = Head(x, w, labels, bias, options, tiling)
-        moved = Head(x if of_x is None else of_x, w if of_w is None else of_w, labels, bias, options, tiling)
+        kernel = partial(_of_losses, options=options, tiling=tiling)
+        return by_shard(kernel, axes, inputs, saved.row, moved, mesh_axes=mesh_axes and mesh_axes[:2])
 
-        def step(tile: Tile, total: Array) -> Array:
-            logits, slope = head.logits(tile)
-            change, is_label = jnp.zeros_like(logits), tile["V"].places() == head.places
-            if of_x is not None:
-                change += head.product(moved.x, head.columns(tile))
-            if of_w is not None:
-                change += head.product(head.x, moved.columns(tile))
-            if of_bias is not None:
-                change += tile.of(of_bias.reshape(-1, head.cut.length), "UV").astype(logits.dtype)
-            part = of_logits(logits, is_label, saved, jnp.ones_like(total), options.smoothing)
-            part = head.fresh(tile, part if slope is None else part * slope, 0)
-            return total + jnp.where(head.present, terms(part, change), 0).sum((-2, -1), keepdims=True)
-
-        return head.over_classes(step, head.zeros(head.present.shape))
-
-    return TILING.apply(push)
+    slopes = times(weighing.factors, TILING.apply(push))
+    if of_weights is not None:
+        slopes += terms(by_weight(inputs.labels, weighing, saved.losses, options), of_weights.astype(slopes.dtype))
+    return slopes.sum(summed_axes(options))

@@ -37,12 +37,17 @@ def test_an_implementation_takes_its_other_derivatives_from_the_plain_method(pla
     assert jax.jit(results)(2.0) == (8 + off, 12 + off, 12 + off, 12, 12, 12, 12, 12)
 
 
-def test_the_first_implementation_that_applies_to_the_shapes_runs():
+def test_the_first_implementation_for_the_platform_runs():
     other = FAST.but(kernel=lambda x: (0 * x, None))
-    op, _ = cube(
-        Implementation(HERE, FAST, lambda x: x.shape == (2,)), Implementation(HERE, other, lambda x: x.size < 3)
-    )
-    assert [op(np.ones(size))[0] for size in (1, 2, 3)] == [0, 2, 1]
+    op, _ = cube(Implementation("rocm", other), Implementation(HERE, FAST), Implementation(HERE, other))
+    assert op(1.0) == 2
+
+
+def test_an_exported_program_takes_the_plain_method():
+    op, _ = cube(Implementation(HERE, FAST))
+    function, x = jax.jit(jax.vmap(jax.value_and_grad(op))), jnp.array([2.0])
+    assert function(x) == (9, 13)
+    assert jax.export.export(function)(x).call(x) == (8, 12)
 
 
 def test_the_platform_is_the_one_that_the_program_is_compiled_for():

@@ -66,7 +66,10 @@ PARTICULAR = {
         {"broadcast_dropout": False, "dropout_rng": lambda *_: jax.random.key(0), **_DROPOUT},
         {"deterministic": True, "force_fp32_for_softmax": True, **_DROPOUT},
     ],
-    "linear_cross_entropy": [{1: values(3, 2), "transposed": True}],
+    "linear_cross_entropy": [
+        {1: values(3, 2), "transposed": True},
+        {"reduce": "mean", "weights": np.array([1, 2, 3, 0]), "z_loss": 0.1, "precision": "highest"},
+    ],
     "ctc_loss": [{"log_epsilon": -30.0}],
     "max_pool": [_WINDOWS],
     "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}],

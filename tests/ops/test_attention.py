@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 from numpy import inf, nan
 
 import jaxops
-from jaxops._numerics import tiles
+from jaxops._core import backend
+from jaxops._numerics import tile_products
 from jaxops.forward import _scores
-from jaxops.ops import attention as ops
 from tests.ops.support import (
     HURRY,
     PRECISIONS,
@@ -40,7 +40,9 @@ LENGTHS = np.int32([23, 1, 8, 9, 16, 20, 7, 22])
 def small_tiles(monkeypatch):
     """The lengths that these tests use are theirs alone, so no compiled program has other tiles."""
     for kind in ("cpu", "accelerator"):
-        monkeypatch.setitem(vars(_scores.TILING), kind, getattr(_scores.TILING, kind)._replace(side=8, scores=64))
+        monkeypatch.setitem(
+            vars(_scores.TILING), kind, getattr(_scores.TILING, kind)._replace(side=(8, 8), scores=(64, 64))
+        )
 
 
 def _arrays(keys=LENGTH, key_heads=2, bias=None):
@@ -200,11 +202,11 @@ def test_across_tiles_it_is_as_exact_as_jax_nn_at_any_offset(offsets):
 def test_products_that_round_unasked_cost_no_more_than_they_do_in_plain_jax(dtype, monkeypatch):
     """As a GPU's do, which keep 10 bits. The offsets would multiply an error that only one side of a difference has."""
 
-    def rounding(axes, a, b, *more, product=tiles.product):
+    def rounding(axes, a, b, *more, product=tile_products._product):
         return product(axes, *(jax.lax.reduce_precision(x.astype("float32"), 8, 10) for x in (a, b)), *more)
 
-    monkeypatch.setattr(tiles, "product", rounding)
-    monkeypatch.setitem(vars(_scores.TILING), "cpu", _scores.TILING.accelerator._replace(side=8, scores=64))
+    monkeypatch.setattr(tile_products, "_product", rounding)
+    monkeypatch.setitem(vars(_scores.TILING), "cpu", _scores.TILING.accelerator._replace(side=(8, 8), scores=(64, 64)))
     q, k, v, grad = np.random.default_rng(0).standard_normal((4, 2, 25, 2, 5))
     arrays = [np.float16(x).astype(dtype) for x in (q, k + 30, v + 30)]
     with jax.enable_x64():
@@ -370,6 +372,61 @@ def test_a_sharded_batch_and_sharded_heads_are_not_gathered(batch, heads, key_he
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles", "tuning")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("heads", [4, 3], ids=["heads take the devices", "the queries keep them"])
+def test_a_sharded_sequence_gives_what_one_device_gives(heads, axis_type):
+    rng = np.random.default_rng(0)
+    arrays = [*rng.standard_normal((3, 1, 40, heads, 5)), rng.standard_normal((heads, 40, 40))]
+    options = {
+        "segment_ids": np.sort(rng.integers(0, 3, (1, 40))),
+        "local_window_size": (17, 2),
+        "query_seq_lengths": np.array([33]),
+        "dropout_rate": 0.25,
+        "dropout_key": jax.random.key(0),
+    }
+
+    def step(*arrays):
+        function = partial(attend, **options)
+        return jax.grad(lambda xs: jnp.sin(function(*xs)).sum())(arrays), jax.jvp(function, arrays, arrays)
+
+    expected = run(step, *arrays)
+    with jax.set_mesh(mesh(axis_type, sequence=4)):
+        found = run(step, *jax.device_put(arrays, [P(None, "sequence")] * 3 + [P()]))
+    jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles", "tuning")
+@pytest.mark.parametrize("key_heads", [1, 4])
+def test_one_query_reads_its_cache_uncleaned_and_gives_the_same(key_heads):
+    """A second query sends the call down the usual path."""
+    rng, (q, k, v) = np.random.default_rng(0), _arrays(keys=27, key_heads=key_heads)
+    function = partial(attend, mask=MASK[:, :, :1, np.arange(27) % LENGTH], key_value_seq_lengths=LENGTHS)
+    forms = function, lambda q, k, v: function(jnp.concatenate([q, 0 * jnp.isnan(q)], 1), k, v)[:, :1]
+    both = jax.jit(lambda *arrays: [pulled(form, *arrays) for form in forms], compiler_options=HURRY)
+    for count in range(8):
+        dirty = [q[:, :1].copy(), k.copy(), v.copy()]
+        for x in dirty:
+            x.flat[rng.integers(0, x.size, count)] = rng.choice([nan, inf, -inf], count)
+        jax.tree.map(partial(assert_close, tolerance=2e-5), *both(*dirty))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("size", [2.0**-40, 1.0, 2.0**40])
+def test_products_in_float16_take_an_upstream_gradient_of_any_size(size):
+    """Flax's arrays stay float32 here, so that their gradients have the range."""
+    q, k, v = (np.float32(np.float16(x)) for x in _arrays(keys=26))
+    v[:, -1], grad, mask = 60000, np.float32(np.float16(np.cos(q))), np.arange(26) < 25
+    expected = jaxops.flax_attention_bp(q, k, v, None, mask, grad)
+    with backend.forced("accelerator"):
+        found = jaxops.flax_attention_bp(q, k, v, None, mask, size * grad, dtype="float16")
+    for x, y in zip(found[:3], expected, strict=False):
+        assert_close(x / size, y, 2e-3)
+
+
+@pytest.mark.slow
 def test_a_sharded_vmap_with_lengths_that_it_does_not_map_gathers_nothing():
     def call(function, *arrays):
         out, logsumexp = function(*arrays, key_value_seq_lengths=LENGTHS[3:5], return_residual=True)
@@ -413,67 +470,3 @@ def test_mixed_dtypes_are_refused_as_jax_nn_does_and_promoted_as_flax_does():
     with pytest.raises(TypeError, match="dot_product_attention: key and value must have query's dtype bfloat16"):
         attend(*arrays)
     assert jax.eval_shape(jaxops.flax_attention, *arrays).dtype == jnp.float32
-
-
-def test_cudnn_is_refused_where_it_does_not_apply(monkeypatch):
-    call = partial(attend, *_heads([1], [1], [1], dtype="bfloat16"), implementation="cudnn")
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
-    for options, need in [
-        ({}, "an NVIDIA GPU"),
-        ({"logit_cap": 1}, "no logit_cap"),
-        ({"local_window_size": 2}, "a window"),
-    ]:
-        with pytest.raises(ValueError, match=f"implementation 'cudnn' needs {need}"):
-            call(**options)
-
-
-@pytest.fixture
-def asked(monkeypatch):
-    """XLA stands in for cuDNN, and insists on cuDNN's shapes. This lists the calls."""
-    real, asked = jax.nn.dot_product_attention, []
-    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-
-    def stand_in(*arrays, implementation=None, **options):
-        if implementation == "cudnn":
-            asked.append(implementation)
-            query, key, _, *terms = arrays
-            assert all(x is None or x.shape[2:] == (query.shape[1], key.shape[1]) for x in terms)
-        return real(*arrays, **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(ops, "_CUDNN", ops._CUDNN._replace(platform=here))
-    return asked
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
-def test_cudnn_takes_any_batch_axes_and_a_mask_that_broadcasts(asked, batch):
-    rng = np.random.default_rng(0)
-    arrays = [*rng.normal(size=(3, *batch, 6, 2, 8)), rng.normal(size=(2, 1, 6))]
-    mask = (np.arange(6) == 0) | (rng.random((*batch[-1:], 1, 1, 6)) < 0.5)
-    call = partial(attend, mask=mask, key_value_seq_lengths=rng.integers(1, 9, batch))
-    assert_like(partial(call, implementation="cudnn"), call, arrays, "bfloat16")
-    assert asked
-
-
-@pytest.mark.slow
-def test_the_call_to_cudnn_with_xla_standing_in(asked):
-    real = jax.nn.dot_product_attention
-    options = {"is_causal": True, "local_window_size": 5, "query_seq_lengths": LENGTHS, "scale": 0.3}
-    ours, arrays = partial(attend, implementation="cudnn", **options), _arrays(bias=(1, 4, LENGTH, LENGTH))
-    assert_like(ours, partial(real, **options), arrays, "bfloat16")
-    assert len(asked) > 1  # with a bias and an odd length the kernel saves no pullback, so the rule asks too
-    halves = [jnp.asarray(x, jnp.bfloat16) for x in arrays]
-    assert_close(
-        *(run(lambda *xs, f=f: jax.jvp(f, xs, xs)[1], *halves) for f in (ours, partial(real, **options))), 4e-2
-    )
-
-
-@pytest.mark.slow
-def test_the_forward_kernel_of_cudnn_runs_once_under_a_scan(asked):
-    def loss(x):
-        return jax.lax.scan(lambda x, _: (attend(x, x, x, implementation="cudnn"), None), x, length=2)[0].sum()
-
-    program = jax.jit(jax.grad(loss)).lower(jnp.ones((1, 10, 2, 8), jnp.bfloat16)).as_text()
-    assert program.count("stablehlo.exponential") == 1

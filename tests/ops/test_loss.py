@@ -7,21 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 from numpy import inf, log, nan
 
 import jaxops
-from jaxops.forward import linear_loss
 from tests.ops.support import (
     PRECISIONS,
     assert_close,
     assert_like,
     check,
-    mesh,
-    pulled,
     run,
-    run_without_gathers,
     summed,
 )
 
@@ -101,7 +95,7 @@ def _one_hot(logits, labels, **options):
     return jaxops.cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]), **options)
 
 
-@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.usefixtures("small_head_tiles")
 @pytest.mark.parametrize("loss", [jaxops.cross_entropy, _one_hot, _through_a_head])
 def test_smoothing_covers_the_classes_that_are_left(loss):
     """Two classes stand in different tiles, among 68 that are masked in some way."""
@@ -149,93 +143,3 @@ def test_the_sigmoid_loss_is_a_drop_in_for_optax(dtype):
 def test_the_sigmoid_loss_in_the_tails():
     small, loss = np.exp(-20), partial(jaxops.sigmoid_cross_entropy, labels=np.array([1, 0, 0, 1, 0], bool))
     check(loss, [inf, -inf, -20, 20, inf], [0, 0, small, small, inf], [0, 0, small, -small, 1])
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """The shapes that these tests use are theirs alone, so no compiled program has other tiles."""
-    for kind in ("cpu", "accelerator"):
-        monkeypatch.setitem(vars(linear_loss.TILING), kind, getattr(linear_loss.TILING, kind)._replace(logits=1))
-    monkeypatch.setattr(linear_loss, "_FEWEST_CLASSES", 16)
-
-
-def _head(classes, transposed=False):
-    rng = np.random.default_rng(0)
-    w = rng.standard_normal((classes, 5) if transposed else (5, classes))
-    labels = np.append(rng.integers(0, classes, 20), [0, classes - 1, -1, -100]).reshape(4, 6)
-    return [rng.standard_normal((4, 6, 5)), w, labels, rng.standard_normal(classes)]
-
-
-def _ours(x, w, labels, bias, **options):
-    return jaxops.linear_cross_entropy(x, w, labels, bias=bias, **options)
-
-
-def _plain(x, w, labels, bias, logit_cap=None, transposed=False, **options):
-    logits = x @ (w.T if transposed else w) + bias
-    losses = _optax(logit_cap * jnp.tanh(logits / logit_cap) if logit_cap else logits, labels, **options)
-    return jnp.where(labels >= 0, losses, 0)
-
-
-@pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("dtype", PRECISIONS)
-@pytest.mark.parametrize(
-    ("classes", "options"),
-    [
-        (53, {}),
-        (76, {"label_smoothing": 0.1, "logit_cap": 3.0, "transposed": True}),
-        slow(64, {"label_smoothing": 1.0}),
-    ],
-)
-def test_the_head_gives_the_values_and_gradients_of_a_product_and_optax(classes, options, dtype):
-    arrays = _head(classes, options.get("transposed"))
-    assert_like(partial(_ours, **options), partial(_plain, **options), arrays, dtype)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("classes", [1024, 1025])
-def test_the_head_with_its_real_tiles(classes):
-    x, w, labels, bias = _head(classes)
-    assert_like(_ours, _plain, [np.tile(x, (43, 1, 1)), w, np.tile(labels, (43, 1)), bias])
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("small_tiles")
-def test_second_derivatives_across_tiles():
-    x, w, labels, bias = _head(41)
-
-    def gradient(loss, x, w):
-        return jnp.concatenate([g.ravel() for g in pulled(partial(loss, logit_cap=3.0), x, w, labels, bias)])
-
-    assert_like(partial(gradient, _ours), partial(gradient, _plain), [x, w])
-
-
-@pytest.mark.usefixtures("tuning")
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_tied_half_precision_embedding(transposed):
-    """A transpose next to a bfloat16 product is a trap on a CPU."""
-    x, table, labels, bias = _head(12, transposed=True)
-
-    def ours(x, table, bias):
-        return _ours(x, table if transposed else table.T, labels, bias, transposed=transposed)
-
-    assert_like(ours, lambda x, table, bias: _plain(x, table.T, labels, bias), [x, table, bias], "bfloat16")
-
-
-def test_the_logits_of_a_half_precision_head_are_float32():
-    x, w = jnp.array([[1, 1], [nan, inf]], jnp.bfloat16), jnp.array([[256, 256], [1, 0]], jnp.bfloat16)
-    out, of_x, of_w = summed(partial(jaxops.linear_cross_entropy, labels=np.array([0, -1])), x, w)
-    assert_close(out, [np.log1p(np.exp(-1)), 0], 1e-6)
-    assert_close([of_x, of_w], np.array([[[0, -1], [0, 0]], [[-1, 1], [-1, 1]]]) / (1 + np.e), 4e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
-@pytest.mark.parametrize(("rows", "classes"), [(1, 4), (2, 2)])
-def test_sharded_classes_and_rows_are_not_gathered(rows, classes, axis_type):
-    arrays = _head(92)
-    with jax.set_mesh(mesh(axis_type, rows=rows, classes=classes)):
-        sharded = jax.device_put(arrays, [P("rows"), P(None, "classes"), P("rows"), P("classes")])
-        found = run_without_gathers(jax.value_and_grad(lambda *arrays: _ours(*arrays).sum(), (0, 1, 3)), *sharded)
-    expected = run(jax.value_and_grad(lambda *arrays: _plain(*arrays).sum(), (0, 1, 3)), *arrays)
-    jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)

@@ -1,0 +1,119 @@
+"""Attention and the head, at the sizes of real language models."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from benchmarks.case import times
+from benchmarks.libraries import plain_losses
+from benchmarks.plans.case import Budget, Like, Planned
+from benchmarks.plans.plan import Assumptions
+
+_LARGE, _SMALL = (8, 4096, 32, 128), (32, 1024, 12, 64)
+_CLEANING = "cuDNN promises nothing for NaN, so its inputs are cleaned and its results restored"
+_SHORT = "the tiles compute the scores twice, and at this length can skip none"
+_FLOAT16 = "the gradients of the weights stay float32, where plain JAX's can overflow or vanish"
+_SPLIT = "the logits are float32, and each run of rows waits for the other devices"
+_FOURTH = "a loss for each row needs a fourth product"
+
+
+def _heads(shape: tuple[int, ...], dtype: str = "bfloat16", key_heads: int = 0, queries: int = 0) -> list[Like]:
+    batch, length, heads, features = shape
+    keys = Like((batch, length, key_heads or heads, features), dtype, batch=0)
+    return [Like((batch, queries or length, heads, features), dtype, batch=0), keys, keys]
+
+
+def _attention(label: str, arrays: list[Like], ours: str | None, theirs: str, options: dict, **more) -> Planned:
+    def form(function, implementation, query, key, value, *lengths):
+        padding = dict(zip(("query_seq_lengths", "key_value_seq_lengths"), lengths * 2, strict=False))
+        return function(query, key, value, implementation=implementation, **options, **padding)
+
+    rival = {{"cudnn": "cuDNN", "xla": "plain"}[theirs]: partial(form, jax.nn.dot_product_attention, theirs)}
+    title = f"attention, {label}, {times(*arrays[0].shape)}"
+    return Planned(
+        title, "dot_product_attention", arrays, partial(form, jaxops.dot_product_attention, ours), rival, **more
+    )
+
+
+def _layer(attend, x, w, out):
+    """Attention between its projections, whose passes over the arrays can do the cleaning too."""
+    query, key, value = jnp.split((x @ w).reshape(*x.shape[:2], -1, _SMALL[-1]), 3, 2)
+    return attend(query, key, value, is_causal=True).reshape(x.shape) @ out
+
+
+def _by_default() -> Iterator[Planned]:
+    causal, budget = {"is_causal": True}, Budget(1.5, _CLEANING)
+    yield _attention("causal", _heads(_LARGE), None, "cudnn", causal, budget=budget)
+    yield _attention("8 key heads", _heads(_LARGE, key_heads=8), None, "cudnn", causal, budget=budget)
+    yield _attention("padded", [*_heads(_LARGE), Like((8,), "int32", batch=0)], None, "cudnn", {}, budget=budget)
+    window = causal | {"local_window_size": (4095, 0)}
+    yield _attention("window of 4,096", _heads((2, 16_384, 32, 128), "float16"), None, "cudnn", window, budget=budget)
+    yield _attention("causal", _heads(_SMALL), None, "cudnn", causal, budget=Budget(2.3, _CLEANING))
+    width = _SMALL[2] * _SMALL[3]
+    yield Planned(
+        f"attention with its projections, {times(*_SMALL)}",
+        "flax_attention",
+        [Like((*_SMALL[:2], width), batch=0), Like((width, 3 * width)), Like((width, width))],
+        partial(_layer, jaxops.flax_attention),
+        {"cuDNN": partial(_layer, partial(jax.nn.dot_product_attention, implementation="cudnn"))},
+        budget=budget,
+    )
+
+
+def _tiles() -> Iterator[Planned]:
+    # A causal tile of queries meets, on average, this many tiles of keys.
+    for label, shape, dtype, options, trips in [
+        ("causal", _LARGE, "bfloat16", {"is_causal": True}, 2.5),
+        ("causal", _SMALL, "bfloat16", {"is_causal": True}, 1),
+        ("no mask", _LARGE, "bfloat16", {}, 1),
+        ("no mask", _SMALL, "bfloat16", {}, 1),
+        ("causal, float16", _LARGE, "float16", {"is_causal": True}, 2.5),
+        ("causal, float32", _LARGE, "float32", {"is_causal": True}, 2.5),
+    ]:
+        reason = _SHORT if shape == _SMALL else _FLOAT16 if dtype == "float16" else ""
+        budget = Budget(1.25, reason, memory=0.2) if reason else Budget(memory=0.2)
+        more = {
+            "budget": budget,
+            "assumed": Assumptions(trips=trips),
+        }
+        yield _attention(f"tiles, {label}", _heads(shape, dtype), "xla", "xla", options, **more)
+    for label, key_heads in [("decoding", 32), ("decoding, 8 key heads", 8)]:
+        arrays = [*_heads(_LARGE, key_heads=key_heads, queries=1)]
+        yield _attention(f"{label} over 4,096 keys", arrays, None, "xla", {}, gradients=())
+
+
+def _head(label: str, reduce: str | None, dtype: str = "bfloat16", split: int | None = None, **more) -> Planned:
+    def plain(x, w, labels):
+        losses = plain_losses(x @ w, labels).astype(jnp.float32)
+        return losses.mean() if reduce else losses
+
+    (batch, length), width, words = _LARGE[:2], 4096, 131_072
+    by_rows = None if split == 1 else 0
+    arrays = [
+        Like((batch, length, width), dtype, batch=by_rows),
+        Like((width, words), dtype, split=split),
+        Like((batch, length), "int32", batch=by_rows),
+    ]
+    ours = partial(jaxops.linear_cross_entropy, reduce=reduce)
+    title = f"linear_cross_entropy, {label}, {times(batch * length, width, words)}"
+    return Planned(title, "linear_cross_entropy", arrays, ours, {"plain": plain}, **more)
+
+
+def _heads_of_models() -> Iterator[Planned]:
+    for label, reduce, budget in [("mean", "mean", Budget(1.1, memory=0.6)), ("each row", None, Budget(1.55, _FOURTH))]:
+        yield _head(label, reduce, budget=budget)
+        yield _head(f"{label}, float16", reduce, "float16", budget=budget, devices=(1,))
+        yield _head(f"{label}, frozen weight", reduce, gradients=[0])
+        yield _head(f"{label}, features split", reduce, split=0, budget=budget, devices=(8,))
+        by_classes = Budget(1.2, _SPLIT, memory=0.7) if reduce else budget
+        yield _head(f"{label}, classes split", reduce, split=1, budget=by_classes, devices=(8,))
+        yield _head(
+            f"{label}, frozen and split", reduce, split=1, gradients=[0], budget=Budget(1.2, _SPLIT), devices=(8,)
+        )
+
+
+def cases() -> Iterator[Planned]:
+    yield from (*_by_default(), *_tiles(), *_heads_of_models())

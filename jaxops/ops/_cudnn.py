@@ -1,0 +1,101 @@
+"""Which calls of attention go to NVIDIA's kernel."""
+
+from collections.abc import Iterator
+
+import jax
+from jax import lax
+
+from jaxops._core import sharding
+from jaxops._core.method import Implementation, Method
+from jaxops._numerics import cudnn
+from jaxops._numerics.blocks import is_known
+from jaxops.backward import attention_cudnn as backward
+from jaxops.forward import attention_cudnn as forward
+from jaxops.forward._scores import Inputs, Options
+from jaxops.forward.attention import is_empty
+
+_CUDNN = Implementation(
+    "cuda", Method(forward.attention, backward.attention_bp, residuals=True, precision="own", by_shard=True)
+)
+
+# With fewer queries, as in decoding, the tiles read the keys once in less time than it takes to clean them.
+_FEWEST_QUERIES = 8
+# Only some GPUs have kernels for wider heads.
+_MOST_FEATURES = 128
+# The precisions that ask no more of a product than the kernel gives to half precision operands.
+_PRECISIONS = (
+    None,
+    "default",
+    "bfloat16",
+    "fastest",
+    "high",
+    "tensorfloat32",
+    lax.Precision.DEFAULT,
+    lax.Precision.HIGH,
+)
+
+
+def implementations(asked: object, inputs: Inputs, options: Options) -> tuple[Implementation, ...]:
+    """cuDNN, if it is to run this call on an NVIDIA GPU. Where it is asked for and cannot, this raises."""
+    if asked not in (None, "xla", "cudnn"):
+        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {asked!r}")
+    if asked == "xla":
+        return ()
+    need = next(_unmet(inputs, options), None)
+    if need and asked:
+        raise ValueError(f"implementation 'cudnn' needs {need}")
+    if need or not _means_the_same(inputs, options) or not (asked or _is_usual(inputs, options)):
+        return ()
+    return (_CUDNN._replace(asked_as=asked),)
+
+
+def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
+    """The kernel's limits that the call is past."""
+    shapes = [x.shape for x in inputs[:3]]
+    (queries, _, features), (keys, _, values) = shapes[0][-3:], shapes[2][-3:]
+    needs = {
+        f"inputs of bfloat16 or float16, got {options.dtype}": options.dtype.itemsize == 2,
+        f"a window that ends at the query, got {options.right} keys after it": not options.right,
+        "no segment_ids, got some": inputs.segment_ids is None,
+        f"no logit_cap, got {options.cap}": options.cap is None,
+        f"no dropout_rate, got {options.dropout_rate}": not options.dropout_rate,
+        "no return_residual, got True": not options.with_logsumexp,
+        f"sizes that are not symbolic, got {shapes[0]} and {shapes[1]}": all(map(is_known, sum(shapes, ()))),
+    }
+    yield from (need for need, met in needs.items() if not met)
+    if features % 8:
+        yield f"heads whose size is a multiple of 8, got {features}"
+    if values != features:
+        yield f"values of the keys' size {features}, got {values}"
+    if (queries % 2 or keys % 2) and (inputs.bias is not None or inputs.mask is not None):
+        yield f"even lengths with a mask or a bias, got {queries} queries and {keys} keys"
+    if (reason := cudnn.refusal(features)) is not None:
+        yield f"an NVIDIA GPU with a cuDNN that takes heads of size {features}, got: {reason}"
+
+
+def _means_the_same(inputs: Inputs, options: Options) -> bool:
+    """Whether the kernel would give what the tiles give, up to rounding."""
+    mesh = sharding.mesh_of(inputs[:3])
+    return (
+        (options.precision or jax.default_matmul_precision.value) in _PRECISIONS
+        and inputs.scale is None
+        and options.scale > 0
+        and (inputs.bias is None or inputs.bias.dtype == options.dtype)
+        and not is_empty(inputs)
+        and inputs.query.shape[-3] > 1
+        and inputs.query.shape[-1] > 0
+        and sharding.has_devices(mesh)
+        and (not mesh.manual_axes or sharding.devices(mesh) == 1)  # JAX cannot partition it inside part of a shard_map
+    )
+
+
+def _is_usual(inputs: Inputs, options: Options) -> bool:
+    """Whether the call is of a kind that JAX itself tests on GPUs, and gains by the kernel."""
+    (queries, _, features), keys = inputs.query.shape[-3:], inputs.key.shape[-3]
+    return (
+        inputs.bias is None
+        and inputs.mask is None
+        and (options.right is None or queries == keys)
+        and queries >= _FEWEST_QUERIES
+        and features <= _MOST_FEATURES
+    )
