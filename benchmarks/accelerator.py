@@ -2,10 +2,13 @@
 
     python -m benchmarks.accelerator [--output FILE] [--minutes M] [--elements N] [--points N] [--only REGEX]
 
-It compares every op's value and gradient on the device with the CPU's, runs the gradient checker and a whole t-SNE, and
-times the ops and some training steps beside plain JAX. On a CPU, the formulations for accelerators stand in for the
-device in the comparison. Nothing new starts once the time is up, a failure does not stop the run, and the report is
-rewritten after every row. The exit status is 1 unless every row ran and passed.
+On an NVIDIA GPU it first checks attention through cuDNN. Then it times attention and the head in bfloat16, beside
+plain JAX. After that it compares every op's value and gradient on the device with the CPU's, runs the gradient checker
+and a whole t-SNE, and times the ops and some training steps. On a CPU, the formulations for accelerators stand in for
+the device in the comparison.
+
+Nothing new starts once the time is up, a failure does not stop the run, and the report is rewritten after every row.
+The exit status is 1 unless every row ran and passed.
 """
 
 import argparse
@@ -27,7 +30,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 import jaxops
-from benchmarks import markdown
+from benchmarks import cudnn, machine, markdown
 from benchmarks.case import Case
 from benchmarks.cases import tagged
 from benchmarks.measure import Race, difference, upstream, with_gradients
@@ -36,7 +39,7 @@ from jaxops import _files
 from jaxops._core import backend
 
 # Beside the largest element. It allows for another order of summation.
-OP_TOLERANCE, HALF_TOLERANCE = 1e-4, 3e-2
+OP_TOLERANCE = 1e-4
 SMALL, LARGE = 2**13, 2**16  # the elements of what is compared
 SECONDS = 0.1  # for each timing
 
@@ -70,13 +73,6 @@ def agreement(case: Case, elements: int) -> list[str]:
         on_device = function(*arrays)
     with jax.default_device(jax.devices("cpu")[0]):
         return [difference(on_device, function(*arrays), OP_TOLERANCE)]
-
-
-def cudnn(**options: object) -> list[str]:
-    """cuDNN's attention beside the tiles, in bfloat16."""
-    arrays = np.random.default_rng(0).standard_normal((4, 2, 1024, 4, 64)).astype(jnp.bfloat16)
-    forms = (partial(jaxops.dot_product_attention, implementation=form, **options) for form in ("cudnn", "xla"))
-    return [difference(*(jax.jit(with_gradients(form))(*arrays) for form in forms), HALF_TOLERANCE)]
 
 
 def verdict(function: Callable, expected: str) -> list[str]:
@@ -134,16 +130,15 @@ def speeds(title: str, tag: str, columns: Sequence[Column], elements: int) -> Se
 
 def sections(elements: int, points: int) -> Iterator[Section]:
     """In the order of their importance."""
+    if machine.is_nvidia():
+        yield Section("Attention through cuDNN beside the tiles", ["call", *cudnn.SPOILT], cudnn.rows())
+    yield speeds("Attention", "half-attention", STEP, elements)
+    yield speeds("The head", "half-head", STEP, elements)
     sizes = {"small": SMALL, "large": LARGE}
     ops = {f"{case.title}, {size}": partial(agreement, case, n) for size, n in sizes.items() for case in tagged("op")}
     yield Section("Values and gradients beside the CPU's", ["op", "difference"], ops)
     models = {f"{case.title}, float64": partial(step_agreement, case) for case in tagged("model")}
     yield Section("Training steps beside plain JAX's", ["model", "difference"], models)
-    if nvidia := "NVIDIA" in jax.devices()[0].device_kind:
-        masks = {"causal": {}, "window": {"local_window_size": 100}, "lengths": {"query_seq_lengths": [9, 700]}}
-        masks["keys"] = {"mask": np.arange(1024) % 3 != 1}
-        calls = {f"cuDNN, {name}": partial(cudnn, is_causal=True, **options) for name, options in masks.items()}
-        yield Section("cuDNN's attention beside the tiles", ["mask", "difference"], calls)
     checks = {
         "softmax": partial(verdict, jaxops.softmax, "pass"),
         "reduce_prod": partial(verdict, partial(jaxops.reduce_prod, axis=1), "pass"),
@@ -153,8 +148,7 @@ def sections(elements: int, points: int) -> Iterator[Section]:
     columns = ["run", "first, s", "again, s", "KL divergence", "neighbours in their cluster"]
     yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": lambda: partial(tsne, points)})
     yield speeds("Training steps", "model", STEP, elements)
-    if nvidia:
-        yield speeds("In bfloat16", "bfloat16", OP, elements)
+    yield speeds("A training step in bfloat16", "half-step", STEP, elements)
     yield speeds("Ops with their gradients", "op", OP, elements)
 
 

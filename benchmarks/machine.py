@@ -34,6 +34,10 @@ def version(package: str) -> str | None:
         return None
 
 
+def is_nvidia() -> bool:
+    return "NVIDIA" in jax.devices()[0].device_kind
+
+
 def hardware() -> str:
     if jax.default_backend() != "cpu":
         return jax.devices()[0].device_kind

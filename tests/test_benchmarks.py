@@ -12,12 +12,13 @@ import pytest
 
 import jaxops
 from benchmarks import __main__ as command
-from benchmarks import accelerator, machine, markdown, report, tables, tuned
+from benchmarks import accelerator, cudnn, machine, markdown, report, tables, tuned
 from benchmarks.cases import CASES, tagged
 from benchmarks.measure import difference, upstream, with_gradients
 from benchmarks.revision import ROOT, Revision
 from tests.ops.records import record_of
 from tests.ops.support import assert_close, run
+from tests.ops.test_attention_cudnn import calls  # noqa: F401
 
 BRIEFLY = ["--seconds", "0", "--elements", "10000"]
 
@@ -37,7 +38,8 @@ def test_the_benchmarks_import_nothing_from_the_tests():
 def test_every_case_has_its_own_title_and_is_measured_by_some_command():
     assert len({case.title for case in CASES}) == len(CASES)
     tags = {tag for case in CASES for tag in case.tags.split()}
-    assert tags == {table.tag for table in tables.TABLES} | {"model", "bfloat16"}  # the accelerator's
+    accelerators = {"model", "half-attention", "half-head", "half-step"}
+    assert tags == {table.tag for table in tables.TABLES} | accelerators
 
 
 @pytest.mark.parametrize("table", tables.TABLES, ids=lambda table: table.name)
@@ -86,11 +88,14 @@ def test_the_forms_of_a_step_have_the_same_value_and_gradients_in_float64(case, 
 
 
 @pytest.mark.slow
-@each([case for case in tagged("bfloat16") if "cudnn" not in case.title])
-def test_the_two_versions_in_bfloat16_do_the_same_work(case):
+@each([case for case in CASES if case.tags.startswith("half")])
+def test_the_forms_in_bfloat16_do_the_same_work(case):
     arrays, forms = case.build(2**10)
     grad = upstream(*forms["ours"], arrays)
-    difference(*(run(with_gradients(*forms[name]), grad, *arrays) for name in ("ours", "plain")), 0.1)
+    ours, *others = (run(with_gradients(form), grad, *arrays) for own in forms.values() for form in own)
+    assert len(others) >= 2
+    for other in others:
+        difference(ours, other, 0.1)
 
 
 @pytest.mark.parametrize(("actual", "expected"), [(np.nan, 1.0), (1.0, np.nan), (np.inf, -np.inf)])
@@ -184,6 +189,36 @@ def test_the_report_of_one_op(tmp_path):
     assert accelerator.main(["--only", "^trace", "--elements", "10000", "--output", str(report)]) == 0
     assert "3 passed, 0 failed, 0 not run" in report.read_text()
     assert "at worst" in report.read_text()
+
+
+def test_on_an_nvidia_gpu_cudnn_is_checked_first_and_then_attention_and_the_head_are_timed(monkeypatch):
+    monkeypatch.setattr(machine, "is_nvidia", lambda: True)
+    firsts = [next(iter(section.rows)).split()[0] for section in accelerator.sections(10_000, 1000)]
+    assert firsts[:3] == ["cuDNN,", "attention", "head"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", cudnn.rows())
+def test_the_check_of_cudnn_passes_with_a_stand_in_for_the_kernel(row, calls, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(cudnn, "KERNEL", "")
+    assert len(cudnn.rows()[row]()) == len(cudnn.SPOILT)
+    assert calls
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it needs a device without cuDNN")
+def test_the_check_of_cudnn_fails_without_the_kernel_and_without_the_guarantees(monkeypatch):
+    row, ours = cudnn.rows()["cuDNN, causal, bfloat16"], jaxops.dot_product_attention
+    with pytest.raises(AssertionError, match="did not take cuDNN"):
+        row()
+
+    def attend(*arrays, **options):
+        return (ours if "implementation" in options else jax.nn.dot_product_attention)(*arrays, **options)
+
+    monkeypatch.setattr(cudnn, "KERNEL", "")
+    monkeypatch.setattr(jaxops, "dot_product_attention", attend)
+    with pytest.raises(AssertionError, match="nan location mismatch"):
+        row()
 
 
 def test_a_failure_and_a_lack_of_time_are_reported(tmp_path):

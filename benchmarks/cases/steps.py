@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from types import ModuleType
 
-import jax
-import jax.numpy as jnp
-
 import jaxops
 from benchmarks import tuned
-from benchmarks.case import Case, normal
+from benchmarks.case import Case
 from benchmarks.models import classifier, graph_attention, graph_net, llama, mobilenet, stack, transformer
 
 # It allows for TF32 products, and for a ReLU that rounding switches on in one form only.
@@ -87,25 +84,6 @@ def _transformers() -> Iterator[Case]:
             yield _step(f"SmolLM2, {length:,} tokens{way}", "llama-memory" + " llama" * timed, llama, (length,), stacks)
 
 
-def _in_bfloat16(ours: str, plain: str) -> Iterator[Case]:
-    """A wider transformer, and attention alone, with these implementations of attention."""
-    pairs = [(transformer.OURS, ours), (transformer.PLAIN, plain)]
-    forms = [layers._replace(attend=partial(layers.attend, implementation=form)) for layers, form in pairs]
-
-    def sequences(rng, elements):
-        length = 2 ** (elements.bit_length() // 2 - 2)
-        weights, *batch = transformer.arguments(rng, 4, length, 16 * length, depth=2, width=768)
-        return (jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights), *batch), {}
-
-    def heads(rng, elements):
-        arrays = normal(rng, 3, 2, 2 ** (elements.bit_length() // 2 - 1), 8, transformer.HEAD)
-        return arrays.astype(jnp.bfloat16), {"is_causal": True}
-
-    label = f"{ours} beside {plain}"
-    yield Case(f"transformer, {label}", "bfloat16", sequences, *(partial(transformer.loss, form) for form in forms))
-    yield Case(f"attention, {label}", "bfloat16", heads, *(form.attend for form in forms))
-
-
 def cases() -> Iterator[Case]:
     yield from (*_scalable(), *_transformers())
     yield from _both_ways("classifier, 65,536 rows", "classifier", classifier, 2**16)
@@ -114,5 +92,3 @@ def cases() -> Iterator[Case]:
     yield from _both_ways("graph net, 25,000 nodes, 500,000 edges", "graph-net", graph_net, 25_000, 500_000)
     yield _step("graph net, 50,000 nodes, 1,000,000 edges", "graph-net", graph_net, (50_000, 1_000_000))
     yield from _both_ways("graph attention, 25,000 nodes, 250,000 edges", "graph-net", graph_attention, 25_000, 250_000)
-    for forms in [("xla", "xla"), ("xla", "cudnn"), ("cudnn", "cudnn")]:
-        yield from _in_bfloat16(*forms)
