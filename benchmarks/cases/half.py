@@ -53,7 +53,7 @@ def _head(label: str, reduce: str | None) -> Case:
         losses = plain_losses((x @ w).astype(jnp.float32), labels)
         return losses.mean() if reduce else losses
 
-    ours, best = partial(jaxops.linear_cross_entropy, reduce=reduce), [plain, *([tuned.head_loss] if reduce else [])]
+    ours, best = partial(jaxops.linear_cross_entropy, reduce=reduce), tuned.head_loss if reduce else None
     return Case(f"head in bfloat16, {label}", "half-head", inputs, ours, plain, tuned=best)
 
 

@@ -135,7 +135,7 @@ def _step(weights, tokens, labels, rows=None, columns=None):
         heads = (times(h, w, columns).reshape(BATCH, LENGTH, HEADS, -1) for w in (query, key, value))
         x = x + times(jaxops.dot_product_attention(*heads, is_causal=True).reshape(x.shape), merge)
         x = x + times(jaxops.gelu(times(jaxops.layer_norm(x, second, bias), up, columns)), down)
-        return jaxops.linear_cross_entropy(x, head, labels).mean()
+        return jaxops.linear_cross_entropy(x, head, labels, reduce="mean")
 
     return jax.value_and_grad(loss)(weights)
 
