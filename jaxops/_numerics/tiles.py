@@ -62,11 +62,13 @@ class Cut(NamedTuple):
     def overlaps(self) -> bool:
         return self.length % self.size != 0
 
-    def span(self, index: Position, offset: Position = 0) -> Span:
+    def span(self, index: Position, offset: Position | None = None) -> Span:
         """Run number `index`, counted from the place `offset`."""
         if self.size == self.length:
             return Span(0, self.size, 0)
-        fresh = jnp.asarray(offset + index * self.size, jnp.int32)
+        fresh = jnp.asarray(index * self.size if offset is None else offset + index * self.size, jnp.int32)
+        if offset is None and is_known(self.length) and not self.overlaps():
+            return Span(fresh, self.size, fresh)
         return Span(jnp.minimum(fresh, jnp.asarray(self.length - self.size, jnp.int32)), self.size, fresh)
 
 
@@ -128,10 +130,10 @@ class Tile(dict[str | int, Span]):
 
 def tile_number(index: Position, cuts: Mapping[str | int, Cut]) -> Tile:
     """One of the tiles that the cuts make, counted in C order."""
-    tile = Tile()
+    tile, rest = Tile(), jnp.asarray(index, jnp.uint32)  # XLA spells a signed division out, in every kernel of the loop
     for axis, cut in reversed(list(cuts.items())):
-        count = jnp.asarray(cut.runs, jnp.int32)
-        tile[axis], index = cut.span(lax.rem(index, count)), lax.div(index, count)
+        rest, place = lax.div(rest, count := jnp.asarray(cut.runs, jnp.uint32)), lax.rem(rest, count)
+        tile[axis] = cut.span(place.astype(jnp.int32))
     return tile
 
 

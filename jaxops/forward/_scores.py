@@ -181,6 +181,7 @@ class Scores:
             skipping and queries == 1 and all(x is None or x.shape[-3] == 1 for x in (self.bias, self.mask))
         )
 
+        self.starts_anywhere = any(x is not None for x in (options.left, self.mask, self.key_ids))
         side = self._side(keys)
         by_query = Cut.even(queries, max(side // g, side // 4) if is_known(g) else side)
         whole = is_one_tile(inputs, tiling)
@@ -277,6 +278,7 @@ class Scores:
             return tiles.loop(self.keys.runs, lambda i, state: step(rows.along(S=self.keys.span(i)), state), state)
         start, stop = tiles.common_range(*self._in_sight(rows))
         count = lax.div(stop - start + (size := jnp.asarray(self.keys.size, jnp.int32)) - 1, size)
+        start = start if self.starts_anywhere else None
         return lax.fori_loop(0, count, lambda i, state: step(rows.along(S=self.keys.span(i, start)), state), state)
 
     def _in_sight(self, rows: Tile) -> tuple[Array, Array]:
@@ -311,7 +313,7 @@ class Scores:
             tile["T"].places()[:, None] + self.offset,
             tile["S"].places(),
         )
-        seen = keys >= tile["S"].fresh
+        seen = keys >= tile["S"].fresh if self.starts_anywhere or self.keys.overlaps() else jnp.asarray(True)
         if self.cuts["T"].overlaps():
             seen &= queries >= tile["T"].fresh + self.offset
         if left is not None:
