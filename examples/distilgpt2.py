@@ -36,7 +36,7 @@ class Layers(NamedTuple):
     norm: Callable[..., Array]
     attend: Callable[..., Array]
     gelu: Callable[..., Array]
-    losses: Callable[..., Array]
+    mean_loss: Callable[..., Array]
 
 
 VERSIONS = {
@@ -44,13 +44,13 @@ VERSIONS = {
         jaxops.layer_norm,
         jaxops.dot_product_attention,
         jaxops.gelu,
-        partial(jaxops.linear_cross_entropy, transposed=True),
+        partial(jaxops.linear_cross_entropy, transposed=True, reduce="mean"),
     ),
     "plain JAX": Layers(
         lambda x, scale, bias, eps: jax.nn.standardize(x, epsilon=eps) * scale + bias,
         jax.nn.dot_product_attention,
         jax.nn.gelu,
-        lambda x, words, labels: optax.softmax_cross_entropy_with_integer_labels(x @ words.T, labels),
+        lambda x, words, labels: optax.softmax_cross_entropy_with_integer_labels(x @ words.T, labels).mean(),
     ),
 }
 
@@ -71,7 +71,7 @@ def loss(layers: Layers, config: dict, weights: Weights, windows: Array) -> Arra
         mixed = layers.attend(*(part.reshape(*tokens.shape, config["n_head"], -1) for part in parts), is_causal=True)
         x += dense(f"{block}.attn.c_proj", mixed.reshape(x.shape))
         x += dense(f"{block}.mlp.c_proj", layers.gelu(dense(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x))))
-    return layers.losses(norm("ln_f", x), weights["wte.weight"], labels).mean()
+    return layers.mean_loss(norm("ln_f", x), weights["wte.weight"], labels)
 
 
 def load(model: str) -> tuple[dict, Weights, Tokenizer]:

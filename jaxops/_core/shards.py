@@ -9,6 +9,7 @@ The axes of each array are letters, as in `einsum`. An axis of size 1 broadcasts
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
 import string
@@ -19,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import source_info_util
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
@@ -216,7 +218,14 @@ class _Call:
             lambda mesh, arrays, _: parted(mesh, tuple(x.sharding.spec for x in arrays)),
             sharding_rule=SdyShardingRule(inputs, outputs),
         )
-        return function
+
+        def labelled(*arrays: Array) -> Sequence[Array]:
+            """The program does not show the kernel. Its digest keeps different ones apart in a compilation cache."""
+            text = str(jax.make_jaxpr(outline)(*arrays))
+            with set_xla_metadata(jaxops=hashlib.sha256(text.encode()).hexdigest()):
+                return function(*arrays)
+
+        return labelled
 
 
 @functools.cache

@@ -24,18 +24,23 @@ class _Layers(NamedTuple):
     norm: Callable[..., Array]
     attend: Callable[..., Array]
     gelu: Callable[..., Array]
-    losses: Callable[..., Array]
+    mean_loss: Callable[..., Array]
 
 
-def _plain_losses(x: Array, w: Array, labels: Array) -> Array:
+def _plain_loss(x: Array, w: Array, labels: Array) -> Array:
     logits = x @ w
-    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]
+    return (jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]).mean()
 
 
 _VERSIONS = {
-    "jaxops": _Layers(jaxops.layer_norm, jaxops.dot_product_attention, jaxops.gelu, jaxops.linear_cross_entropy),
+    "jaxops": _Layers(
+        jaxops.layer_norm,
+        jaxops.dot_product_attention,
+        jaxops.gelu,
+        partial(jaxops.linear_cross_entropy, reduce="mean"),
+    ),
     "plain JAX": _Layers(
-        partial(jax.nn.standardize, epsilon=1e-6), jax.nn.dot_product_attention, jax.nn.gelu, _plain_losses
+        partial(jax.nn.standardize, epsilon=1e-6), jax.nn.dot_product_attention, jax.nn.gelu, _plain_loss
     ),
 }
 
@@ -48,7 +53,7 @@ def _loss(layers: _Layers, weights: Weights, text: Array) -> Array:
         mixed = layers.attend(*((h @ w).reshape(len(x), -1, _HEAD) for w in projections), is_causal=True)
         x += mixed.reshape(x.shape) @ merge
         x += layers.gelu(layers.norm(x) @ up) @ down
-    return layers.losses(layers.norm(x), head, text[1:]).mean()
+    return layers.mean_loss(layers.norm(x), head, text[1:])
 
 
 def _step(layers: _Layers, weights: Weights, text: Array) -> tuple[Weights, Array]:

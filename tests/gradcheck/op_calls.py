@@ -64,7 +64,7 @@ PARTICULAR = {
     ],
     "flax_attention": [
         {"broadcast_dropout": False, "dropout_rng": lambda *_: jax.random.key(0), **_DROPOUT},
-        {"deterministic": True, "force_fp32_for_softmax": True, **_DROPOUT},
+        {"deterministic": True, "force_fp32_for_softmax": True, "implementation": "xla", **_DROPOUT},
     ],
     "linear_cross_entropy": [
         {1: values(3, 2), "transposed": True},
