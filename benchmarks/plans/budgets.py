@@ -3,6 +3,8 @@
 from benchmarks.plans.case import Budget
 from benchmarks.plans.plan import Assumptions
 
+_FLOAT32_LOGITS = "the head keeps its logits in float32, which shows at a width of 768"
+_SHORT = "at these rows' 512 tokens, cleaning cuDNN's inputs and restoring its results takes longer than its kernels"
 _FLOAT32_SUMS = "repeated rows are added in float32, where plain JAX adds them in bfloat16"
 _FLOAT32_EXCHANGE = "the devices exchange sums in float32, which have twice the bytes"
 _SPARE_ROWS = "crowded indices get spare rows, which cost a sum about seven launches and a copy"
@@ -16,6 +18,10 @@ def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[
 
 
 BUDGETS: dict[str, Budget | dict[int, Budget]] = {
+    "step of 2 layers of GPT-2": Budget(1.25, _FLOAT32_LOGITS),
+    "step of SmolLM2, checkpointed": Budget(depth=1),
+    "linear_cross_entropy": Budget(2.7, "at this row's width of 64, all the time goes on float32 logits, made twice"),
+    **dict.fromkeys(["dot_product_attention", "flax_attention"], Budget(2.3, _SHORT)),
     "gather, 32,768 rows of 131,072 x 4,096": _by_devices(eight=Budget(2.2, _FLOAT32_EXCHANGE)),
     "gather": _by_devices(Budget(1.45, _FLOAT32_SUMS), Budget(1.75, _FLOAT32_EXCHANGE)),
     "embedding_bag": _by_devices(Budget(2.3, _FLOAT32_SUMS), Budget(2.4, _FLOAT32_EXCHANGE)),

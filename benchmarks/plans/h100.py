@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import numpy as np
 import platformdirs
 from jax.experimental import topologies
 
+import jaxops
 from benchmarks import machine
 from benchmarks.plans.plan import Assumptions, Plan
 from jaxops import _files
@@ -56,9 +58,18 @@ def mesh(devices: int = 1) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(np.array(topology.devices), (AXIS,))
 
 
+def _identity(lowered: jax.stages.Lowered) -> str:
+    """A program's text. One that calls back to be partitioned holds an address, for which jaxops' source stands in."""
+    text = lowered.as_text()
+    if "@CustomSPMDPartitioning" not in text:
+        return text
+    sources = (path.read_text("utf-8") for path in sorted(Path(jaxops.__file__).parent.rglob("*.py")))
+    return re.sub(r'(@CustomSPMDPartitioning.*backend_config = )"\d+"', r"\1", text) + "".join(sources)
+
+
 def _compiled(lowered: jax.stages.Lowered) -> tuple[str, int]:
     """The text and the temporaries. They are kept on disk, under the hash of all that they follow from."""
-    source = repr((jax.__version__, _TARGET, _OPTIONS, os.environ.get("XLA_FLAGS"), lowered.as_text()))
+    source = repr((jax.__version__, _TARGET, _OPTIONS, os.environ.get("XLA_FLAGS"), _identity(lowered)))
     folder = Path(os.environ.get("JAXOPS_PLANS") or platformdirs.user_cache_path("jaxops-plans"))
     path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.json.gz"
     if not path.exists():

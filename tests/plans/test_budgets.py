@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
+import jaxops
 from benchmarks import markdown, report
 from benchmarks.libraries import plain_conv
 from benchmarks.plans import __main__ as command
@@ -89,6 +90,15 @@ def test_a_program_is_compiled_once_and_another_anew(tmp_path, monkeypatch):
     assert h100.plan(lambda x: x + 1, x).text == first.text
     with pytest.raises(ZeroDivisionError):
         h100.plan(lambda x: x + 2, x)
+
+
+def test_a_program_that_calls_back_to_be_partitioned_is_kept_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXOPS_PLANS", str(tmp_path))
+    arrays = Like((64, 32), batch=0), Like((32, 128)), Like((64,), "int32", batch=0)
+    for _ in range(2):
+        jax.clear_caches()
+        _planned(jaxops.linear_cross_entropy, *arrays, gradients=()).compare(8)
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_the_command_writes_its_tables_and_fails_for_a_row_over_its_budget(tmp_path, monkeypatch):
