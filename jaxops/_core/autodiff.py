@@ -209,7 +209,11 @@ class Joined:
         name, plain = f"{self.name}_{suffix}", self.plain if reverse else None
         sealed = seal(name, lambda *xs: run(rule, *xs), operands, linear, exposed=self.exposed)
         if plain is not None:
-            sealed = sealed.exported_as(functools.partial(run, lambda inputs, _, grads: plain.backward(inputs, grads)))
+
+            def portable(inputs: Sequence[Any], results: Optionals, grads: Optionals) -> Optionals:
+                return plain.backward(inputs, grads)
+
+            sealed = sealed.exported_as(functools.partial(run, portable))
         if self.tangent is None:
             return sealed(*operands)
         twin = with_pullback(sealed, pullback) if all(self.kept) else sealed.twin

@@ -51,10 +51,12 @@ class Shard(NamedTuple):
     def names(self, letters: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for letter in letters for name in self.layout.get(letter, ())))
 
-    def count(self, letter: str) -> int:
+    def parts(self, letter: str) -> int:
+        """Into how many this axis is split."""
         return lax.axis_size(names) if (names := self.names(letter)) else 1
 
-    def index(self, letter: str) -> Array | int:
+    def part(self, letter: str) -> Array | int:
+        """Which of them this device has."""
         return lax.axis_index(names) if (names := self.names(letter)) else 0
 
     def sum(self, x: Tree, letters: str) -> Tree:

@@ -31,7 +31,7 @@ class Operands(NamedTuple):
     key_value_seq_lengths: Array | None = None
 
 
-_LETTERS = Operands(*("Btnh", "Bsmh", "Bsmh", "Bn__", "Bn__", "B", "B"))  # type: ignore[arg-type]
+_LETTERS = Operands._make(("Btnh", "Bsmh", "Bsmh", "Bn__", "Bn__", "B", "B"))
 # A sharded sequence becomes sharded heads, by an exchange between the devices, so that no work is repeated.
 _SPLITS = ("nm", "B")
 

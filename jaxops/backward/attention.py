@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -166,15 +167,17 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
         """An accelerator keeps a gradient in its own dtype, if no part of it is added to twice."""
         return scores.zeros(shape).astype(like.dtype if once and rounds else scores.wide)
 
+    given, once = scores.given, scores.cuts["T"].runs == 1
     start = _Gradients(
-        zeros(scores.like_queries(inputs.query), scores.given.query, once=True),
-        *(zeros(scores.like_keys(x), x, once=scores.cuts["T"].runs == 1) for x in scores.given[1:3]),
+        zeros(scores.like_queries(given.query), given.query, once=True),
+        zeros(scores.like_keys(given.key), given.key, once=once),
+        zeros(scores.like_keys(given.value), given.value, once=once),
         None if scores.bias is None else scores.zeros(scores.bias.shape),
         scores.zeros(scores.rows),
     )
-    *found, of_scale = scores.over_queries(for_queries, start)
-    pairs = zip((*found, of_scale.sum()), scores.given, strict=True)
-    return Floats(*(None if x is None else gradient.reshape(x.shape).astype(x.dtype) for gradient, x in pairs))
+    found = scores.over_queries(for_queries, start)
+    gradients = Floats(*found[:4], None if given.scale is None else found.scale.sum())
+    return jax.tree.map(lambda gradient, x: gradient.reshape(x.shape).astype(x.dtype), gradients, given.floats())
 
 
 def attention_bp(

@@ -96,16 +96,16 @@ class Stored(NamedTuple):
     terms: Array | None = None
 
 
-def letters(inputs: Inputs, options: Options) -> tuple[str, Gradients]:
+def letters(inputs: Inputs, options: Options) -> tuple[str, Tree]:
     """For `by_shard`, those of the rows and of the floats."""
     rows = batch_letters(inputs.labels.ndim)
-    return rows, Gradients(f"{rows}d", "cd" if options.transposed else "dc", "c")  # type: ignore[arg-type]
+    return rows, Gradients._make((f"{rows}d", "cd" if options.transposed else "dc", "c"))
 
 
 def axes(inputs: Inputs, options: Options, others: Tree, results: Tree, *, summed: bool = False) -> Axes:
     """The rows and the classes may be split. A weight that is split along its features is gathered once."""
     rows, floats = letters(inputs, options)
-    return Axes((Inputs(floats.x, floats.w, rows, floats.bias), *others), results, (*rows, "c"), summed)
+    return Axes((Inputs._make((floats.x, floats.w, rows, floats.bias)), *others), results, (*rows, "c"), summed)
 
 
 class Head:
@@ -131,7 +131,7 @@ class Head:
         self.shard, self.options, self.tiling, self.dtype = shard, options, tiling, jnp.result_type(x, self.w)
         self.operands = tile_products.operand_dtype(self.dtype, float16=tiling.half)
         own = self.w.shape[not options.transposed]
-        self.classes, self.rows = own * shard.count("c"), string.ascii_lowercase[: labels.ndim]
+        self.classes, self.rows = own * shard.parts("c"), string.ascii_lowercase[: labels.ndim]
         self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
         u, v = tiles.by_device(own, shard.devices)
         self.shape = (u, v, x.shape[-1]) if options.transposed else (x.shape[-1], u, v)
@@ -140,7 +140,7 @@ class Head:
         self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
         self.unknown = labels == self.classes
         # The label's place along V, which is out of range but in its own part of U.
-        self.places = labels - (shard.index("c") * u + lax.iota(jnp.int32, u)[:, None]) * v
+        self.places = labels - (shard.part("c") * u + lax.iota(jnp.int32, u)[:, None]) * v
         self.length, self.slab = v, cast(Span | None, None)
         self.inputs, self.is_uncut = inputs, storing and not tiling.half and bias is None
         self.cut = (
@@ -319,6 +319,8 @@ class Head:
         def step(index: Array, found: Gradients) -> Gradients:
             span, empty = slabs.span(slabs.runs - 1 - index), vary_like(jnp.zeros(shape, jnp.uint16), self.x)
             own = self.within(span).gradients(row, grad, found._replace(w=empty))
+            assert found.w is not None
+            assert own.w is not None
             bits = lax.bitcast_convert_type(found.w, jnp.uint16)
             slab = lax.collapse(own.w, axis - 1, axis + 1)
             bits = lax.dynamic_update_slice_in_dim(bits, slab, span.start, axis - 1, allow_negative_indices=False)

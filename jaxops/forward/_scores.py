@@ -158,9 +158,9 @@ class Scores:
         self.options, self.tiling, self.skipping, self.wide = options, tiling, skipping, wide_dtype(options.dtype)
         self.operands = tile_products.operand_dtype(options.dtype, float16=tiling.rounds)
         self.weights_dtype = self.operands if tiling.rounds else self.wide
-        self.given = inputs.floats()
+        self.given = inputs
         if self.operands == jnp.float16:  # Flax's arrays may be wider, and must overflow before they are cleaned
-            inputs = Inputs(*(x.astype(jnp.float16) for x in inputs[:3]), *inputs[3:])
+            inputs = Inputs._make([*(x.astype(jnp.float16) for x in inputs[:3]), *inputs[3:]])
         self.inputs, (*batch, queries, heads, _), (keys, key_heads) = (
             inputs,
             inputs.query.shape,
@@ -168,7 +168,7 @@ class Scores:
         )
         self.batch = tuple(part for size in batch for part in tiles.by_device(size, shard.devices))
         (j, k), g = tiles.by_device(key_heads, shard.devices), heads // key_heads
-        self.rows, self.offset = (*self.batch, j, k, g, queries), shard.index("t") * queries
+        self.rows, self.offset = (*self.batch, j, k, g, queries), shard.part("t") * queries
         self.scale = options.scale if inputs.scale is None else inputs.scale.astype(self.wide)
         self.bias, self.mask = (None if x is None else self.as_scores(x) for x in (inputs.bias, inputs.mask))
         self.query_lengths, self.key_lengths, self.query_ids, self.key_ids = (
@@ -382,7 +382,7 @@ def _seeds(inputs: Inputs, options: Options) -> tuple[Array, Array]:
 
 
 # For `by_shard`, and after the batch: t and s stand for the queries and the keys, and n and m for their heads.
-LETTERS = Inputs("tnh", "smh", "smv", "nts", "nts", None, "", "", ("t", "s"), None)  # type: ignore[arg-type]
+LETTERS = Inputs._make(("tnh", "smh", "smv", "nts", "nts", None, "", "", ("t", "s"), None))
 
 
 def over_tiles(

@@ -75,7 +75,7 @@ def sweep(head: Head, *, mixing: bool = False, storing: bool = False) -> Running
             even += head.sum_of_columns(tile)
         if stored is not None:
             stored = Stored(lax.dynamic_update_index_in_dim(stored.products, products, index, 0))
-            stored = Stored(products[None], terms[None]) if head.is_uncut and head.shard.count("c") == 1 else stored
+            stored = Stored(products[None], terms[None]) if head.is_uncut and head.shard.parts("c") == 1 else stored
         return Running(
             peak, own, others + terms.sum(_CLASSES, keepdims=True), left, shortfall, mass, mixed, even, stored
         )
@@ -91,7 +91,7 @@ def sweep(head: Head, *, mixing: bool = False, storing: bool = False) -> Running
 
 def joined(head: Head, state: Running) -> Running:
     """With the sums over the classes of all the devices. Those of the columns stay each device's own."""
-    if head.shard.count("c") == 1:
+    if head.shard.parts("c") == 1:
         return state
     state = state.raised(lax.pmax(state.peak, head.shard.names("c")), _weight(head))
     sums = {name: getattr(state, name) for name in ("own", "others", "left", "shortfall", "mass")}
@@ -102,7 +102,8 @@ def concluded(head: Head, state: Running) -> tuple[Row, Array]:
     """The row and its loss, once all the classes have been met."""
     options, others = head.options, jnp.where(head.unknown, jnp.nan, state.others)
     left = jnp.maximum(state.left, 1).astype(others.dtype) if options.smoothing else None
-    row = Row(*(jnp.where(head.present, x, 0) for x in (state.peak, state.own, others)), head.present, left)
+    peak, own, others = (jnp.where(head.present, x, 0) for x in (state.peak, state.own, others))
+    row = Row(peak, own, others, head.present, left)
     losses = row.loss(options.smoothing, None if left is None else state.shortfall * (head.classes / left))
     return row, (losses + options.z_loss * logsumexp(row) ** 2 if options.z_loss else losses)[..., 0, 0]
 
@@ -112,6 +113,7 @@ def of_x(head: Head, row: Row, state: Running) -> Array:
 
     The label's slope is taken from the others' terms as the product met them, so that an offset of the columns cancels.
     """
+    assert state.mixed is not None
     smoothing, cap = head.options.smoothing, head.options.cap
     each, slope = head.factors(row, state.mass if cap is None else row.others)
     slope += smoothing
@@ -119,6 +121,6 @@ def of_x(head: Head, row: Row, state: Running) -> Array:
         bent = jnp.maximum(row.own / cap, -1)
         slope *= (1 - bent) * (1 + bent)
     found = state.mixed * each[..., 0] + slope[..., 0] * head.label_columns()
-    if row.left is not None:
+    if row.left is not None and state.even is not None:
         found -= state.even * (smoothing / row.left[..., 0])
     return jnp.where(row.is_absent()[..., 0], 0, found)

@@ -129,7 +129,7 @@ def _in_runs(shard: Shard, inputs: Inputs, factors: Array, options: Options, til
 
     If the classes are split, each run waits for the other devices. So there are only a few runs, and no loop.
     """
-    is_split, few = shard.count("c") > 1, max(ceil_div(inputs.labels.size, _FEW_RUNS), tiling.stored // 2)
+    is_split, few = shard.parts("c") > 1, max(ceil_div(inputs.labels.size, _FEW_RUNS), tiling.stored // 2)
     # A stored logit takes 6 bytes, and a wide gradient 4 for each feature of its class.
     narrow = inputs.w.dtype == jnp.bfloat16 and (is_split or 6 * few <= 6 * tiling.stored + 4 * inputs.x.shape[-1])
 
@@ -152,7 +152,7 @@ def _runs_pay(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) ->
     count, classes = inputs.labels.size, inputs.w.shape[not options.transposed]
     if shard.devices > 1 or not is_known(count * classes) or not count:
         return False
-    fits = shard.count("c") == 1 or count * classes <= _FEW_RUNS * tiling.logits[1]
+    fits = shard.parts("c") == 1 or count * classes <= _FEW_RUNS * tiling.logits[1]
     return fits and (tiling.half or inputs.w.dtype.itemsize > 2)
 
 
@@ -177,7 +177,7 @@ def _saved(inputs: Inputs, factors: Array, options: Options, mesh_axes: list[Mes
             saved = _one_sum(shard, inputs, factors, options, tiling)
         else:
             saved = _by_row(shard, inputs, options, tiling)
-        if (of_x := saved.ahead.x) is None or shard.count("c") == 1:
+        if (of_x := saved.ahead.x) is None or shard.parts("c") == 1:
             return saved
         sent = of_x.astype(jnp.bfloat16) if inputs.x.dtype == jnp.bfloat16 else of_x  # as plain JAX sends it
         return saved._replace(ahead=saved.ahead._replace(x=shard.sum(sent, "c").astype(of_x.dtype)))
@@ -187,8 +187,17 @@ def _saved(inputs: Inputs, factors: Array, options: Options, mesh_axes: list[Mes
     return by_shard(kernel, axes, inputs, factors, mesh_axes=mesh_axes and mesh_axes[:2])
 
 
-def linear_cross_entropy(*arrays: Array, options: Options, mesh_axes: list[MeshAxes] | None) -> tuple[Array, Saved]:
-    inputs, weighing = prepared(*arrays, options)  # type: ignore[call-arg]
+def linear_cross_entropy(
+    x: Array,
+    w: Array,
+    labels: Array,
+    bias: Array | None,
+    weights: Array | None,
+    *,
+    options: Options,
+    mesh_axes: list[MeshAxes] | None,
+) -> tuple[Array, Saved]:
+    inputs, weighing = prepared(x, w, labels, bias, weights, options)
     saved = TILING.apply(partial(_saved, inputs, weighing.factors, options, mesh_axes))
     return times(weighing.factors, saved.losses).sum(summed_axes(options)), saved
 
