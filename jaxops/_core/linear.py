@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 from jax import Array
@@ -37,8 +38,8 @@ def with_pullback(sealed: Sealed, pullback: Transpose) -> Flat:
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_float(t)]
         count, operands = len(primals), [*primals, *(tangents[i] for i in moving)]
 
-        def slopes(*operands: Array) -> list[Array]:
-            function = of_only(moving, sealed.twin, operands[:count])
+        def slopes(*operands: Array, form: Flat = sealed.twin) -> list[Array]:
+            function = of_only(moving, form, operands[:count])
             return jax.jvp(function, [operands[i] for i in moving], list(operands[count:]))[1]
 
         def transpose(given: Sequence[Array], cotangents: Sequence[Array | None]) -> list[Array | None]:
@@ -49,6 +50,8 @@ def with_pullback(sealed: Sealed, pullback: Transpose) -> Flat:
         pushed = dataclasses.replace(
             sealed, name=f"{sealed.name}_jvp", function=slopes, linear=linear, twin=slopes, transpose=transpose
         )
+        if (lowered := sealed.lowered) is not None:
+            pushed = dataclasses.replace(pushed, lowered=lambda context: partial(slopes, form=lowered(context)))
         return sealed(*primals), pushed(*operands)
 
     custom = jax.custom_jvp(sealed.function)

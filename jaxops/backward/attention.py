@@ -85,7 +85,7 @@ class _Upstream:
                 self.scores.dropped(tile, self.scores.pairs(Bounded(self.grad, self.most), value))
                 - self.level[..., None]
             )
-        value = _extended(value, jnp.full((*value.shape[:-1], _PARTS), -1))
+        value = _extended(value, jnp.full((*value.shape[:-1], _PARTS), -1, value.dtype))
         return lax.optimization_barrier(self.scores.pairs(self.grad, value).astype(jnp.bfloat16)).astype(
             self.scores.wide
         )
@@ -140,7 +140,9 @@ def _pull(scores: Scores, out: Array, sums: Exponentials, of_out: Array, of_logs
                 # XLA would store the weights wide for their two uses, but it computes two copies of them in passing.
                 weights = logits.weights(lax.optimization_barrier(row))
                 to_query += scores.by_query(Bounded(weights * logits.bend, 1.0), key)
-                key = _extended(key, jnp.ones((*key.shape[:-1], 1)))  # so that the product also adds up the slopes
+                key = _extended(
+                    key, jnp.ones((*key.shape[:-1], 1), key.dtype)
+                )  # so that the product also adds up the slopes
             return _Gradients(
                 of_query + scores.by_query(slopes, key),
                 tile.added(of_key, KEYS, scores.by_key(slopes, queries) * scores.scale),

@@ -48,6 +48,9 @@ def test_an_exported_program_takes_the_plain_method():
     function, x = jax.jit(jax.vmap(jax.value_and_grad(op))), jnp.array([2.0])
     assert function(x) == (9, 13)
     assert jax.export.export(function)(x).call(x) == (8, 12)
+    wavy = Method(lambda x: jnp.sin(x), lambda x, grad: jnp.sin(x) * grad)
+    hessian = jax.jit(jax.hessian(cube(Implementation(HERE, wavy))[0]))
+    assert "sine" not in jax.export.export(hessian)(2.0).mlir_module()
 
 
 def test_the_platform_is_the_one_that_the_program_is_compiled_for():
