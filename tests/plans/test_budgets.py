@@ -16,7 +16,8 @@ from benchmarks.plans import h100, table
 from benchmarks.plans.case import Like, Planned
 from benchmarks.plans.cases import CASES
 
-pytestmark = pytest.mark.plans
+# JAX's own cache cannot load a program for a card that is not there. The plans have a cache of their own.
+pytestmark = [pytest.mark.plans, pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")]
 
 
 @pytest.fixture(autouse=True)
