@@ -9,7 +9,7 @@ from jax import Array
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import by_shard
 from jaxops._numerics.floats import times
-from jaxops.forward import _logits
+from jaxops.forward import _logits, _slopes
 from jaxops.forward._logits import TILING, Gradients, Options, Tiling
 from jaxops.forward.linear_loss import Saved, Weighing, is_one_sum, prepared, summed_axes
 
@@ -38,7 +38,7 @@ def linear_cross_entropy_bp(
     (rows, floats), of_losses = _logits.letters(inputs, options), of_rows * weighing.factors
 
     def pull(tiling: Tiling) -> Gradients:
-        kernel = partial(_logits.by_classes, x=saved.ahead.x is None, wide=False, options=options, tiling=tiling)
+        kernel = partial(_slopes.by_classes, x=saved.ahead.x is None, wide=False, options=options, tiling=tiling)
         axes = _logits.axes(inputs, options, [f"{rows}__", rows], floats, summed=True)
         return by_shard(kernel, axes, inputs, saved.row, of_losses, mesh_axes=mesh_axes and mesh_axes[:2])
 

@@ -1,6 +1,6 @@
 """One pass over the tiles of classes, with a running softmax, and the losses and gradients that follow from it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +9,8 @@ from jaxops._core.dtypes import wide_dtype
 from jaxops._numerics import tile_products
 from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.tiles import Tile
-from jaxops.forward._logits import Head, Stored, logsumexp
+from jaxops.forward import _slopes
+from jaxops.forward._logits import Head, logsumexp
 from jaxops.forward.loss import Row, at_label, count_left, shortfalls
 
 _CLASSES = (-2, -1)
@@ -23,7 +24,7 @@ class Running(NamedTuple):
         mass: `others`, with each term rounded as it is for a product.
         mixed: The sum of their columns by those terms, if it is wanted.
         even: The plain sum of their columns, if they are smoothed too.
-        stored: Their products, by tile, if those are wanted.
+        stored: Their products or their terms, by tile, if those are wanted.
     """
 
     peak: Array
@@ -34,7 +35,7 @@ class Running(NamedTuple):
     mass: Array
     mixed: Array | None
     even: Array | None
-    stored: Stored | None
+    stored: Array | None
 
     def raised(self, peak: Array, weight: Array) -> "Running":
         """The same, relative to a higher peak."""
@@ -53,7 +54,7 @@ def _weight(head: Head) -> Array:
     return head.options.smoothing / jnp.asarray(head.classes, wide_dtype(head.dtype))
 
 
-def sweep(head: Head, *, mixing: bool = False, storing: bool = False) -> Running:
+def sweep(head: Head, *, mixing: bool = False, storing: Literal["products", "terms"] | None = None) -> Running:
     """Pass once over the classes that this device holds."""
     smoothing, weight, zeros = head.options.smoothing, _weight(head), head.zeros(head.present.shape)
 
@@ -74,8 +75,7 @@ def sweep(head: Head, *, mixing: bool = False, storing: bool = False) -> Running
         if even is not None:
             even += head.sum_of_columns(tile)
         if stored is not None:
-            stored = Stored(lax.dynamic_update_index_in_dim(stored.products, products, index, 0))
-            stored = Stored(products[None], terms[None]) if head.is_uncut and head.shard.parts("c") == 1 else stored
+            stored = lax.dynamic_update_index_in_dim(stored, terms if storing == "terms" else products, index, 0)
         return Running(
             peak, own, others + terms.sum(_CLASSES, keepdims=True), left, shortfall, mass, mixed, even, stored
         )
@@ -84,7 +84,7 @@ def sweep(head: Head, *, mixing: bool = False, storing: bool = False) -> Running
         *(zeros - jnp.inf, zeros, zeros, zeros.astype(jnp.int32), zeros, zeros),
         mixed=head.zeros(head.x.shape) if mixing else None,
         even=head.zeros(head.x.shape[-1:]) if mixing and smoothing else None,
-        stored=Stored(head.zeros((head.cut.runs, *head.places.shape[:-1], head.cut.size))) if storing else None,
+        stored=head.zeros((head.cut.runs, *head.places.shape[:-1], head.cut.size)) if storing else None,
     )
     return head.over_classes(step, start)
 
@@ -115,7 +115,7 @@ def of_x(head: Head, row: Row, state: Running) -> Array:
     """
     assert state.mixed is not None
     smoothing, cap = head.options.smoothing, head.options.cap
-    each, slope = head.factors(row, state.mass if cap is None else row.others)
+    each, slope = _slopes.factors(head, row, state.mass if cap is None else row.others)
     slope += smoothing
     if cap is not None:
         bent = jnp.maximum(row.own / cap, -1)

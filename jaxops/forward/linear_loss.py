@@ -22,7 +22,7 @@ from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Cut, Tile
-from jaxops.forward import _logits, _sweep
+from jaxops.forward import _logits, _slopes, _sweep
 from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
 from jaxops.forward.loss import Row, in_range
 
@@ -114,7 +114,7 @@ def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> S
     else:
 
         def step(rows: Tile, part: Inputs, even: Array | None) -> tuple[Array | None, _sweep.Running]:
-            state = _sweep.sweep(Head(shard, part, options, tiling, tiling.logits[1]), mixing=mixing)
+            state = _sweep.sweep(Head(shard, part, options, tiling).in_largest_tiles(), mixing=mixing)
             return state.even, state._replace(even=None)
 
         even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
@@ -134,14 +134,18 @@ def _in_runs(shard: Shard, inputs: Inputs, factors: Array, options: Options, til
     narrow = inputs.w.dtype == jnp.bfloat16 and (is_split or 6 * few <= 6 * tiling.stored + 4 * inputs.x.shape[-1])
 
     def step(rows: Tile, part: Inputs, sums: Gradients) -> tuple[Gradients, tuple[Row, Array, Array | None]]:
-        head = Head(shard, part, options, tiling, tiling.logits[1], storing=True)
-        state = _sweep.sweep(head, storing=True)
+        head, grad = Head(shard, part, options, tiling).in_largest_tiles(), rows.of(factors.ravel(), "R")[:, None, None]
+        head = head.but(cut=Cut(head.length, head.length)) if (plain := _slopes.are_terms(head)) else head
+        state = _sweep.sweep(head, storing="terms" if plain else "products")
         row, losses = _sweep.concluded(head, _sweep.joined(head, state))
-        grad = rows.of(factors.ravel(), "R")[:, None, None]
-        found = head.gradients(row, grad, sums._replace(x=head.zeros(part.x.shape)), state.stored)
+        assert state.stored is not None
+        if plain:
+            found = _slopes.from_terms(head, row, grad, sums, state.stored[0])
+        else:
+            found = _slopes.gradients(head, row, grad, sums._replace(x=head.zeros(part.x.shape)), state.stored)
         return found._replace(x=None), (row, losses, found.x)
 
-    start = Head(shard, inputs, options, tiling).no_gradients(x=False, wide=not narrow)
+    start = _slopes.zeros(Head(shard, inputs, options, tiling), x=False, wide=not narrow)
     size = few if narrow or is_split else tiling.stored
     sums, (row, losses, of_x) = _over_rows(inputs, size, step, start, unroll=is_split)
     return Saved(row, losses, sums._replace(x=of_x))
@@ -162,7 +166,7 @@ def _one_sum(shard: Shard, inputs: Inputs, factors: Array, options: Options, til
         row, losses, found = _in_runs(shard, inputs, factors, options, tiling)
     else:
         row, losses, (of_x, *_) = _by_row(shard, inputs, options, tiling)
-        found = _logits.by_classes(
+        found = _slopes.by_classes(
             shard, inputs, row, factors, x=of_x is None, wide=wide, options=options, tiling=tiling
         )
         found = found if of_x is None else found._replace(x=of_x * factors[..., None])

@@ -10,7 +10,7 @@ from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Tile
 from jaxops.backward.linear_loss import by_weight
-from jaxops.forward import _logits
+from jaxops.forward import _logits, _slopes
 from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
 from jaxops.forward.linear_loss import Saved, prepared, summed_axes
 from jaxops.forward.loss import Row
@@ -24,7 +24,7 @@ def _of_losses(shard: Shard, inputs: Inputs, row: Row, moved: Gradients, *, opti
     other = Head(shard, inputs._replace(**directions), options, tiling)
 
     def step(index: Array, tile: Tile, total: Array) -> Array:
-        slopes = head.slopes(tile, row, jnp.ones_like(total))
+        slopes = _slopes.of_tile(head, tile, row, jnp.ones_like(total))
         change = jnp.zeros_like(slopes)
         if moved.x is not None:
             change += head.product(other.x, head.columns(tile))

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.forward import _logits
+from jaxops.forward import _logits, _slopes
 
 
 @pytest.fixture
@@ -9,5 +9,6 @@ def small_head_tiles(monkeypatch):
     for kind, rows in [("cpu", None), ("accelerator", (7, 7))]:
         tiling = getattr(_logits.TILING, kind)._replace(logits=(1, 1), rows=rows, stored=10)
         monkeypatch.setitem(vars(_logits.TILING), kind, tiling)
-    for name, size in [("_FEWEST_CLASSES", 16), ("_MOST_WEIGHTS", 16), ("_ROWS_FOR_A_SLAB", 8)]:
+    for name, size in [("_FEWEST_CLASSES", 16), ("_MOST_WEIGHTS", 16)]:
         monkeypatch.setattr(_logits, name, size)
+    monkeypatch.setattr(_slopes, "_ROWS_FOR_A_SLAB", 8)

@@ -51,6 +51,7 @@ def _plain(x, w, labels, bias, weights=1, logit_cap=None, transposed=False, labe
 
 OPTIONS = {
     "mean": {"reduce": "mean", "z_loss": 0.1, "label_smoothing": 0.1},
+    "plain mean": {"reduce": "mean"},
     "each row": {"z_loss": 0.1, "label_smoothing": 0.2, "transposed": True},
     "sum under a cap": {"reduce": "sum", "logit_cap": 3.0, "label_smoothing": 0.1, "transposed": True},
     "each row under a cap": {"z_loss": 0.1, "logit_cap": 3.0},
@@ -65,6 +66,32 @@ def test_weights_a_z_loss_and_each_reduction(name, dtype):
     options = OPTIONS[name]
     arrays = [*_head(59, options.get("transposed")), WEIGHTS]
     assert_like(partial(_ours, **options), partial(_plain, **options), arrays, dtype)
+
+
+@pytest.mark.usefixtures("small_head_tiles", "tuning")
+@pytest.mark.parametrize("transposed", [False, slow(True)])
+def test_a_plain_sum_without_a_bias(transposed):
+    def ours(x, w, labels, weights):
+        return _ours(x, w, labels, None, weights, reduce="sum", transposed=transposed)
+
+    def plain(x, w, labels, weights):
+        return _plain(x, w, labels, 0, weights, reduce="sum", transposed=transposed)
+
+    x, w, labels, _ = _head(57, transposed)
+    assert_like(ours, plain, [x, w, labels, WEIGHTS])
+    labels[0, 0] = 57
+    out, of_x, of_w, *_ = summed(ours, x, w, labels, WEIGHTS + 1)
+    assert np.isnan([out, *of_x[0, 0], *of_w.ravel()]).all()
+    assert np.isfinite(of_x[1:]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reduce", [None, "sum"])
+def test_a_sum_over_a_large_vocabulary_keeps_four_digits(reduce):
+    w, x = np.full((8, 2**18), 0.1, np.float32), np.zeros((64, 8), np.float32)
+    w[:, 0] = 0
+    of_x = run(jax.grad(lambda x, w: _ours(x, w, np.zeros(64, int), None, reduce=reduce).sum()), x, w)
+    np.testing.assert_allclose(of_x, 0.1, rtol=2e-4)
 
 
 @pytest.mark.slow

@@ -85,12 +85,14 @@ def _tiles() -> Iterator[Planned]:
         yield _attention(f"{label} over 4,096 keys", arrays, None, "xla", {}, gradients=())
 
 
-def _head(label: str, reduce: str | None, dtype: str = "bfloat16", split: int | None = None, **more) -> Planned:
+def _head(
+    label: str, reduce: str | None, dtype: str = "bfloat16", split: int | None = None, sizes=(4096, 131_072), **more
+) -> Planned:
     def plain(x, w, labels):
         losses = plain_losses(x @ w, labels).astype(jnp.float32)
         return losses.mean() if reduce else losses
 
-    (batch, length), width, words = _LARGE[:2], 4096, 131_072
+    (batch, length), (width, words) = _LARGE[:2], sizes
     by_rows = None if split == 1 else 0
     arrays = [
         Like((batch, length, width), dtype, batch=by_rows),
@@ -103,6 +105,7 @@ def _head(label: str, reduce: str | None, dtype: str = "bfloat16", split: int | 
 
 
 def _heads_of_models() -> Iterator[Planned]:
+    yield _head("mean", "mean", sizes=(768, 50_304), budget=Budget(memory=0.6))
     for label, reduce, budget in [("mean", "mean", Budget(1.1, memory=0.6)), ("each row", None, Budget(1.55, _FOURTH))]:
         yield _head(label, reduce, budget=budget)
         yield _head(f"{label}, float16", reduce, "float16", budget=budget, devices=(1,))
