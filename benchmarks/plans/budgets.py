@@ -11,6 +11,7 @@ _SPARE_ROWS = "crowded indices get spare rows, which cost a sum about seven laun
 _SAMPLED = "each sum samples its indices, and stores its terms for the branch that follows"
 _DIFFERENCES = "distances are summed from differences in float32, where products in TF32 lose close points"
 _UNDERFLOW = "a second scatter finds the products that lost digits among the subnormal floats"
+_CHECKED_FACTORS = "it checks the range of the factors and branches, and a plan counts only the bytes of a solver"
 
 
 def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[int, Budget]:
@@ -40,6 +41,11 @@ BUDGETS: dict[str, Budget | dict[int, Budget]] = {
     "pairwise_distances, sqeuclidean": Budget(1.2, _DIFFERENCES),
     "pairwise_distances, cosine": Budget(3.6, _DIFFERENCES),
     "pnorm_pool": Budget(1.25, "the gradient reads norms in float32, and scales by them so that no power overflows"),
+    "reduce_norm": Budget(1.35, "a pass finds the largest element first, so that no power overflows"),
+    "reduce_stdev": Budget(1.4, "the mean and the squares take a pass each, and XLA fuses only those of plain JAX"),
+    "group_norm": Budget(1.2, "the mean and the squares take a pass each, where the one pass of plain JAX cancels"),
+    "cosine_similarity": Budget(1.2, "its three sums, at three scales each, do not fit one kernel"),
+    "slogdet": _by_devices(Budget(1.25, _CHECKED_FACTORS), Budget(1.5, _CHECKED_FACTORS)),
 }
 
 # These branch, or loop, only for an overflow, an outlier or crowded indices.
@@ -53,4 +59,6 @@ _ORDINARY_INDEXED = [
 
 ASSUMED: dict[str, Assumptions] = {
     **dict.fromkeys(_ORDINARY_INDEXED, Assumptions(trips=0, branch=min)),
+    # These branch only for a matrix that is singular, or near an end of the range of floats.
+    **dict.fromkeys(["det", "slogdet"], Assumptions(branch=min)),
 }

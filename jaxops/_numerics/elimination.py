@@ -147,7 +147,9 @@ class Factors(NamedTuple):
         pivots = jnp.diagonal(lu, 0, *MATRIX)
         # Within these bounds, a multiplier that underflows changes no pivot by as much as its last digit.
         least = float(jnp.finfo(a.dtype).tiny) ** (1 / 4)
-        safe = (pivots != 0).all(-1) if balanced else (abs(pivots) > least).all(-1) & (abs(lu) < 1 / least).all(MATRIX)
+        # A CPU reduces floats much faster than comparisons, but only its sum is sure to keep a NaN.
+        bounded = (abs(lu).max(MATRIX, initial=0) < 1 / least) & ~jnp.isnan(lu.sum(MATRIX))
+        safe = (pivots != 0).all(-1) if balanced else (abs(pivots) > least).all(-1) & bounded
         return cls(jnp.where(swaps == lax.iota(swaps.dtype, a.shape[-1]), pivots, -pivots), safe, lu, order)
 
     def inverse_transposed(self, a: Array) -> Array:

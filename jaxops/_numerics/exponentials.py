@@ -6,10 +6,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 
 # A sum just above 1 is rounded by half an ulp of 1. In a result of this size or more, that is at most 32 of its ulps.
 _SMALL_RESULT = 2.0**-6
+# XLA's CPU library would write out `x - peak` as part of the maximum, but it stops at a selection. On a GPU, one would
+# split the single kernel of a softmax.
+_SELECTS_PEAK = ByBackend(cpu=True, accelerator=False)
 
 
 def below(x: Array, peak: Array) -> Array:
@@ -46,7 +49,12 @@ class Exponentials(NamedTuple):
         )
 
 
+def peak_of(x: Array, axes: tuple[int, ...]) -> Array:
+    peak = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    return _SELECTS_PEAK.apply(lambda select: jnp.where(jnp.isnan(peak), jnp.nan, peak) if select else peak)
+
+
 def exponentials(x: Array, where: Array | None = None, *, axes: tuple[int, ...]) -> Exponentials:
     x = x if where is None else jnp.where(where, x, -jnp.inf)
-    peak = jnp.max(lax.stop_gradient(x), axes, keepdims=True, initial=jnp.finfo(x.dtype).min)
+    peak = peak_of(x, axes)
     return Exponentials(peak, exp_below(x, peak).sum(axes, keepdims=True))

@@ -26,6 +26,12 @@ def power_of_two(exponent: Array) -> Array:
     return lax.bitcast_convert_type(field << info.nmant, exponent.dtype)
 
 
+def exponent_of(x: Array) -> Array:
+    """`floor(log2(abs(x)))` of a normal float, as int16. Any other float gives one just outside that range."""
+    info = jnp.finfo(x.dtype)
+    return (bits(abs(x)) >> info.nmant).astype(jnp.int16) - (info.maxexp - 1)
+
+
 def split(x: Array) -> tuple[Array, Array]:
     """Write `x` as `mantissa * 2 ** exponent`, with the mantissa's magnitude near 1. Zero and infinity stay whole.
 

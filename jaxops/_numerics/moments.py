@@ -1,7 +1,8 @@
 """Means and sums of squares that lose nothing to overflow, underflow or cancellation."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 import jax
@@ -10,17 +11,41 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
-from jaxops._core.backend import ByBackend, shortcut
+from jaxops._core.backend import shortcut
 from jaxops._core.sharding import vary_like
-from jaxops._numerics.basics import fused_sums
+from jaxops._numerics import floats, meshes
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known, slice_size
+from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, fixed_scales, rescaled, square_limits
 from jaxops._numerics.ties import plain_extreme
 from jaxops._numerics.tiles import by_device
 
-# Sum squares at every scale in one pass, rather than again at the one that is needed.
-_SCALES_SIDE_BY_SIDE = ByBackend(cpu=False, accelerator=True)
 # A pivot is chosen from at least this many places along each axis, evenly spaced.
 _SAMPLES = 5
+# XLA's CPU backend hands a sum of this many terms to its library.
+_LIBRARY_SUM = 2**12
+# Differences that are multiplied by this do not underflow, and a sum of those that are divided by it does not overflow.
+_ROOM = 2.0**64
+
+
+def _by_shard(x: Array, axis: int) -> tuple[int, int]:
+    """As `by_device` for the first axis, by the mesh of `x` if it has one. The others are seldom sharded."""
+    length = x.shape[axis]
+    if axis or not (is_known(length) and length):
+        return 1, length
+    shards = math.gcd(length, jax.typeof(x).sharding.mesh.size) if meshes.is_shared(x) else by_device(length)[0]
+    return shards, length // shards
+
+
+def _step(length: int) -> int:
+    return max((length - 1) // (_SAMPLES - 1), 1)
+
+
+def _sampled(x: Array, axis: int) -> Array:
+    """A few places along an axis. They are taken within each shard, and so stay on their device."""
+    shards, length = _by_shard(x, axis)
+    x = x.reshape(*x.shape[:axis], shards, length, *x.shape[axis + 1 :])
+    return lax.collapse(lax.slice_in_dim(x, 0, None, _step(length), axis + 1), axis, axis + 2)
 
 
 class Slices(NamedTuple):
@@ -51,16 +76,28 @@ class Slices(NamedTuple):
     def sum(self, x: Array) -> Array:
         return self.pooled(self.present(x).sum(self.axes, keepdims=True))
 
-    def sums(self, terms: Sequence[Array]) -> list[Array]:
-        """The `sum` of each, in one pass. Shards are joined last, for a reduction of several arrays gathers them."""
-        sizes = [by_device(size) if axis in self.axes else (size, 1) for axis, size in enumerate(terms[0].shape)]
-        split = [self.present(x).reshape([size for pair in sizes for size in pair]) for x in terms]
-        shape, inner = [outer for outer, _ in sizes], [2 * axis + 1 for axis in self.axes]
+    def size_and_sums(self, x: Array, *terms: Array) -> list[Array]:
+        """A rough size of the largest elements of `x`, and the `sum` of each term, in one pass.
+
+        Shards are joined last, for a reduction of several arrays gathers them.
+        """
+        sizes = [_by_shard(x, axis) if axis in self.axes else (size, 1) for axis, size in enumerate(x.shape)]
+        shape, inner = [outer for outer, _ in sizes], tuple(2 * axis + 1 for axis in self.axes)
+        exponents, *split = (self.present(y).reshape([size for pair in sizes for size in pair]) for y in (x, *terms))
+        # Three floats would not fit the shared memory of a GPU's sum down columns, but two and an int16 do.
+        exponents, least = floats.exponent_of(exponents), np.int16(jnp.finfo(x.dtype).minexp - 1)
+
+        def both(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+            return [lax.max(a[0], b[0]), *map(lax.add, a[1:], b[1:])]
+
         # A CPU adds up several arrays one term after another, and so loses digits.
-        parts = lax.platform_dependent(
-            cpu=lambda: [x.sum(inner) for x in split], default=lambda: list(fused_sums(split, *inner))
+        top, *totals = lax.platform_dependent(
+            cpu=lambda: [exponents.max(inner, initial=least), *(y.sum(inner) for y in split)],
+            default=lambda: lax.reduce([exponents, *split], [least, *[x.dtype.type(0)] * len(split)], both, inner),
         )
-        return [self.pooled(x.reshape(shape).sum(self.axes, keepdims=True)) for x in parts]
+        # The sizes are added too, so that all go in one exchange between devices.
+        parts = floats.power_of_two(top.astype(x.dtype)), *totals
+        return list(self.pooled(jnp.stack([y.reshape(shape).sum(self.axes, keepdims=True) for y in parts])))
 
     def or_zero(self, x: Array, result: Array) -> Array:
         """A result for each slice of `x`, with 0 where the mask leaves nothing."""
@@ -84,13 +121,11 @@ class Slices(NamedTuple):
         """The value nearest to 0 in the range of some elements of each slice, so no outlier. It has no derivative."""
         some = lax.stop_gradient(x)
         if self.where is None and is_known(*(x.shape[axis] for axis in self.axes)):
-            steps = [max((x.shape[axis] - 1) // (_SAMPLES - 1), 1) for axis in self.axes]
             if self.axes == (x.ndim - 1,) and self.axis_name is None and x.shape[-1]:
                 # One elementwise expression compiles in a fraction of the time of two reductions.
-                columns = [some[..., i : i + 1] for i in range(0, x.shape[-1], steps[0])]
+                columns = [some[..., i : i + 1] for i in range(0, x.shape[-1], _step(x.shape[-1]))]
                 return jnp.clip(0, reduce(jnp.minimum, columns), reduce(jnp.maximum, columns))
-            for axis, step in zip(self.axes, steps, strict=True):
-                some = lax.slice_in_dim(some, 0, None, step, axis)
+            some = reduce(_sampled, self.axes, some)
 
         def highest(x: Array) -> Array:
             top = self._by_group(jnp.max, plain_extreme(self.present(x, -jnp.inf), self.axes, largest=True))
@@ -101,7 +136,7 @@ class Slices(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """The sum of `(x * scale - mean - remainder) ** 2`, where `remainder` is what rounding took from the mean."""
+    """The sum of `(x * scale - mean - remainder) ** 2`, where `remainder` is what `mean` lacks of the true one."""
 
     scale: Array
     mean: Array
@@ -118,85 +153,89 @@ def inverse_root(squares: Array) -> Array:
     return jnp.where(squares == 0, 0, 1 / jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
 
-def _about_zero(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
-    squares = slices.sum(x * x)
-    return jnp.zeros_like(squares), jnp.zeros_like(squares), squares
+def _deviations(x: Array, scale: Array | None, *centres: Array) -> Array:
+    """`x * scale` less the centres, for one sum. XLA's CPU backend would store any part that it shared with another."""
+    scale, *centres = lax.optimization_barrier((scale, *centres))
+    return reduce(jnp.subtract, centres, x if scale is None else x * scale)
 
 
-def _rounded(pivot: Array, offset: Array) -> tuple[Array, Array]:
-    """The mean that lies this far from the pivot, and what rounding takes from it."""
-    mean = pivot + offset
-    return mean, (pivot - mean) + offset
+def _at_scale(
+    x: Array, slices: Slices, pivot: Array | None, scale: Array | None, offset: Array | None = None
+) -> Moments:
+    """About 0 without a pivot, and else about the mean, which lies `offset` from the scaled pivot."""
+    centres = []
+    if pivot is not None:
+        # Nearby values differ from the pivot exactly, and equal ones by 0.
+        pivot = pivot if scale is None else pivot * scale
+        centres = [pivot, slices.sum(_deviations(x, scale, pivot)) / slices.size(x) if offset is None else offset]
+    squares = slices.sum(jnp.square(_deviations(x, scale, *centres)))
+    mean, remainder = centres or [jnp.zeros_like(squares)] * 2
+    return Moments(jnp.ones_like(squares) if scale is None else scale, mean, remainder, squares)
 
 
-def _about_mean(x: Array, slices: Slices) -> tuple[Array, Array, Array]:
-    """Nearby values differ from the pivot exactly, and equal ones by 0."""
-    pivot = slices.pivot(x)
-    mean, remainder = _rounded(pivot, slices.sum(x - pivot) / slices.size(x))
-    # No float is nearer to the true mean than `mean`, so this subtraction loses at most one bit.
-    return mean, remainder, slices.sum(jnp.square(x - mean)) - slices.size(x) * jnp.square(remainder)
+def _scale_for(spread: Array, pivot: Array | None, eps: float) -> Array:
+    """The power of two that brings `spread` near 1, if neither the pivot nor `eps` grows too large by it."""
+    tiny = float(jnp.finfo(spread.dtype).tiny)
+    # A spread of 0 may be one that underflowed. The fixed scale lifts that, and leaves room for derivatives.
+    spread = jnp.where(spread == 0, 1 / square_limits(spread.dtype)[1], spread)
+    spread = spread if pivot is None else jnp.where(abs(pivot) < 1, spread, jnp.maximum(spread, 1))
+    exponent = floats.exponent_of(jnp.clip(spread, min(max(eps**0.5, tiny), 1), 1 / tiny))
+    return floats.power_of_two(-exponent.astype(spread.dtype))
 
 
-def _about_means(x: Array, scales: Array, slices: Slices) -> list[tuple[Array, Array, Array]]:
-    """`_about_mean` of `x` and of its multiples. It takes two passes, where XLA would take one for each sum."""
-    copies, pivots = ([y, *(y * scale for scale in scales)] for y in (x, slices.pivot(x)))
-    n, offsets = slices.size(x), slices.sums([copy - pivot for copy, pivot in zip(copies, pivots, strict=True)])
-    means = [_rounded(pivot, offset / n) for pivot, offset in zip(pivots, offsets, strict=True)]
-    totals = slices.sums([jnp.square(copy - mean) for copy, (mean, _) in zip(copies, means, strict=True)])
-    return [(mean, rest, total - n * jnp.square(rest)) for (mean, rest), total in zip(means, totals, strict=True)]
+def _all(mask: Array) -> Array:
+    """`mask.all()`, as a sum long enough for XLA's CPU library. Each layer would compile a shorter one anew."""
+    copies = ceil_div(_LIBRARY_SUM, max(mask.size, 1)) if is_known(mask.size) else 1
+    return jnp.where(mask[..., None], 0, 1 + lax.iota(jnp.float32, copies)).sum() == 0
 
 
-def square_limits(dtype: np.dtype) -> tuple[float, float]:
-    """The least sum of squares that is safe from underflow, and the factor that brings any other sum into range.
+def _in_turn(x: Array, slices: Slices, pivot: Array | None, eps: float) -> Moments:
+    """Ordinary data need no scale. For the rest, a branch finds one and sums again."""
+    plain = _at_scale(x, slices, pivot, None)
 
-    Below the first, the squares that underflowed could have added up to more than a rounding error.
-    """
-    info = jnp.finfo(dtype)
-    return float(info.tiny / info.eps) * 2.0**31, 2.0 ** (info.maxexp * 5 // 8)
+    def careful() -> Moments:
+        spread = slices.sum(abs(x if pivot is None else _deviations(x, None, pivot))) / slices.size(x)
+        return _at_scale(x, slices, pivot, _scale_for(spread, pivot, eps))
+
+    safe = (plain.squares + eps >= square_limits(x.dtype)[0]) & jnp.isfinite(plain.squares)
+    return shortcut(_all(safe), lambda: plain, careful)
+
+
+def _squares_side_by_side(x: Array, slices: Slices, eps: float) -> Moments:
+    """One pass, at each fixed scale that may be needed."""
+    floor, squares = square_limits(x.dtype)[0], slices.sum(x * x)
+    scale, needs = jnp.ones_like(squares), [~jnp.isfinite(squares), *([squares + eps < floor] if eps < floor else [])]
+    for fixed, needed in zip(fixed_scales(x.dtype), needs, strict=False):
+        scale = jnp.where(needed, fixed, scale)
+        squares = jnp.where(needed, slices.sum(jnp.square(rescaled(x, fixed))), squares)
+    return Moments(scale, jnp.zeros_like(squares), jnp.zeros_like(squares), squares)
+
+
+def _side_by_side(x: Array, slices: Slices, pivot: Array | None, eps: float) -> Moments:
+    """About a mean, the first pass finds both the scale and, from sums at two fixed scales, the mean."""
+    if pivot is None:
+        return _squares_side_by_side(x, slices, eps)
+    down, up = lax.optimization_barrier(tuple(jnp.asarray(factor, x.dtype) for factor in (1 / _ROOM, _ROOM)))
+    spread, shrunk, grown = slices.size_and_sums(x - pivot, *(x * factor - pivot * factor for factor in (down, up)))
+    scale = _scale_for(spread, pivot, eps)
+    total = jnp.where(jnp.isfinite(grown), grown * scale * down, shrunk * scale * up)
+    return _at_scale(x, slices, pivot, scale, total / slices.size(x))
 
 
 def moments(x: Array, slices: Slices, *, centred: bool, eps: float = 0.0) -> Moments:
     """Moments of each slice about its mean or about 0, at a power-of-two scale that keeps the squares in range.
 
-    As in Blue's norm, three fixed scales cover the range, so no earlier pass has to find the largest element. Squares
-    that vanish beside `eps`, which the caller adds to their mean, are not scaled up.
+    Squares that vanish beside `eps`, which the caller adds to their mean, are not scaled up.
     """
-    about = _about_mean if centred else _about_zero
-    floor, up = square_limits(x.dtype)
     unmasked = slices._replace(where=None)  # the derivative outlives this trace, and must not hold its mask
-
-    def in_turn(x: Array, chosen: Slices) -> Moments:
-        mean, remainder, squares = about(x, chosen)
-        plain = Moments(jnp.ones_like(squares), mean, remainder, squares)
-
-        def careful() -> Moments:
-            small, large = squares + eps < floor, ~jnp.isfinite(squares)
-            # Values far from 0 with squares that small are equal, and would only overflow when scaled up.
-            scale = jnp.where(large, 1 / up, jnp.where(small & (abs(mean) < 1), up, plain.scale))
-            return Moments(scale, *about(x * scale, chosen))
-
-        return shortcut((squares + eps >= floor) & jnp.isfinite(squares), lambda: plain, careful)
-
-    def side_by_side(x: Array, chosen: Slices) -> Moments:
-        # This barrier stops XLA from gathering constant factors into one that is out of range.
-        scales = lax.optimization_barrier(jnp.asarray([1 / up, up] if eps < floor else [1 / up], x.dtype))
-        if centred:
-            plain, *others = _about_means(x, scales, chosen)
-        else:
-            plain, *others = (_about_zero(copy, chosen) for copy in [x, *(x * scale for scale in scales)])
-        best = Moments(jnp.ones_like(plain[-1]), *plain)
-        needs = ~jnp.isfinite(best.squares), best.squares + eps < floor
-        for scale, other, needed in zip(scales, others, needs, strict=False):
-            # Equal values have no deviation at any scale, but may themselves overflow when scaled up.
-            best = jax.tree.map(partial(jnp.where, needed & jnp.isfinite(other[-1])), Moments(scale, *other), best)
-        return best
 
     def measure(x: Array, where: Array | None) -> Moments:
         chosen = unmasked._replace(where=where)
-        return _SCALES_SIDE_BY_SIDE.apply(lambda together: (side_by_side if together else in_turn)(x, chosen))
+        arguments = x, chosen, chosen.pivot(x) if centred else None, eps
+        return SCALES_SIDE_BY_SIDE.apply(lambda together: (_side_by_side if together else _in_turn)(*arguments))
 
     def at_chosen_scale(x: Array, where: Array | None) -> Moments:
-        scale = measure(lax.stop_gradient(x), where).scale
-        return Moments(scale, *about(x * scale, unmasked._replace(where=where)))
+        chosen, scale = unmasked._replace(where=where), measure(lax.stop_gradient(x), where).scale
+        return _at_scale(x, chosen, chosen.pivot(x) if centred else None, scale)
 
     return with_derivatives_of(at_chosen_scale, measure)(slices.present(x), slices.where)

@@ -22,4 +22,10 @@ def root(total: Array, p: float) -> Array:
 
 def ratio(x: Array, bound: Array) -> Array:
     """`x / bound` for magnitudes up to `bound`: 0 if that is 0, and 1 where both are infinite."""
+    if bound.shape != x.shape:
+        # XLA multiplies by the reciprocal of a broadcast divisor, which near the ends of the range is not a float.
+        info = jnp.finfo(x.dtype)
+        lift = jnp.where(bound < info.tiny, 1 / info.eps, jnp.ones_like(bound))
+        scale = jnp.where(bound > 1 / info.tiny, 0.25, lift)
+        x, bound = x * scale, bound * scale
     return jnp.where(jnp.isinf(x), jnp.sign(x), x / jnp.where(bound == 0, 1, bound))

@@ -78,7 +78,9 @@ class Spectrum(NamedTuple):
         return chain(self.vectors.mT, x, self.vectors)
 
     def outward(self, x: Array) -> Array:
-        return chain(self.vectors, x, self.vectors.mT)
+        # Without the barrier, a GPU copies the operands of this product and of `matrix` side by side, to make them one.
+        vectors = lax.optimization_barrier(self.vectors)
+        return chain(vectors, x, vectors.mT)
 
     def resolved(self) -> Array:
         """The values of a positive semidefinite matrix, with 0 for those that rounding alone could have made.

@@ -12,8 +12,9 @@ from jaxops._numerics import dots, meshes, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.carries import in_passes
-from jaxops._numerics.moments import Moments, inverse_root, square_limits
-from jaxops.forward.distance import IN_PASSES, Metric, contracted, lengths, unit
+from jaxops._numerics.moments import Moments, inverse_root
+from jaxops._numerics.scales import square_limits
+from jaxops.forward.distance import IN_PASSES, Angle, Metric, contracted, lengths, unit
 
 Gradients = tuple[Array, Array]
 
@@ -123,12 +124,13 @@ def pairwise_distances_bp(
     return (of_x + of_y, None) if y is None else (of_x, of_y)
 
 
-def cosine_similarity_bp(x: Array, y: Array, grad: Array, *, saved: tuple[Moments, Moments], axis: int) -> Gradients:
-    u, v = unit(x, saved[0]), unit(y, saved[1])
-    cosine = contracted(u, v, grad.shape)
+def cosine_similarity_bp(x: Array, y: Array, grad: Array, *, saved: Angle, axis: int) -> Gradients:
+    # Each gradient takes its own copies of the lengths, or XLA's CPU backend would store the directions.
+    first, second = lax.optimization_barrier((saved, saved))
 
-    def of(own: Array, other: Array, length: Moments) -> Array:
-        along = tiles.summed_to(grad * cosine, length.squares.shape)
-        return (contracted(grad, other, own.shape) - own * along) * inverse_root(length.squares) * length.scale
+    def of(own: Array, other: Array, length: Moments, other_length: Moments) -> Array:
+        along = tiles.summed_to(grad * saved.cosine, length.squares.shape)
+        pull = contracted(grad, unit(other, other_length), own.shape)
+        return (pull - unit(own, length) * along) * inverse_root(length.squares) * length.scale
 
-    return of(u, v, saved[0]), of(v, u, saved[1])
+    return of(x, y, first.of_x, first.of_y), of(y, x, second.of_y, second.of_x)

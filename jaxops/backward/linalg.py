@@ -84,7 +84,7 @@ def _cofactors(a: Array, factors: Factors) -> Array:
         return finish(chain(u * _ratio(s[..., -1:], s)[..., None, :], v.mT))
 
     (mantissa, exponent), inverse = map(_for_matrices, product_of(factors.pivots)), factors.inverse_transposed(a)
-    safe = factors.safe & jnp.isfinite(inverse).all(MATRIX)
+    safe = factors.safe & jnp.isfinite(inverse.sum(MATRIX))
     return _where_safe(safe, floats.join(mantissa * inverse, exponent), careful, a)
 
 

@@ -1,5 +1,8 @@
 """Cross-entropy rules."""
 
+from collections.abc import Callable
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,22 +14,32 @@ from jaxops.forward import loss as forward
 from jaxops.forward.loss import Row, SoftRow
 
 
-def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: float) -> Array:
-    """`grad` times the softmax less the smoothed label, for some or all of the logits of each row."""
+def _from_terms(
+    logits: Array, terms: Array, place: Callable[[Array, Array], Array], row: Row, grad: Array, smoothing: float
+) -> Array:
+    """The gradient from the `other_terms`. `place(values, x)` puts a value at each row's label."""
     grad = jnp.where(row.is_absent(), 0, grad)
     share = grad / row.sums().divisor()
-    at_label, elsewhere = -row.others * share, forward.other_terms(logits, row.peak, is_label, row.present) * share
+    at_label, elsewhere = -row.others * share, terms * share
     if row.left is None:
-        return jnp.where(is_label, at_label, elsewhere)
+        return place(at_label, elsewhere)
     even = jnp.where(logits == -jnp.inf, 0, grad * (smoothing / row.left))
-    return jnp.where(is_label, at_label + grad * smoothing, elsewhere) - even
+    return place(at_label + grad * smoothing, elsewhere) - even
+
+
+def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: float) -> Array:
+    """`grad` times the softmax less the smoothed label, for some or all of the logits of each row."""
+    terms = forward.other_terms(logits, row.peak, is_label, row.present)
+    return _from_terms(logits, terms, lambda values, x: jnp.where(is_label, values, x), row, grad, smoothing)
 
 
 def cross_entropy_bp(
     logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: Row, smoothing: float
 ) -> Array:
-    slices, (_, is_label) = forward.classes(logits, where), forward.labelled(logits, labels)
-    return slices.present(of_logits(slices.present(logits, -jnp.inf), is_label, saved, grad[..., None], smoothing))
+    slices, labels = forward.classes(logits, where), forward.in_range(labels, logits.shape[-1])[..., None]
+    logits, place = slices.present(logits, -jnp.inf), partial(forward.put_at_label, labels)
+    terms = forward.terms_without_label(logits, labels, saved.peak, saved.present)
+    return slices.present(_from_terms(logits, terms, place, saved, grad[..., None], smoothing))
 
 
 def soft_cross_entropy_bp(

@@ -5,9 +5,11 @@ from collections.abc import Hashable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._numerics import dots
 from jaxops._numerics.blocks import is_known, slice_size
 from jaxops._numerics.moments import Moments, Slices, inverse_root
+from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, inner
 from jaxops._numerics.tiles import summed_to
 from jaxops.forward.normalise import Axes, affine, over_batch, standardised
 
@@ -82,11 +84,20 @@ def batch_norm_given_bp(
 
 
 def _weighted_sum(x: Array, scale: Array | None, axes: Axes) -> Array:
-    """A matrix product where it can be one, since for a sum XLA's CPU backend writes out the broadcast of the scale."""
+    """For a CPU: a matrix product where it can be one, since XLA's library is slow at some sums of such products."""
     short = axes == (x.ndim - 1,) and is_known(x.shape[-1]) and x.shape[-1] <= _LONGEST_PRODUCT
     if short and scale is not None and scale.size == scale.shape[-1] == x.shape[-1]:
-        return jnp.dot(x, scale.ravel(), precision=lax.Precision.HIGHEST)[..., None]
+        # The library takes a product with two columns. One with a vector would be compiled anew in each layer.
+        return jnp.dot(x, jnp.stack([scale.ravel()] * 2, 1), precision=lax.Precision.HIGHEST)[..., :1]
     return (x if scale is None else dots.times(x, scale, slice_size(x, axes))).sum(axes, keepdims=True)
+
+
+def _along(grad: Array, x: Array, axes: Axes, scale: Array, factor: Array) -> Array:
+    """The sum of `grad` times the normalised `x`."""
+    return with_derivatives_of(
+        lambda grad, x, scale, factor: (grad * (x * scale * factor)).sum(axes, keepdims=True),
+        lambda grad, x, scale, factor: inner(grad, x, axes, scale, factor),
+    )(grad, x, scale, factor)
 
 
 def _present_scale(scale: Array | None, slices: Slices, uniform: Axes, rank: int) -> Array | None:
@@ -113,12 +124,31 @@ def layer_norm_bp(
 ) -> Gradients:
     """As for a batch, but the scale may vary within a slice. Where it does not, one sum serves all the gradients."""
     slices = Slices(axes, where, group=group)
-    (z, factor), n, grad = standardised(x, saved, slices, eps), slices.size(x), slices.present(grad)
+    # Without the barrier, a GPU would store the z of the forward pass in float32.
+    z, factor = standardised(x, lax.optimization_barrier(saved), slices, eps)
+    n, grad = slices.size(x), slices.present(grad)
     shapes = [_with_rank(p, x.ndim).shape for p in (scale, bias) if p is not None]
     uniform = tuple(axis for axis in axes if all(shape[axis] == 1 for shape in shapes))
-    of_scale, of_bias = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
     factors = _present_scale(scale, slices, uniform, x.ndim)
-    along, level = (slices.pooled(_weighted_sum(part, factors, axes)) / n for part in (of_scale, of_bias))
+
+    def from_result() -> tuple[Array, ...]:
+        """The sums of `grad * z` and of `grad` along the uniform axes, and then their sums with the scale."""
+        parts = (grad * z).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
+        # The selection ends what XLA's CPU library fuses with the sums, as in `l2_normalize_bp`.
+        return *parts, *(jnp.where(factor == 0, 0, _weighted_sum(part, factors, axes)) for part in parts)
+
+    def from_input() -> tuple[Array, ...]:
+        """The same, without waiting for the sum of squares, so that XLA can take them in its pass."""
+        deviations = slices.present(slices.present(x) * saved.scale - saved.mean - saved.remainder)
+        parts = (grad * deviations).sum(uniform, keepdims=True), grad.sum(uniform, keepdims=True)
+        along, level = (affine(part, factors, None).sum(axes, keepdims=True) for part in parts)
+        if centred:
+            return parts[0] * factor if uniform else grad * z, parts[1], along * factor, level
+        along = _along(affine(grad, factors, None), slices.present(x), axes, saved.scale, factor)
+        return (grad * z).sum(uniform, keepdims=True), parts[1], along, level
+
+    of_scale, of_bias, *sums = SCALES_SIDE_BY_SIDE.apply(lambda together: from_input() if together else from_result())
+    along, level = (slices.pooled(total) / n for total in sums)
     of_x = affine(grad, factors, None) - z * along - (level if centred else 0)
     return (
         slices.present(of_x * (factor * saved.scale)),

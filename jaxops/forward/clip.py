@@ -3,15 +3,18 @@
 What it does to each leaf is written in `lax`, which traces faster than `jax.numpy`.
 """
 
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import shortcut
 from jaxops._core.convert import Tree
-from jaxops._numerics.moments import inverse_root, square_limits
+from jaxops._numerics.moments import inverse_root
+from jaxops._numerics.scales import fixed_scales, rescaled, square_limits
 
 
 def widened(tree: Tree) -> list[Array]:
@@ -24,17 +27,38 @@ def _sum_of_squares(x: Array) -> Array:
     return lax.reduce_sum(lax.square(x), range(x.ndim))
 
 
+@jax.jit
+def _scaled_squares(x: Array, scales: Sequence[Array]) -> list[Array]:
+    """Leaves of one shape share its trace."""
+    return [_sum_of_squares(rescaled(x, scale)) for scale in scales]
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return reduce(lax.add, terms)
+
+
+def _measured(leaves: list[Array]) -> tuple[Array, Array]:
+    """One branch serves all the leaves, however many. Its sums do not wait for the plain one, so a GPU reads once."""
+    plain = _total(map(_sum_of_squares, leaves))
+    needs = [jnp.isinf(plain), plain < square_limits(plain.dtype)[0]]
+    scales = fixed_scales(plain.dtype)
+
+    def careful() -> Array:
+        sums = zip(*(_scaled_squares(x, scales) for x in leaves), strict=True)
+        return jnp.select(needs, list(map(_total, sums)), plain)
+
+    scale = jnp.select(needs, scales, 1)
+    return scale, shortcut(scale == 1, lambda: plain, careful)
+
+
 def squares(tree: Tree, max_norm: Array) -> tuple[Array, Array]:
-    """A power of two, and the sum of squares at that scale. One branch serves all the leaves, however many."""
-    leaves = widened(tree)
+    """A power of two, and the sum of squares at that scale."""
 
-    def total(leaves: list[Array]) -> Array:
-        return reduce(lax.add, map(_sum_of_squares, leaves)) if leaves else jnp.float32(0)
+    def at_chosen_scale(leaves: list[Array]) -> tuple[Array, Array]:
+        scale, _ = _measured(lax.stop_gradient(leaves))
+        return scale, _total(_sum_of_squares(rescaled(x, scale)) for x in leaves)
 
-    plain = total(leaves)
-    floor, up = square_limits(plain.dtype)
-    scale = lax.stop_gradient(jnp.select([plain < floor, jnp.isinf(plain)], [up, 1 / up], 1).astype(plain.dtype))
-    return scale, shortcut(scale == 1, lambda: plain, lambda: total([lax.mul(x, scale) for x in leaves]))
+    return with_derivatives_of(at_chosen_scale, _measured)(widened(tree) or [jnp.float32(0)])
 
 
 def shrinkage(saved: tuple[Array, Array], max_norm: Array) -> tuple[Array, Array, Array]:

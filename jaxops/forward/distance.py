@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import carries, dots, meshes, powers, tiles
 from jaxops._numerics.basics import PRECISE
-from jaxops._numerics.moments import Moments, Slices, inverse_root, moments, square_limits
+from jaxops._numerics.moments import Moments, Slices, inverse_root, moments
+from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, inner, square_limits
 
 Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 
@@ -97,13 +99,36 @@ def contracted(a: Array, b: Array, shape: tuple[int, ...]) -> Array:
     return jnp.einsum(a, own[0], b, own[1], own[2], precision=PRECISE).reshape(shape)
 
 
-def both_lengths(x: Array, y: Array, *, axis: int) -> tuple[Moments, Moments]:
-    return lengths(x, (axis,)), lengths(y, (axis,))
+class Angle(NamedTuple):
+    """The lengths of two vectors, and the cosine between them."""
+
+    of_x: Moments
+    of_y: Moments
+    cosine: Array
 
 
-def cosine_similarity(x: Array, y: Array, *, axis: int) -> tuple[Array, tuple[Moments, Moments]]:
-    of_x, of_y = saved = both_lengths(x, y, axis=axis)
-    products = contracted(x * of_x.scale, y * of_y.scale, jnp.broadcast_shapes(of_x.squares.shape, of_y.squares.shape))
-    cosine = products * inverse_root(of_x.squares) * inverse_root(of_y.squares)
-    # Within the rounding of the last line, parallel vectors cannot be told from others.
-    return jnp.where(abs(cosine) >= 1 - 2 * jnp.finfo(x.dtype).eps, jnp.sign(cosine), cosine), saved
+def angle(x: Array, y: Array, *, axis: int) -> Angle:
+    of_x, of_y = lengths(x, (axis,)), lengths(y, (axis,))
+    shape = jnp.broadcast_shapes(of_x.squares.shape, of_y.squares.shape)
+
+    def scaled(x: Array, y: Array, x_scale: Array, y_scale: Array) -> Array:
+        return contracted(x * x_scale, y * y_scale, shape)
+
+    def fastest(x: Array, y: Array, x_scale: Array, y_scale: Array) -> Array:
+        def run(together: bool) -> Array:
+            if together and x.shape == y.shape:
+                return inner(x, y, (axis,), x_scale, y_scale)
+            unscaled = (x_scale == 1).all() & (y_scale == 1).all()
+            return shortcut(unscaled, lambda: contracted(x, y, shape), lambda: scaled(x, y, x_scale, y_scale))
+
+        return SCALES_SIDE_BY_SIDE.apply(run)
+
+    products = with_derivatives_of(scaled, fastest)(x, y, of_x.scale, of_y.scale)
+    return Angle(of_x, of_y, products * inverse_root(of_x.squares) * inverse_root(of_y.squares))
+
+
+def cosine_similarity(x: Array, y: Array, *, axis: int) -> tuple[Array, Angle]:
+    found = angle(x, y, axis=axis)
+    # Within the rounding of the cosine's last two products, parallel vectors cannot be told from others.
+    parallel = abs(found.cosine) >= 1 - 2 * jnp.finfo(x.dtype).eps
+    return jnp.where(parallel, jnp.sign(found.cosine), found.cosine), found

@@ -5,12 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
 from jaxops._numerics.exponentials import Exponentials, below, exp_below, exponentials
 from jaxops._numerics.floats import times
 from jaxops._numerics.moments import Slices
 from jaxops._numerics.ties import plain_extreme
+
+# On a CPU, comparing each class with the label slows a loop by a third, while a scatter touches one element of a row.
+_SCATTERS = ByBackend(cpu=True, accelerator=False)
 
 
 class Row(NamedTuple):
@@ -73,10 +76,22 @@ def other_terms(logits: Array, peak: Array, is_label: Array, present: Array) -> 
     return jnp.exp(jnp.where(present & ~is_label, below(logits, peak), -jnp.inf))
 
 
-def labelled(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """The labels as a column, and which logit is the label's."""
-    labels = in_range(labels, logits.shape[-1])[..., None]
-    return labels, lax.iota(jnp.int32, logits.shape[-1]) == labels
+def put_at_label(labels: Array, values: Array, x: Array) -> Array:
+    """`x` with a value at each row's label, if that is in range. The labels and the values are columns."""
+
+    def put(scatters: bool) -> Array:
+        if not scatters:
+            return jnp.where(lax.iota(jnp.int32, x.shape[-1]) == labels, values, x)
+        rows, last = tuple(range(x.ndim - 1)), (x.ndim - 1,)
+        layout = lax.ScatterDimensionNumbers((), last, last, rows, rows)
+        return lax.scatter(x, labels, values[..., 0], layout, unique_indices=True, mode="drop")
+
+    return _SCATTERS.apply(put)
+
+
+def terms_without_label(logits: Array, labels: Array, peak: Array, present: Array) -> Array:
+    """The `other_terms` of whole rows."""
+    return put_at_label(labels, jnp.zeros_like(peak), jnp.exp(jnp.where(present, below(logits, peak), -jnp.inf)))
 
 
 def classes(logits: Array, where: Array | None) -> Slices:
@@ -96,13 +111,13 @@ def _smoothed(logits: Array, slices: Slices, peak: Array, smoothing: float) -> t
 
 
 def cross_entropy(logits: Array, labels: Array, where: Array | None, *, smoothing: float) -> tuple[Array, Row]:
-    slices, (labels, is_label) = classes(logits, where), labelled(logits, labels)
+    slices, labels = classes(logits, where), in_range(labels, logits.shape[-1])[..., None]
     logits, present, unknown = slices.present(logits, -jnp.inf), labels >= 0, labels == logits.shape[-1]
     if where is not None:
         where = jnp.broadcast_to(where, logits.shape)
         present &= jnp.where(unknown, where.any(-1, keepdims=True), at_label(where, labels))
     peak = jnp.where(present, plain_extreme(lax.stop_gradient(logits), slices.axes, largest=True), 0)
-    others = jnp.where(unknown, jnp.nan, other_terms(logits, peak, is_label, present).sum(-1, keepdims=True))
+    others = jnp.where(unknown, jnp.nan, terms_without_label(logits, labels, peak, present).sum(-1, keepdims=True))
     left, shortfall = _smoothed(logits, slices, peak, smoothing) if smoothing else (None, None)
     row = Row(peak, jnp.where(present, at_label(logits, labels), 0), jnp.where(present, others, 0), present, left)
     return row.loss(smoothing, shortfall), row

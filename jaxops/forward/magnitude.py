@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import shortcut
 from jaxops._numerics import powers
 from jaxops._numerics.moments import Moments, Slices, moments
 from jaxops.forward.reduce import Axes, count, reduce_sum
@@ -49,9 +51,21 @@ class Powers(NamedTuple):
 
 
 def relative_powers(x: Array, where: Array | None, *, axes: Axes, p: float) -> Powers:
+    def careful(x: Array, peak: Array) -> Array:
+        return powers.power(powers.ratio(x, peak), p).sum(axes, keepdims=True)
+
+    def fastest(x: Array, peak: Array) -> Array:
+        """XLA's CPU library takes the plain sum in one pass, which it cannot do through a selection."""
+
+        def plain() -> Array:
+            whole = p % 1 == 0 and p < 2**31
+            return (abs(x * (1 / jnp.where(peak == 0, 1, peak))) ** (int(p) if whole else p)).sum(axes, keepdims=True)
+
+        return shortcut(peak <= 1 / jnp.finfo(x.dtype).tiny, plain, lambda: careful(x, peak))
+
     x = Slices(axes, where).present(x)
     peak = abs(lax.stop_gradient(x)).max(axes, keepdims=True, initial=0)
-    return Powers(peak, powers.power(powers.ratio(x, peak), p).sum(axes, keepdims=True))
+    return Powers(peak, with_derivatives_of(careful, fastest)(x, peak))
 
 
 def reduce_norm(x: Array, where: Array | None, *, axes: Axes, p: float) -> tuple[Array, Powers]:

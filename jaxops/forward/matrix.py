@@ -25,9 +25,9 @@ def diagonal_length(shape: tuple[int, ...], offset: int) -> int:
 
 
 def matrix_set_diag(x: Array, diagonal: Array, *, offset: int = 0) -> Array:
-    (rows, cols), first = x.shape[-2:], max(offset, 0)
-    diagonal = blocks.pad(diagonal.astype(x.dtype), diagonal.ndim - 1, first, cols - first - diagonal.shape[-1], 0)
-    return jnp.where(_offsets(rows, cols) == offset, diagonal[..., None, :], x)
+    (rows, cols), first = x.shape[-2:], max(-offset, 0)
+    diagonal = blocks.pad(diagonal.astype(x.dtype), diagonal.ndim - 1, first, rows - first - diagonal.shape[-1], 0)
+    return jnp.where(_offsets(rows, cols) == offset, diagonal[..., None], x)
 
 
 def matrix_diag(x: Array, *, offset: int = 0) -> Array:

@@ -39,18 +39,21 @@ def _block_sums(x: Array, axis: int) -> Array:
 
 
 def _cumsum(x: Array, axis: int, *, exclusive: bool, reverse: bool) -> Array:
-    def by_blocks(x: Array, exclusive: bool, again: bool) -> Array:
+    def whole(x: Array, exclusive: bool) -> Array:
+        return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
+
+    def by_blocks(x: Array, exclusive: bool) -> Array:
         if not is_known(x.shape[axis]) or x.shape[axis] <= scanning.BLOCK:
-            return lax.cumsum(shift(x, axis, 0, reverse=reverse) if exclusive else x, axis, reverse)
+            return whole(x, exclusive)
         totals = _block_sums(x, axis)
-        many = again and is_known(totals.size) and totals.size > _FEW
+        many = is_known(totals.size) and totals.size > _FEW
         # Without the barriers XLA fuses one level into the next, and computes each sum again for every place.
         barrier = lax.optimization_barrier
-        sums = barrier(by_blocks(barrier(totals), False, again)) if many else lax.cumsum(totals, axis, reverse)
+        sums = barrier(by_blocks(barrier(totals), False)) if many else whole(totals, False)
         through = partial(scanning.running, jnp.add, axis=axis, reverse=reverse, exclusive=exclusive)
         return scanning.expand(through, [barrier(shift(sums, axis, 0, reverse=reverse))], [x], axis)
 
-    return _ON_CPU.apply(partial(by_blocks, x, exclusive))
+    return _ON_CPU.apply(lambda cpu: (by_blocks if cpu else whole)(x, exclusive))
 
 
 def cumsum(x: Array, *, axes: tuple[int, ...], exclusive: bool, reverse: bool) -> Array:

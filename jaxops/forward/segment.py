@@ -14,7 +14,8 @@ from jaxops._numerics import floats, indexing, means, meshes, product, tiles
 from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import Exponentials, exp_below
-from jaxops._numerics.moments import Moments, square_limits
+from jaxops._numerics.moments import Moments
+from jaxops._numerics.scales import square_limits
 from jaxops._numerics.ties import as_keys, from_keys, identity
 
 # A second sum of the data holds one of this many parts of the columns at a time.

@@ -28,9 +28,7 @@ _PAIRWISE = Method(
     tangent=tangent.pairwise_distances,
     uses_output=True,
 )
-_COSINE = Method(
-    forward.cosine_similarity, backward.cosine_similarity_bp, argnums=(0, 1), residuals=forward.both_lengths
-)
+_COSINE = Method(forward.cosine_similarity, backward.cosine_similarity_bp, argnums=(0, 1), residuals=forward.angle)
 
 
 @op(x=Values(FLOAT), y=Values(FLOAT))

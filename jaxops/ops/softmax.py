@@ -13,9 +13,7 @@ from jaxops.backward import softmax as backward
 from jaxops.forward import softmax as forward
 
 _SOFTMAX = Method(forward.softmax, backward.softmax_bp, uses_inputs=False, uses_output=True)
-_LOG_SOFTMAX = Method(
-    forward.log_softmax, backward.log_softmax_bp, residuals=forward.exponentials, uses_inputs=False, uses_output=True
-)
+_LOG_SOFTMAX = Method(forward.log_softmax, backward.log_softmax_bp, residuals=forward.sums, precision="own")
 
 
 @op(x=Values(FLOAT), where=Mask())

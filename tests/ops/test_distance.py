@@ -118,14 +118,14 @@ def test_no_points_or_no_features(shapes):
         ([3e-25, 4e-25], [-3e20, -4e20], "float32", -1),
     ],
 )
-def test_a_cosine_with_zero_and_at_the_ends_of_the_range(x, y, dtype, value):
+def test_a_cosine_with_zero_and_at_the_ends_of_the_range(x, y, dtype, value, tuning):
     out, of_x, of_y = summed(jaxops.cosine_similarity, np.array(x, dtype), np.array(y, dtype))
     assert out == value
     np.testing.assert_allclose(np.float64([of_x * np.float64(x), of_y * np.float64(y)]), 0, atol=1e-6)
 
 
 @pytest.mark.parametrize("width", [2, 100, 3000])
-def test_the_cosine_of_a_vector_with_itself_is_exactly_one(width):
+def test_the_cosine_of_a_vector_with_itself_is_exactly_one(width, tuning):
     x = normal(np.random.default_rng(0), 200, width)
     x[0, :2] = 2, 3
     assert (jaxops.cosine_similarity(x, x) == 1).all()

@@ -301,3 +301,13 @@ def test_host_indices_serve_with_x64_on_and_then_off():
         closed_over = jax.jit(lambda x: jaxops.gather(x, indices))
         assert closed_over(x).tolist() == [1, 3, 3]
     assert jaxops.gather(x, indices).tolist() == [1, 3, 3]
+
+
+@pytest.mark.parametrize("p", [3, 1.5])
+def test_a_p_norm_whose_largest_element_has_no_normal_reciprocal(p, tuning):
+    x = np.array([[2e38, 1e38], [1e38, 0], [3, 4]])
+    norms = np.linalg.norm(x, p, axis=1)
+    check(lambda x: jaxops.reduce_norm(x, p, 1), x, norms, (x / norms[:, None]) ** (p - 1), rtol=1e-5)
+    pooled = jaxops.pnorm_pool(np.float32(x)[..., None], (2,), p=p)
+    np.testing.assert_allclose(pooled.ravel(), norms, rtol=1e-5)
+    np.testing.assert_allclose(jaxops.pairwise_distances([[1.2e38, 1.6e38]], [[0.0, 0.0]]), [[2e38]], rtol=1e-6)

@@ -181,3 +181,38 @@ def test_the_gradient_of_a_long_row_keeps_its_digits():
     """The upstream gradient lies along x, so that of x is 0."""
     x, scale = np.ones((3, 2**18), np.float32), np.ones(2**18, np.float32)
     assert abs(run(lambda x, scale: jaxops.rms_norm_bp(x, scale, 0.1 * x, eps=0)[0], x, scale)).max() < 0.1 * 2e-5
+
+
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("centred", [False, True], ids=["rms", "layer"])
+def test_the_gradient_at_any_scale_of_the_input_and_of_the_upstream_gradient(centred):
+    """Their product may leave the range of floats, though the gradient does not."""
+    sizes = np.array([[1, 1], [1e18, 1e25], [1e35, 1e35], [1e-10, 1e-32], [1e-30, 1e-30], [1e30, 1], [1e-30, 1]])
+    x, grad = np.float32(sizes.T[..., None] * np.random.default_rng(0).standard_normal((2, len(sizes), 37)))
+    deviations, change = (np.float64(y) - centred * np.float64(y).mean(1, keepdims=True) for y in (x, grad))
+    root = np.sqrt((deviations**2).mean(1, keepdims=True))
+    z = deviations / root
+    expected = (change - z * (change * z).mean(1, keepdims=True)) / root
+    op = partial(jaxops.layer_norm if centred else jaxops.rms_norm, eps=0)
+    [found] = run(lambda x, grad: jax.vjp(op, x)[1](grad), x, grad)
+    units = abs(expected).max(1, keepdims=True)
+    np.testing.assert_allclose(found / units, expected / units, atol=1e-6)
+
+
+@pytest.mark.usefixtures("tuning")
+def test_equal_values_of_any_size_have_the_gradient_that_eps_gives():
+    x, grad = np.float32([[0], [1e-30], [5], [3e38]]).repeat(2, 1), np.float32([[1, -1]] * 4)
+    assert_close(run(lambda x: jaxops.layer_norm_bp(x, None, None, grad, eps=1e-6)[0], x), 1000 * grad, 1e-6)
+
+
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("value", [0, 1e-30, 1e30])
+def test_an_array_that_is_a_constant_of_the_program(value):
+    """XLA regroups products with constants, which must not take a scale out of range."""
+
+    def results():
+        x = jnp.full(4, value, jnp.float32)
+        units = jaxops.l2_normalize(x)[0], jaxops.rms_norm(x, eps=0)[0], jaxops.cosine_similarity(x, x)
+        return *units, jaxops.reduce_norm2(x), jaxops.clip_by_global_norm(x, 1.0)[1]
+
+    np.testing.assert_allclose(jax.jit(results)(), [0.5, 1, 1, 2 * value, 2 * value] if value else 0, rtol=1e-6)

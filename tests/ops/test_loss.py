@@ -49,7 +49,7 @@ def _through_a_head(logits, labels, **options):
 
 
 @pytest.mark.parametrize("loss", [jaxops.cross_entropy, _through_a_head])
-def test_extreme_logits_and_padding(loss):
+def test_extreme_logits_and_padding(loss, tuning):
     rows = [
         ([1e8, 1e8, -inf], 0, log(2), [-0.5, 0.5, 0]),
         ([20, 0, -inf], 0, np.exp(-20), [-np.exp(-20), np.exp(-20), 0]),

@@ -56,7 +56,7 @@ def test_the_logarithm_is_a_drop_in_too(dtype):
     assert_like(ours, theirs, [x], dtype)
 
 
-def test_the_logarithm_at_infinities_and_of_empty_slices():
+def test_the_logarithm_at_infinities_and_of_empty_slices(tuning):
     rows = {
         ((-inf, -inf, -inf), (1, 1, 1)): ([-inf, -inf, -inf], [0, 0, 0]),
         ((inf, 0, 1), (1, 1, 1)): ([0, -inf, -inf], [-5, 2, 3]),
@@ -72,3 +72,13 @@ def test_the_logarithm_at_infinities_and_of_empty_slices():
 
 def test_the_logarithm_of_many_half_precision_zeros():
     np.testing.assert_array_equal(jaxops.log_softmax(jnp.zeros(70_000, jnp.float16)), np.float16(-np.log(70_000)))
+
+
+@pytest.mark.usefixtures("tuning")
+@pytest.mark.parametrize("classes", [1000, 20_000])
+def test_the_gradient_of_a_half_precision_logarithm_is_rounded_once(classes):
+    """The exponential of the rounded result would be off by up to 3%. An accelerator sums the shorter rows again."""
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((2, classes)), jnp.bfloat16)
+    grad, terms = np.eye(2, classes), np.exp(np.float64(x))
+    _, gradient = run(lambda x: _pulled(jaxops.log_softmax, x, grad.astype(x.dtype)), x)
+    np.testing.assert_allclose(np.float64(gradient), grad - terms / terms.sum(1, keepdims=True), rtol=2**-8 + 1e-5)
