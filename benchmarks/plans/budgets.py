@@ -3,7 +3,6 @@
 from benchmarks.plans.case import Budget
 from benchmarks.plans.plan import Assumptions
 
-_FLOAT32_LOGITS = "the head keeps its logits in float32, which shows at a width of 768"
 _SHORT = "at these rows' 512 tokens, cleaning cuDNN's inputs and restoring its results takes longer than its kernels"
 _FLOAT32_SUMS = "repeated rows are added in float32, where plain JAX adds them in bfloat16"
 _FLOAT32_EXCHANGE = "the devices exchange sums in float32, which have twice the bytes"
@@ -19,7 +18,6 @@ def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[
 
 
 BUDGETS: dict[str, Budget | dict[int, Budget]] = {
-    "step of 2 layers of GPT-2": Budget(1.25, _FLOAT32_LOGITS),
     "step of SmolLM2, checkpointed": Budget(depth=1),
     "linear_cross_entropy": Budget(2.7, "at this row's width of 64, all the time goes on float32 logits, made twice"),
     **dict.fromkeys(["dot_product_attention", "flax_attention"], Budget(2.3, _SHORT)),
