@@ -51,7 +51,7 @@ def with_pullback(sealed: Sealed, pullback: Transpose) -> Flat:
             sealed, name=f"{sealed.name}_jvp", function=slopes, linear=linear, twin=slopes, transpose=transpose
         )
         if (lowered := sealed.lowered) is not None:
-            pushed = dataclasses.replace(pushed, lowered=lambda context: partial(slopes, form=lowered(context)))
+            pushed = dataclasses.replace(pushed, lowered=lambda target: partial(slopes, form=lowered(target)))
         return sealed(*primals), pushed(*operands)
 
     custom = jax.custom_jvp(sealed.function)

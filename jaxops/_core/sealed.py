@@ -6,12 +6,12 @@ it whatever it is made of. It is inlined when the program is lowered, so it cost
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -23,6 +23,20 @@ Flat = Callable[..., Sequence[Array]]
 Transpose = Callable[[Sequence[Array], Sequence[Array | None]], Sequence[Array | None]]
 # Takes the operands of a vmap and the mapped axis of each. Gives the results and theirs, or None to be mapped as usual.
 Mapped = Callable[[Sequence[Array], Sequence[int | None]], tuple[list[Array], list[int | None]] | None]
+
+
+class Target(NamedTuple):
+    """What a program is lowered for.
+
+    Attributes:
+        devices: How many the compiler partitions it over.
+        has_devices: Whether JAX has handed them over, as it does only if some code that is `exposed` needs them.
+    """
+
+    platforms: Sequence[str]
+    devices: int
+    has_devices: bool
+    is_exported: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +64,7 @@ class Sealed:
     mapped: Mapped | None = None
     exposed: core.Jaxpr | None = None
     effects: frozenset[Any] = frozenset()
-    lowered: Callable[[mlir.ModuleContext], Flat] | None = None
+    lowered: Callable[[Target], Flat] | None = None
 
     def __call__(self, *operands: Array) -> list[Array]:
         return _sealed_p.bind(*operands, sealed=self, **({} if self.exposed is None else {"exposed": self.exposed}))
@@ -61,7 +75,7 @@ class Sealed:
     def exported_as(self, portable: Flat) -> "Sealed":
         """The same, but for an exported program, which may not hold a vendor's kernel."""
         own = self.function
-        return dataclasses.replace(self, lowered=lambda to: portable if to.lowering_parameters.for_export else own)
+        return dataclasses.replace(self, lowered=lambda target: portable if target.is_exported else own)
 
 
 def seal(
@@ -100,6 +114,17 @@ def of_only(positions: Sequence[int], function: Callable[..., R], operands: Sequ
     return restricted
 
 
+def at_this_line(function: Flat) -> Flat:
+    """`function`, all of whose code has the present line for its source."""
+    here = source_info_util.current().traceback
+
+    def traced(*operands: Array) -> Sequence[Array]:
+        with source_info_util.user_context(here):
+            return function(*operands)
+
+    return traced
+
+
 def _evaluate(*operands: Array, sealed: Sealed, **params: object) -> Sequence[Array]:
     with standard_promotion(), jax.debug_nans(False), jax.debug_infs(False):
         return sealed.function(*operands)
@@ -107,7 +132,10 @@ def _evaluate(*operands: Array, sealed: Sealed, **params: object) -> Sequence[Ar
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, sealed: Sealed, **params: object) -> Any:
     if sealed.lowered:
-        sealed = dataclasses.replace(sealed, function=sealed.lowered(context.module_context))
+        module, placed = context.module_context, context.module_context.axis_context
+        devices, has_devices = getattr(placed, "num_devices", 1), bool(getattr(placed, "device_assignment", None))
+        target = Target(module.platforms, devices, has_devices, module.lowering_parameters.for_export)
+        sealed = dataclasses.replace(sealed, function=sealed.lowered(target))
     return mlir.lower_fun(_evaluate, multiple_results=True)(context, *operands, sealed=sealed)
 
 
@@ -185,7 +213,7 @@ def _batch(
         twin=vmap(sealed.twin, in_axes, out_axes),
         transpose=sealed.transpose and vmap(sealed.transpose, (fixed_axes, 0)),
         mapped=None,
-        lowered=None if lowered is None else lambda context: vmap(lowered(context), in_axes, out_axes),
+        lowered=None if lowered is None else lambda target: vmap(lowered(target), in_axes, out_axes),
         types=tuple(t if dim is None else with_batch_axis(t) for t, dim in zip(sealed.types, out_axes, strict=True)),
     )
     return batched(*operands), out_axes

@@ -21,14 +21,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend import source_info_util
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxops._core import backend, sharding
 from jaxops._core.autodiff import present_settings
 from jaxops._core.convert import Tree
-from jaxops._core.sealed import Flat, seal
+from jaxops._core.sealed import Flat, Target, at_this_line, seal
 from jaxops._core.sharding import MeshAxes
 
 Shapes = Sequence[tuple[int, ...]]
@@ -131,15 +129,15 @@ class _Call:
         alone = seal("shards", functools.partial(self.kernel, Shard()), arrays, [False] * len(arrays), whole)
         shapes = [x.shape for x in arrays], [x.shape for x in alone.types]
 
-        def lowered(context: mlir.ModuleContext) -> Flat:
-            if mesh.manual_axes or context.lowering_parameters.for_export:
+        def lowered(target: Target) -> Flat:
+            if mesh.manual_axes or target.is_exported:
                 return whole
-            if getattr(context.axis_context, "num_devices", 1) == 1:
+            if target.devices == 1:
                 return alone.function
             if specs is not None:
                 local, inputs, outputs = self._parted(mesh, specs, *shapes)
                 return jax.shard_map(local, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-            if getattr(context.axis_context, "device_assignment", None) and {*context.platforms} <= _CALLING_BACK:
+            if target.has_devices and {*target.platforms} <= _CALLING_BACK:
                 return self._partitioned(alone.function, *shapes)
             return whole
 
@@ -191,15 +189,11 @@ class _Call:
         shard, (inputs, outputs) = Shard(self._layout(mesh, specs, given)), self._letters(given, results)
         lacked = ["".join(split for split in self.splits if self.summed and not {*split} & {*own}) for own in outputs]
 
-        here = source_info_util.current().traceback
-
         def spec(letters: str) -> PartitionSpec:
             return PartitionSpec(*map(shard.layout.get, letters))
 
         def local(*arrays: Array) -> tuple[Array, ...]:
-            # XLA looks up the source lines of this late code among those of the program, and warns if it has fewer.
-            with source_info_util.user_context(here):
-                return tuple(map(shard.sum, self.kernel(shard, *arrays), lacked))
+            return tuple(map(shard.sum, self.kernel(shard, *arrays), lacked))
 
         return local, tuple(map(spec, inputs)), tuple(map(spec, outputs))
 
@@ -208,7 +202,8 @@ class _Call:
         def parted(mesh: Mesh, specs: tuple[PartitionSpec, ...]) -> tuple[object, ...]:
             local, *both = self._parted(mesh, specs, given, results)
             inputs, outputs = (tuple(NamedSharding(mesh, spec) for spec in own) for own in both)
-            return mesh, jax.jit(local), outputs, inputs
+            # XLA looks up the source lines of this late code among those of the program, and warns if it has fewer.
+            return mesh, jax.jit(at_this_line(local)), outputs, inputs
 
         unique = map("free{}".format, itertools.count())
         inputs, outputs = (

@@ -28,7 +28,7 @@ _LIBRARY_SUM = 2**12
 _ROOM = 2.0**64
 
 
-def _by_shard(x: Array, axis: int) -> tuple[int, int]:
+def _parts(x: Array, axis: int) -> tuple[int, int]:
     """As `by_device` for the first axis, by the mesh of `x` if it has one. The others are seldom sharded."""
     length = x.shape[axis]
     if axis or not (is_known(length) and length):
@@ -43,7 +43,7 @@ def _step(length: int) -> int:
 
 def _sampled(x: Array, axis: int) -> Array:
     """A few places along an axis. They are taken within each shard, and so stay on their device."""
-    shards, length = _by_shard(x, axis)
+    shards, length = _parts(x, axis)
     x = x.reshape(*x.shape[:axis], shards, length, *x.shape[axis + 1 :])
     return lax.collapse(lax.slice_in_dim(x, 0, None, _step(length), axis + 1), axis, axis + 2)
 
@@ -81,7 +81,7 @@ class Slices(NamedTuple):
 
         Shards are joined last, for a reduction of several arrays gathers them.
         """
-        sizes = [_by_shard(x, axis) if axis in self.axes else (size, 1) for axis, size in enumerate(x.shape)]
+        sizes = [_parts(x, axis) if axis in self.axes else (size, 1) for axis, size in enumerate(x.shape)]
         shape, inner = [outer for outer, _ in sizes], tuple(2 * axis + 1 for axis in self.axes)
         exponents, *split = (self.present(y).reshape([size for pair in sizes for size in pair]) for y in (x, *terms))
         # Three floats would not fit the shared memory of a GPU's sum down columns, but two and an int16 do.

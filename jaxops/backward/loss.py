@@ -1,8 +1,5 @@
 """Cross-entropy rules."""
 
-from collections.abc import Callable
-from functools import partial
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,32 +11,18 @@ from jaxops.forward import loss as forward
 from jaxops.forward.loss import Row, SoftRow
 
 
-def _from_terms(
-    logits: Array, terms: Array, place: Callable[[Array, Array], Array], row: Row, grad: Array, smoothing: float
-) -> Array:
-    """The gradient from the `other_terms`. `place(values, x)` puts a value at each row's label."""
-    grad = jnp.where(row.is_absent(), 0, grad)
-    share = grad / row.sums().divisor()
-    at_label, elsewhere = -row.others * share, terms * share
-    if row.left is None:
-        return place(at_label, elsewhere)
-    even = jnp.where(logits == -jnp.inf, 0, grad * (smoothing / row.left))
-    return place(at_label + grad * smoothing, elsewhere) - even
-
-
-def of_logits(logits: Array, is_label: Array, row: Row, grad: Array, smoothing: float) -> Array:
-    """`grad` times the softmax less the smoothed label, for some or all of the logits of each row."""
-    terms = forward.other_terms(logits, row.peak, is_label, row.present)
-    return _from_terms(logits, terms, lambda values, x: jnp.where(is_label, values, x), row, grad, smoothing)
-
-
 def cross_entropy_bp(
     logits: Array, labels: Array, where: Array | None, grad: Array, *, saved: Row, smoothing: float
 ) -> Array:
+    """`grad` times the softmax less the smoothed label."""
     slices, labels = forward.classes(logits, where), forward.in_range(labels, logits.shape[-1])[..., None]
-    logits, place = slices.present(logits, -jnp.inf), partial(forward.put_at_label, labels)
-    terms = forward.terms_without_label(logits, labels, saved.peak, saved.present)
-    return slices.present(_from_terms(logits, terms, place, saved, grad[..., None], smoothing))
+    logits, grad = slices.present(logits, -jnp.inf), jnp.where(saved.is_absent(), 0, grad[..., None])
+    share = grad / saved.sums().divisor()
+    at_label, elsewhere = -saved.others * share, forward.other_terms(logits, labels, saved.peak, saved.present) * share
+    if saved.left is None:
+        return slices.present(forward.put_at_label(labels, at_label, elsewhere))
+    even = jnp.where(logits == -jnp.inf, 0, grad * (smoothing / saved.left))
+    return slices.present(forward.put_at_label(labels, at_label + grad * smoothing, elsewhere) - even)
 
 
 def soft_cross_entropy_bp(

@@ -71,11 +71,6 @@ def at_label(x: Array, labels: Array) -> Array:
     return jnp.take_along_axis(x, jnp.maximum(labels, 0), -1, mode="clip")
 
 
-def other_terms(logits: Array, peak: Array, is_label: Array, present: Array) -> Array:
-    """The exponentials relative to the peak, with 0 for the label and for whatever is not present."""
-    return jnp.exp(jnp.where(present & ~is_label, below(logits, peak), -jnp.inf))
-
-
 def put_at_label(labels: Array, values: Array, x: Array) -> Array:
     """`x` with a value at each row's label, if that is in range. The labels and the values are columns."""
 
@@ -89,8 +84,8 @@ def put_at_label(labels: Array, values: Array, x: Array) -> Array:
     return _SCATTERS.apply(put)
 
 
-def terms_without_label(logits: Array, labels: Array, peak: Array, present: Array) -> Array:
-    """The `other_terms` of whole rows."""
+def other_terms(logits: Array, labels: Array, peak: Array, present: Array) -> Array:
+    """The exponentials relative to the peak, with 0 for the label and for whatever is not present."""
     return put_at_label(labels, jnp.zeros_like(peak), jnp.exp(jnp.where(present, below(logits, peak), -jnp.inf)))
 
 
@@ -117,7 +112,7 @@ def cross_entropy(logits: Array, labels: Array, where: Array | None, *, smoothin
         where = jnp.broadcast_to(where, logits.shape)
         present &= jnp.where(unknown, where.any(-1, keepdims=True), at_label(where, labels))
     peak = jnp.where(present, plain_extreme(lax.stop_gradient(logits), slices.axes, largest=True), 0)
-    others = jnp.where(unknown, jnp.nan, terms_without_label(logits, labels, peak, present).sum(-1, keepdims=True))
+    others = jnp.where(unknown, jnp.nan, other_terms(logits, labels, peak, present).sum(-1, keepdims=True))
     left, shortfall = _smoothed(logits, slices, peak, smoothing) if smoothing else (None, None)
     row = Row(peak, jnp.where(present, at_label(logits, labels), 0), jnp.where(present, others, 0), present, left)
     return row.loss(smoothing, shortfall), row

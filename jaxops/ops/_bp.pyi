@@ -55,7 +55,7 @@ def edge_dot_bp(a: ArrayLike, b: ArrayLike, senders: ArrayLike, receivers: Array
     """Return the gradients of `a` and `b`."""
 def embedding_bag_bp(table: ArrayLike, ids: ArrayLike, grad: ArrayLike, *, weights: ArrayLike | None = None, reduce: Reduce = 'sum', check_indices: bool = False) -> tuple[Array, Array | None]:
     """Return the gradients of `table` and `weights`, with None for weights that are not given."""
-def flax_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None, mask: ArrayLike | None, grad: ArrayLike, broadcast_dropout: bool = True, dropout_rng: Array | None = None, dropout_rate: float = 0.0, deterministic: bool = False, dtype: DTypeLike | None = None, precision: lax.PrecisionLike = None, module: None = None, *, is_causal: bool = False, force_fp32_for_softmax: bool = False, qk_attn_weights_einsum: None = None, attn_weights_value_einsum: None = None) -> tuple[Array, Array, Array, Array | None]:
+def flax_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, bias: ArrayLike | None, mask: ArrayLike | None, grad: ArrayLike, broadcast_dropout: bool = True, dropout_rng: Array | None = None, dropout_rate: float = 0.0, deterministic: bool = False, dtype: DTypeLike | None = None, precision: lax.PrecisionLike = None, module: None = None, *, is_causal: bool = False, force_fp32_for_softmax: bool = False, qk_attn_weights_einsum: None = None, attn_weights_value_einsum: None = None, implementation: Literal['xla', 'cudnn'] | None = None) -> tuple[Array, Array, Array, Array | None]:
     """Return the gradients of `query`, `key`, `value` and `bias`, with None for a bias that is not given."""
 def gather_bp(x: ArrayLike, indices: ArrayLike, grad: ArrayLike, axis: int = 0, *, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Add each slice of `grad` into zeros shaped like `x`, at its index."""
@@ -69,7 +69,7 @@ def l2_normalize_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1) -> Array:
     """Return the part of `grad` that is orthogonal to `x`, divided by the norm."""
 def layer_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike, *, axis: Axes = -1, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None]:
     """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
-def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, label_smoothing: float = 0.0, logit_cap: float | None = None, transposed: bool = False, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
+def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, weights: ArrayLike | None = None, reduce: Literal['sum', 'mean'] | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, logit_cap: float | None = None, transposed: bool = False, precision: lax.PrecisionLike = None, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
 def linear_recurrence_bp(a: ArrayLike, b: ArrayLike, grad: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `a`, `b` and `initial`, with None for an initial state that is not given."""

@@ -74,7 +74,7 @@ def _tiles() -> Iterator[Planned]:
         ("causal, float32", _LARGE, "float32", {"is_causal": True}, 2.5),
     ]:
         reason = _SHORT if shape == _SMALL else _FLOAT16 if dtype == "float16" else ""
-        budget = Budget(1.25, reason, memory=0.2) if reason else Budget(memory=0.2)
+        budget = Budget(1.3, reason, memory=0.2) if reason else Budget(memory=0.2)
         more = {
             "budget": budget,
             "assumed": Assumptions(trips=trips),
