@@ -19,7 +19,7 @@ def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[
 
 BUDGETS: dict[str, Budget | dict[int, Budget]] = {
     "step of SmolLM2, checkpointed": Budget(depth=1),
-    "linear_cross_entropy": Budget(2.7, "at this row's width of 64, all the time goes on float32 logits, made twice"),
+    "linear_cross_entropy": Budget(2.5, "at this row's width of 64, all the time goes on float32 logits, made twice"),
     **dict.fromkeys(["dot_product_attention", "flax_attention"], Budget(2.3, _SHORT)),
     "gather, 32,768 rows of 131,072 x 4,096": _by_devices(eight=Budget(2.2, _FLOAT32_EXCHANGE)),
     "gather": _by_devices(Budget(1.45, _FLOAT32_SUMS), Budget(1.75, _FLOAT32_EXCHANGE)),

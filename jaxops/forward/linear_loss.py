@@ -106,10 +106,15 @@ def _over_rows(
     return state, jax.tree.map(as_given, found)
 
 
+def _enough(head: Head, rows: int) -> int:
+    """More rows for a run, if so few classes would leave it smaller than the smallest tile."""
+    return max(rows, head.tiling.logits[0] // head.length)
+
+
 def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> Saved:
     """Two products. The devices that share the classes compare their sums only after their loops."""
     head, count, mixing = Head(shard, inputs, options, tiling), inputs.labels.size, _mixes(options)
-    if tiling.rows is None or shard.devices > 1 or not is_known(count) or count <= tiling.rows[0]:
+    if tiling.rows is None or shard.devices > 1 or not is_known(count * head.length) or count <= tiling.rows[0]:
         state = _sweep.sweep(head, mixing=mixing)
     else:
 
@@ -118,7 +123,7 @@ def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> S
             return state.even, state._replace(even=None)
 
         even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
-        even, state = _over_rows(inputs, tiles.part_of(count, 8, tiling.rows), step, even)
+        even, state = _over_rows(inputs, _enough(head, tiles.part_of(count, 8, tiling.rows)), step, even)
         state = state._replace(even=even)
     row, losses = _sweep.concluded(head, state := _sweep.joined(head, state))
     return Saved(row, losses, Gradients(_sweep.of_x(head, row, state) if mixing else None))
@@ -145,8 +150,11 @@ def _in_runs(shard: Shard, inputs: Inputs, factors: Array, options: Options, til
             found = _slopes.gradients(head, row, grad, sums._replace(x=head.zeros(part.x.shape)), state.stored)
         return found._replace(x=None), (row, losses, found.x)
 
-    start = _slopes.zeros(Head(shard, inputs, options, tiling), x=False, wide=not narrow)
-    size = few if narrow or is_split else tiling.stored
+    whole = Head(shard, inputs, options, tiling)
+    start, size = (
+        _slopes.zeros(whole, x=False, wide=not narrow),
+        _enough(whole, few if narrow or is_split else tiling.stored),
+    )
     sums, (row, losses, of_x) = _over_rows(inputs, size, step, start, unroll=is_split)
     return Saved(row, losses, sums._replace(x=of_x))
 
