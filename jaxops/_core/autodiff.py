@@ -62,7 +62,6 @@ class Joined:
         linear: For each input, whether the outputs are linear in it.
         uses_outputs: Whether the rule reads the outputs.
         uses_kernel: Whether it reads those or the residuals.
-        exposed: Whether JAX must see what the kernel and the rule are made of, to hand them their devices.
         plain: The same function in JAX's own operations, if this is a vendor's kernel that stands in for it.
     """
 
@@ -77,7 +76,6 @@ class Joined:
     linear: Sequence[bool]
     uses_outputs: bool
     uses_kernel: bool
-    exposed: bool = False
     plain: "Joined | None" = None
     settings: contextlib.ContextDecorator = dataclasses.field(default_factory=present_settings)
 
@@ -108,14 +106,12 @@ class Joined:
             return _along(directions, lambda *inputs: plain.forward(inputs), inputs)
 
         kept = [True] * len(self.types)
-        return dataclasses.replace(
-            self, rule=rule, tangent=tangent, residuals=None, kept=kept, exposed=True, plain=plain
-        )
+        return dataclasses.replace(self, rule=rule, tangent=tangent, residuals=None, kept=kept, plain=plain)
 
     @functools.cached_property
     def _kernel(self) -> Sealed:
         twin = self._differentiable(with_residuals=True) if self.rule else None
-        sealed = seal(self.name, self.kernel, self.types, self.linear, twin, exposed=self.exposed)
+        sealed = seal(self.name, self.kernel, self.types, self.linear, twin)
         if (plain := self.plain) is None:
             return sealed
 
@@ -207,7 +203,7 @@ class Joined:
 
         linear = [i >= fixed for i in range(len(operands))]
         name, plain = f"{self.name}_{suffix}", self.plain if reverse else None
-        sealed = seal(name, lambda *xs: run(rule, *xs), operands, linear, exposed=self.exposed)
+        sealed = seal(name, lambda *xs: run(rule, *xs), operands, linear)
         if plain is not None:
 
             def portable(inputs: Sequence[Any], results: Optionals, grads: Optionals) -> Optionals:
@@ -259,18 +255,16 @@ def _push(
         return transpose(list(operands[fixed:]))[0]
 
     linear = (False,) * fixed + (True,) * len(tangents)
-    # The rules are not traced yet, so the kernel's effects and exposed code stand for theirs.
-    pushed = Sealed(f"{kernel.name}_jvp", push, types, linear, push, pull, None, kernel.exposed, kernel.effects)
+    # The rules are not traced yet, so the kernel's effects stand for theirs.
+    pushed = Sealed(f"{kernel.name}_jvp", push, types, linear, push, pull, None, kernel.effects)
     return _shown(pushed(*residuals, *tangents))
 
 
 def mapped_by(
-    mapped: Mapped, name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool], *, exposed: bool
+    mapped: Mapped, name: str, function: Flat, operands: Sequence[Array], linear: Sequence[bool]
 ) -> list[Array]:
     """Call a differentiable `function`, so that a vmap meets `mapped` before it meets the rule."""
-    return _shown(
-        dataclasses.replace(seal(name, function, operands, linear, exposed=exposed), mapped=mapped)(*operands)
-    )
+    return _shown(dataclasses.replace(seal(name, function, operands, linear), mapped=mapped)(*operands))
 
 
 def _shown(results: Sequence[Array]) -> list[Array]:

@@ -70,8 +70,7 @@ class Program:
         linear = self.positions if method.linear is True else method.linear or ()
         self.linear = [is_float(x) and at in linear for x, at in zip(self.types, self.positions, strict=True)]
         mesh = sharding.mesh_of(self.types)
-        self.exposed = method.by_shard and sharding.devices(mesh) > 1
-        known = self.exposed and mesh.explicit_axes and not mesh.auto_axes
+        known = method.by_shard and mesh.explicit_axes and not mesh.auto_axes
         self.mesh_axes = list(map(sharding.mesh_axes, leaves)) if known else None
 
     def forward(self, leaves: Sequence[Array]) -> Tree:
@@ -81,8 +80,7 @@ class Program:
         if self.method.batch is None:
             results = function(*leaves)
         else:
-            mapped, exposed = present_settings()(self._as_batch), self.exposed or bool(self.method.implementations)
-            results = mapped_by(mapped, self.name, function, leaves, self.linear, exposed=exposed)
+            results = mapped_by(present_settings()(self._as_batch), self.name, function, leaves, self.linear)
         if not self.method.uses_output:  # or it has its name already, as a residual, and would be saved twice
             results = [checkpoint_name(x, self.name) for x in results]
         if self.values and all(self.types[i].weak_type for i in self.values):
@@ -230,7 +228,6 @@ class Program:
             linear=self.linear,
             uses_outputs=method.uses_output,
             uses_kernel=method.uses_output or bool(method.residuals),
-            exposed=self.exposed,
         )
 
     def _arrays(self, leaves: Sequence[Array | ShapedArray | None], *, wide: bool) -> Tree:

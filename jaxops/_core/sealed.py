@@ -13,7 +13,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._core.dtypes import is_float, standard_promotion
 
@@ -30,12 +30,10 @@ class Target(NamedTuple):
 
     Attributes:
         devices: How many the compiler partitions it over.
-        has_devices: Whether JAX has handed them over, as it does only if some code that is `exposed` needs them.
     """
 
     platforms: Sequence[str]
     devices: int
-    has_devices: bool
     is_exported: bool
 
 
@@ -49,9 +47,8 @@ class Sealed:
         twin: The same function in the form to differentiate.
         transpose: The transpose, if it is not to come from the twin.
         mapped: A better way to run some vmaps.
-        exposed: Code for JAX to see beside the equation. It looks through a program before lowering it, for primitives
-            that need to know their devices, such as cuDNN's attention.
         lowered: Gives the form of the function to lower, once it is known for what.
+        calls_back: Whether it holds a `custom_partitioning`. See `calling_back`.
         effects: Those of the function, such as the callbacks through which Pallas simulates a kernel.
     """
 
@@ -62,12 +59,12 @@ class Sealed:
     twin: Flat
     transpose: Transpose | None = None
     mapped: Mapped | None = None
-    exposed: core.Jaxpr | None = None
     effects: frozenset[Any] = frozenset()
     lowered: Callable[[Target], Flat] | None = None
+    calls_back: bool = False
 
     def __call__(self, *operands: Array) -> list[Array]:
-        return _sealed_p.bind(*operands, sealed=self, **({} if self.exposed is None else {"exposed": self.exposed}))
+        return _sealed_p.bind(*operands, sealed=self)
 
     def __repr__(self) -> str:
         return self.name
@@ -84,16 +81,14 @@ def seal(
     operands: Sequence[Array | ShapedArray],
     linear: Sequence[bool],
     twin: Flat | None = None,
-    *,
-    exposed: bool = False,
 ) -> Sealed:
     """Trace `function` now, under the caller's settings, for operands of these types."""
     with standard_promotion():
         # Behind a jit it is one equation, so that lowering and batching do not replay it equation by equation.
         traced = jax.make_jaxpr(jax.jit(function))(*operands)
     replay = core.jaxpr_as_fun(traced)
-    types, shown, effects = tuple(traced.out_avals), traced.jaxpr if exposed else None, frozenset(traced.effects)
-    return Sealed(name, replay, types, tuple(linear), twin or replay, exposed=shown, effects=effects)
+    types, effects = tuple(traced.out_avals), frozenset(traced.effects)
+    return Sealed(name, replay, types, tuple(linear), twin or replay, effects=effects)
 
 
 def contents(equation: core.JaxprEqn) -> core.ClosedJaxpr | None:
@@ -114,6 +109,27 @@ def of_only(positions: Sequence[int], function: Callable[..., R], operands: Sequ
     return restricted
 
 
+def calling_back(function: Callable[..., R]) -> Callable[..., R]:
+    """`function`, which holds a `custom_partitioning`, in a form that any program may hold.
+
+    JAX would hand that its devices only if it saw it in the program, and would then refuse one with two meshes or an
+    abstract one. But the devices serve only to name shardings, and so this lowers it beside placeholders.
+    """
+
+    def call(*arrays: Any) -> R:
+        (leaves, tree), structures = jax.tree.flatten(arrays), []
+
+        def flat(*leaves: Array) -> list[Array]:
+            results, structure = jax.tree.flatten(function(*jax.tree.unflatten(tree, leaves)))
+            structures.append(structure)
+            return results
+
+        sealed = dataclasses.replace(seal("partitioned", flat, leaves, [False] * len(leaves)), calls_back=True)
+        return jax.tree.unflatten(structures[0], sealed(*leaves))
+
+    return call
+
+
 def at_this_line(function: Flat) -> Flat:
     """`function`, all of whose code has the present line for its source."""
     here = source_info_util.current().traceback
@@ -125,24 +141,40 @@ def at_this_line(function: Flat) -> Flat:
     return traced
 
 
-def _evaluate(*operands: Array, sealed: Sealed, **params: object) -> Sequence[Array]:
+def _evaluate(*operands: Array, sealed: Sealed) -> Sequence[Array]:
     with standard_promotion(), jax.debug_nans(False), jax.debug_infs(False):
         return sealed.function(*operands)
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, sealed: Sealed, **params: object) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *operands: Any, sealed: Sealed) -> Any:
+    module: Any = context.module_context
+    devices = getattr(module.axis_context, "num_devices", None)  # None inside a `shard_map`
     if sealed.lowered:
-        module, placed = context.module_context, context.module_context.axis_context
-        devices, has_devices = getattr(placed, "num_devices", 1), bool(getattr(placed, "device_assignment", None))
-        target = Target(module.platforms, devices, has_devices, module.lowering_parameters.for_export)
+        target = Target(module.platforms, devices or 1, module.lowering_parameters.for_export)
         sealed = dataclasses.replace(sealed, function=sealed.lowered(target))
+    if sealed.calls_back and devices:
+        mesh = _finest_mesh(context.avals_in, devices)
+        placed = dataclasses.replace(
+            module.axis_context, device_assignment=(jax.devices()[0],) * devices, abstract_mesh=mesh
+        )
+        context = context.replace(module_context=module.replace(axis_context=placed))
     return mlir.lower_fun(_evaluate, multiple_results=True)(context, *operands, sealed=sealed)
 
 
+def _finest_mesh(types: Sequence[Any], devices: int) -> AbstractMesh:
+    """That of the operands, with each axis in its prime factors. It can name the shardings of other meshes too."""
+    meshes = (aval.sharding.mesh for aval in types)
+    factors = []
+    for size in next((mesh.axis_sizes for mesh in meshes if mesh.size == devices), (devices,)):
+        for factor in range(2, size + 1):
+            while size % factor == 0:
+                factors.append(factor)
+                size //= factor
+    return AbstractMesh(tuple(factors or [1]), tuple(f"factor{i}" for i in range(len(factors) or 1)))
+
+
 @standard_promotion()
-def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, sealed: Sealed, **params: object
-) -> tuple[list[Array], list[object]]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, sealed: Sealed) -> tuple[list[Array], list[object]]:
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
     function = of_only(moving, sealed.twin, primals)
     results, slopes = jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
@@ -152,7 +184,7 @@ def _jvp(
 
 
 @standard_promotion()
-def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed, **params: object) -> list[Array | None]:
+def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed) -> list[Array | None]:
     unknown = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if not all(sealed.linear[i] for i in unknown):
         raise ValueError(f"{sealed.name}: only a linear function can be transposed, and this op is not linear")
@@ -172,7 +204,7 @@ def _transpose(cotangents: Sequence[Array], *operands: Any, sealed: Sealed, **pa
 
 
 def _batch(
-    axis: Any, given: Sequence[Array], dims: Sequence[int | None], *, sealed: Sealed, **params: object
+    axis: Any, given: Sequence[Array], dims: Sequence[int | None], *, sealed: Sealed
 ) -> tuple[list[Array], list[int | None]]:
     if all(dim is None for dim in dims):
         return sealed(*given), [None] * len(sealed.types)

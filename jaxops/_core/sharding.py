@@ -39,11 +39,6 @@ def devices(mesh: AbstractMesh) -> int:
     return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
-def has_devices(mesh: AbstractMesh) -> bool:
-    """False for a mesh that was made without any, as one is for export."""
-    return mesh.empty or mesh.abstract_device is not None
-
-
 def sharding_for(mesh: AbstractMesh, wanted: MeshAxes, shape: tuple[int, ...]) -> NamedSharding:
     """Shard each axis as `wanted`, unless its mesh axes are already taken or do not divide it."""
     spec, taken = [], set[str]()

@@ -26,7 +26,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxops._core import backend, sharding
 from jaxops._core.autodiff import present_settings
 from jaxops._core.convert import Tree
-from jaxops._core.sealed import Flat, Target, at_this_line, seal
+from jaxops._core.sealed import Flat, Target, at_this_line, calling_back, seal
 from jaxops._core.sharding import MeshAxes
 
 Shapes = Sequence[tuple[int, ...]]
@@ -86,7 +86,7 @@ def by_shard(kernel: Callable[..., Tree], axes: Axes, *arrays: Tree, mesh_axes: 
     """Return `kernel(shard, *arrays)`, put together from the result for each `Shard`.
 
     The kernel has the whole arrays in its own derivatives, in an exported program, inside a `shard_map` over part of a
-    mesh, and on an automatic mesh of TPUs.
+    mesh, and on an automatic mesh of TPUs or with the older partitioner, GSPMD.
 
     Args:
         mesh_axes: Under an explicit mesh, those of the first few arrays, which settle how the work is split.
@@ -137,12 +137,11 @@ class _Call:
             if specs is not None:
                 local, inputs, outputs = self._parted(mesh, specs, *shapes)
                 return jax.shard_map(local, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
-            if target.has_devices and {*target.platforms} <= _CALLING_BACK:
+            if {*target.platforms} <= _CALLING_BACK and jax.config.values.get("jax_use_shardy_partitioner", True):
                 return self._partitioned(alone.function, *shapes)
             return whole
 
-        exposed = _needing_devices() if specs is None and sharding.has_devices(mesh) else None
-        return dataclasses.replace(alone, lowered=lowered, mapped=self._mapped, exposed=exposed)(*arrays)
+        return dataclasses.replace(alone, lowered=lowered, mapped=self._mapped)(*arrays)
 
     def _mapped(self, arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[list[Array], list[int | None]]:
         """The axis of a vmap is one more that the kernel can have in parts."""
@@ -203,7 +202,14 @@ class _Call:
             local, *both = self._parted(mesh, specs, given, results)
             inputs, outputs = (tuple(NamedSharding(mesh, spec) for spec in own) for own in both)
             # XLA looks up the source lines of this late code among those of the program, and warns if it has fewer.
-            return mesh, jax.jit(at_this_line(local)), outputs, inputs
+            traced = jax.jit(at_this_line(local))
+
+            def without_mesh(*arrays: Array) -> Sequence[Array]:
+                """The caller's mesh may still be set, and says nothing about one device's arrays."""
+                with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                    return traced(*arrays)
+
+            return mesh, without_mesh, outputs, inputs
 
         unique = map("free{}".format, itertools.count())
         inputs, outputs = (
@@ -222,12 +228,4 @@ class _Call:
             with set_xla_metadata(jaxops=hashlib.sha256(text.encode()).hexdigest()):
                 return function(*arrays)
 
-        return labelled
-
-
-@functools.cache
-def _needing_devices() -> Any:
-    """Code that makes JAX hand the devices to the lowering, as `custom_partitioning` needs."""
-    function = custom_partitioning(lambda: ())
-    function.def_partition(None, sharding_rule=SdyShardingRule((), ()))
-    return jax.make_jaxpr(lambda: function())().jaxpr
+        return calling_back(labelled)

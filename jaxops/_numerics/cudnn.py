@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.convert import Tree
+from jaxops._core.sealed import calling_back
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Axes, by_shard
 
@@ -54,7 +55,7 @@ def _sources(pullback: object, *known: Tree) -> list[int | None]:
 
 def _without_shard(kernel: Callable[..., Tree]) -> Callable[..., Tree]:
     """A kernel for `by_shard`. JAX's own vmap of cuDNN takes only some cases, so the members join the batch here."""
-    mapped = jax.custom_batching.custom_vmap(kernel)
+    mapped = jax.custom_batching.custom_vmap(calling_back(kernel))
 
     @mapped.def_vmap
     def rule(size: int, batched: Tree, *arrays: Tree) -> tuple[Tree, Tree]:

@@ -84,7 +84,6 @@ def _means_the_same(inputs: Inputs, options: Options) -> bool:
         and not is_empty(inputs)
         and inputs.query.shape[-3] > 1
         and inputs.query.shape[-1] > 0
-        and sharding.has_devices(mesh)
         and (not mesh.manual_axes or sharding.devices(mesh) == 1)  # JAX cannot partition it inside part of a shard_map
     )
 

@@ -10,6 +10,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.method import Implementation, Method
+from jaxops._core.sealed import calling_back
 from tests.core.toys import toy
 
 HERE = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
@@ -73,9 +74,10 @@ def test_the_kernel_of_an_implementation_runs_once_under_a_scan():
 
 
 def test_an_implementation_may_need_to_know_its_devices():
-    """As cuDNN's attention does. JAX hands them over only if it sees such a primitive in the program."""
+    """As cuDNN's attention does."""
     same = custom_partitioning(lambda x: x)
     same.def_partition(partition=None, sharding_rule="->")
+    same = calling_back(same)
     op, bp = cube(Implementation(HERE, Method(lambda x: x**3 * same(1.0), lambda x, grad: 3 * x**2 * grad * same(1.0))))
     for function, expected in [
         (op, 8),

@@ -56,6 +56,23 @@ def test_shardings_that_only_jit_is_given_and_those_of_a_vmap():
     assert "all-gather" not in compiled.as_text()
 
 
+def test_a_mesh_with_explicit_and_automatic_axes():
+    devices = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Explicit, AxisType.Auto), devices=jax.devices("cpu")[:4])
+    w, labels = X[0].T, np.zeros((4, 6), int)
+    gradient = jax.jit(jax.grad(lambda x, w: jaxops.linear_cross_entropy(x, w / 100, labels, reduce="mean"), 1))
+    expected = gradient(X, w)
+    with jax.set_mesh(devices):
+        np.testing.assert_allclose(gradient(*jax.device_put((X, w), (P("x"), P(None, "y")))), expected, rtol=1e-4)
+
+
+def test_a_program_may_have_two_meshes():
+    op, x = _doubling(seen := []), jax.device_put(X, NamedSharding(mesh(all=4), P("all")))
+    other = NamedSharding(mesh(x=2, y=2), P("x", "y"))
+    found = jax.jit(lambda x: op(jax.lax.with_sharding_constraint(x, other)))(x)
+    np.testing.assert_array_equal(found, _expected(X))
+    assert seen == [(2, 3, 2), 1]
+
+
 def test_where_the_compiler_cannot_call_back_the_kernel_has_the_whole_arrays():
     op, devices = _doubling(seen := []), mesh(x=2, y=2)
     x = jax.device_put(X, NamedSharding(devices, P("x", "y")))
@@ -67,6 +84,16 @@ def test_where_the_compiler_cannot_call_back_the_kernel_has_the_whole_arrays():
     partly = jax.shard_map(op, mesh=devices, in_specs=P("x"), out_specs=P("x"), axis_names={"x"})
     np.testing.assert_array_equal(jax.jit(partly)(x), _expected(X))
     assert seen == [(2, 6, 2), 2]
+
+
+@pytest.mark.skipif("jax_use_shardy_partitioner" not in jax.config.values, reason="this JAX has only Shardy")
+def test_the_older_partitioner_is_not_called_back():
+    x = jax.device_put(X, NamedSharding(mesh(x=4), P("x")))
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        assert "CustomSPMD" not in jax.jit(_doubling([])).lower(x).as_text()
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
 
 
 @pytest.mark.slow
