@@ -146,11 +146,13 @@ def test_under_a_vmap_each_member_has_its_own_mean_but_not_its_own_gradient_of_t
     [("mean", (0, 1), 3), (None, (0, 1), 4), ("mean", 0, 2), (None, 0, 2), ("sum", (), 1)],
 )
 def test_the_number_of_products_and_their_precision(reduce, argnums, count):
+    """There are several tiles, since XLA would keep the logits of a single one rather than compute them again."""
+
     def loss(x, w, labels):
         return _ours(x, w, labels, None, reduce=reduce, precision="highest").sum()
 
     function = jax.value_and_grad(loss, argnums) if argnums != () else loss
-    shapes = jax.ShapeDtypeStruct((600, 24), "f4"), jax.ShapeDtypeStruct((24, 3000), "f4"), np.zeros(600, int)
+    shapes = jax.ShapeDtypeStruct((8192, 24), "f4"), jax.ShapeDtypeStruct((24, 8192), "f4"), np.zeros(8192, int)
     lowered = jax.jit(function).lower(*shapes)
     assert all("HIGHEST" in line for line in lowered.as_text().splitlines() if "dot_general" in line)
     with jax.default_device(jax.devices("cpu")[0]):
