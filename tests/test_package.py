@@ -53,10 +53,10 @@ def test_each_layer_imports_only_from_those_above_it():
 
 
 def test_few_modules_touch_the_extension_api():
-    """The gradient checker needs it too, to replay a function in float64, and so does the comparison of traces."""
+    """Beside the engine, only those that compare or replay the traces of a caller's functions need it."""
     extension = ("jax.extend", "jax.interpreters", "jax._src")
     users = {path.name for path in ROOT.rglob("*.py") if any(name.startswith(extension) for name in _imports(path))}
-    assert users == {"autodiff.py", "sealed.py", "fingerprint.py", "_widen.py"}
+    assert users == {"autodiff.py", "sealed.py", "fingerprint.py", "pointwise.py", "_widen.py"}
 
 
 def test_importing_has_no_side_effects():

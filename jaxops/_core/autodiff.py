@@ -9,7 +9,7 @@ for it. The kernel is never differentiated; higher derivatives differentiate the
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -29,8 +29,8 @@ R = TypeVar("R")
 Optionals = Sequence[Array | None]
 # The inputs and the kernel's results, with None for those that are not kept.
 Saved = tuple[Optionals, Optionals]
-# Takes the inputs, the kernel's results and an operand in which it is linear.
-Rule = Callable[[Sequence[Array | ShapedArray], Optionals, Optionals], Optionals]
+# Takes the inputs, the kernel's results, an operand in which it is linear, and the positions of the results to give.
+Rule = Callable[[Sequence[Array | ShapedArray], Optionals, Optionals, Collection[int]], Optionals]
 
 
 def present_settings() -> contextlib.ContextDecorator:
@@ -87,22 +87,26 @@ class Joined:
     def backward(self, inputs: Sequence[Array], grads: Optionals) -> Optionals:
         """The gradients of the float inputs, given those of the outputs."""
         results = self._differentiable(with_residuals=True)(*inputs) if self.uses_kernel else []
-        return self._pull(self._saved(inputs, results), grads)
+        return self._pull(self._saved(inputs, results), grads, range(len(inputs)))
 
     def standing_in_for(self, plain: "Joined") -> "Joined":
         """This kernel and rule for values and gradients, and `plain`, the same function, for all other derivatives."""
 
         def own(saved: Saved, grads: Optionals) -> Optionals:
             assert self.rule is not None
-            found = zip(self.rule(cast(Sequence[Array], saved[0]), saved[1], grads), self.types, strict=True)
+            found = zip(
+                self.rule(cast(Sequence[Array], saved[0]), saved[1], grads, range(len(self.types))),
+                self.types,
+                strict=True,
+            )
             return [cast_like(gradient, aval) if is_float(aval) else None for gradient, aval in found]
 
-        def rule(inputs: Sequence[Any], results: Optionals, grads: Optionals) -> Optionals:
+        def rule(inputs: Sequence[Any], results: Optionals, grads: Optionals, _: object) -> Optionals:
             return with_derivatives_of(lambda saved, grads: plain.backward(saved[0], grads), own)(
                 (inputs, results), grads
             )
 
-        def tangent(inputs: Sequence[Any], results: Optionals, directions: Optionals) -> Optionals:
+        def tangent(inputs: Sequence[Any], results: Optionals, directions: Optionals, _: object) -> Optionals:
             return _along(directions, lambda *inputs: plain.forward(inputs), inputs)
 
         kept = [True] * len(self.types)
@@ -129,7 +133,7 @@ class Joined:
         def jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
             moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero) and is_float(t)]
             points, directions = ([side[i] for i in moving] for side in (primals, tangents))
-            results, linearized = jax.linearize(of_only(moving, self._reverse_mode(), primals), *points)
+            results, linearized = jax.linearize(of_only(moving, self._reverse_mode(moving), primals), *points)
             slopes = [zero_from_primal(x, symbolic_zeros=True) for x in results]
             floats = [i for i in range(self.outputs) if is_float(results[i])]
             types = tuple(jax.typeof(results[i]) for i in floats)
@@ -145,7 +149,7 @@ class Joined:
         function.defjvp(self.settings(jvp), symbolic_zeros=True)
         return function
 
-    def _reverse_mode(self) -> Flat:
+    def _reverse_mode(self, moving: Collection[int]) -> Flat:
         def forward(*primals: CustomVJPPrimal) -> tuple[Sequence[Array], Saved]:
             inputs = [primal.value for primal in primals]
             results = list(self._differentiable(with_residuals=True)(*inputs))
@@ -154,7 +158,8 @@ class Joined:
             return results, self._saved(inputs, results)
 
         def backward(saved: Saved, grads: Sequence[Array]) -> tuple[Array | None, ...]:
-            return tuple(self._pull(saved, [None if isinstance(g, SymbolicZero) else g for g in grads[: self.outputs]]))
+            live = [None if isinstance(g, SymbolicZero) else g for g in grads[: self.outputs]]
+            return tuple(self._pull(saved, live, moving))
 
         function = jax.custom_vjp[Sequence[Array]](lambda *inputs: self._kernel(*inputs))
         function.defvjp(forward, backward, symbolic_zeros=True)
@@ -166,8 +171,8 @@ class Joined:
             [x if self.uses_outputs or i >= self.outputs else None for i, x in enumerate(results)],
         )
 
-    def _pull(self, saved: Saved, grads: Optionals) -> Optionals:
-        floats = {i: aval for i, aval in enumerate(self.types) if is_float(aval)}
+    def _pull(self, saved: Saved, grads: Optionals, wanted: Collection[int]) -> Optionals:
+        floats = {i: aval for i, aval in enumerate(self.types) if is_float(aval) and i in wanted}
         gradients = dict(zip(floats, _shown(self._apply(saved, grads, floats, reverse=True)), strict=True))
         return [gradients.get(i) for i in range(len(self.types))]
 
@@ -185,7 +190,7 @@ class Joined:
             (inputs, results), operand = jax.tree.unflatten(tree, operands)
             inputs = [aval if x is None else x for x, aval in zip(inputs, self.types, strict=True)]
             assert rule is not None
-            found = rule(inputs, results, operand)
+            found = rule(inputs, results, operand, wanted)
             return [cast_like(found[i], aval) for i, aval in wanted.items()]
 
         def placed(cotangents: Optionals) -> Optionals:
@@ -206,7 +211,7 @@ class Joined:
         sealed = seal(name, lambda *xs: run(rule, *xs), operands, linear)
         if plain is not None:
 
-            def portable(inputs: Sequence[Any], results: Optionals, grads: Optionals) -> Optionals:
+            def portable(inputs: Sequence[Any], results: Optionals, grads: Optionals, _: object) -> Optionals:
                 return plain.backward(inputs, grads)
 
             sealed = sealed.exported_as(functools.partial(run, portable))

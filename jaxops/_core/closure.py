@@ -19,7 +19,7 @@ from jaxops._core.sharding import number_beside, vary_like
 
 @dataclasses.dataclass(frozen=True)
 class Opened:
-    """A function of one number, without the arrays that it closed over. Equal ones share a compiled program.
+    """A function of numbers, without the arrays that it closed over. Equal ones share a compiled program.
 
     Attributes:
         key: The fingerprint of its trace, and what tells its custom derivative rules from others.
@@ -32,10 +32,13 @@ class Opened:
     floats: tuple[bool, ...]
     owner: object = dataclasses.field(default=None, repr=False, compare=False)
 
-    def closed(self, floats: Sequence[Array], others: Sequence[Array]) -> Callable[[Array], Array]:
+    def arrays(self, floats: Sequence[Array], others: Sequence[Array]) -> list[Array]:
+        """In the order of the trace."""
         sources = iter(others), iter(floats)
-        arrays = [next(sources[flag]) for flag in self.floats]
-        return lambda x: jax.core.eval_jaxpr(self.jaxpr, arrays, x)[0]
+        return [next(sources[flag]) for flag in self.floats]
+
+    def closed(self, floats: Sequence[Array], others: Sequence[Array]) -> Callable[..., Array]:
+        return lambda *numbers: jax.core.eval_jaxpr(self.jaxpr, self.arrays(floats, others), *numbers)[0]
 
 
 @jax.tree_util.register_dataclass
@@ -48,27 +51,20 @@ class Closure:
     others: list[Array]
 
 
-def opened(name: str, function: object, dtype: DTypeLike, *beside: object) -> Closure:
-    """Trace `function` on a number that is computed from `beside`."""
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, got {function!r:.60}")
+def opened(
+    function: Callable[..., Any], dtypes: Sequence[DTypeLike], checked: Callable[[Array], Array], *beside: object
+) -> Closure:
+    """Trace `checked(function(...))` on numbers of these dtypes that are computed from `beside`."""
 
-    def checked(x: Array) -> Array:
-        y = jnp.asarray(function(x))
-        if y.shape:
-            raise ValueError(
-                f"{name} must map a number to a number, got shape {y.shape}; "
-                f"to give each member of a batch its own {name}, use jax.vmap"
-            )
-        if jnp.iscomplexobj(y):
-            raise TypeError(f"{name} must give a real number, got {y.dtype}")
-        return vary_like(y.astype(x.dtype), x)
+    def whole(*numbers: Array) -> Array:
+        return vary_like(checked(jnp.asarray(function(*numbers))), *numbers)
 
-    trace = jax.make_jaxpr(checked)(number := number_beside(dtype, *beside))
-    if (varying := number_beside(dtype, *beside, *trace.consts)) != number:
-        trace = jax.make_jaxpr(checked)(varying)
+    trace = jax.make_jaxpr(whole)(*(numbers := [number_beside(dtype, *beside) for dtype in dtypes]))
+    if (varying := [number_beside(dtype, *beside, *trace.consts) for dtype in dtypes]) != numbers:
+        trace = jax.make_jaxpr(whole)(*varying)
     arrays = list(trace.consts)
     key, has_rules = fingerprint(trace.jaxpr)
+    has_rules &= is_float(trace.out_avals[0])
     result = Opened(key, trace.jaxpr, tuple(map(is_float, arrays)))
     if has_rules and is_traced(arrays):  # a function that holds tracers must not be kept beyond their trace
         result = _by_derivatives.__wrapped__(dataclasses.replace(result, key=(key, object())))
@@ -80,10 +76,10 @@ def opened(name: str, function: object, dtype: DTypeLike, *beside: object) -> Cl
 
 @functools.lru_cache(maxsize=16)
 def _by_derivatives(f: Opened) -> Opened:
-    """`f`, known by the trace of its first two derivatives, in which its custom rules show."""
+    """`f`, known by the trace of its first two derivatives in its first number, in which its custom rules show."""
 
-    def derivatives(x: Array, floats: list[Array], others: list[Array]) -> object:
-        first = jax.value_and_grad(lambda x, floats: f.closed(floats, others)(x), (0, 1))
+    def derivatives(floats: list[Array], others: list[Array], x: Array, *rest: Array) -> object:
+        first = jax.value_and_grad(lambda x, floats: f.closed(floats, others)(x, *rest), (0, 1))
         values, pullback = jax.vjp(first, x, floats)
         return values, pullback(values)
 
@@ -91,7 +87,7 @@ def _by_derivatives(f: Opened) -> Opened:
     floats, others = ([var.aval for var, flag in types if flag == wanted] for wanted in (True, False))
     try:
         with tracing.paused():
-            trace = jax.make_jaxpr(derivatives)(f.jaxpr.invars[0].aval, floats, others)
+            trace = jax.make_jaxpr(derivatives)(floats, others, *(var.aval for var in f.jaxpr.invars))
     except Exception:  # a rule that fails is an error only for a caller who differentiates that often
         return f
     return Opened((fingerprint(trace.jaxpr)[0], *map(of_array, trace.consts)), f.jaxpr, f.floats)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._core.dtypes import ANY, FLOAT, INTEGER, Dtypes, standard_promotion
+from jaxops._core.dtypes import ANY, CACHE, FLOAT, INTEGER, Dtypes, standard_promotion
 
 
 class HoldsArray(Protocol):
@@ -88,7 +88,7 @@ def as_array(name: str, value: object, allowed: Dtypes = ANY) -> Data:
     Python integers have no dtype of their own, so they become floats where only floats are allowed.
     """
     array = _converted(name, value)
-    if allowed is FLOAT and array.dtype in INTEGER.members and _is_literal(value):
+    if allowed in (FLOAT, CACHE) and array.dtype in INTEGER.members and _is_literal(value):
         array = array.astype(float)
     if limits := _narrowed_limits(array):
         raise ValueError(

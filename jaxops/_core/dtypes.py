@@ -27,6 +27,11 @@ FLOAT = Dtypes(
     "a float dtype (float16, bfloat16, float32 or float64)",
     frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64))),
 )
+_FLOAT8 = jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e5m2, jnp.float8_e5m2fnuz
+CACHE = Dtypes(
+    "a float dtype (float8_e4m3fn, float8_e5m2, their fnuz forms, float16, bfloat16, float32 or float64)",
+    FLOAT.members | frozenset(map(np.dtype, _FLOAT8)),
+)
 INTEGER = Dtypes("an integer dtype", frozenset(np.dtype(kind + size) for kind in "iu" for size in "1248"))
 BOOL = Dtypes("dtype bool", frozenset({np.dtype(bool)}))
 NUMERIC = Dtypes("an integer or float dtype of 8 to 64 bits", FLOAT.members | INTEGER.members)

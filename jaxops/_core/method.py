@@ -28,6 +28,8 @@ class Method:
             only a cache: a higher derivative differentiates this function. For an `Implementation`, True is enough.
         uses_inputs: False if the rule needs only the shapes of the floats. It then receives their types.
         uses_output: True if the rule takes the outputs as `out=`.
+        selective: True if the rule takes `wanted=`, a tuple like the arrays that says whose gradients are asked for.
+            XLA drops any other from straight code, but not from a loop within a loop.
         linear: True if the kernel is linear in all its floats together, so that none of them is kept; or the positions
             of those in which it is linear one at a time. `jax.linear_transpose` then runs the rule.
         precision: With "wide", the kernel and the rule receive the values in the dtype of the first output, and that as
@@ -49,6 +51,7 @@ class Method:
     residuals: Callable[..., Tree] | bool = False
     uses_inputs: bool = True
     uses_output: bool = False
+    selective: bool = False
     linear: bool | tuple[int, ...] = False
     precision: Literal["wide", "wide rule", "own"] = "wide"
     batch: Batch | None = None

@@ -1,6 +1,6 @@
 """What one call of a method traces: its kernel or its rule on its arrays, converted, sharded and differentiated."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -196,21 +196,25 @@ class Program:
             assert callable(method.residuals)
             return jax.tree.leaves(method.residuals(*self._arrays(leaves, wide=method.precision == "wide"), **options))
 
-        def apply(rule: Callable[..., Tree] | None, leaves: Kept, results: Optionals, operand: Tree) -> Tree:
+        def apply(
+            rule: Callable[..., Tree] | None, leaves: Kept, results: Optionals, operand: Tree, **more: Tree
+        ) -> Tree:
             assert rule is not None
             count = len(self.outputs)
             out = {"out": self._as_outputs(results[:count], wide=False)} if method.uses_output else {}
             saved = {"saved": jax.tree.unflatten(saved_trees[-1], results[count:])} if method.residuals else {}
-            return rule(*self._arrays(leaves, wide=wide), operand, **out, **saved, **options)
+            return rule(*self._arrays(leaves, wide=wide), operand, **out, **saved, **more, **options)
 
-        def rule(leaves: Kept, results: Optionals, grads: Optionals) -> Optionals:
-            found = apply(method.rule, leaves, results, self._as_outputs(grads, wide=wide))
+        def rule(leaves: Kept, results: Optionals, grads: Optionals, wanted: Collection[int]) -> Optionals:
+            flags = jax.tree.unflatten(self.tree, [i in wanted for i in range(len(leaves))])
+            more = {"wanted": flags} if method.selective else {}
+            found = apply(method.rule, leaves, results, self._as_outputs(grads, wide=wide), **more)
             by_position = dict(zip(method.argnums, found if several else (found,), strict=True))
             by_path = dict(jax.tree.leaves_with_path(tuple(map(by_position.get, range(max(method.argnums) + 1)))))
             pairs = zip(map(by_path.get, self.paths), self.types, strict=True)
             return [g.reshape(x.shape).astype(x.dtype) if g is not None and is_float(x) else None for g, x in pairs]
 
-        def tangent(leaves: Kept, results: Optionals, tangents: Optionals) -> Optionals:
+        def tangent(leaves: Kept, results: Optionals, tangents: Optionals, _: object) -> Optionals:
             moved = tuple(map(self._arrays(tangents, wide=wide).__getitem__, method.argnums))
             found = apply(method.tangent, leaves, results, moved if several else moved[0])
             slopes = jax.tree.leaves(found, is_leaf=lambda x: x is None)

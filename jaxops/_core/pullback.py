@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._core import check, docstrings, tracing
 from jaxops._core.autodiff import Optionals, cast_like
 from jaxops._core.convert import ArrayLike, Tree
-from jaxops._core.dtypes import FLOAT, is_float
+from jaxops._core.dtypes import CACHE, FLOAT, is_float
 from jaxops._core.frame import Frame
 from jaxops._core.op import Call, Op, op_of
 from jaxops._core.program import Program
@@ -65,7 +65,9 @@ class Pullback(Op):
 
     def __init__(self, forward: Op, implied: Mapping[str, object]) -> None:
         self.values = {key: role for key, role in forward.inputs.items() if isinstance(role, Values)}
-        floats = {key: dataclasses.replace(role, dtypes=FLOAT) for key, role in self.values.items()}
+        floats = {
+            key: dataclasses.replace(role, dtypes=FLOAT) for key, role in self.values.items() if role.dtypes != CACHE
+        }
         parameters = [
             p.replace(default=None, annotation=p.annotation | None) if key in implied else p
             for key, p in forward.signature.parameters.items()

@@ -103,10 +103,15 @@ class Labels(Values, Class):
         return labels
 
 
+@dataclasses.dataclass(frozen=True)
 class Integer(Role):
-    """Whole numbers that address nothing, such as lengths."""
+    """Whole numbers that address nothing, such as lengths. With `pair`, a tuple of two arrays stays one."""
+
+    pair: bool = False
 
     def accept(self, name: str, value: object) -> Data:
+        if self.pair and isinstance(value, tuple) and len(value) == 2 and not np.isscalar(value[0]):
+            return cast(Data, tuple(convert.as_array(name, x, INTEGER) for x in value))
         return convert.as_array(name, value, INTEGER)
 
 

@@ -67,7 +67,8 @@ class Axes(NamedTuple):
     Attributes:
         inputs, outputs: Trees like the arguments and the result, or prefixes of them.
         splits: What the kernel can have in parts. Each is one letter, or several that are split alike. A mesh axis that
-            shards anything else moves to the first of them that it divides.
+            shards anything else moves to the first of them that it divides. If there are none, nothing moves, and the
+            kernel only learns whether the program has several devices.
         summed: Whether a result that lacks one of those is a sum over it, as a gradient is.
     """
 
@@ -123,6 +124,10 @@ class _Call:
     splits: Sequence[str]
     summed: bool
 
+    @property
+    def is_split(self) -> bool:
+        return not all(split in string.digits for split in self.splits)
+
     def __call__(self, arrays: Sequence[Array], specs: Sequence[MeshAxes] | None) -> list[Array]:
         mesh = sharding.mesh_of(arrays)
         whole = functools.partial(self.kernel, Shard(devices=sharding.devices(mesh)))
@@ -134,6 +139,8 @@ class _Call:
                 return whole
             if target.devices == 1:
                 return alone.function
+            if not self.is_split:
+                return whole
             if specs is not None:
                 local, inputs, outputs = self._parted(mesh, specs, *shapes)
                 return jax.shard_map(local, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)

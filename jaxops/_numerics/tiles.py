@@ -137,6 +137,14 @@ def tile_number(index: Position, cuts: Mapping[str | int, Cut]) -> Tile:
     return tile
 
 
+def number_of(tile: Tile, cuts: Mapping[str | int, Cut]) -> Array:
+    """The inverse of `tile_number`. The tile may be cut along further axes."""
+    number = jnp.int32(0)
+    for axis, cut in cuts.items():
+        number = number * cut.runs + lax.div(*(jnp.asarray(x, jnp.int32) for x in (tile[axis].fresh, cut.size)))
+    return number
+
+
 def loop(count: int, step: Callable[[Array, T], T], state: T) -> T:
     """`fori_loop` for a static count. Differentiating it keeps no tile, and a single step makes no loop."""
     if count == 1:
@@ -158,6 +166,15 @@ common_range.def_vmap(lambda size, batched, start, stop: (_spanning(start, stop)
 
 def _spanning(starts: Array, stops: Array) -> tuple[Array, Array]:
     return common_range(starts.min(initial=np.iinfo(np.int32).max), stops.max(initial=0))
+
+
+@jax.custom_batching.custom_vmap
+def common_flags(flags: Array) -> Array:
+    """Those that any member of a vmap has set, for the same reason."""
+    return flags
+
+
+common_flags.def_vmap(lambda size, batched, flags: (common_flags(flags.any(0)), False))
 
 
 def summed_to(x: Array, shape: tuple[int, ...]) -> Array:

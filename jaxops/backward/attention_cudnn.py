@@ -6,7 +6,7 @@ from jax import Array
 from jaxops._core.sharding import MeshAxes
 from jaxops._numerics import cudnn
 from jaxops._numerics.tiles import summed_to
-from jaxops.forward._scores import Floats, Inputs, Options
+from jaxops.forward._attention_call import Floats, Inputs, Options
 from jaxops.forward.attention_cudnn import Call, Saved, merged_axes, restored
 
 

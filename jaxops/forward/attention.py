@@ -8,69 +8,69 @@ from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Tile
-from jaxops.forward._scores import (
-    QUERIES,
-    ROWS,
-    Inputs,
-    Options,
-    Scores,
-    finite,
-    over_tiles,
-    poison,
-)
+from jaxops.forward import _ring
+from jaxops.forward._attention_call import Inputs, Options
+from jaxops.forward._grid import ROWS
+from jaxops.forward._scores import Scores, finite, over_tiles, poison
 
 State = tuple[Array, Array, Array]
+# The result is in float32 or wider, since the rule takes differences of it.
+Attended = tuple[Array, Exponentials]
 
 
-def is_empty(inputs: Inputs) -> bool:
-    """Whether there are no scores."""
-    return 0 in (*inputs.query.shape[:-1], inputs.key.shape[-3])
-
-
-def _attend(scores: Scores) -> tuple[Array, Exponentials]:
-    """The result is in float32 or wider, since the rule takes differences of it."""
+def _attend(scores: Scores) -> Attended:
     inputs, features = scores.inputs, scores.inputs.value.shape[-1]
 
     def for_queries(rows: Tile, results: State) -> State:
-        given = scores.of_queries(rows, inputs.query)
+        given = scores.query(rows)
         query, shape = finite(given), given.shape[:-1]
 
         def for_keys(tile: Tile, state: State) -> State:
             before, total, mixed = state
-            key, value = scores.of_keys(tile, inputs.key), scores.of_keys(tile, inputs.value)
-            if scores.is_decoding:  # a NaN that is seen may show in the products, and so the cache is read only once
-                logits = scores.tile(tile, query, key, cleaned=False)
-                value = jnp.where(scores.visible_keys(logits), value, 0)
-            else:
-                logits, value = scores.tile(tile, query, finite(key)), finite(value)
+            logits, *_, value = (scores.tile_of_cache if scores.is_decoding else scores.tile)(tile, query)
             peak = jnp.maximum(before, lax.stop_gradient(logits.values).max(-1))
             weights, decay = jnp.exp(logits.values - peak[..., None]), jnp.exp(before - peak)
             part = scores.by_query(Bounded(scores.dropped(tile, weights), scores.kept), value)
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
-        peak, total, mixed = scores.over_keys(rows, for_keys, start)
+        peak, total, mixed = scores.sight.over_keys(rows, for_keys, start)
         spoilt = poison(given).astype(scores.wide) + (poison(mixed) if scores.is_decoding else 0)
-        total = jnp.where(total == 0, 0, total + spoilt)
-        mixed = jnp.moveaxis(mixed * (1 / Exponentials(peak, total).divisor())[..., None], -2, -5)
+        total = jnp.where(scores.sight.is_void, jnp.nan, jnp.where(total == 0, 0, total + spoilt))
         out, peaks, totals = results
         return (
-            rows.added(out, QUERIES, mixed),
+            scores.added_to_queries(rows, out, mixed * (1 / Exponentials(peak, total).divisor())[..., None]),
             rows.added(peaks, ROWS, jnp.where(total == 0, 0, peak)),
             rows.added(totals, ROWS, total),
         )
 
     out = scores.zeros(scores.like_queries(inputs.value))
     out, *sums = scores.over_queries(for_queries, (out, scores.zeros(scores.rows), scores.zeros(scores.rows)))
-    return out.reshape(*inputs.query.shape[:-1], features), Exponentials(*map(scores.by_head, sums))
+    return scores.by_place(out), Exponentials(*map(scores.by_head, sums))
 
 
-def attended(inputs: Inputs, options: Options, mesh_axes: list[MeshAxes] | None) -> tuple[Array, Exponentials]:
-    if not is_empty(inputs):
-        return over_tiles(_attend, options, mesh_axes, inputs, letters=((), ("tnv", "nt")))
+def _merged(*parts: Attended) -> Attended:
+    """The attention over the keys of all the parts."""
+    peaks = [jnp.where(sums.total == 0, jnp.finfo(out.dtype).min, sums.peak) for out, sums in parts]
+    peak = jnp.maximum(*peaks)
+    masses = [sums.total * jnp.exp(own - peak) for own, (_, sums) in zip(peaks, parts, strict=True)]
+    sums = Exponentials(peak, total := jnp.add(*masses))
+    shares = ((mass / sums.divisor()).swapaxes(-1, -2)[..., None] for mass in masses)
+    out = jnp.add(*(out * share for (out, _), share in zip(parts, shares, strict=True)))
+    return out, Exponentials(jnp.where(total == 0, 0, peak), total)
+
+
+def attended(inputs: Inputs, options: Options, mesh_axes: list[MeshAxes] | None) -> Attended:
+    def of(block: Inputs) -> Attended:
+        return over_tiles(_attend, options, mesh_axes, block, letters=((), (".tnv", ".nt")))
+
+    if options.axis_name is None and not inputs.is_empty():
+        return of(inputs)
     rows, wide = inputs.query.shape[:-1], wide_dtype(options.dtype)
-    nothing = jnp.zeros(rows, wide).swapaxes(-1, -2)
-    return jnp.zeros((*rows, inputs.value.shape[-1]), wide), Exponentials(nothing, nothing)
+    nothing = jnp.zeros((*rows, inputs.value.shape[-1]), wide), Exponentials(*[jnp.zeros(rows, wide).mT] * 2)
+    if inputs.is_empty():
+        return nothing
+    return _ring.around(inputs, options, lambda block, so_far, _: (_merged(so_far, of(block)), None), nothing)[0]
 
 
 def attention(
@@ -83,3 +83,15 @@ def attention(
 
 def exponentials(inputs: Inputs, *, options: Options, mesh_axes: list[MeshAxes] | None) -> Exponentials:
     return attended(inputs, options, mesh_axes)[1]
+
+
+def shares(logsumexp: Array, sinks: Array) -> tuple[Array, Array]:
+    """The weight of each query's keys together, and that of its sink. Where both scores are -inf, neither has any."""
+    keys, sink = logsumexp != -jnp.inf, sinks != -jnp.inf
+    lead = jnp.where(keys & sink, logsumexp, 0) - jnp.where(keys & sink, sinks, 0)
+    return jnp.where(keys & sink, lax.logistic(lead), keys), jnp.where(keys & sink, lax.logistic(-lead), sink)
+
+
+def with_sinks(out: Array, logsumexp: Array, sinks: Array) -> tuple[Array, Array]:
+    """Let one more score for each head, with a value of 0, join the softmax (Xiao et al., 2024)."""
+    return out * shares(logsumexp, sinks)[0][..., None], jnp.logaddexp(logsumexp, sinks)

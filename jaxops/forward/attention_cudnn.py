@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxops._core.sharding import MeshAxes
 from jaxops._numerics import cudnn
-from jaxops.forward._scores import Inputs, Options
+from jaxops.forward._attention_call import Inputs, Options
 
 # cuDNN takes differences of scores badly if all those of a row are this large, so such a bias is shifted towards 0.
 _LARGE_BIAS = 2.0**10

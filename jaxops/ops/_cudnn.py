@@ -11,8 +11,7 @@ from jaxops._numerics import cudnn
 from jaxops._numerics.blocks import is_known
 from jaxops.backward import attention_cudnn as backward
 from jaxops.forward import attention_cudnn as forward
-from jaxops.forward._scores import Inputs, Options
-from jaxops.forward.attention import is_empty
+from jaxops.forward._attention_call import Inputs, Options
 
 _CUDNN = Implementation(
     "cuda", Method(forward.attention, backward.attention_bp, residuals=True, precision="own", by_shard=True)
@@ -59,7 +58,14 @@ def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
         "no segment_ids, got some": inputs.segment_ids is None,
         f"no logit_cap, got {options.cap}": options.cap is None,
         f"no dropout_rate, got {options.dropout_rate}": not options.dropout_rate,
-        "no return_residual, got True": not options.with_logsumexp,
+        "no return_residual and no sinks, got one of them": not options.with_logsumexp,
+        "no query_offset, got one": inputs.offset is None,
+        "a static local_window_size, got a traced one": inputs.left is None,
+        "no score_mod and no mask_mod, got a function": not (inputs.score_mod or inputs.mask_mod),
+        f"no axis_name, got {options.axis_name!r}": options.axis_name is None,
+        f"keys and values of 16 bits, got {inputs.key.dtype} and {inputs.value.dtype}": all(
+            x.dtype.itemsize > 1 for x in inputs[1:3]
+        ),
         f"sizes that are not symbolic, got {shapes[0]} and {shapes[1]}": all(map(is_known, sum(shapes, ()))),
     }
     yield from (need for need, met in needs.items() if not met)
@@ -81,7 +87,7 @@ def _means_the_same(inputs: Inputs, options: Options) -> bool:
         and inputs.scale is None
         and options.scale > 0
         and (inputs.bias is None or inputs.bias.dtype == options.dtype)
-        and not is_empty(inputs)
+        and not inputs.is_empty()
         and inputs.query.shape[-3] > 1
         and inputs.query.shape[-1] > 0
         and (not mesh.manual_axes or sharding.devices(mesh) == 1)  # JAX cannot partition it inside part of a shard_map

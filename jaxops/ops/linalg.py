@@ -124,7 +124,20 @@ def _opening_the_function(call: Call, run: Run) -> Tree:
     """The trace of `f` picks the program, and the body receives it with the arrays that `f` closed over."""
     call.arrays["a"], call.grad = a, grad = [sharding.whole_along(x, 2) for x in (call.arrays["a"], call.grad)]
     dtype = wide_dtype(jax.dtypes.canonicalize_dtype(_float_dtype(convert.with_shape(a))))
-    call.arrays["f"] = closure = opened("f", call.options["f"], dtype, a, grad)
+    if not callable(f := call.options["f"]):
+        raise TypeError(f"f must be a function, got {f!r:.60}")
+
+    def checked(y: Array) -> Array:
+        if y.shape:
+            raise ValueError(
+                f"f must map a number to a number, got shape {y.shape}; "
+                "to give each member of a batch its own f, use jax.vmap"
+            )
+        if jnp.iscomplexobj(y):
+            raise TypeError(f"f must give a real number, got {y.dtype}")
+        return y.astype(dtype)
+
+    call.arrays["f"] = closure = opened(f, [dtype], checked, a, grad)
     call.options["f"] = closure.function
     return run(call)
 

@@ -1,27 +1,23 @@
 """The tangent of attention, over the same tiles as its kernel."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.convert import Tree
+from jaxops._core.dtypes import widen
 from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tiles import Tile
-from jaxops.forward import attention as forward
-from jaxops.forward._scores import (
-    LETTERS,
-    QUERIES,
-    ROWS,
-    SCORES,
-    Floats,
-    Inputs,
-    Logits,
-    Options,
-    Scores,
-    finite,
-    over_tiles,
-    poison,
-)
+from jaxops.forward import _ring
+from jaxops.forward._attention_call import Floats, Inputs, Options
+from jaxops.forward._grid import SCORES
+from jaxops.forward._scores import Logits, Scores, finite, letters_of, over_tiles, poison
+
+# For each query: the result's tangent before the level is taken away, the level, and the result as this rounds it.
+Sums = tuple[Array, Array, Array]
 
 
 def _of_logits(scores: Scores, tile: Tile, logits: Logits, query: Array, key: Array, moved: Floats) -> Array:
@@ -35,13 +31,18 @@ def _of_logits(scores: Scores, tile: Tile, logits: Logits, query: Array, key: Ar
     if moved.scale is not None:
         total += logits.by_scale * moved.scale.astype(scores.wide)
     if moved.bias is not None:
-        total += logits.seen(tile.of(scores.as_scores(moved.bias), SCORES).astype(scores.wide))
+        total += logits.seen(tile.of(scores.as_scores(moved.bias), SCORES).astype(scores.wide) * logits.by_bias)
+    if moved.score_mod and scores.inputs.score_mod and jax.tree.leaves(moved.score_mod):
+        floats = list(map(widen, scores.inputs.score_mod.floats))
+        pairs = zip(floats, moved.score_mod.floats, strict=True)
+        directions = [jnp.zeros_like(x) if direction is None else widen(direction) for x, direction in pairs]
+        total += logits.seen(jax.jvp(scores.by_captured(tile, logits), [floats], [directions])[1])
     if moved.value is not None:
         total += logits.seen(scores.along_keys(poison(scores.of_keys(tile, moved.value))).astype(scores.wide))
     return total
 
 
-def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Array]:
+def _push(scores: Scores, sums: Exponentials, moved: Floats) -> Sums:
     """With weights p and scores that move by d, the result moves by `(p * (d - p @ d)) @ value + p @ moved.value`.
 
     The level `p @ d` is known only after the last tile. Each tile is centred on its own level first, since an offset
@@ -49,12 +50,11 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
     """
     inputs, mix = scores.inputs, scores.by_query
 
-    def for_queries(rows: Tile, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        query, row = finite(scores.of_queries(rows, inputs.query)), scores.of_rows(rows, sums)
+    def for_queries(rows: Tile, results: Sums) -> Sums:
+        query, row = finite(scores.query(rows)), scores.of_rows(rows, sums)
 
-        def for_keys(tile: Tile, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            (of_out, level, out), key = state, finite(scores.of_keys(tile, inputs.key))
-            logits, value = scores.tile(tile, query, key), finite(scores.of_keys(tile, inputs.value))
+        def for_keys(tile: Tile, state: Sums) -> Sums:
+            (of_out, level, out), (logits, key, value) = state, scores.tile(tile, query)
             weights, change = logits.weights(row), _of_logits(scores, tile, logits, query, key, moved)
             mass, rise = weights.sum(-1), logits.dot(weights, change)
             centre = lax.stop_gradient(rise / jnp.where(mass == 0, 1, mass))[..., None]
@@ -62,16 +62,18 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> tuple[Array, Arr
             of_out += mix(scores.dropped(tile, weights * (change - centre)), value) + centre * part
             if moved.value is not None:
                 of_out += mix(scores.dropped(tile, weights), finite(scores.of_keys(tile, moved.value)))
-            return of_out, level + rise, out + part
+            return of_out, level + rise[..., None], out + part
 
-        zeros = scores.zeros((*row.total.shape, inputs.value.shape[-1]))
-        of_out, level, out = scores.over_keys(rows, for_keys, (zeros, scores.zeros(row.total.shape), zeros))
-        of_out = jnp.moveaxis(of_out - level[..., None] * out, -2, -5)
-        return rows.added(results[0], QUERIES, of_out), rows.added(results[1], ROWS, level)
+        found = scores.sight.over_keys(rows, for_keys, zeros(row.total.shape))
+        return jax.tree.map(partial(scores.added_to_queries, rows), results, found)
 
-    start = scores.zeros(scores.like_queries(inputs.value)), scores.zeros(scores.rows)
-    of_out, level = scores.over_queries(for_queries, start)
-    return of_out.reshape(*inputs.query.shape[:-1], of_out.shape[-1]), scores.by_head(level).swapaxes(-1, -2)
+    def zeros(shape: tuple[int, ...]) -> Sums:
+        vectors = scores.zeros((*shape, inputs.value.shape[-1]))
+        return vectors, scores.zeros((*shape, 1)), vectors
+
+    return jax.tree.map(
+        scores.by_place, scores.over_queries(for_queries, zeros(scores.like_queries(inputs.value)[:-1]))
+    )
 
 
 def attention(
@@ -83,8 +85,23 @@ def attention(
     options: Options,
     mesh_axes: list[MeshAxes] | None,
 ) -> Tree:
-    slopes: Tree = None, None
-    if not forward.is_empty(inputs):
-        letters = ("nt", LETTERS.floats()), ("tnv", "tn")
-        slopes = over_tiles(_push, options, mesh_axes, inputs, saved, directions.floats(), letters=letters)
-    return slopes if options.with_logsumexp else slopes[0]
+    if inputs.is_empty():
+        return (None, None) if options.with_logsumexp else None
+
+    def push(block: Inputs, moved: Floats) -> Sums:
+        letters = (".nt", letters_of(block)[1]), ".tnv"
+        return over_tiles(_push, options, mesh_axes, block, saved, moved, letters=letters)
+
+    def step(block: Inputs, sums: Sums, load: Tree) -> tuple[Sums, Tree]:
+        bias = None if moved.bias is None else _ring.columns(block).of(moved.bias, "S")
+        return jax.tree.map(jnp.add, sums, push(block, moved._replace(key=load[0], value=load[1], bias=bias))), load
+
+    moved = directions.floats()
+    if options.axis_name is None:
+        of_out, level, result = push(inputs, moved)
+    else:
+        zeros = jnp.zeros_like(out[0] if options.with_logsumexp else out)
+        start = zeros, jnp.zeros_like(zeros, shape=(*zeros.shape[:-1], 1)), zeros
+        (of_out, level, result), _ = _ring.around(inputs, options, step, start, (moved.key, moved.value))
+    of_out -= level * result
+    return (of_out, level[..., 0]) if options.with_logsumexp else of_out

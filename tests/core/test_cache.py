@@ -87,5 +87,5 @@ def test_functions_share_a_program_only_if_nothing_tells_them_apart():
         lambda t: with_slope(with_slope(lambda w: t)),
         with_pullback,
     ]:
-        first, same, other = (opened("f", make(t), np.float32).function for t in (2, 2, 3))
+        first, same, other = (opened(make(t), [np.float32], jnp.asarray).function for t in (2, 2, 3))
         assert first == same != other

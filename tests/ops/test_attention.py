@@ -14,7 +14,8 @@ from numpy import inf, nan
 import jaxops
 from jaxops._core import backend
 from jaxops._numerics import tile_products
-from jaxops.forward import _scores
+from jaxops.forward import _grid
+from tests.ops.attention_support import small_tiles, visits  # noqa: F401
 from tests.ops.support import (
     HURRY,
     PRECISIONS,
@@ -34,15 +35,6 @@ LENGTH = 23
 MASK = (RNG.random((8, 1, LENGTH, LENGTH)) < 0.5) | np.eye(LENGTH, dtype=bool)
 IDS = np.sort(RNG.integers(0, 4, (8, LENGTH)))
 LENGTHS = np.int32([23, 1, 8, 9, 16, 20, 7, 22])
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    """The lengths that these tests use are theirs alone, so no compiled program has other tiles."""
-    for kind in ("cpu", "accelerator"):
-        monkeypatch.setitem(
-            vars(_scores.TILING), kind, getattr(_scores.TILING, kind)._replace(side=(8, 8), scores=(64, 64))
-        )
 
 
 def _arrays(keys=LENGTH, key_heads=2, bias=None):
@@ -206,7 +198,7 @@ def test_products_that_round_unasked_cost_no_more_than_they_do_in_plain_jax(dtyp
         return product(axes, *(jax.lax.reduce_precision(x.astype("float32"), 8, 10) for x in (a, b)), *more)
 
     monkeypatch.setattr(tile_products, "_product", rounding)
-    monkeypatch.setitem(vars(_scores.TILING), "cpu", _scores.TILING.accelerator._replace(side=(8, 8), scores=(64, 64)))
+    monkeypatch.setitem(vars(_grid.TILING), "cpu", _grid.TILING.accelerator._replace(side=(8, 8), scores=(64, 64)))
     q, k, v, grad = np.random.default_rng(0).standard_normal((4, 2, 25, 2, 5))
     arrays = [np.float16(x).astype(dtype) for x in (q, k + 30, v + 30)]
     with jax.enable_x64():
@@ -340,20 +332,10 @@ def test_the_gradient_drops_the_same_weights_whatever_the_tiles(request):
         ({"key_value_seq_lengths": np.array(16), "query_seq_lengths": np.array(24)}, 6),
     ],
 )
-def test_tiles_that_are_all_masked_are_skipped_in_both_modes(options, count, monkeypatch):
-    calls, tile = [], _scores.Scores.tile
-
-    def counted(self, span, *arrays):
-        jax.debug.callback(calls.append, span["S"].start)
-        return tile(self, span, *arrays)
-
-    monkeypatch.setattr(_scores.Scores, "tile", counted)
-    jax.block_until_ready(summed(partial(attend, **options), *np.ones((3, 64, 1, 7))))
-    jax.effects_barrier()
-    assert len(calls) == 2 * count
-    jax.block_until_ready(run(lambda *xs: jax.jvp(partial(attend, **options), xs, xs), *np.ones((3, 64, 1, 7))))
-    jax.effects_barrier()
-    assert len(calls) == 4 * count
+def test_tiles_that_are_all_masked_are_skipped_in_both_modes(options, count, visits):  # noqa: F811
+    function, arrays = partial(attend, **options), np.ones((3, 64, 1, 7))
+    assert len(visits(partial(pulled, function), *arrays)) == 2 * count
+    assert len(visits(lambda *xs: jax.jvp(function, xs, xs), *arrays)) == 2 * count
 
 
 @pytest.mark.slow

@@ -1,0 +1,133 @@
+"""A caller's function of numbers, applied to whole tiles inside a kernel.
+
+It was traced among the caller's types. The kernel has one device's part of the arrays, and computes in float32 or
+wider. So the trace is replayed equation by equation, without its shardings and without its half precision.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+from jax.typing import DTypeLike
+
+from jaxops._core import closure
+from jaxops._core.closure import Closure
+from jaxops._core.dtypes import BOOL, NUMERIC, is_float, wide_dtype, widen
+from jaxops._core.sharding import varying_like
+
+# Primitives that only say where an array is.
+_PLACEMENTS = {"pvary", "reshard", "sharding_constraint", "device_put"}
+
+
+def opened(name: str, function: Any, parameters: Mapping[str, DTypeLike], dtype: DTypeLike, beside: object) -> Closure:
+    """Trace a function from numbers of these dtypes to one of `dtype`."""
+    expected = f"{name} must be a function of ({', '.join(parameters)})"
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError as error:
+        raise TypeError(f"{expected}: {error}") from None
+
+    def checked(y: Array) -> Array:
+        if y.shape:
+            raise ValueError(f"{expected} that gives one number, got shape {y.shape}")
+        (BOOL if dtype is bool else NUMERIC).check(f"the result of {name}", y.dtype)
+        return y.astype(dtype)
+
+    with jax.disable_jit():  # which leaves no calls in the trace
+        return closure.opened(function, list(parameters.values()), checked, beside)
+
+
+def reads(f: Closure) -> list[bool]:
+    """For each argument, whether the function uses it."""
+    jaxpr = f.function.jaxpr
+    used = {id(atom) for atom in (*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars))}
+    return [id(variable) in used for variable in jaxpr.invars]
+
+
+def applied(f: Closure, *arguments: Array, where: Array | None = None) -> Array:
+    """The function of each element of the arguments, which broadcast. The result has the axes of those that it reads.
+
+    Args:
+        where: The elements that count. The others may be NaN, and still put none into the gradient of `f.floats`.
+    """
+    arrays = f.function.arrays(list(map(widen, f.floats)), f.others)
+    given = [x if read else np.zeros((), x.dtype) for x, read in zip(arguments, reads(f), strict=True)]
+
+    def replay(counts: Array, *numbers: Array) -> Array:
+        tamed = None if where is None else lambda x: jnp.where(counts, x, 1)
+        return _replayed(f.function.jaxpr, arrays, numbers, tamed)[0]
+
+    return jnp.vectorize(replay)(True if where is None else where, *given)
+
+
+def _replayed(
+    jaxpr: core.Jaxpr, arrays: Sequence[Array], numbers: Sequence[Array], tamed: Callable[[Array], Array] | None = None
+) -> list[Array]:
+    """A float that follows from the numbers is `tamed` wherever it is used."""
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*arrays, *numbers), strict=True))
+    own = set(jaxpr.invars)
+
+    def read(atom: Any) -> Array:
+        if isinstance(atom, core.Literal):
+            return jnp.asarray(atom.val, wide_dtype(atom.aval.dtype))
+        return tamed(values[atom]) if tamed and atom in own and is_float(atom.aval) else values[atom]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _results(equation, list(map(read, equation.invars))), strict=True))
+        if any(not isinstance(atom, core.Literal) and atom in own for atom in equation.invars):
+            own.update(equation.outvars)
+    return list(map(read, jaxpr.outvars))
+
+
+def _called(trace: core.ClosedJaxpr, *operands: Array) -> list[Array]:
+    return _replayed(trace.jaxpr, [widen(jnp.asarray(x)) for x in trace.consts], operands)
+
+
+def _results(equation: core.JaxprEqn, operands: list[Array]) -> list[Array]:
+    name, parameters = equation.primitive.name, dict(equation.params)
+    if name in _PLACEMENTS:
+        return operands
+    operands = list(map(varying_like(operands), operands))
+    if name == "jit":
+        return _called(parameters["jaxpr"], *operands)
+    if name == "custom_jvp_call":
+        return _with_its_rule(equation)(*operands)
+    if name == "cond" and not parameters.get("branches_platforms"):
+        branches = (_called(branch, *operands[1:]) for branch in parameters["branches"])
+        return [lax.select_n(operands[0], *cases) for cases in zip(*branches, strict=True)]
+    if name == "bitcast_convert_type" or any(core.jaxprs_in_params(parameters)):  # they are tied to their dtypes
+        operands = [x.astype(own.dtype) for x, own in zip(operands, _types(equation), strict=True)]
+    else:
+        parameters |= {key: wide_dtype(x) for key, x in parameters.items() if isinstance(x, np.dtype)}
+        parameters |= {key: None for key in parameters if key in ("sharding", "out_sharding")}
+    return [widen(x) if is_float(x) else x for x in _bound(equation.primitive, parameters, *operands)]
+
+
+def _types(equation: core.JaxprEqn) -> list[Any]:
+    return [atom.aval for atom in equation.invars]
+
+
+def _bound(primitive: core.Primitive, parameters: Mapping[str, Any], *operands: Array) -> list[Array]:
+    found = primitive.bind(*operands, **primitive.get_bind_params(dict(parameters)))
+    return found if primitive.multiple_results else [found]
+
+
+def _with_its_rule(equation: core.JaxprEqn) -> Callable[..., list[Array]]:
+    """A function such as `jax.nn.softplus`. Its rule is traced among the caller's types too, and then replayed."""
+    types, original = _types(equation), partial(_bound, equation.primitive, equation.params)
+    function = jax.custom_jvp(partial(_called, equation.params["call_jaxpr"]))
+
+    @function.defjvp
+    def rule(points: Sequence[Array], directions: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        with jax.sharding.use_abstract_mesh(max((x.sharding.mesh for x in types), key=lambda mesh: mesh.size)):
+            trace = jax.make_jaxpr(partial(jax.jvp, original))(types, [x.to_tangent_aval() for x in types])
+        found = _called(trace, *points, *directions)
+        return found[: len(found) // 2], found[len(found) // 2 :]
+
+    return function
