@@ -78,6 +78,12 @@ def head_loss(x, w, labels, transposed=False):
     return _head_loss(x.reshape(-1, x.shape[-1]), w, labels.ravel(), transposed) / labels.size
 
 
+def by_rows(function, *arrays):
+    """`function` of runs of rows, each of which the backward pass computes again."""
+    found = lax.map(jax.checkpoint(lambda rows: function(*rows)), _runs(ROWS, *arrays))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), found)
+
+
 def _taps(x, size: int, stride: int):
     """For each place in a square window, what it meets in all the windows. The padding is half a window."""
     height, width = ((n - 1) // stride * stride + 1 for n in x.shape[1:3])

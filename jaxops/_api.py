@@ -30,6 +30,7 @@ from jaxops.ops.conv import conv_transpose as conv_transpose
 from jaxops.ops.ctc import ctc_loss as ctc_loss
 from jaxops.ops.distance import cosine_similarity as cosine_similarity
 from jaxops.ops.distance import pairwise_distances as pairwise_distances
+from jaxops.ops.divergence import linear_divergence as linear_divergence
 from jaxops.ops.gather import gather as gather
 from jaxops.ops.gather import gather_nd as gather_nd
 from jaxops.ops.gather import take_along_axis as take_along_axis
@@ -42,6 +43,7 @@ from jaxops.ops.linalg import polar as polar
 from jaxops.ops.linalg import slogdet as slogdet
 from jaxops.ops.linalg import sqrtm as sqrtm
 from jaxops.ops.linear_loss import linear_cross_entropy as linear_cross_entropy
+from jaxops.ops.log_probs import linear_log_probs as linear_log_probs
 from jaxops.ops.loss import cross_entropy as cross_entropy
 from jaxops.ops.loss import sigmoid_cross_entropy as sigmoid_cross_entropy
 from jaxops.ops.magnitude import reduce_amax as reduce_amax
@@ -77,6 +79,7 @@ from jaxops.ops.reduce import reduce_min as reduce_min
 from jaxops.ops.reduce import reduce_prod as reduce_prod
 from jaxops.ops.reduce import reduce_same as reduce_same
 from jaxops.ops.reduce import reduce_sum as reduce_sum
+from jaxops.ops.rope import rope as rope
 from jaxops.ops.scan import cumprod as cumprod
 from jaxops.ops.scan import cumsum as cumsum
 from jaxops.ops.scan import linear_recurrence as linear_recurrence

@@ -14,6 +14,7 @@ import jaxops
 from jaxops import gradcheck, plot, tsne
 from jaxops._core.docstrings import entries_of, sections_of
 from jaxops.forward.linalg import SlogdetResult
+from jaxops.forward.log_probs import LogProbs
 from jaxops.tsne import barnes
 from tests.ops.records import BY_NAME
 from tests.ops.support import DIFFERENTIABLE
@@ -169,5 +170,5 @@ def test_users_can_name_each_class_that_they_are_handed(public, reference):
             hints += inspect.get_annotations(value).values()
     ours = {kind for kind in classes(hints) if kind.__module__.startswith("jaxops")}
     assert gradcheck.Failure in ours
-    # That one is used as a plain pair, and JAX does not export its own either.
-    assert ours - set(_exported().values()) == {SlogdetResult}
+    # Those are used as plain tuples, and JAX does not export its own either.
+    assert ours - set(_exported().values()) == {SlogdetResult, LogProbs}

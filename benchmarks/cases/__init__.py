@@ -1,11 +1,11 @@
 """The one list of cases. The tables of `benchmarks.tables` and the accelerator's report choose from it by tag."""
 
 from benchmarks.case import Case
-from benchmarks.cases import arrays, distances, graphs, half, images, indexed, layers, linalg, sequences, steps
+from benchmarks.cases import arrays, distances, graphs, half, heads, images, indexed, layers, linalg, sequences, steps
 
 CASES = tuple(
     case
-    for module in (arrays, indexed, layers, sequences, images, graphs, distances, linalg, steps, half)
+    for module in (arrays, indexed, layers, sequences, heads, images, graphs, distances, linalg, steps, half)
     for case in module.cases()
 )
 

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.convert import Tree
 from jaxops._core.sharding import MeshAxes
-from jaxops._core.shards import by_shard
+from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics.floats import times
 from jaxops.forward import _logits, _slopes
 from jaxops.forward._logits import TILING, Gradients, Options, Tiling
-from jaxops.forward.linear_loss import Saved, Weighing, is_one_sum, prepared, summed_axes
+from jaxops.forward.linear_loss import Saved, Weighing, is_one_sum, prepared, slopes, summed_axes
 
 
 def by_weight(labels: Array, weighing: Weighing, losses: Array, options: Options) -> Array:
@@ -38,7 +39,9 @@ def linear_cross_entropy_bp(
     (rows, floats), of_losses = _logits.letters(inputs, options), of_rows * weighing.factors
 
     def pull(tiling: Tiling) -> Gradients:
-        kernel = partial(_slopes.by_classes, x=saved.ahead.x is None, wide=False, options=options, tiling=tiling)
+        def kernel(shard: Shard, *arrays: Tree) -> Gradients:
+            return _slopes.by_classes(partial(slopes, shard, options, tiling), *arrays, x=saved.ahead.x is None)
+
         axes = _logits.axes(inputs, options, [f"{rows}__", rows], floats, summed=True)
         return by_shard(kernel, axes, inputs, saved.row, of_losses, mesh_axes=mesh_axes and mesh_axes[:2])
 

@@ -25,7 +25,7 @@ from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import below
 from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Cut, Span, Tile
-from jaxops.forward.loss import Row
+from jaxops.forward.loss import Row, at_label
 
 T = TypeVar("T")
 
@@ -53,19 +53,22 @@ TILING = ByBackend(
 _FEWEST_CLASSES = 512
 # A CPU keeps a tile of `w` and one of its gradient in its cache up to this size.
 _MOST_WEIGHTS = 2**19
+# The term of a logit this far below the peak is 0, in float64 too.
+_DEEPEST = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The options of a call. `reduced` counts the last axes of the labels that the result is a sum over."""
 
-    smoothing: float
-    cap: float | None
-    z_loss: float
     transposed: bool
     precision: lax.PrecisionLike
-    reduce: Literal["sum", "mean"] | None
-    reduced: int
+    reduce: Literal["sum", "mean"] | None = None
+    reduced: int = 0
+    smoothing: float = 0.0
+    cap: float | None = None
+    z_loss: float = 0.0
+    temperature: float = 1.0
 
 
 class Inputs(NamedTuple):
@@ -83,10 +86,10 @@ class Gradients(NamedTuple):
     bias: Array | None = None
 
 
-def letters(inputs: Inputs, options: Options) -> tuple[str, Tree]:
+def letters(inputs: Inputs, options: Options, features: str = "d") -> tuple[str, Tree]:
     """For `by_shard`, those of the rows and of the floats."""
     rows = batch_letters(inputs.labels.ndim)
-    return rows, Gradients._make((f"{rows}d", "cd" if options.transposed else "dc", "c"))
+    return rows, Gradients._make((rows + features, f"c{features}" if options.transposed else f"{features}c", "c"))
 
 
 def axes(inputs: Inputs, options: Options, others: Tree, results: Tree, *, summed: bool = False) -> Axes:
@@ -99,6 +102,7 @@ class Head:
     """A run of rows with the classes that one device holds, in the axes above.
 
     Attributes:
+        firsts: The class with which each part of U begins.
         cut: The tiles of V.
         slab: The part of V that they cover, if not all.
     """
@@ -116,8 +120,9 @@ class Head:
         labels = labels[..., None, None]
         self.present, self.x = labels >= 0, jnp.where(labels[..., 0] >= 0, x, 0)
         self.unknown = labels == self.classes
+        self.firsts = (shard.part("c") * u + lax.iota(jnp.int32, u)[:, None]) * v
         # The label's place along V, which is out of range but in its own part of U.
-        self.places = labels - (shard.part("c") * u + lax.iota(jnp.int32, u)[:, None]) * v
+        self.places = labels - self.firsts
         self.length, self.slab = v, cast(Span | None, None)
         self.cut = Cut.even(v, ceil_div(self.classes_for(tiling.logits), u))
 
@@ -138,6 +143,9 @@ class Head:
     def in_largest_tiles(self) -> Self:
         """For a run of rows, which is only a part of the work already."""
         return self.but(cut=Cut.even(self.length, self.classes_for((self.tiling.logits[1],) * 2)))
+
+    def in_one_tile(self) -> Self:
+        return self.but(cut=Cut(self.length, self.length))
 
     def zeros(self, shape: tuple[int, ...]) -> Array:
         return vary_like(jnp.zeros(shape, wide_dtype(self.dtype)), self.x)
@@ -169,7 +177,7 @@ class Head:
 
     def sum_of_columns(self, tile: Tile) -> Array:
         columns = jnp.moveaxis(self.columns(tile), self.merged.index("D"), 0).astype(wide_dtype(self.dtype))
-        return self.fresh(tile, self._separated(columns, "DC"), 0).sum((-2, -1))
+        return self.fresh(tile, self.separated(columns, "DC"), 0).sum((-2, -1))
 
     def label_columns(self) -> Array:
         """The column of each row's label; or 0 if that is ruled out, or with another device."""
@@ -182,16 +190,16 @@ class Head:
         columns = self.w[classes] if axis == 0 else self.w[features, classes[..., None]]
         return jnp.where(present[..., None], columns, 0).astype(wide_dtype(self.dtype))
 
-    def _separated(self, x: Array, axes: str) -> Array:
+    def separated(self, x: Array, axes: str) -> Array:
         """The result of a product, with U and V in place of C."""
-        axis = axes.index("C")
-        return x.reshape(*x.shape[:axis], self.places.shape[-2], self.cut.size, *x.shape[axis + 1 :])
+        axis, parts = axes.index("C"), self.places.shape[-2]
+        return x.reshape(*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :])
 
     def _product(self, axes: str, a: Array | Bounded, b: Array | Bounded) -> Array:
         return tile_products.product(axes, a, b, self.operands, self.options.precision)
 
     def product(self, x: Array, columns: Array) -> Array:
-        return self._separated(self._product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns), f"{self.rows}C")
+        return self.separated(self._product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns), f"{self.rows}C")
 
     def to_features(self, slopes: Array, bound: Array | float, tile: Tile) -> Array:
         """For each row, the sum of the tile's columns by these slopes."""
@@ -201,16 +209,27 @@ class Head:
     def to_columns(self, slopes: Array, bound: Array | float) -> Array:
         """For each class of a tile, the sum of the rows by these slopes."""
         flat = Bounded(lax.collapse(slopes, -2), bound)
-        return self._separated(self._product(f"{self.rows}D,{self.rows}C->{self.merged}", self.x, flat), self.merged)
+        return self.separated(self._product(f"{self.rows}D,{self.rows}C->{self.merged}", self.x, flat), self.merged)
 
     def logits(self, tile: Tile, products: Array | None = None) -> tuple[Array, Array | float]:
-        """The logits, and their slopes under the cap. Those that the tile before has dealt with are -inf."""
+        """The logits, and their slopes under the cap. Those that the tile before has dealt with are -inf.
+
+        The temperature divides the logits, but not their slopes.
+        """
         logits, cap = self.product(self.x, self.columns(tile)) if products is None else products, self.options.cap
         logits = logits if self.bias is None else logits + tile.of(self.bias, "UV").astype(logits.dtype)
-        if cap is None:
-            return self.fresh(tile, logits, -jnp.inf), 1.0
-        bent = jnp.tanh(logits * (1 / cap))
-        return self.fresh(tile, jnp.where(logits == -jnp.inf, logits, bent * cap), -jnp.inf), (1 - bent) * (1 + bent)
+        bend: Array | float = 1.0
+        if cap is not None:
+            bent = jnp.tanh(logits * (1 / cap))
+            logits, bend = jnp.where(logits == -jnp.inf, logits, bent * cap), (1 - bent) * (1 + bent)
+        logits = logits if self.options.temperature == 1 else logits * (1 / self.options.temperature)
+        return self.fresh(tile, logits, -jnp.inf), bend
+
+    def at(self, tile: Tile, x: Array, places: Array) -> Array:
+        """What a tile holds at these places along V, or 0 for one that is not its own."""
+        span = tile["V"]
+        inside = (places >= span.fresh) & (places < span.start + span.size)
+        return jnp.where(inside, at_label(x, places - span.start), 0).sum(-2, keepdims=True)
 
     def fresh(self, tile: Tile, x: Array, otherwise: float) -> Array:
         if self.slab is None and not self.cut.overlaps():
@@ -219,13 +238,26 @@ class Head:
 
     def terms(self, tile: Tile, logits: Array, peak: Array) -> Array:
         """As `loss.other_terms`, but with no comparison of the logits, whose result XLA would store."""
-        most, wanted = jnp.finfo(logits.dtype).max, self.present & (tile["V"].places() != self.places)
+        wanted = self.present & (tile["V"].places() != self.places)
         # In the axes of the product, the terms can be written over it.
-        below_peak = jnp.minimum(lax.collapse(logits, -2), most) - jnp.clip(peak[..., 0], -most, most)
+        below_peak = _below(lax.collapse(logits, -2), peak[..., 0])
         return jnp.exp(jnp.where(lax.collapse(wanted, -2), below_peak, -jnp.inf)).reshape(logits.shape)
 
 
+def _below(logits: Array, peak: Array) -> Array:
+    most = jnp.finfo(logits.dtype).max
+    return jnp.minimum(logits, most) - jnp.clip(peak, -most, most)
+
+
+def depths(logits: Array, peak: Array) -> Array:
+    """How far below the peak the logits lie. It is finite, so that a term of 0 cancels it."""
+    return -jnp.maximum(_below(logits, peak), -_DEEPEST)
+
+
+def log_total(row: Row) -> Array:
+    """The logarithm of the sum of the terms, or 0 for a row that is absent. Near 0 it keeps the digits of the small."""
+    return jnp.log1p(jnp.where(row.is_absent(), 0, row.others + jnp.expm1(below(row.own, row.peak))))
+
+
 def logsumexp(row: Row) -> Array:
-    """0 for a row that is absent. Near 0 it keeps the digits of the terms beside the peak's."""
-    rest = jnp.where(row.is_absent(), 0, row.others + jnp.expm1(below(row.own, row.peak)))
-    return jnp.where(row.is_absent(), 0, row.peak + jnp.log1p(rest))
+    return jnp.where(row.is_absent(), 0, row.peak + log_total(row))

@@ -6,14 +6,31 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.dtypes import wide_dtype
-from jaxops._numerics import tile_products
+from jaxops._core.shards import Shard
+from jaxops._numerics import tile_products, tiles
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.tiles import Tile
-from jaxops.forward import _slopes
-from jaxops.forward._logits import Head, logsumexp
-from jaxops.forward.loss import Row, at_label, count_left, shortfalls
+from jaxops.forward import _runs
+from jaxops.forward._logits import Head, Inputs, Options, Tiling, depths, logsumexp
+from jaxops.forward.loss import Row, count_left, shortfalls
 
 _CLASSES = (-2, -1)
+_NO_CLASS = 2**31 - 1
+
+
+class Details(NamedTuple):
+    """What log-probabilities need beside a `Row`.
+
+    Attributes:
+        named: The logits of all the row's labels.
+        depth: The sum of the `depths` of the others, by their terms.
+        best: The first class at the peak.
+    """
+
+    named: Array
+    depth: Array
+    best: Array
 
 
 class Running(NamedTuple):
@@ -36,11 +53,16 @@ class Running(NamedTuple):
     mixed: Array | None
     even: Array | None
     stored: Array | None
+    details: Details | None
 
     def raised(self, peak: Array, weight: Array) -> "Running":
         """The same, relative to a higher peak."""
-        decay = exp_below(self.peak, peak)
+        decay, details = exp_below(self.peak, peak), self.details
+        if details is not None:
+            depth = (details.depth + self.others * depths(self.peak, peak)) * decay
+            details = Details(details.named, depth, jnp.where(peak > self.peak, _NO_CLASS, details.best))
         return self._replace(
+            details=details,
             peak=peak,
             others=self.others * decay,
             mass=self.mass * decay,
@@ -54,18 +76,30 @@ def _weight(head: Head) -> Array:
     return head.options.smoothing / jnp.asarray(head.classes, wide_dtype(head.dtype))
 
 
-def sweep(head: Head, *, mixing: bool = False, storing: Literal["products", "terms"] | None = None) -> Running:
-    """Pass once over the classes that this device holds."""
+def _best(head: Head, tile: Tile, logits: Array, peak: Array) -> Array:
+    return jnp.where(logits == peak, head.firsts + tile["V"].places(), _NO_CLASS).min(_CLASSES, keepdims=True)
+
+
+def sweep(
+    head: Head, named: Array | None = None, *, mixing: bool = False, storing: Literal["products", "terms"] | None = None
+) -> Running:
+    """Pass once over the classes that this device holds. With the labels that each row has `named`, find `Details`."""
     smoothing, weight, zeros = head.options.smoothing, _weight(head), head.zeros(head.present.shape)
+    counts = zeros.astype(jnp.int32)
 
     def step(index: Array, tile: Tile, state: Running) -> Running:
-        products, span = head.product(head.x, head.columns(tile)), tile["V"]
+        products = head.product(head.x, head.columns(tile))
         logits, bend = head.logits(tile, products)
         peak = jnp.maximum(state.peak, lax.stop_gradient(logits).max(_CLASSES, keepdims=True))
-        _, own, others, left, shortfall, mass, mixed, even, stored = state.raised(peak, weight)
+        _, own, others, left, shortfall, mass, mixed, even, stored, details = state.raised(peak, weight)
         terms = head.terms(tile, logits, peak)
-        inside = (head.places >= span.fresh) & (head.places < span.start + span.size)
-        own += jnp.where(inside, at_label(logits, head.places - span.start), 0).sum(-2, keepdims=True)
+        own += head.at(tile, logits, head.places)
+        if details is not None and named is not None:
+            details = Details(
+                details.named + head.at(tile, logits, named[..., None, :] - head.firsts),
+                details.depth + (terms * depths(logits, peak)).sum(_CLASSES, keepdims=True),
+                jnp.minimum(details.best, _best(head, tile, logits, peak)),
+            )
         if smoothing:
             shortfall += shortfalls(logits, peak, weight).sum(_CLASSES, keepdims=True)
             left += count_left(logits, _CLASSES)
@@ -76,12 +110,12 @@ def sweep(head: Head, *, mixing: bool = False, storing: Literal["products", "ter
             even += head.sum_of_columns(tile)
         if stored is not None:
             stored = lax.dynamic_update_index_in_dim(stored, terms if storing == "terms" else products, index, 0)
-        return Running(
-            peak, own, others + terms.sum(_CLASSES, keepdims=True), left, shortfall, mass, mixed, even, stored
-        )
+        others += terms.sum(_CLASSES, keepdims=True)
+        return Running(peak, own, others, left, shortfall, mass, mixed, even, stored, details)
 
     start = Running(
-        *(zeros - jnp.inf, zeros, zeros, zeros.astype(jnp.int32), zeros, zeros),
+        *(zeros - jnp.inf, zeros, zeros, counts, zeros, zeros),
+        details=None if named is None else Details(head.zeros(named.shape)[..., None, :], zeros, counts + _NO_CLASS),
         mixed=head.zeros(head.x.shape) if mixing else None,
         even=head.zeros(head.x.shape[-1:]) if mixing and smoothing else None,
         stored=head.zeros((head.cut.runs, *head.places.shape[:-1], head.cut.size)) if storing else None,
@@ -95,7 +129,28 @@ def joined(head: Head, state: Running) -> Running:
         return state
     state = state.raised(lax.pmax(state.peak, head.shard.names("c")), _weight(head))
     sums = {name: getattr(state, name) for name in ("own", "others", "left", "shortfall", "mass")}
+    if (details := state.details) is not None:
+        named, depth = head.shard.sum((details.named, details.depth), "c")
+        state = state._replace(details=Details(named, depth, lax.pmin(details.best, head.shard.names("c"))))
     return state._replace(**head.shard.sum(sums, "c"))
+
+
+def swept(
+    shard: Shard, inputs: Inputs, named: Array | None, options: Options, tiling: Tiling, *, mixing: bool
+) -> tuple[Head, Running]:
+    """Sweep for all the rows. The devices that share the classes compare their sums only after their loops."""
+    head, count = Head(shard, inputs, options, tiling), inputs.labels.size
+    if tiling.rows is None or shard.devices > 1 or not is_known(count * head.length) or count <= tiling.rows[0]:
+        return head, joined(head, sweep(head, named, mixing=mixing))
+
+    def step(part: Inputs, named: Array | None, even: Array | None) -> tuple[Array | None, Running]:
+        state = sweep(Head(shard, part, options, tiling).in_largest_tiles(), named, mixing=mixing)
+        return state.even, state._replace(even=None)
+
+    even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
+    runs = _runs.Runs(_runs.enough(head, tiles.part_of(count, 8, tiling.rows)))
+    even, state = runs.over(inputs, named, step, even)
+    return head, joined(head, state._replace(even=even))
 
 
 def concluded(head: Head, state: Running) -> tuple[Row, Array]:
@@ -108,19 +163,20 @@ def concluded(head: Head, state: Running) -> tuple[Row, Array]:
     return row, (losses + options.z_loss * logsumexp(row) ** 2 if options.z_loss else losses)[..., 0, 0]
 
 
-def of_x(head: Head, row: Row, state: Running) -> Array:
-    """This device's part of the gradient of each row's loss.
+def mass_of(head: Head, row: Row, state: Running) -> Array:
+    """The others' terms as the product met them. If the label's slope is theirs, an offset of `w` cancels."""
+    return state.mass if head.options.cap is None else row.others
 
-    The label's slope is taken from the others' terms as the product met them, so that an offset of the columns cancels.
-    """
+
+def of_x(head: Head, row: Row, state: Running, each: Array, own: Array) -> Array:
+    """This device's part of the gradient of each row of `x`, if the slopes are `each` times a term, and the label's."""
     assert state.mixed is not None
     smoothing, cap = head.options.smoothing, head.options.cap
-    each, slope = _slopes.factors(head, row, state.mass if cap is None else row.others)
-    slope += smoothing
+    own += smoothing
     if cap is not None:
-        bent = jnp.maximum(row.own / cap, -1)
-        slope *= (1 - bent) * (1 + bent)
-    found = state.mixed * each[..., 0] + slope[..., 0] * head.label_columns()
+        bent = jnp.maximum(row.own / (cap / head.options.temperature), -1)
+        own *= (1 - bent) * (1 + bent)
+    found = state.mixed * each[..., 0] + own[..., 0] * head.label_columns()
     if row.left is not None and state.even is not None:
         found -= state.even * (smoothing / row.left[..., 0])
     return jnp.where(row.is_absent()[..., 0], 0, found)

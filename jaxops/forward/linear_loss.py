@@ -5,30 +5,23 @@ to scale each row of it. That of `w` mixes the rows, and so can be made here onl
 whichever is not asked for.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Shard, by_shard
-from jaxops._numerics import tiles
-from jaxops._numerics.basics import ceil_div
-from jaxops._numerics.blocks import is_known
+from jaxops._numerics import tile_products
+from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.floats import times
-from jaxops._numerics.tiles import Cut, Tile
-from jaxops.forward import _logits, _slopes, _sweep
-from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
+from jaxops._numerics.tiles import Tile
+from jaxops.forward import _logits, _runs, _slopes, _sweep
+from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling, logsumexp
+from jaxops.forward._slopes import Slopes
 from jaxops.forward.loss import Row, in_range
-
-T = TypeVar("T")
-# Up to this many sums in bfloat16 lose about as much as the rounding of the slopes does.
-_FEW_RUNS = 4
 
 
 class Saved(NamedTuple):
@@ -64,9 +57,13 @@ def prepared(
     labels = in_range(labels, classes)
     if weights is not None:
         labels = jnp.where((weights == 0) & ((labels == classes) | ~jnp.isfinite(x).all(-1)), -1, labels)
-    weights = jnp.where(labels >= 0, 1 if weights is None else weights, 0).astype(wide)
-    total = weights.sum(summed_axes(options), keepdims=True) if options.reduce == "mean" else jnp.ones((), wide)
-    return Inputs(x, w, labels, bias), Weighing(weights, jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total)))
+    return Inputs(x, w, labels, bias), weighing(labels, weights, wide, options)
+
+
+def weighing(labels: Array, weights: Array | None, dtype: jnp.dtype, options: Options) -> Weighing:
+    weights = jnp.where(labels >= 0, 1 if weights is None else weights, 0).astype(dtype)
+    total = weights.sum(summed_axes(options), keepdims=True) if options.reduce == "mean" else jnp.ones((), dtype)
+    return Weighing(weights, jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total)))
 
 
 def summed_axes(options: Options) -> tuple[int, ...]:
@@ -78,121 +75,109 @@ def is_one_sum(inputs: Inputs, options: Options) -> bool:
     return options.reduce is not None and options.reduced == inputs.labels.ndim
 
 
-def _mixes(options: Options) -> bool:
-    """Whether the gradient of `x` comes with the losses. Under a cap, smoothing would need a product of its own."""
-    return options.cap is None or not options.smoothing
+def _factors(head: Head, row: Row, others: Array) -> tuple[Array, Array]:
+    """The slope of the loss by a logit, as a multiple of its term; and that by the label's, before any smoothing.
+
+    The label's comes from the `others`' terms, so that it keeps its digits where the loss is small.
+    """
+    share = 1 / row.sums().divisor()
+    if not head.options.z_loss:
+        return share, -others * share
+    pull = 2 * head.options.z_loss * logsumexp(row)
+    return (1 + pull) * share, (pull * exp_below(row.own, row.peak) - others) * share
 
 
-def _over_rows(
-    inputs: Inputs, size: int, step: Callable[[Tile, Inputs, T], tuple[T, Tree]], state: T, *, unroll: bool = False
-) -> tuple[T, Tree]:
-    """As `lax.scan`, over runs of about `size` rows along the axis R. Those that the last repeats are padding in it."""
-    cut = Cut.even(inputs.labels.size, size)
+def _slopes_of(head: Head, row: Row, grad: Array, stored: Array | None = None) -> Slopes:
+    """Given the gradient of each row's loss. The products are computed again, if they are not `stored`."""
+    smoothing, grad = head.options.smoothing, grad[..., None, None]
+    pull = 2 * head.options.z_loss * abs(logsumexp(row))
 
-    def run(state: T, index: Array) -> tuple[T, Tree]:
-        rows = Tile(R=(span := cut.span(index)))
-        x, labels = rows.of(inputs.x.reshape(cut.length, inputs.x.shape[-1]), "RD"), rows.of(inputs.labels.ravel(), "R")
-        if unroll:  # or XLA would run them side by side
-            x, state = lax.optimization_barrier((x, state))
-        return step(rows, inputs._replace(x=x, labels=jnp.where(span.places() >= span.fresh, labels, -1)), state)
+    def of_tile(index: Array, tile: Tile) -> Array:
+        logits, bend = head.logits(tile, None if stored is None else stored[index])
+        (each, own), live = _factors(head, row, row.others), jnp.where(row.is_absent(), 0, grad)
+        elsewhere = head.terms(tile, logits, row.peak) * (each * live)
+        slopes = jnp.where(tile["V"].places() == head.places, (own + smoothing) * live, elsewhere)
+        if row.left is not None:
+            slopes -= jnp.where(logits == -jnp.inf, 0, live * (smoothing / row.left))
+        return slopes * bend
 
-    def as_given(x: Array) -> Array:
-        x = lax.collapse(x, 0, 2)
-        x = jnp.concatenate([x[: -cut.size], x[-(cut.length % cut.size) :]]) if cut.overlaps() else x
-        return x.reshape((*inputs.labels.shape, *x.shape[1:]))
-
-    indices = lax.iota(jnp.int32, cut.runs)
-    state, found = lax.scan(jax.checkpoint(run, prevent_cse=False), state, indices, unroll=unroll or cut.runs == 1)
-    return state, jax.tree.map(as_given, found)
+    return Slopes(head, of_tile, tile_products.largest(jnp.where(head.present, grad * (1 + pull), 0)))
 
 
-def _enough(head: Head, rows: int) -> int:
-    """More rows for a run, if so few classes would leave it smaller than the smallest tile."""
-    return max(rows, head.tiling.logits[0] // head.length)
+def slopes(shard: Shard, options: Options, tiling: Tiling, inputs: Inputs, row: Row, grad: Array) -> Slopes:
+    return _slopes_of(Head(shard, inputs, options, tiling), row, grad)
+
+
+def _are_terms(head: Head) -> bool:
+    """Whether `_from_terms` applies. On a CPU, clearing the columns that a bias rules out would copy all of `w`."""
+    options = head.options
+    plain = options.cap is None and not options.smoothing and not options.z_loss and head.shard.parts("c") == 1
+    return plain and head.operands != jnp.float16 and (head.tiling.half or head.bias is None)
+
+
+def _from_terms(head: Head, row: Row, grad: Array, start: Gradients, terms: Array) -> Gradients:
+    """The gradients from one tile with all the terms, which are the slopes but for the label and each row's factor.
+
+    The label is put in its place, and the factor meets `x` instead. That saves an accelerator a pass over the tile.
+    """
+    factor = jnp.where(row.is_absent(), 0, grad[:, None, None] / row.sums().divisor())[:, 0]
+    places = jnp.where(head.present, head.places, head.length).ravel()
+    flat, at_label = lax.collapse(terms, -2).astype(head.operands), -row.others.ravel().astype(head.operands)
+    if head.tiling.half:
+        flat = flat.at[lax.iota(jnp.int32, len(flat)), places].set(at_label, mode="drop", unique_indices=True)
+    else:  # after a scatter, XLA's CPU backend no longer writes the terms over the products
+        flat = jnp.where(lax.iota(jnp.int32, head.length) == places[:, None], at_label[:, None], flat)
+    of_x, of_w, _ = _slopes.from_stored(head.but(x=head.x * factor), flat, 1.0, start.w)
+    assert of_x is not None
+    return Gradients(of_x * factor, of_w, None if start.bias is None else start.bias + (flat * factor).sum(0))
 
 
 def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> Saved:
-    """Two products. The devices that share the classes compare their sums only after their loops."""
-    head, count, mixing = Head(shard, inputs, options, tiling), inputs.labels.size, _mixes(options)
-    if tiling.rows is None or shard.devices > 1 or not is_known(count * head.length) or count <= tiling.rows[0]:
-        state = _sweep.sweep(head, mixing=mixing)
-    else:
-
-        def step(rows: Tile, part: Inputs, even: Array | None) -> tuple[Array | None, _sweep.Running]:
-            state = _sweep.sweep(Head(shard, part, options, tiling).in_largest_tiles(), mixing=mixing)
-            return state.even, state._replace(even=None)
-
-        even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
-        even, state = _over_rows(inputs, _enough(head, tiles.part_of(count, 8, tiling.rows)), step, even)
-        state = state._replace(even=even)
-    row, losses = _sweep.concluded(head, state := _sweep.joined(head, state))
-    return Saved(row, losses, Gradients(_sweep.of_x(head, row, state) if mixing else None))
+    """Two products. Under a cap, smoothing would need a third for the gradient of `x`, which is then left out."""
+    mixing = options.cap is None or not options.smoothing
+    head, state = _sweep.swept(shard, inputs, None, options, tiling, mixing=mixing)
+    row, losses = _sweep.concluded(head, state)
+    if not mixing:
+        return Saved(row, losses, Gradients())
+    return Saved(
+        row, losses, Gradients(_sweep.of_x(head, row, state, *_factors(head, row, _sweep.mass_of(head, row, state))))
+    )
 
 
-def _in_runs(shard: Shard, inputs: Inputs, factors: Array, options: Options, tiling: Tiling) -> Saved:
-    """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024).
+def _in_runs(whole: Head, inputs: Inputs, factors: Array, runs: _runs.Runs) -> Saved:
+    """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024)."""
 
-    If the classes are split, each run waits for the other devices. So there are only a few runs, and no loop.
-    """
-    is_split, few = shard.parts("c") > 1, max(ceil_div(inputs.labels.size, _FEW_RUNS), tiling.stored // 2)
-    # A stored logit takes 6 bytes, and a wide gradient 4 for each feature of its class.
-    narrow = inputs.w.dtype == jnp.bfloat16 and (is_split or 6 * few <= 6 * tiling.stored + 4 * inputs.x.shape[-1])
-
-    def step(rows: Tile, part: Inputs, sums: Gradients) -> tuple[Gradients, tuple[Row, Array, Array | None]]:
-        head, grad = Head(shard, part, options, tiling).in_largest_tiles(), rows.of(factors.ravel(), "R")[:, None, None]
-        head = head.but(cut=Cut(head.length, head.length)) if (plain := _slopes.are_terms(head)) else head
+    def step(part: Inputs, grad: Array, sums: Gradients) -> tuple[Gradients, tuple[Row, Array, Array | None]]:
+        head = Head(whole.shard, part, whole.options, whole.tiling).in_largest_tiles()
+        head = head.in_one_tile() if (plain := _are_terms(head)) else head
         state = _sweep.sweep(head, storing="terms" if plain else "products")
         row, losses = _sweep.concluded(head, _sweep.joined(head, state))
         assert state.stored is not None
         if plain:
-            found = _slopes.from_terms(head, row, grad, sums, state.stored[0])
+            found = _from_terms(head, row, grad, sums, state.stored[0])
         else:
-            found = _slopes.gradients(head, row, grad, sums._replace(x=head.zeros(part.x.shape)), state.stored)
+            start = sums._replace(x=head.zeros(part.x.shape))
+            found = _slopes.gradients(_slopes_of(head, row, grad, state.stored), start)
         return found._replace(x=None), (row, losses, found.x)
 
-    whole = Head(shard, inputs, options, tiling)
-    start, size = (
-        _slopes.zeros(whole, x=False, wide=not narrow),
-        _enough(whole, few if narrow or is_split else tiling.stored),
-    )
-    sums, (row, losses, of_x) = _over_rows(inputs, size, step, start, unroll=is_split)
+    sums, (row, losses, of_x) = runs.over(inputs, factors, step, _slopes.zeros(whole, x=False, wide=not runs.narrow))
     return Saved(row, losses, sums._replace(x=of_x))
 
 
-def _runs_pay(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> bool:
-    """Not where a few runs would be too large, or a CPU would add up a half precision gradient in a float32 copy."""
-    count, classes = inputs.labels.size, inputs.w.shape[not options.transposed]
-    if shard.devices > 1 or not is_known(count * classes) or not count:
-        return False
-    fits = shard.parts("c") == 1 or count * classes <= _FEW_RUNS * tiling.logits[1]
-    return fits and (tiling.half or inputs.w.dtype.itemsize > 2)
-
-
-def _one_sum(shard: Shard, inputs: Inputs, factors: Array, options: Options, tiling: Tiling) -> Saved:
-    wide = inputs.w.dtype == jnp.float16  # which lacks the range for a gradient that is yet to be scaled
-    if _runs_pay(shard, inputs, options, tiling):
-        row, losses, found = _in_runs(shard, inputs, factors, options, tiling)
-    else:
-        row, losses, (of_x, *_) = _by_row(shard, inputs, options, tiling)
-        found = _slopes.by_classes(
-            shard, inputs, row, factors, x=of_x is None, wide=wide, options=options, tiling=tiling
-        )
-        found = found if of_x is None else found._replace(x=of_x * factors[..., None])
-    assert found.w is not None
-    sums = found.w.astype(factors.dtype if wide else inputs.w.dtype), found.bias
-    return Saved(row, losses, Gradients(found.x, *shard.sum(sums, _logits.letters(inputs, options)[0])))
+def _one_sum(whole: Head, inputs: Inputs, factors: Array) -> Saved:
+    if _runs.add_up(whole) and (runs := _runs.to_store(whole)):
+        return _in_runs(whole, inputs, factors, runs)
+    row, losses, (of_x, *_) = _by_row(whole.shard, inputs, whole.options, whole.tiling)
+    slopes_of, wide = partial(slopes, whole.shard, whole.options, whole.tiling), _slopes.waits_wide(inputs.w)
+    found = _slopes.by_classes(slopes_of, inputs, row, factors, x=of_x is None, wide=wide)
+    return Saved(row, losses, found if of_x is None else found._replace(x=of_x * factors[..., None]))
 
 
 def _saved(inputs: Inputs, factors: Array, options: Options, mesh_axes: list[MeshAxes] | None, tiling: Tiling) -> Saved:
     def kernel(shard: Shard, inputs: Inputs, factors: Array) -> Saved:
-        if is_one_sum(inputs, options):
-            saved = _one_sum(shard, inputs, factors, options, tiling)
-        else:
-            saved = _by_row(shard, inputs, options, tiling)
-        if (of_x := saved.ahead.x) is None or shard.parts("c") == 1:
-            return saved
-        sent = of_x.astype(jnp.bfloat16) if inputs.x.dtype == jnp.bfloat16 else of_x  # as plain JAX sends it
-        return saved._replace(ahead=saved.ahead._replace(x=shard.sum(sent, "c").astype(of_x.dtype)))
+        whole, summed = Head(shard, inputs, options, tiling), is_one_sum(inputs, options)
+        saved = _one_sum(whole, inputs, factors) if summed else _by_row(shard, inputs, options, tiling)
+        return saved._replace(ahead=_slopes.exchanged(whole, saved.ahead))
 
     rows, floats = _logits.letters(inputs, options)
     axes = _logits.axes(inputs, options, [rows], Saved(f"{rows}__", rows, floats))  # type: ignore[arg-type]
@@ -209,9 +194,9 @@ def linear_cross_entropy(
     options: Options,
     mesh_axes: list[MeshAxes] | None,
 ) -> tuple[Array, Saved]:
-    inputs, weighing = prepared(x, w, labels, bias, weights, options)
-    saved = TILING.apply(partial(_saved, inputs, weighing.factors, options, mesh_axes))
-    return times(weighing.factors, saved.losses).sum(summed_axes(options)), saved
+    inputs, shares = prepared(x, w, labels, bias, weights, options)
+    saved = TILING.apply(partial(_saved, inputs, shares.factors, options, mesh_axes))
+    return times(shares.factors, saved.losses).sum(summed_axes(options)), saved
 
 
 def summary(*arrays: Array, options: Options, mesh_axes: list[MeshAxes] | None) -> Saved:

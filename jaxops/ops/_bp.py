@@ -12,16 +12,19 @@ from jaxops.ops import (
     conv,
     ctc,
     distance,
+    divergence,
     gather,
     graph,
     linalg,
     linear_loss,
+    log_probs,
     loss,
     magnitude,
     matrix,
     normalise,
     pool,
     reduce,
+    rope,
     scan,
     scatter,
     segment,
@@ -80,6 +83,8 @@ sqrtm_bp = pullback(linalg.sqrtm)
 polar_bp = pullback(linalg.polar, several=True)
 
 linear_cross_entropy_bp = pullback(linear_loss.linear_cross_entropy)
+linear_log_probs_bp = pullback(log_probs.linear_log_probs, several=True)
+linear_divergence_bp = pullback(divergence.linear_divergence)
 
 cross_entropy_bp = pullback(loss.cross_entropy)
 sigmoid_cross_entropy_bp = pullback(loss.sigmoid_cross_entropy)
@@ -120,6 +125,8 @@ reduce_max_bp = pullback(reduce.reduce_max)
 reduce_min_bp = pullback(reduce.reduce_min)
 reduce_logsumexp_bp = pullback(reduce.reduce_logsumexp)
 reduce_same_bp = pullback(reduce.reduce_same)
+
+rope_bp = pullback(rope.rope)
 
 cumsum_bp = pullback(scan.cumsum)
 cumprod_bp = pullback(scan.cumprod)

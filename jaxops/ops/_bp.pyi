@@ -71,6 +71,10 @@ def layer_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None,
     """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
 def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, weights: ArrayLike | None = None, reduce: Literal['sum', 'mean'] | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, logit_cap: float | None = None, transposed: bool = False, precision: lax.PrecisionLike = None, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
+def linear_divergence_bp(x: ArrayLike, w: ArrayLike, teacher_x: ArrayLike, teacher_w: ArrayLike, grad: ArrayLike, *, kind: Literal['kl', 'reverse_kl', 'js'] = 'kl', temperature: float = 1.0, where: ArrayLike | None = None, reduce: Literal['sum', 'mean'] | None = None, transposed: bool | tuple[bool, bool] = False, precision: lax.PrecisionLike = None) -> tuple[Array, Array, Array, Array]:
+    """Return the gradients of all four arrays. Under `jax.jit`, one that you do not use costs nothing."""
+def linear_log_probs_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike | tuple[ArrayLike | None, ...], *, bias: ArrayLike | None = None, temperature: float = 1.0, logit_cap: float | None = None, transposed: bool = False, precision: lax.PrecisionLike = None, check_indices: bool = False) -> tuple[Array, Array, Array | None]:
+    """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
 def linear_recurrence_bp(a: ArrayLike, b: ArrayLike, grad: ArrayLike, *, axis: int = 0, initial: ArrayLike | None = None, reverse: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `a`, `b` and `initial`, with None for an initial state that is not given."""
 def log_sigmoid_bp(x: ArrayLike, grad: ArrayLike) -> Array:
@@ -135,6 +139,8 @@ def repeat_bp(x: ArrayLike, grad: ArrayLike, repeats: Shape, axis: int | None = 
     """Sum `grad` over the repeats of each slice of `x`."""
 def rms_norm_bp(x: ArrayLike, scale: ArrayLike | None, grad: ArrayLike, *, axis: Axes = -1, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None]:
     """Return the gradients of `x` and `scale`, with None for a scale that is not given."""
+def rope_bp(x: ArrayLike, positions: ArrayLike, grad: ArrayLike, *, base: float = 10000.0, frequencies: ArrayLike | None = None, interleaved: bool = False) -> Array:
+    """Return `grad`, turned back by the same angles."""
 def scatter_add_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `x` and `updates`: `grad`, and its rows at `indices`."""
 def scatter_div_bp(x: ArrayLike, indices: ArrayLike, updates: ArrayLike, grad: ArrayLike, *, axis: int = 0, indices_are_sorted: bool = False, check_indices: bool = False) -> tuple[Array, Array]:

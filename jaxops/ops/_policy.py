@@ -9,6 +9,8 @@ _PRODUCTS = _POLICIES.save_only_these_names(
     "dot_product_attention",
     "flax_attention",
     "linear_cross_entropy",
+    "linear_log_probs",
+    "linear_divergence",
     "conv",
     "conv_transpose",
     "conv_general_dilated",
@@ -23,8 +25,8 @@ def products_saveable(primitive: Any, *types: Any, **params: Any) -> bool:
     """Tell `jax.checkpoint` to save the results of products, those of jaxops among them.
 
     It saves what `jax.checkpoint_policies.dots_saveable` saves. That policy cannot see into an op, so this one also
-    saves the results of attention, the convolutions, `linear_cross_entropy`, `aggregate`, `edge_dot`, `embedding_bag`
-    and `pairwise_distances`, with the statistics that their rules keep. It never saves a matrix of scores or of logits
+    saves the results of attention, the convolutions, the three heads, `aggregate`, `edge_dot`, `embedding_bag` and
+    `pairwise_distances`, with the statistics that their rules keep. It never saves a matrix of scores or of logits
     that one of these ops would not hold.
 
     The results of every op carry its name as a checkpoint name. So to save just some ops, use

@@ -20,6 +20,7 @@ from jaxops._core.sharding import mesh_axes
 from jaxops.backward import linear_loss as backward
 from jaxops.forward import linear_loss as forward
 from jaxops.forward._logits import Options
+from jaxops.ops import _head
 from jaxops.tangent import linear_loss as tangent
 
 _LOSS = Method(
@@ -54,7 +55,8 @@ def linear_cross_entropy(
 
     The logits are computed a tile at a time (Wijmans et al., 2024), in float32 even if the inputs are half precision.
     With `reduce`, the loss and its gradients take three matrix products, as in plain JAX. A loss for each row takes a
-    fourth, unless `w` is frozen. The arrays may be sharded in any way.
+    fourth, unless `w` is frozen. The arrays may be sharded in any way. For the entropy or several labels a row, see
+    `linear_log_probs`; for a teacher's whole distribution, `linear_divergence`.
 
     Args:
         x: Floats of shape (..., features).
@@ -95,22 +97,16 @@ def linear_cross_entropy(
     """
     check.choice("reduce", reduce, (None, "sum", "mean"))
     options = Options(
-        check.fraction("label_smoothing", label_smoothing),
-        check.cap("logit_cap", logit_cap),
-        check.tolerance("z_loss", z_loss),
         check.flag("transposed", transposed),
         check.precision(precision),
         reduce,
         reduced=labels.ndim if reduce else 0,
+        smoothing=check.fraction("label_smoothing", label_smoothing),
+        cap=check.cap("logit_cap", logit_cap),
+        z_loss=check.tolerance("z_loss", z_loss),
     )
-    check.rank("x", x, 1)
-    if w.ndim != 2 or w.shape[options.transposed] != x.shape[-1]:
-        expected = f"(classes, {x.shape[-1]})" if transposed else f"({x.shape[-1]}, classes)"
-        raise ValueError(f"w must have shape {expected} for x's shape {x.shape}, got {w.shape}")
-    classes = check.classes("w", w, 0 if transposed else 1)
+    classes = _head.classes(x, w, bias, options)
     check.shape("labels", labels, x.shape[:-1], "a class for each row of x")
-    if bias is not None:
-        check.shape("bias", bias, (classes,), "a term for each class")
     if weights is not None:
         check.shape("weights", weights, labels.shape, "a factor for each row of x")
     check.in_range(labels=Classes(classes))

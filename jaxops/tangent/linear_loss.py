@@ -8,33 +8,18 @@ from jax import Array
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics.floats import times
-from jaxops._numerics.tiles import Tile
 from jaxops.backward.linear_loss import by_weight
-from jaxops.forward import _logits, _slopes
-from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
+from jaxops.forward import _logits
+from jaxops.forward import linear_loss as forward
+from jaxops.forward._logits import TILING, Gradients, Inputs, Options, Tiling
 from jaxops.forward.linear_loss import Saved, prepared, summed_axes
 from jaxops.forward.loss import Row
+from jaxops.tangent._logits import along
 from jaxops.tangent.loss import terms
 
 
 def _of_losses(shard: Shard, inputs: Inputs, row: Row, moved: Gradients, *, options: Options, tiling: Tiling) -> Array:
-    """The gradient of each logit, times how far it moves."""
-    head = Head(shard, inputs, options, tiling)
-    directions = {name: x for name, x in zip(("x", "w"), moved, strict=False) if x is not None}
-    other = Head(shard, inputs._replace(**directions), options, tiling)
-
-    def step(index: Array, tile: Tile, total: Array) -> Array:
-        slopes = _slopes.of_tile(head, tile, row, jnp.ones_like(total))
-        change = jnp.zeros_like(slopes)
-        if moved.x is not None:
-            change += head.product(other.x, head.columns(tile))
-        if moved.w is not None:
-            change += head.product(head.x, other.columns(tile))
-        if moved.bias is not None:
-            change += tile.of(moved.bias.reshape(-1, head.cut.length), "UV").astype(slopes.dtype)
-        return total + jnp.where(head.present, terms(slopes, change), 0).sum((-2, -1), keepdims=True)
-
-    return head.over_classes(step, head.zeros(head.present.shape))[..., 0, 0]
+    return along(forward.slopes(shard, options, tiling, inputs, row, jnp.ones_like(row.peak[..., 0, 0])), moved)
 
 
 def linear_cross_entropy(

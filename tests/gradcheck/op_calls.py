@@ -70,6 +70,12 @@ PARTICULAR = {
         {1: values(3, 2), "transposed": True},
         {"reduce": "mean", "weights": np.array([1, 2, 3, 0]), "z_loss": 0.1, "precision": "highest"},
     ],
+    "linear_log_probs": [{1: values(3, 2), 2: np.array([[0, 2], [1, 1], [-1, 2], [-1, -1]]), "transposed": True}],
+    "linear_divergence": [
+        {"kind": "js", "reduce": "mean"},
+        {1: values(3, 2) / 2, "kind": "reverse_kl", "transposed": (True, False)},
+    ],
+    "rope": [{"frequencies": np.array([1.0, 0.3]), "interleaved": True}],
     "ctc_loss": [{"log_epsilon": -30.0}],
     "max_pool": [_WINDOWS],
     "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}],

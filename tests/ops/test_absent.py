@@ -22,7 +22,7 @@ MASKABLE = [
 
 def _masked(record):
     """The record without its second row, its first column and one more element. The others have their own padding."""
-    if "where" not in OPS[record.name].inputs:
+    if "where" not in OPS[record.name].inputs or record.name == "linear_divergence":  # whose mask is of rows
         return record
     where = np.ones(record.arrays[0].shape, bool)
     where[1] = where[..., 0] = where.flat[-2] = False
@@ -105,6 +105,7 @@ def test_what_is_saved_for_a_finite_result_is_finite(record):
 
 PADDED = {
     "head": lambda x: jaxops.linear_cross_entropy(x, x, [0, -1]),
+    "log-probabilities": lambda x: jaxops.linear_log_probs(x, x, [[0, -1], [-1, -1]]).entropy,
     "integer labels": lambda x: jaxops.cross_entropy(x, [0, -1]),
     "probabilities": lambda x: jaxops.cross_entropy(x, x, where=[[True], [False]]),
 }

@@ -10,6 +10,7 @@ from tests.ops.support import DIFFERENTIABLE, assert_close, for_each, run
 
 named = jax.checkpoint_policies.save_only_these_names
 PRODUCTS = {"dot_product_attention", "flax_attention", "linear_cross_entropy", "pairwise_distances"}
+PRODUCTS |= {"linear_log_probs", "linear_divergence"}
 PRODUCTS |= {"conv", "conv_transpose", "conv_general_dilated", "aggregate", "edge_dot", "embedding_bag"}
 
 

@@ -59,6 +59,8 @@ CASES = {
     "dot_product_attention": _ATTENTION,
     "flax_attention": [{4: TERMS // 4}],
     "linear_cross_entropy": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
+    "linear_log_probs": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
+    "linear_divergence": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
     "ctc_loss": [{(0, 2): TERMS}],
     "conv dense": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {(1, 3): TERMS // 4, 4: 1}, _BATCH],
     "conv pointwise": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {5: TERMS, (1, 3): 1}],
@@ -72,12 +74,13 @@ CASES = {
 }
 # The terms of some gradients nearly cancel, which magnifies even the rounding of a short sum.
 CANCELLING = dict.fromkeys(["dot_product_attention", "linear_cross_entropy", "layer_norm", "reduce_stdev"], 2e-4)
+CANCELLING |= dict.fromkeys(["linear_log_probs", "linear_divergence"], 2e-4)
 _COPIES = "diag diag_part matrix_diag matrix_diag_part matrix_set_diag matrix_band_part scatter_upd scatter_nd_update"
 NO_LONG_SUM = {
     **dict.fromkeys(_COPIES.split(), "it only moves values"),
     **dict.fromkeys(["reduce_min", "reduce_amin", "reduce_same", "reduce_norm_max"], "another op has its kernel"),
     **dict.fromkeys(["argmax", "argmin", "argamax", "argamin", "cell_contains"], "it only compares"),
-    **dict.fromkeys(["gelu", "silu", "softplus", "log_sigmoid", "mish", "barnes_gains"], "it is elementwise"),
+    **dict.fromkeys(["gelu", "silu", "softplus", "log_sigmoid", "mish", "barnes_gains", "rope"], "it is elementwise"),
     **dict.fromkeys(["reduce_prod", "cumprod", "scatter_mul", "scatter_div", "segment_prod"], "it multiplies"),
     **dict.fromkeys(["det", "slogdet", "matrix_function", "sqrtm", "polar"], "its sums are as long as a matrix's side"),
     "barnes_symmetrized": "only a repeated column makes a sum long, which has its own test",

@@ -103,6 +103,7 @@ def test_a_layer_keeps_its_input_and_a_few_numbers_for_each_row(name):
 # For each op: which of its arrays a vmap maps, as a batch of examples would be.
 EXAMPLES = {"conv dense": (0,), "conv_transpose": (0,), "conv_general_dilated": (0,), "embedding_bag sum": (1, 2)}
 EXAMPLES |= {"gather": (1,), "gather_nd": (1,), "linear_cross_entropy": (0, 2)}
+EXAMPLES |= {"linear_log_probs": (0, 2), "linear_divergence": (0, 2, 4)}
 
 
 @pytest.mark.slow

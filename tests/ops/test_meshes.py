@@ -51,6 +51,7 @@ def _large(record):
         "dot_product_attention": [_blank(4, 4096, 8, 64), *[_blank(4, 4096, 4, 64)] * 2],
         "flax_attention": [*[_blank(4, 2048, 4, 64)] * 3, _blank(4, 2048, 2048), _blank(2048, 2048, dtype=bool)],
         "linear_cross_entropy": [_blank(4, 4096, 576), _blank(576, 49_152), tokens, _blank(49_152)],
+        "linear_divergence": [*[_blank(4, 4096, 576), _blank(576, 49_152)] * 2, _blank(4, 4096, dtype=bool)],
         "gather": [_blank(49_152, 576), tokens],
         "pairwise_distances": [_blank(65_536, 32), _blank(16_384, 32)],
     }

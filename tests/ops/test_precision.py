@@ -84,4 +84,4 @@ def test_a_matmul_precision_that_is_set_inside_the_loss_reaches_every_derivative
     exported = jax.export.export(jax.jit(derivatives), platforms=["cuda"])(*(record.narrow[i] for i in record.floats))
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", exported.mlir_module())
     assert [line for line in products if "HIGHEST" not in line] == []
-    assert products or not re.search("attention|linear_cross|^conv", record.name)
+    assert products or not re.search("attention|linear_(cross|log|div)|^conv", record.name)

@@ -22,7 +22,7 @@ _SIZES = {"pairwise_distances": 2**31}
 # The ops that are mostly called in bfloat16. The others are planned in float32.
 _HALF = re.compile(
     r"(log_)?softmax|gelu|silu|softplus|log_sigmoid|mish|(batch|layer|rms|group)_norm|l2_normalize"
-    r"|.*cross_entropy|.*_attention|.*_pool|conv.*|gather|embedding_bag"
+    r"|.*cross_entropy|.*_attention|.*_pool|conv.*|gather|embedding_bag|rope|linear_(log_probs|divergence)"
 )
 # The batch axis of each array, by the op's name. By default, only the first array has one, and it is its first axis.
 _BATCHES = {
@@ -31,7 +31,9 @@ _BATCHES = {
     r"gather(_nd)?": (None, 0),
     r"aggregate": (None, 0, 0, 0),
     r"edge_dot": (None, None, 0, 0),
-    r"linear_cross_entropy": (0, None, 0),
+    r"linear_(cross_entropy|log_probs)": (0, None, 0),
+    r"linear_divergence": (0, None, 0, None, 0),
+    r"rope": (0, 0),
     r"linear_recurrence": (1, 1, 0),
     r".*_attention|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0),
 }

@@ -8,15 +8,18 @@ from tests.ops.records import (
     conv,
     ctc,
     distance,
+    divergence,
     gather,
     graph,
     linalg,
+    log_probs,
     loss,
     magnitude,
     matrix,
     normalise,
     pool,
     reduce,
+    rope,
     scan,
     scatter,
     segment,
@@ -27,6 +30,7 @@ from tests.ops.records import (
 
 _FAMILIES = (tile, matrix, reduce, magnitude, arg_extreme, scan, scatter, gather, segment, sparse)
 _FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance, linalg)
+_FAMILIES += (rope, log_probs, divergence)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}
 
