@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
@@ -82,6 +83,9 @@ def _transformers() -> Iterator[Case]:
         for way, stacks in [("", ()), (", checkpointed", _CHECKPOINTED), (", products saved", _PRODUCTS_SAVED)]:
             timed = length == 1024 and stacks is _CHECKPOINTED
             yield _step(f"SmolLM2, {length:,} tokens{way}", "llama-memory" + " llama" * timed, llama, (length,), stacks)
+    # The naive form would take minutes for each call.
+    longest = _step("SmolLM2, 4,096 tokens, checkpointed, tuned only", "llama", llama, (4096,), _CHECKPOINTED)
+    yield replace(longest, plain=None)
 
 
 def cases() -> Iterator[Case]:

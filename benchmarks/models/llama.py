@@ -45,7 +45,7 @@ def arguments(rng, length: int, words: int = 49_152, depth: int = 30, width: int
     """Random weights, one sequence of tokens and their labels."""
     hidden, scales = width * 8 // 3, np.ones((depth, width), np.float32)
     shapes = [(width, n) for n in (width, width // GROUP, width // GROUP, width, hidden, hidden)] + [(hidden, width)]
-    blocks = [scales, scales, *(matrix(rng, depth, *shape) for shape in shapes)]
+    blocks = [scales, scales, *(matrix(rng, depth, *shape).mT for shape in shapes)]
     return [normal(rng, words, width) / 16, blocks, scales[0]], *rng.integers(0, words, (2, 1, length), np.int32)
 
 
@@ -55,14 +55,19 @@ def _rotated(x):
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
+def _dense(x, w):
+    """`w` has the shape (outputs, inputs), as in the model's own file. On a CPU its gradient is then faster."""
+    return jnp.einsum("...i,oi->...o", x, w)
+
+
 def loss(layers: Layers, weights: list, tokens, labels):
     def layer(x, block):
         first, second, query, key, value, merge, gate, up, down = block
         h = layers.norm(x, first)
-        q, k, v = ((h @ w).reshape(*tokens.shape, -1, HEAD) for w in (query, key, value))
-        x = x + layers.attend(_rotated(q), _rotated(k), v, is_causal=True).reshape(x.shape) @ merge
+        q, k, v = (_dense(h, w).reshape(*tokens.shape, -1, HEAD) for w in (query, key, value))
+        x = x + _dense(layers.attend(_rotated(q), _rotated(k), v, is_causal=True).reshape(x.shape), merge)
         h = layers.norm(x, second)
-        return x + (layers.silu(h @ gate) * (h @ up)) @ down
+        return x + _dense(layers.silu(_dense(h, gate)) * _dense(h, up), down)
 
     words, blocks, last = weights
     return layers.head_loss(layers.norm(layers.stack(layer, words[tokens], blocks), last), words, labels)
