@@ -1,0 +1,1 @@
+"""Generation, fine-tuning and post-training of SmolLM2. The manual is `docs/language-model.md`."""
