@@ -195,9 +195,11 @@ def test_a_fine_tuned_model_loads_again_and_knows_the_text(tiny, capsys):
 
 
 @pytest.mark.slow
-def test_a_loss_that_turns_nan_saves_nothing(tiny):
-    with pytest.raises(SystemExit, match=r"loss of nan.*lower --rate"):
-        run(finetune, "notes", "--out", "tuned", "--steps", "5", "--rate", "1e30")
+def test_a_loss_that_turns_nan_saves_nothing(tiny, monkeypatch):
+    """The first step takes the logarithm's argument below 0."""
+    monkeypatch.setattr(finetune, "loss", lambda config, weights, batch: jnp.log(weights.norm[0]))
+    with pytest.raises(SystemExit, match=r"step 2 has a loss of nan.*lower --rate"):
+        run(finetune, "notes", "--out", "tuned", "--steps", "5", "--rate", "10")
     assert sorted(path.name for path in tiny.parent.iterdir()) == ["notes", "tiny"]
 
 

@@ -15,10 +15,20 @@ from benchmarks.libraries import flax_norm, plain_losses
 from benchmarks.models.stack import scanned
 
 HEAD, GROUP = 64, 3  # the features of a head, and the query heads for each key head
+BASE = 1e5  # of the rotary positions
+
+
+def _rotated(x):
+    """The cosines and the sines are a constant table."""
+    angles = np.arange(x.shape[1])[:, None, None] * BASE ** -np.linspace(0, 1, HEAD // 2, endpoint=False)
+    cos, sin = (f(angles).astype(jnp.promote_types(x.dtype, jnp.float32)) for f in (np.cos, np.sin))
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
 class Layers(NamedTuple):
     norm: Callable
+    rotate: Callable
     attend: Callable
     silu: Callable
     head_loss: Callable
@@ -27,12 +37,14 @@ class Layers(NamedTuple):
 
 OURS = Layers(
     jaxops.rms_norm,
+    lambda x: jaxops.rope(x, jnp.arange(x.shape[1]), base=BASE),
     jaxops.dot_product_attention,
     jaxops.silu,
     lambda *arrays: jaxops.linear_cross_entropy(*arrays, transposed=True, reduce="mean"),
 )
 PLAIN = Layers(
     flax_norm("RMSNorm"),
+    _rotated,
     jax.nn.dot_product_attention,
     jax.nn.silu,
     lambda x, w, labels: plain_losses(x @ w.T, labels).mean(),
@@ -49,12 +61,6 @@ def arguments(rng, length: int, words: int = 49_152, depth: int = 30, width: int
     return [normal(rng, words, width) / 16, blocks, scales[0]], *rng.integers(0, words, (2, 1, length), np.int32)
 
 
-def _rotated(x):
-    angles = jnp.arange(x.shape[1])[:, None, None] * 1e5 ** -jnp.linspace(0, 1, HEAD // 2, endpoint=False)
-    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
-
-
 def _dense(x, w):
     """`w` has the shape (outputs, inputs), as in the model's own file. On a CPU its gradient is then faster."""
     return jnp.einsum("...i,oi->...o", x, w)
@@ -65,7 +71,8 @@ def loss(layers: Layers, weights: list, tokens, labels):
         first, second, query, key, value, merge, gate, up, down = block
         h = layers.norm(x, first)
         q, k, v = (_dense(h, w).reshape(*tokens.shape, -1, HEAD) for w in (query, key, value))
-        x = x + _dense(layers.attend(_rotated(q), _rotated(k), v, is_causal=True).reshape(x.shape), merge)
+        attended = layers.attend(layers.rotate(q), layers.rotate(k), v, is_causal=True)
+        x = x + _dense(attended.reshape(x.shape), merge)
         h = layers.norm(x, second)
         return x + _dense(layers.silu(_dense(h, gate)) * _dense(h, up), down)
 
