@@ -293,10 +293,10 @@ def test_a_bad_argument_is_named(tiny, capsys, example, arguments, cause):
         ("config.json", CONFIG | {"tie_word_embeddings": False}, "only tie_word_embeddings=True"),
         ("config.json", CONFIG | {"rope_scaling": {"factor": 2}}, "only rope_scaling=None"),
         ("config.json", CONFIG | {"rope_parameters": {"rope_type": "yarn"}}, "only rope_type='default'"),
-        ("config.json", CONFIG | {"num_hidden_layers": 1}, r"layers\.1\..*implies None"),
+        ("config.json", CONFIG | {"num_hidden_layers": 1}, r"layers\.1\..*should be absent"),
         ("config.json", CONFIG | {"num_key_value_heads": 1}, r"k_proj.*\(12, 16\).*\(6, 16\)"),
         ("config.json", CONFIG | {"vocab_size": 8}, "token 15, but has only 8"),
-        ("config.json", {key: x for key, x in CONFIG.items() if key != "rope_theta"}, "lacks 'rope_theta'"),
+        ("config.json", CONFIG | {"eos_token_id": None}, "lacks 'eos_token_id'"),
         ("config.json", [1], "config.json is not a JSON object"),
         ("model.safetensors", {}, "cannot load tiny: model.safetensors"),
         ("tokenizer.json", {}, "cannot load tiny: tokenizer.json"),
@@ -308,6 +308,12 @@ def test_a_model_that_is_damaged_or_of_another_kind_is_refused(tiny, name, conte
     (tiny / name).write_text(json.dumps(content))
     with pytest.raises(SystemExit, match=cause):
         run(generate, "a")
+
+
+def test_the_rotary_base_is_found_where_transformers_5_puts_it(tiny):
+    moved = {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 70}}
+    (tiny / "config.json").write_text(json.dumps(CONFIG | moved))
+    assert folder.load("tiny").config.rope_base == 70
 
 
 def losses(printed):

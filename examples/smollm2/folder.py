@@ -74,13 +74,13 @@ def _read(folder: Path) -> Model:
     if missing := [name for name in (*_NEEDED, _WEIGHTS) if not (folder / name).is_file()]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     files = {name: (folder / name).read_bytes() for name in (*_NEEDED, *_OPTIONAL) if (folder / name).is_file()}
-    given = _DEFAULTS | settings(files, "config.json")
-    given |= given.get("rope_parameters") or {}  # where transformers 5 puts them
+    given = _DEFAULTS | {key: value for key, value in settings(files, "config.json").items() if value is not None}
+    given |= given.get("rope_parameters", {})  # where transformers 5 puts them
     for key, value in (_IMPLEMENTED | _DEFAULTS).items():
         if given.get(key) != value:
             raise ValueError(f"only {key}={value!r} is implemented, but config.json has {given.get(key)!r}")
     config = Config(
-        head_size=given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"],
+        head_size=given.get("head_dim", given["hidden_size"] // given["num_attention_heads"]),
         rope_base=float(given["rope_theta"]),
         eps=float(given["rms_norm_eps"]),
         longest=int(given["max_position_embeddings"]),
@@ -109,7 +109,7 @@ def _stored_name(index: int, name: str) -> str:
 def _weights(stored: dict[str, np.ndarray], given: dict, head_size: int) -> Weights:
     depth, width, heads = range(given["num_hidden_layers"]), given["hidden_size"], given["num_attention_heads"]
     sizes = {"width": width, "hidden": given["intermediate_size"], "queries": heads * head_size}
-    sizes["keys"] = (given.get("num_key_value_heads") or heads) * head_size
+    sizes["keys"] = given.get("num_key_value_heads", heads) * head_size
     expected = {_WORDS: (given["vocab_size"], width), _NORM: (width,)}
     for name, (_, *axes) in _LAYER.items():
         expected |= {_stored_name(index, name): tuple(sizes[axis] for axis in axes) for index in depth}
@@ -118,8 +118,8 @@ def _weights(stored: dict[str, np.ndarray], given: dict, head_size: int) -> Weig
         raise ValueError("its head is not its embedding, though config.json says that they are tied")
     found = {name: x.shape for name, x in stored.items()}
     for name in expected | found:
-        if found.get(name) != expected.get(name):
-            raise ValueError(f"{name} has the shape {found.get(name)}, but config.json implies {expected.get(name)}")
+        if (shape := found.get(name, "absent")) != (implied := expected.get(name, "absent")):
+            raise ValueError(f"{name} is {shape}, but by config.json it should be {implied}")
     layers = {name: np.stack([stored[_stored_name(index, name)] for index in depth]) for name in _LAYER}
     weights = jax.tree.map(lambda x: x.astype(np.float32), Weights(stored[_WORDS], layers, stored[_NORM]))
     _check_finite(weights)
