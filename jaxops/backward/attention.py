@@ -146,7 +146,9 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
     is_whole, is_bent = options.axis_name is None, options.cap is not None or inputs.score_mod is not None
     # Both terms of the difference must meet the same gradient, and so that is rounded as for a product.
     of_out = rounded(of_out.astype(scores.wide), scores.operands)
-    levels, rises = (x.mT.reshape(scores.rows) for x in ((of_out * out).sum(-1) - of_logsumexp, of_logsumexp))
+    # Without the selection XLA's CPU library would fuse this sum, and run it slowly.
+    levels = jnp.where(sums.total.mT[..., None] == 0, 0, of_out * out).sum(-1) - of_logsumexp
+    levels, rises = (x.mT.reshape(scores.rows) for x in (levels, of_logsumexp))
 
     def for_queries(rows: Tile, gradients: Floats) -> Floats:
         query, row = finite(scores.query(rows)), scores.of_rows(rows, sums)

@@ -63,6 +63,7 @@ class Grid:
     Attributes:
         rows: The shape of the axes `ROWS`, after the batch.
         cuts, keys: Those of the rows, and that of the keys.
+        is_flat: Whether there are so few queries that a tile of keys is larger than its scores.
     """
 
     def __init__(self, inputs: Inputs, options: Options, tiling: Tiling, devices: int) -> None:
@@ -71,26 +72,31 @@ class Grid:
         keys, key_heads = inputs.key.shape[-3:-1]
         self.batch = tuple(part for size in batch for part in tiles.by_device(size, devices))
         (j, k), g = tiles.by_device(key_heads, devices), heads // key_heads
-        self.rows, side = (*self.batch, j, k, g, queries), self._side(keys)
-        by_query = Cut.even(queries, max(side // g, side // 4) if is_known(g) else side)
+        self.rows = (*self.batch, j, k, g, queries)
+        height, side = self._sides(keys, g if is_known(g) else 1)
+        by_query = Cut.even(queries, height)
+        self.is_flat = is_known(g * by_query.size * features) and g * by_query.size < features
         self.cuts: dict[str | int, Cut] = {"T": by_query}
         if takes_all_heads(inputs, tiling):
             skips = devices == 1 and may_skip_cache(inputs, options)
             self.keys = Cut.even(keys, ceil_div(keys, 4)) if skips else Cut(keys, keys)
         else:
-            self.keys, height = Cut.even(keys, self._widest(by_query.size, side)), g * by_query.size
-            # With few queries, it is the tile of keys that has to fit.
-            height = max(height, features) if is_known(height) and is_known(features) else height
-            self.cuts = self._filled(height * self.keys.size, devices) | self.cuts
+            self.keys = Cut.even(keys, self._widest(by_query.size, side))
+            one = self.keys.size * (features if self.is_flat else g * by_query.size)
+            self.cuts = self._filled(one, devices) | self.cuts
 
-    def _side(self, keys: int) -> int:
+    def _sides(self, keys: int, group: int) -> tuple[int, int]:
+        """The most queries and keys in a tile. The first divides the second, so that causal tiles end together."""
         inputs, options = self.inputs, self.options
         hiding = options.left, options.right, inputs.left, inputs.mask, inputs.key_lengths, inputs.segment_ids
         parts = 16 if inputs.mask_mod else 1 if all(x is None for x in hiding) else 4
-        return tiles.part_of(keys, parts, self.tiling.side)
+        side, (fewest, most) = tiles.part_of(keys, parts, self.tiling.side), self.tiling.side
+        queries = side // (4 if group >= 4 else 2 if group >= 2 else 1)
+        # The heads of a group are further rows, with which a CPU's products keep several cores busy on fewer keys.
+        return queries, side if self.tiling.rounds or group == 1 else tiles.part_of(keys, parts, (fewest // 2, most))
 
     def _filled(self, one: int, devices: int) -> dict[str | int, Cut]:
-        """Cut the batch and the heads so as to fill a tile, in which each head of a sequence has `one` scores."""
+        """Cut the batch and the heads so as to fill a tile, in which each head of a sequence has the size `one`."""
         lengths: dict[str | int, int] = {axis: self.batch[axis] for axis in range(1, len(self.batch), 2)}
         lengths["K"], shards = self.rows[-3], math.prod(self.batch[::2])
         scores = tiles.part_of(math.prod(self.rows) * self.keys.length, 8 * devices, self.tiling.scores)

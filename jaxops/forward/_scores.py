@@ -53,8 +53,12 @@ class Logits(NamedTuple):
         return self.seen(a * b).sum(-1)
 
     def weights(self, row: Exponentials) -> Array:
-        """The selection keeps the NaN of a spoilt row from the keys that it does not see."""
-        return self.seen(jnp.exp(self.values - row.peak[..., None]) * (1 / row.divisor())[..., None])
+        """The NaN of a spoilt row stays away from the keys that it does not see.
+
+        The division comes last. XLA would repeat a cheaper step for each use, and store the exponentials as well.
+        """
+        peak, total = (row.peak + poison(row.total[..., None]))[..., None], row.total[..., None]
+        return jnp.exp(jnp.where(self.visible, self.values - peak, -jnp.inf)) / jnp.where(total > 0, total, 1)
 
 
 def finite(x: Array) -> Array:
@@ -135,6 +139,8 @@ class Scores(Grid):
 
     def pairs(self, of_queries: Array | Bounded, of_keys: Array) -> Array:
         """The product of each query's vector with each key's."""
+        if self.is_flat and not self.tiling.rounds:  # XLA's CPU backend transposes the second operand
+            return self._product(f"{KEYS},{ROWS}H->{SCORES}", of_keys, of_queries, self.operands)
         return self._product(f"{ROWS}H,{KEYS}->{SCORES}", of_queries, of_keys, self.operands)
 
     def by_query(self, weights: Array | Bounded, x: Array) -> Array:

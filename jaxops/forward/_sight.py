@@ -178,7 +178,8 @@ class Sight:
 
             def for_keys(run: Array, shown: Array) -> Array:
                 tile = rows.along(S=grid.keys.span(run))
-                return shown.at[number, run].set(pointwise.applied(mask_mod, *self.places(tile)).any())
+                seen = pointwise.applied(mask_mod, *self.places(tile))
+                return shown.at[number, run].set(seen.astype(jnp.int8).max() > 0)  # `any` is slow on a CPU
 
             start, stop = self._range(rows)
             return lax.fori_loop(self._runs_to(start + 1) - 1, self._runs_to(stop), for_keys, shown)
