@@ -1,11 +1,24 @@
 """The one list of cases. The tables of `benchmarks.tables` and the accelerator's report choose from it by tag."""
 
 from benchmarks.case import Case
-from benchmarks.cases import arrays, distances, graphs, half, heads, images, indexed, layers, linalg, sequences, steps
+from benchmarks.cases import (
+    arrays,
+    attention,
+    distances,
+    graphs,
+    half,
+    heads,
+    images,
+    indexed,
+    layers,
+    linalg,
+    sequences,
+    steps,
+)
 
 CASES = tuple(
     case
-    for module in (arrays, indexed, layers, sequences, heads, images, graphs, distances, linalg, steps, half)
+    for module in (arrays, indexed, layers, sequences, attention, heads, images, graphs, distances, linalg, steps, half)
     for case in module.cases()
 )
 

@@ -53,9 +53,9 @@ def _patterns(length: int, heads: int = 2) -> Iterator[Case]:
     yield case("T5's learnt bias", _with_t5, table=True)
 
 
-def _by_einsum(query, key, value, offset):
+def by_einsum(query, key, value, offset):
     """The heads that share a key head are rows of one product."""
-    batch, queries, heads, features = query.shape
+    batch, queries, _, features = query.shape
     rows = query.reshape(batch, queries, key.shape[2], -1, features) * features**-0.5
     scores = jnp.einsum("btkgh,bskh->bkgts", rows, key.astype(query.dtype), preferred_element_type=jnp.float32)
     scores = jnp.where(jnp.arange(key.shape[1]) <= offset + jnp.arange(queries)[:, None], scores, -1e30)
@@ -75,7 +75,7 @@ def _decoding(batch, size, heads, key_heads, filled=None, cache="float32", dtype
 
     title = f"{heads} heads, cache of {times(batch, size, key_heads, features)}"
     title += f", {filled:,} filled" if filled else ""
-    return fixed(title + f", {cache}" * (cache != "float32"), "decoding", arrays, ours, _by_einsum, tolerance=5e-2)
+    return fixed(title + f", {cache}" * (cache != "float32"), "decoding", arrays, ours, by_einsum, tolerance=5e-2)
 
 
 def cases() -> Iterator[Case]:

@@ -11,8 +11,10 @@ from typing import Generic, Literal, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxops._core.context import Setting
+from jaxops._core.sealed import seal
 from jaxops._core.sharding import vary_like
 
 T = TypeVar("T")
@@ -79,6 +81,16 @@ def apart(function: Callable[[Array], Array], x: Array) -> Array:
         return vary_like(jnp.zeros(result.shape, result.dtype), x)
 
     return _BRANCHES.apply(lambda cpu: lax.cond(lax.optimization_barrier(True), traced, never, x) if cpu else traced(x))
+
+
+def in_order(x: Array) -> Array:
+    """`x`, for a loop that reads some slices of it. For a product, XLA's GPU backend would transpose it all first."""
+
+    def constrained(x: Array) -> list[Array]:
+        layout = Layout(tuple(range(x.ndim)))
+        return [lax.platform_dependent(x, cuda=lambda x: with_layout_constraint(x, layout), default=lambda x: x)]
+
+    return seal("in_order", constrained, [x], [True], lambda x: [x]).exported_as(lambda x: [x])(x)[0]
 
 
 @jax.custom_batching.custom_vmap

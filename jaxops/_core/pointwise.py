@@ -50,6 +50,20 @@ def reads(f: Closure) -> list[bool]:
     return [id(variable) in used for variable in jaxpr.invars]
 
 
+def only_adds(f: Closure) -> bool:
+    """Whether the function is its first argument, plus or minus terms that do not depend on it."""
+    jaxpr = f.function.jaxpr
+    total = jaxpr.invars[0]
+    for equation in jaxpr.eqns:
+        if places := [i for i, atom in enumerate(equation.invars) if atom is total]:
+            if (equation.primitive.name, places) not in (("add", [0]), ("add", [1]), ("sub", [0])):
+                return False
+            if any(atom is total for other in jaxpr.eqns if other is not equation for atom in other.invars):
+                return False
+            total = equation.outvars[0]
+    return total is jaxpr.outvars[0]
+
+
 def applied(f: Closure, *arguments: Array, where: Array | None = None) -> Array:
     """The function of each element of the arguments, which broadcast. The result has the axes of those that it reads.
 

@@ -143,7 +143,7 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
     The scale has a gradient for each query. In a ring more keys are to come, so all stay wide and no leak is mended.
     """
     inputs, options, rounds = scores.inputs, scores.options, scores.tiling.rounds
-    is_whole, is_bent = options.axis_name is None, options.cap is not None or inputs.score_mod is not None
+    is_whole, is_bent = options.axis_name is None, options.cap is not None or scores.reshaping is not None
     # Both terms of the difference must meet the same gradient, and so that is rounded as for a product.
     of_out = rounded(of_out.astype(scores.wide), scores.operands)
     # Without the selection XLA's CPU library would fuse this sum, and run it slowly.
@@ -164,7 +164,7 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
             logits, key, value = scores.tile(tile, query)
             weights, excess = logits.weights(row), upstream.excess(tile, value)
             of_logits = logits.seen(weights * (excess + jnp.floor(weights) * (alone - excess)))
-            steepest = largest(jnp.asarray(logits.bend)) if inputs.score_mod else 1.0
+            steepest = largest(jnp.asarray(logits.bend)) if scores.reshaping else 1.0
             bound = steepest * upstream.bound(jnp.where(scores.visible_keys(logits), value, 0))
             slopes = Bounded(of_logits * logits.bend, bound)
             if wanted.scale:

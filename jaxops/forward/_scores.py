@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import pointwise
+from jaxops._core import backend, pointwise
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.closure import Closure
 from jaxops._core.convert import Tree
@@ -85,6 +85,7 @@ class Scores(Grid):
     The arrays with features are reshaped and converted tile by tile. Outside the loop, that would copy them.
 
     Attributes:
+        reshaping: The `score_mod`, if it does more than a bias could.
         is_decoding: Whether there is one query, whose heads see the same keys if they share a key head.
     """
 
@@ -95,6 +96,7 @@ class Scores(Grid):
         self.weights_dtype = self.operands if tiling.rounds else self.wide
         self.scale = options.scale if inputs.scale is None else inputs.scale.astype(self.wide)
         self.bias = None if inputs.bias is None else self.as_scores(inputs.bias)
+        self.reshaping = None if inputs.score_mod is None or pointwise.only_adds(inputs.score_mod) else inputs.score_mod
         alike = self.sight.is_alike_in_groups() and (self.bias is None or self.bias.shape[-3] == 1)
         self.is_decoding = skipping and self.rows[-1] == 1 and alike and not inputs.score_mod
         # A cache may be mostly empty. Other keys are searched for NaN just once, and not for each tile of queries.
@@ -102,7 +104,7 @@ class Scores(Grid):
         self._poison = None if is_cache else self._poison_of(*map(self._as_operand, (inputs.key, inputs.value)))
 
     def _as_operand(self, x: Array) -> Array:
-        """Flax's arrays may be wider than float16, and must overflow before they are cleaned."""
+        """Widen float8. Flax's arrays may also be wider than float16, and must overflow before they are cleaned."""
         return x.astype(self.options.dtype) if self.operands == jnp.float16 or x.dtype.itemsize == 1 else x
 
     def _poison_of(self, key: Array, value: Array) -> Array:
@@ -118,15 +120,19 @@ class Scores(Grid):
         return jnp.moveaxis(self._read(tile, x, self.like_queries(x), QUERIES), -5, -2)
 
     def of_keys(self, tile: Tile, x: Array) -> Array:
-        part = self._read(tile, x, self.like_keys(x), KEYS)
-        return part.astype(self.options.dtype) if x.dtype.itemsize == 1 else part
+        is_looped = self.tiling.rounds and self.is_flat and self.keys.runs != 1
+        return self._read(tile, backend.in_order(x) if is_looped else x, self.like_keys(x), KEYS)
 
     def query(self, rows: Tile) -> Array:
         return self._as_operand(self.of_queries(rows, self.inputs.query))
 
-    def key_and_value(self, tile: Tile) -> tuple[Array, Array]:
-        key, value = (self._as_operand(self.of_keys(tile, x)) for x in (self.inputs.key, self.inputs.value))
-        return key, value
+    def cached(self, tile: Tile, x: Array) -> Array:
+        """A tile of keys or values, ready for a product."""
+        return self._as_operand(self.of_keys(tile, x))
+
+    def moved(self, tile: Tile, x: Array) -> Array:
+        """A tile of their tangents, which float16 might not hold."""
+        return self.cached(tile, x) if x.dtype.itemsize == 1 else self.of_keys(tile, x)
 
     def of_rows(self, tile: Tile, sums: Exponentials) -> Exponentials:
         return Exponentials(*(tile.of(x.reshape(self.rows), ROWS) for x in sums))
@@ -158,26 +164,32 @@ class Scores(Grid):
 
     def tile(self, tile: Tile, query: Array) -> tuple[Logits, Array, Array]:
         """The scores of a tile for these finite queries, and its keys and values, made finite too."""
-        key, value = self.key_and_value(tile)
+        key, value = self.cached(tile, self.inputs.key), self.cached(tile, self.inputs.value)
         spoilt = self._poison_of(key, value) if self._poison is None else self.of_keys(tile, self._poison)
         key = finite(key)
         return self._logits(tile, self.pairs(query, key), self.along_keys(spoilt[..., 0])), key, finite(value)
 
     def tile_of_cache(self, tile: Tile, query: Array) -> tuple[Logits, Array]:
         """The scores and the values for decoding, which reads them once. A NaN that is seen shows in the products."""
-        key, value = self.key_and_value(tile)
-        logits = self._logits(tile, products := self.pairs(query, key), poison(products[..., None]))
-        return logits, jnp.where(self.visible_keys(logits), value, 0)
+        products = self.pairs(query, self.cached(tile, self.inputs.key))
+        logits, value = self._logits(tile, products, poison(products[..., None])), self.of_keys(tile, self.inputs.value)
+        return logits, self._as_operand(jnp.where(self.visible_keys(logits), value, jnp.zeros_like(value)))
+
+    def _terms(self, tile: Tile) -> list[Array]:
+        """The bias; and what `score_mod` adds, if that is all it does, which the tile's sequences may then share."""
+        terms = [] if self.bias is None else [tile.of(self.bias, SCORES).astype(self.wide)]
+        if (score_mod := self.inputs.score_mod) and not self.reshaping:
+            terms.append(pointwise.applied(score_mod, self.zeros(()), *self.sight.places(tile)))
+        return terms
 
     def _logits(self, tile: Tile, products: Array, spoilt: Array) -> Logits:
         """Adding the poison also fixes how the scores round, whatever the compiler fuses.
 
         The backward pass must find the same bits, since the last bit of a large score is a large factor in its weight.
         """
-        cap, score_mod, seen = self.options.cap, self.inputs.score_mod, self.sight.seen(tile)
-        if self.bias is not None:
-            bias = tile.of(self.bias, SCORES).astype(self.wide)
-            seen &= bias != -jnp.inf
+        cap, score_mod, seen, terms = self.options.cap, self.reshaping, self.sight.seen(tile), self._terms(tile)
+        for term in terms:
+            seen &= term != -jnp.inf
         # A product with a key that is not seen may have overflowed, and so must not meet a factor that has a slope.
         present = jnp.where(seen, products, 0)
         bend: Array | float
@@ -187,7 +199,7 @@ class Scores(Grid):
             bent = jnp.tanh(present * (self.scale / cap))
             scores, bend = bent * cap, (1 - bent) * (1 + bent)
         scores += finite(spoilt) if score_mod else spoilt
-        scores = unmodified = scores if self.bias is None else scores + bias
+        scores = unmodified = sum(terms, scores)
         by_bias: Array | float = 1.0
         if score_mod:
             scores, pullback = jax.vjp(partial(self.modified, tile, score_mod), scores)

@@ -26,7 +26,7 @@ def _of_logits(scores: Scores, tile: Tile, logits: Logits, query: Array, key: Ar
     if moved.query is not None:
         total += logits.seen(scores.pairs(scores.of_queries(tile, moved.query), key))
     if moved.key is not None:
-        total += logits.seen(scores.pairs(query, scores.of_keys(tile, moved.key)))
+        total += logits.seen(scores.pairs(query, scores.moved(tile, moved.key)))
     total *= logits.bend * scores.scale
     if moved.scale is not None:
         total += logits.by_scale * moved.scale.astype(scores.wide)
@@ -38,7 +38,7 @@ def _of_logits(scores: Scores, tile: Tile, logits: Logits, query: Array, key: Ar
         directions = [jnp.zeros_like(x) if direction is None else widen(direction) for x, direction in pairs]
         total += logits.seen(jax.jvp(scores.by_captured(tile, logits), [floats], [directions])[1])
     if moved.value is not None:
-        total += logits.seen(scores.along_keys(poison(scores.of_keys(tile, moved.value))).astype(scores.wide))
+        total += logits.seen(scores.along_keys(poison(scores.moved(tile, moved.value))).astype(scores.wide))
     return total
 
 
@@ -61,7 +61,7 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> Sums:
             part = mix(scores.dropped(tile, weights), value)
             of_out += mix(scores.dropped(tile, weights * (change - centre)), value) + centre * part
             if moved.value is not None:
-                of_out += mix(scores.dropped(tile, weights), finite(scores.of_keys(tile, moved.value)))
+                of_out += mix(scores.dropped(tile, weights), finite(scores.moved(tile, moved.value)))
             return of_out, level + rise[..., None], out + part
 
         found = scores.sight.over_keys(rows, for_keys, zeros(row.total.shape))

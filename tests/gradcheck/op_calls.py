@@ -40,6 +40,12 @@ COMMON = {
 }
 _WINDOWS = {"dilation": (2, 1), "strides": None, "padding": "VALID", "window_shape": (2, 2)}
 _DROPOUT = {"dropout_rate": 0.25, "is_causal": True}
+_PATTERNS = {
+    "query_offset": np.array([0, 1, 2, -1]),
+    "sinks": lambda query, *_: values(query.shape[-2]),
+    "score_mod": lambda *_: lambda score, b, h, q, k: jax.numpy.tanh(score) + (q - k) / 2,
+    "mask_mod": lambda *_: lambda b, h, q, k: k != 1,
+}
 # The further calls of particular ops. An integer key replaces an array, as in a record's changes.
 PARTICULAR = {
     "diag": [{0: values(3)}],
@@ -61,10 +67,14 @@ PARTICULAR = {
         {"query_seq_lengths": np.array([3, 2, 0, 1]), "key_value_seq_lengths": np.array([1, 3, 2, 0])},
         {"local_window_size": (1, 0), "implementation": "xla", "return_residual": True},
         {"segment_ids": np.tile([0, 1, 1], (4, 1)), "dropout_key": lambda *_: jax.random.key(0), **_DROPOUT},
+        _PATTERNS,
+        {"axis_name": "members"},
     ],
     "flax_attention": [
         {"broadcast_dropout": False, "dropout_rng": lambda *_: jax.random.key(0), **_DROPOUT},
         {"deterministic": True, "force_fp32_for_softmax": True, "implementation": "xla", **_DROPOUT},
+        _PATTERNS | {"local_window_size": 1, "segment_ids": np.tile([0, 1, 1], (4, 1)), "logit_cap": 2.0},
+        {"axis_name": "members", 3: values(2, 1, 1), 4: np.ones(1, bool)},
     ],
     "linear_cross_entropy": [
         {1: values(3, 2), "transposed": True},

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks.case import times
+from benchmarks.cases.attention import alibi, by_einsum
 from benchmarks.libraries import plain_losses
+from benchmarks.plans import h100
 from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.plan import Assumptions
 
@@ -17,6 +19,7 @@ _CLEANING = "cuDNN promises nothing for NaN, so its inputs are cleaned and its r
 _SHORT = "the tiles compute the scores twice, and at this length can skip none"
 _FLOAT16 = "the gradients of the weights stay float32, where plain JAX's can overflow or vanish"
 _SPLIT = "the logits are float32, and each run of rows waits for the other devices"
+_QUARTERS = "a loop over quarters of the cache waits for the host, and gains only if the last is empty"
 _FOURTH = "a loss for each row needs a fourth product"
 
 
@@ -85,6 +88,63 @@ def _tiles() -> Iterator[Planned]:
         yield _attention(f"{label} over 4,096 keys", arrays, None, "xla", {}, gradients=())
 
 
+def _patterns() -> Iterator[Planned]:
+    """Plain JAX takes a function as a whole mask or bias."""
+    attend, plain = jaxops.dot_product_attention, jax.nn.dot_product_attention
+
+    def places(x):
+        return 0, jnp.arange(x.shape[2])[:, None, None], jnp.arange(x.shape[1])[:, None], jnp.arange(x.shape[1])
+
+    def prefix(batch, head, query, key):
+        return (key <= query) | (key < 512)
+
+    def ring(*arrays):
+        split, mesh = jax.P(None, h100.AXIS), jax.typeof(arrays[0]).sharding.mesh
+        return jax.shard_map(partial(attend, axis_name=h100.AXIS), mesh=mesh, in_specs=split, out_specs=split)(*arrays)
+
+    def case(label, arrays, ours, theirs, **more):
+        title = f"attention, {label}, {times(*arrays[0].shape)}"
+        return Planned(title, "dot_product_attention", arrays, ours, {"plain": theirs}, **{"devices": (1,)} | more)
+
+    arrays, lean = _heads(_LARGE), Budget(memory=0.2)
+    forms = partial(attend, mask_mod=prefix), lambda *xs: plain(*xs, mask=prefix(*places(xs[0])))
+    yield case("prefix LM", arrays, *forms, budget=lean, assumed=Assumptions(trips=2.5))
+    forms = partial(attend, score_mod=alibi), lambda *xs: plain(*xs, alibi(0, *places(xs[0])))
+    yield case("ALiBi", arrays, *forms, budget=lean)
+    arrays = [Like((1, 4096, 32, 128), batch=1)] * 3
+    yield case("ring", arrays, ring, plain, budget=Budget(memory=0.2, depth=1), devices=(8,))
+
+
+def _caches() -> Iterator[Planned]:
+    def ours(query, key, value, offset):
+        return jaxops.dot_product_attention(query, key, value, is_causal=True, query_offset=offset)
+
+    budgets = {
+        "full": Budget(1.2, _QUARTERS, memory=0.5),
+        "a quarter full": Budget(0.5, memory=0.5),
+        "float8": Budget(1.6, "each quarter of the values is widened as it is transposed", memory=0.5),
+    }
+    # The loop takes a quarter of the cache at a time.
+    for label, key_heads, dtype, trips in [
+        ("full", 8, "bfloat16", 4),
+        ("full", 32, "bfloat16", 4),
+        ("a quarter full", 8, "bfloat16", 1),
+        ("float8", 8, "float8_e4m3fn", 4),
+    ]:
+        cache = Like((16, 8192, key_heads, 128), dtype, batch=0)
+        yield Planned(
+            f"attention, decoding at an offset, {label}, {times(*cache.shape)}",
+            "dot_product_attention",
+            [Like((16, 1, 32, 128), batch=0), cache, cache, Like((), "int32")],
+            ours,
+            {"einsum": by_einsum},
+            gradients=(),
+            devices=(1, 8) if label == "full" else (1,),
+            budget={1: budgets[label]},
+            assumed=Assumptions(trips=trips),
+        )
+
+
 def _head(
     label: str, reduce: str | None, dtype: str = "bfloat16", split: int | None = None, sizes=(4096, 131_072), **more
 ) -> Planned:
@@ -119,4 +179,4 @@ def _heads_of_models() -> Iterator[Planned]:
 
 
 def cases() -> Iterator[Planned]:
-    yield from (*_by_default(), *_tiles(), *_heads_of_models())
+    yield from (*_by_default(), *_tiles(), *_patterns(), *_caches(), *_heads_of_models())
