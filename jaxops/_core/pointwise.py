@@ -39,8 +39,12 @@ def opened(name: str, function: Any, parameters: Mapping[str, DTypeLike], dtype:
         (BOOL if dtype is bool else NUMERIC).check(f"the result of {name}", y.dtype)
         return y.astype(dtype)
 
-    with jax.disable_jit():  # which leaves no calls in the trace
-        return closure.opened(function, list(parameters.values()), checked, beside)
+    try:
+        with jax.disable_jit():  # which leaves no calls in the trace
+            return closure.opened(function, list(parameters.values()), checked, beside)
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        remedy = "use jnp.where for `if`, & for `and`, | for `or`, and jnp.asarray on a NumPy array that it indexes"
+        raise TypeError(f"{name} must be a function that JAX can trace: {remedy}") from error
 
 
 def reads(f: Closure) -> list[bool]:

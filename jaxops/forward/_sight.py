@@ -53,9 +53,12 @@ class Sight:
             static if traced is None else abs(_int32(traced))
             for static, traced in ((options.left, inputs.left), (options.right, inputs.right))
         )
-        self.query_lengths, self.key_lengths, self.offset = (
+        self.query_lengths, self.key_lengths = (
             None if x is None else grid.as_scores(_int32(x)[..., None, None, None])
-            for x in (inputs.query_lengths, inputs.key_lengths, inputs.offset)
+            for x in (inputs.query_lengths, inputs.key_lengths)
+        )
+        self.offset = (
+            None if inputs.offset is None else grid.as_scores(inputs.offset[..., None, None, None].astype("int32"))
         )
         self.mask = None if inputs.mask is None else grid.as_scores(inputs.mask)
         self.ids = inputs.segment_ids and (
@@ -164,7 +167,7 @@ class Sight:
             wanted &= ((ids >= lowest) & (ids <= own.max(-2, keepdims=True))).any(leading)
         if self.survey:
             cuts, shown = self.survey
-            wanted &= lax.broadcast(shown[tiles.number_of(rows, cuts)], [keys.size]).T.ravel()[: keys.length]
+            wanted &= shown[tiles.number_of(rows, cuts)][lax.iota(jnp.int32, keys.length) // keys.size]
         return wanted
 
     def _survey(self, mask_mod: Closure) -> tuple[dict[str | int, Cut], Array]:

@@ -130,6 +130,8 @@ def as_scores(name: str, x: Array | None, query: Array, key: Array, members: int
 def _ids(ids: Any, query: Array, key: Array) -> tuple[Array, Array] | None:
     if ids is None:
         return None
+    if isinstance(ids, tuple) and ids[0].shape == ids[1].shape and (2, *ids[0].shape) == query.shape[:-2]:
+        ids = jnp.stack(ids)  # the rows of a batch of two
     pair = ids if isinstance(ids, tuple) else (ids, ids)
     for name, own, x in zip(("query", "key"), pair, (query, key), strict=True):
         reason = f"one for each {name}" + "; a tuple of two gives the queries and the keys their own" * (own is ids)

@@ -182,6 +182,24 @@ def test_a_scan_over_layers_takes_a_window_for_each():
     assert_as_in_float64(partial(layers, attend), partial(layers, dense), _arrays()[:1], tolerance=5e-5)
 
 
+@pytest.mark.slow
+def test_it_exports_for_any_length_and_backend():
+    def call(function, x, offset):
+        options = {"mask_mod": lambda b, h, q, k: k != b, **_alibi(jnp.arange(4.0))}
+        return function(x[:, :2], x, x, is_causal=True, query_offset=offset, **options)
+
+    x, program = np.float32(_arrays()[0]), jax.jit(partial(call, attend))
+    for shape in (jax.export.symbolic_shape("b, n + 2, 4, 5"), (4, 4096, 4, 5)):
+        exported = jax.export.export(program, platforms=["cpu", "cuda"])(jax.ShapeDtypeStruct(shape, x.dtype), 9)
+        given = np.resize(x, shape if shape[1] == 4096 else x.shape)
+        assert_close(exported.call(given, 9), run(partial(call, dense), given, 9), 2e-5)
+
+
+def test_a_tuple_of_ids_may_also_be_a_batch_of_two():
+    x = np.float32([1, 3, 1, 3]).reshape(2, 2, 1, 1)
+    assert attend(0 * x, x, x, segment_ids=((0, 0), (0, 1))).ravel().tolist() == [2, 2, 1, 3]
+
+
 def test_a_traced_window_with_a_negative_side_gives_nan():
     x = np.ones((3, 1, 2))
     assert np.isnan(run(lambda size: attend(x, x, x, local_window_size=size), -1)).all()

@@ -73,6 +73,8 @@ RECORDS = (
             ({"score_mod": lambda score, *_: score[None]}, "gives one number, got shape"),
             ({"mask_mod": lambda b, h, q, k: q - k}, "the result of mask_mod must have dtype bool"),
             ({"mask_mod": np.ones(3, bool)}, "mask_mod must be a function"),
+            ({"mask_mod": lambda b, h, q, k: q > 0 and k > 0}, "mask_mod must be a function that JAX can trace"),
+            ({"score_mod": lambda score, b, h, q, k: np.ones(3)[k]}, "jnp.asarray on a NumPy array"),
             ({"axis_name": "ring"}, "axis_name must name an axis"),
             ({"scale": np.inf}, "scale must be a finite number"),
             ({"logit_cap": 0}, "logit_cap must be finite and above 0"),
