@@ -24,6 +24,7 @@ from jaxops.forward.distance import Metric
 from jaxops.forward.graph import Reduce
 from jaxops.forward.linalg import Side
 from jaxops.ops._window import Padding, Steps
+from jaxops.ops.attention import MaskMod, ScoreMod, Window
 from jaxops.ops.conv import DimensionNumbers
 """
 

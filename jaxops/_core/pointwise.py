@@ -7,12 +7,13 @@ wider. So the trace is replayed equation by equation, without its shardings and 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.typing import DTypeLike
 
@@ -93,7 +94,7 @@ def _replayed(
 
     def read(atom: Any) -> Array:
         if isinstance(atom, core.Literal):
-            return jnp.asarray(atom.val, wide_dtype(atom.aval.dtype))
+            return jnp.asarray(atom.val, wide_dtype(cast(ShapedArray, atom.aval).dtype))
         return tamed(values[atom]) if tamed and atom in own and is_float(atom.aval) else values[atom]
 
     for equation in jaxpr.eqns:

@@ -14,40 +14,13 @@ from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tile_products import Bounded, largest, rounded
-from jaxops._numerics.tiles import Tile, summed_to
+from jaxops._numerics.tiles import Tile
+from jaxops.backward._rounding import Leaky, Upstream, extended, mended
 from jaxops.forward import _ring
 from jaxops.forward._attention_call import Floats, Inputs, Options
 from jaxops.forward._grid import KEYS, ROWS, SCORES
-from jaxops.forward._scores import Logits, Scores, finite, letters_of, over_tiles, poison
-from jaxops.forward.attention import shares
-
-# The bfloat16 numbers whose sum has all the digits of a float32.
-_PARTS = 3
-
-
-class _Leaky(NamedTuple):
-    """A gradient for each query that is a weighted sum of those of its scores, whose plain sum is known.
-
-    That is why an offset of the keys cancels in the query's gradient, and one of the scores in the scale's. Where
-    rounding spoils the plain sum, the offset would multiply the leak, which is therefore measured and taken back.
-
-    Attributes:
-        total: The plain sum, as it was rounded for this gradient.
-        slope: How much the gradient grows with the leak.
-    """
-
-    gradient: Array
-    total: Array
-    slope: Array
-
-
-def _mended(x: Tree, rise: Array) -> Tree:
-    """Take the leaks back, once the queries have met all their keys. `rise` is the true sum."""
-
-    def mend(x: _Leaky | Array) -> Array:
-        return x.gradient - (x.total - rise[..., None]) * x.slope if isinstance(x, _Leaky) else x
-
-    return jax.tree.map(mend, x, is_leaf=lambda x: isinstance(x, _Leaky))
+from jaxops.forward._passes import letters_of, over_tiles
+from jaxops.forward._scores import Logits, Scores, finite, poison
 
 
 class _Row(NamedTuple):
@@ -64,54 +37,6 @@ class _Row(NamedTuple):
     scale_slope: Array
     total: Array
     slopes: Array
-
-
-class _Upstream:
-    """The upstream gradient of a tile of queries, and what it makes of a tile of values.
-
-    Attributes:
-        level: For each query, its product with the result, less the gradient of the log-sum-exp.
-    """
-
-    def __init__(self, scores: Scores, grad: Array, level: Array) -> None:
-        self.scores, self.level, self.most = scores, level, largest(grad)
-        self.by_key = Bounded(scores.features_first(grad), self.most)
-        self.grad = grad if scores.operands == jnp.float16 else grad.astype(scores.operands)
-        self.is_folded = scores.weights_dtype == jnp.bfloat16 and not scores.options.dropout_rate
-        self.is_folded &= scores.inputs.scale is None  # whose gradient is one number, which no rounding averages out of
-        if self.is_folded:
-            parts, rest = [], level
-            for _ in range(_PARTS):
-                parts.append(rounded(rest, jnp.bfloat16))
-                rest -= parts[-1]
-            self.grad = _extended(self.grad, jnp.stack(parts, -1))
-
-    def excess(self, tile: Tile, value: Array) -> Array:
-        """Its product with each value, less the level.
-
-        In bfloat16 the product takes the level away itself, through further features. What is left may then be rounded,
-        which halves its traffic.
-        """
-        if not self.is_folded:
-            return (
-                self.scores.dropped(tile, self.scores.pairs(Bounded(self.grad, self.most), value))
-                - self.level[..., None]
-            )
-        value = _extended(value, jnp.full((*value.shape[:-1], _PARTS), -1, value.dtype))
-        return lax.optimization_barrier(self.scores.pairs(self.grad, value).astype(jnp.bfloat16)).astype(
-            self.scores.wide
-        )
-
-    def bound(self, value: Array) -> Array:
-        """One on the excess over these values."""
-        length = jnp.sqrt(largest((value.astype(self.scores.wide) ** 2).sum(-1)))
-        return self.scores.kept * self.most * value.shape[-1] ** 0.5 * length + largest(self.level)
-
-
-def _extended(x: Array, more: Array) -> Array:
-    """`x` with more features, and zeros up to the multiple of 8 that a GPU's products want."""
-    x = jnp.concatenate([x, more.astype(x.dtype)], -1)
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 8)])
 
 
 def _only(wanted: Floats, floats: Floats) -> Floats:
@@ -157,7 +82,7 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
         # A key with all the weight sets the level, but is rounded otherwise. So its excess is given, NaN included.
         # Arithmetic picks it out, since XLA would store the result of a comparison for a whole tile.
         alone = (rise + poison(level[..., None]))[..., None]
-        queries, upstream = scores.features_first(query), _Upstream(scores, grad, level)
+        queries, upstream = scores.features_first(query), Upstream(scores, grad, level)
 
         def for_keys(tile: Tile, state: tuple[_Row, Floats]) -> tuple[_Row, Floats]:
             (of_query, query_slope, of_scale, scale_slope, total, of_slopes), shared = state
@@ -176,7 +101,7 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
                 # XLA would store the weights wide for their two uses, but it computes two copies of them in passing.
                 weights = logits.weights(lax.optimization_barrier(row))
                 query_slope += scores.by_query(Bounded(weights * logits.bend, steepest), key)
-                key = _extended(key, jnp.ones((*key.shape[:-1], 1), key.dtype))
+                key = extended(key, jnp.ones((*key.shape[:-1], 1), key.dtype))
             of_value = scores.by_key(Bounded(scores.dropped(tile, weights), scores.kept), upstream.by_key)
             own = _Row(of_query + scores.by_query(slopes, key), query_slope, of_scale, scale_slope, total, of_slopes)
             return own, Floats(
@@ -187,20 +112,20 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
             )
 
         features, vectors, numbers = query.shape[-1], scores.zeros(query.shape), scores.zeros(level.shape)
-        start = _Row(_extended(vectors, numbers[..., None]) if rounds else vectors, vectors, *[numbers] * 4)
+        start = _Row(extended(vectors, numbers[..., None]) if rounds else vectors, vectors, *[numbers] * 4)
         own, shared = scores.sight.over_keys(rows, for_keys, (start, gradients._replace(query=None, scale=None)))
         of_query: Tree = own.query[..., :features] * scores.scale
         if rounds:
             total = own.total - own.slopes + own.query[..., features]
-            of_query = _Leaky(of_query, total[..., None], own.query_slope * scores.scale)
+            of_query = Leaky(of_query, total[..., None], own.query_slope * scores.scale)
         elif not is_whole:  # a ring's sums have one form on every backend
-            of_query = _Leaky(of_query, numbers[..., None], vectors)
-        of_scale = _Leaky(own.scale[..., None], own.total[..., None], own.scale_slope[..., None])
+            of_query = Leaky(of_query, numbers[..., None], vectors)
+        of_scale = Leaky(own.scale[..., None], own.total[..., None], own.scale_slope[..., None])
         parts = of_query if wanted.query else None, of_scale if wanted.scale else None
         of_query, of_scale = jax.tree.map(
             lambda so_far, part: scores.added_to_queries(rows, so_far, jnp.where(row.total[..., None] == 0, 0, part)),
             (gradients.query, gradients.scale),
-            _mended(parts, rise) if is_whole else parts,
+            mended(parts, rise) if is_whole else parts,
         )
         return shared._replace(query=of_query, scale=of_scale)
 
@@ -209,18 +134,17 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
         return scores.zeros(shape).astype(like.dtype if once and rounds and is_whole else scores.wide)
 
     def finished(gradient: Array | None, like: Array) -> Array | None:
-        return (
-            None if gradient is None else gradient.reshape(like.shape).astype(like.dtype if is_whole else scores.wide)
-        )
+        dtype = like.dtype if is_whole else scores.wide
+        return None if gradient is None else gradient.reshape(like.shape).astype(dtype)
 
     once, of_query = scores.cuts["T"].runs == 1, zeros(scores.like_queries(inputs.query), inputs.query, once=True)
     numbers = scores.zeros((*of_query.shape[:-1], 1))
     start = Floats(
-        of_query if is_whole else _Leaky(of_query, numbers, of_query),
+        of_query if is_whole else Leaky(of_query, numbers, of_query),
         zeros(scores.like_keys(inputs.key), inputs.key, once=once),
         zeros(scores.like_keys(inputs.value), inputs.value, once=once),
         None if scores.bias is None else scores.zeros(scores.bias.shape),
-        None if inputs.scale is None else numbers if is_whole else _Leaky(numbers, numbers, numbers),
+        None if inputs.scale is None else numbers if is_whole else Leaky(numbers, numbers, numbers),
         jax.tree.map(lambda x: scores.zeros(x.shape), inputs.floats().score_mod),
     )
     found = scores.over_queries(for_queries, _only(wanted, start))
@@ -244,8 +168,8 @@ def _around(inputs: Inputs, options: Options, wanted: Floats, pull: Callable[[In
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(options.dtype)), inputs.floats())
     numbers = jnp.zeros((*inputs.query.shape[:-1], 1), zeros.query.dtype)
-    of_scale = None if inputs.scale is None else _Leaky(numbers, numbers, numbers)
-    start = _only(wanted, zeros._replace(query=_Leaky(zeros.query, numbers, zeros.query), scale=of_scale))
+    of_scale = None if inputs.scale is None else Leaky(numbers, numbers, numbers)
+    start = _only(wanted, zeros._replace(query=Leaky(zeros.query, numbers, zeros.query), scale=of_scale))
     own, load = _ring.around(inputs, options, step, start._replace(key=None, value=None), (start.key, start.value))
     return own._replace(key=load[0], value=load[1])
 
@@ -265,7 +189,6 @@ def attention_bp(
         return Floats()
     of_out = jnp.zeros_like(out) if of_out is None else of_out
     rise = jnp.zeros_like(out, shape=out.shape[:-1]) if rise is None else rise
-
     flags = wanted[0].floats()
 
     def pull(block: Inputs) -> Floats:
@@ -275,16 +198,5 @@ def attention_bp(
     if options.axis_name is None:
         found = pull(inputs)
     else:
-        found = _mended(_around(inputs, options, flags, pull), jnp.where(saved.total.mT == 0, 0, rise))
+        found = mended(_around(inputs, options, flags, pull), jnp.where(saved.total.mT == 0, 0, rise))
     return found._replace(scale=None if found.scale is None else found.scale.sum())
-
-
-def with_sinks_bp(
-    out: Array, logsumexp: Array, sinks: Array, grad: tuple[Array | None, Array | None]
-) -> tuple[Array | None, Array, Array]:
-    (of_out, rise), (of_keys, of_sink) = grad, shares(logsumexp, sinks)
-    rise, pull = 0 if rise is None else rise, jnp.zeros_like(logsumexp)
-    if of_out is not None:
-        of_out = jnp.where(logsumexp[..., None] == -jnp.inf, 0, of_out) * of_keys[..., None]
-        pull = (of_out * out).sum(-1) * of_sink
-    return of_out, rise * of_keys + pull, summed_to(jnp.where(sinks == -jnp.inf, 0, rise * of_sink - pull), sinks.shape)

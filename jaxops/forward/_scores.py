@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +11,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import backend, pointwise
-from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.closure import Closure
-from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype, widen
-from jaxops._core.sharding import MeshAxes, vary_like
-from jaxops._core.shards import Axes, Shard, batch_letters, by_shard
+from jaxops._core.sharding import vary_like
+from jaxops._core.shards import Shard
 from jaxops._numerics import tile_products
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Tile
-from jaxops.forward._attention_call import Floats, Inputs, Options
-from jaxops.forward._grid import KEYS, QUERIES, ROWS, SCORES, TILING, Grid, Tiling, may_skip_cache, takes_all_heads
+from jaxops.forward._attention_call import Inputs, Options
+from jaxops.forward._grid import KEYS, QUERIES, ROWS, SCORES, Grid, Tiling
 from jaxops.forward._sight import Sight
-
-T = TypeVar("T")
 
 
 class Logits(NamedTuple):
@@ -204,7 +200,7 @@ class Scores(Grid):
         if score_mod:
             scores, pullback = jax.vjp(partial(self.modified, tile, score_mod), scores)
             seen &= scores != -jnp.inf
-            scores, by_bias = scores + spoilt, jnp.where(seen, *pullback(jnp.ones_like(scores)), 0)
+            scores, by_bias = scores + spoilt, jnp.where(seen, pullback(jnp.ones_like(scores))[0], 0)
             bend *= by_bias
         return Logits(jnp.where(seen, scores, -jnp.inf), seen, unmodified, by_bias, bend, bend * present)
 
@@ -237,66 +233,3 @@ class Scores(Grid):
         of_rows, of_keys = self.inputs.dropout_key
         bits = _scrambled(tile.of(self.as_scores(of_rows), SCORES) + tile.of(of_keys, "S"))
         return jnp.where(bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1)), x * self.kept, 0)
-
-
-def _seeds(inputs: Inputs, options: Options) -> tuple[Array, Array]:
-    """Random bits for each query and each key. Hashing their sums is cheap, whatever the tiles and the devices."""
-    *batch, queries, heads, _ = inputs.query.shape
-    rows, keys = [1] * (len(batch) + 1) if options.broadcast_dropout else [*batch, heads], inputs.key.shape[-3]
-    shapes = (*rows, options.members * queries), (options.members * keys,)
-    of_rows, of_keys = map(partial(jax.random.bits, dtype=jnp.uint32), jax.random.split(inputs.dropout_key), shapes)
-    if inputs.starts:
-        of_rows = lax.dynamic_slice_in_dim(of_rows, inputs.starts[0], queries, -1)
-        of_keys = lax.dynamic_slice_in_dim(of_keys, inputs.starts[1], keys)
-    return of_rows[..., None], of_keys
-
-
-def letters_of(inputs: Inputs) -> tuple[Inputs, Floats]:
-    """For `by_shard`: t and s stand for the queries and the keys, and n and m for their heads."""
-    batch, letters = batch_letters(inputs.query.ndim - 3), jax.tree.map(lambda x: "_" * x.ndim, inputs)
-    own = {"query": "tnh", "key": "smh", "value": "smv", "bias": "nts", "mask": "nts"}
-    own |= dict.fromkeys(("query_lengths", "key_lengths", "offset"), "")
-    letters = letters._replace(**{name: batch + x for name, x in own.items() if getattr(inputs, name) is not None})
-    return letters._replace(segment_ids=inputs.segment_ids and (f"{batch}t", f"{batch}s")), letters.floats()
-
-
-def over_tiles(
-    function: Callable[..., T],
-    options: Options,
-    mesh_axes: list[MeshAxes] | None,
-    inputs: Inputs,
-    *operands: Tree,
-    letters: tuple[Tree, Tree],
-) -> T:
-    """Return `function(scores, *operands)`. Only its own reverse mode has to visit the tiles that are masked.
-
-    A sharded sequence becomes sharded heads or a sharded batch if it can, so that each device skips as many tiles. If
-    not, the queries stay split and the keys are gathered.
-
-    Args:
-        letters: Those of the operands and of the result. A "." stands for the batch.
-    """
-    batch, own = batch_letters(inputs.query.ndim - 3), letters_of(inputs)[0]
-    inputs = inputs._replace(dropout_key=_seeds(inputs, options) if options.dropout_rate else None)
-    own = own._replace(dropout_key=inputs.dropout_key and (f"{batch}nt_", "s"))
-    given, results = jax.tree.map(lambda x: x.replace(".", batch), letters)
-    axes = Axes((own, *given), results, ("nm", *batch, "t"), summed=True)
-
-    def run(inputs: Inputs, *operands: Tree, skipping: bool) -> T:
-        def tiled(tiling: Tiling) -> T:
-            def kernel(shard: Shard, inputs: Inputs, *operands: Tree) -> T:
-                return function(Scores(shard, inputs, options, tiling, skipping=skipping), *operands)
-
-            # A cache stays where it is. Unless each device has whole sequences of it, the compiler does best.
-            stays = takes_all_heads(inputs, tiling) and (mesh_axes is None or mesh_axes[1][-3] is not None)
-            if takes_all_heads(inputs, tiling) and not may_skip_cache(inputs, options):
-                return kernel(Shard(), inputs, *operands)
-            splits = () if stays else axes.splits
-            return by_shard(
-                kernel, axes._replace(splits=splits), inputs, *operands, mesh_axes=mesh_axes and mesh_axes[:2]
-            )
-
-        return TILING.apply(tiled)
-
-    forms = (partial(run, skipping=skipping) for skipping in (False, True))
-    return with_derivatives_of(*forms, own_tangents=True)(inputs, *operands)

@@ -12,7 +12,7 @@ from jaxops._core.closure import Closure
 from jaxops._core.sharding import vary_like
 from jaxops._core.shards import Shard, batch_letters
 from jaxops._numerics import tiles
-from jaxops._numerics.tiles import Cut, Tile
+from jaxops._numerics.tiles import Cut, Position, Tile
 from jaxops.forward._grid import SCORES, Grid
 
 T = TypeVar("T")
@@ -28,6 +28,11 @@ class Places(NamedTuple):
     head: Array
     query: Array
     key: Array
+
+
+def reads(function: Closure | None, place: str) -> bool:
+    """Whether a `score_mod` or a `mask_mod` uses one of the `Places`, which are its last arguments."""
+    return function is not None and pointwise.reads(function)[Places._fields.index(place) - len(Places._fields)]
 
 
 def _int32(x: Array) -> Array:
@@ -46,8 +51,8 @@ class Sight:
     def __init__(self, grid: Grid, shard: Shard, *, skipping: bool) -> None:
         inputs, options = grid.inputs, grid.options
         self.grid, self.shard, self.skipping = grid, shard, skipping and grid.keys.runs != 1
-        first_query, self.first_key = inputs.starts or (0, 0)
-        self.first_query = first_query + shard.part("t") * grid.rows[-1]
+        starts: tuple[Position, Position] = inputs.starts or (0, 0)
+        self.first_query, self.first_key = starts[0] + shard.part("t") * grid.rows[-1], starts[1]
         self.is_void = sum(x < 0 for x in (inputs.left, inputs.right) if x is not None) > 0
         self.left, self.right = (
             static if traced is None else abs(_int32(traced))
@@ -110,8 +115,7 @@ class Sight:
 
     def is_alike_in_groups(self) -> bool:
         """Whether the heads that share a key head see the same keys."""
-        mask_mod = self.grid.inputs.mask_mod
-        by_head = bool(mask_mod and Places(*pointwise.reads(mask_mod)).head) and self.grid.rows[-2] != 1
+        by_head = reads(self.grid.inputs.mask_mod, "head") and self.grid.rows[-2] != 1
         return not by_head and (self.mask is None or self.mask.shape[-3] == 1)
 
     def over_keys(self, rows: Tile, step: Callable[[Tile, T], T], state: T) -> T:
@@ -172,9 +176,9 @@ class Sight:
 
     def _survey(self, mask_mod: Closure) -> tuple[dict[str | int, Cut], Array]:
         """For each tile, whether the function shows any of it. Heads or sequences that it treats alike share one."""
-        grid, reads = self.grid, Places(*pointwise.reads(mask_mod))
-        by_batch = reads.batch or (self.offset is not None and self.offset.size != 1)
-        cuts = {axis: cut for axis, cut in grid.cuts.items() if {"T": True, "K": reads.head}.get(str(axis), by_batch)}
+        grid, by_head = self.grid, reads(mask_mod, "head")
+        by_batch = reads(mask_mod, "batch") or (self.offset is not None and self.offset.size != 1)
+        cuts = {axis: cut for axis, cut in grid.cuts.items() if {"T": True, "K": by_head}.get(str(axis), by_batch)}
 
         def for_queries(number: Array, shown: Array) -> Array:
             rows = tiles.tile_number(number, cuts)

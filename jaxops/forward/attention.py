@@ -11,7 +11,8 @@ from jaxops._numerics.tiles import Tile
 from jaxops.forward import _ring
 from jaxops.forward._attention_call import Inputs, Options
 from jaxops.forward._grid import ROWS
-from jaxops.forward._scores import Scores, finite, over_tiles, poison
+from jaxops.forward._passes import over_tiles
+from jaxops.forward._scores import Scores, finite, poison
 
 State = tuple[Array, Array, Array]
 # The result is in float32 or wider, since the rule takes differences of it.
@@ -83,15 +84,3 @@ def attention(
 
 def exponentials(inputs: Inputs, *, options: Options, mesh_axes: list[MeshAxes] | None) -> Exponentials:
     return attended(inputs, options, mesh_axes)[1]
-
-
-def shares(logsumexp: Array, sinks: Array) -> tuple[Array, Array]:
-    """The weight of each query's keys together, and that of its sink. Where both scores are -inf, neither has any."""
-    keys, sink = logsumexp != -jnp.inf, sinks != -jnp.inf
-    lead = jnp.where(keys & sink, logsumexp, 0) - jnp.where(keys & sink, sinks, 0)
-    return jnp.where(keys & sink, lax.logistic(lead), keys), jnp.where(keys & sink, lax.logistic(-lead), sink)
-
-
-def with_sinks(out: Array, logsumexp: Array, sinks: Array) -> tuple[Array, Array]:
-    """Let one more score for each head, with a value of 0, join the softmax (Xiao et al., 2024)."""
-    return out * shares(logsumexp, sinks)[0][..., None], jnp.logaddexp(logsumexp, sinks)

@@ -10,15 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import check, convert, pointwise, sharding
-from jaxops._core.closure import Closure
-from jaxops._core.dtypes import INTEGER, wide_dtype
+from jaxops._core.dtypes import INTEGER, is_float, wide_dtype
 from jaxops._core.method import Method
 from jaxops._core.op import Call
 from jaxops._core.shapes import Batch, Joins, Output, Reshaped
 from jaxops.backward import attention as backward
+from jaxops.backward.sinks import with_sinks_bp
 from jaxops.forward import attention as forward
 from jaxops.forward._attention_call import Inputs, Options
-from jaxops.forward._sight import WIDEST, Places
+from jaxops.forward._sight import WIDEST, Places, reads
+from jaxops.forward.sinks import with_sinks
 from jaxops.ops import _cudnn
 from jaxops.tangent import attention as tangent
 
@@ -38,7 +39,7 @@ _TILED = Method(
     by_shard=True,
     batch=Batch((Inputs._make(_UNDER_VMAP.get(field, Joins.FIXED) for field in Inputs._fields),)),
 )
-_SINKS = Method(forward.with_sinks, backward.with_sinks_bp, argnums=(0, 1, 2))
+_SINKS = Method(with_sinks, with_sinks_bp, argnums=(0, 1, 2))
 
 
 def open_options(call: Call) -> None:
@@ -70,7 +71,9 @@ def _window(size: Any) -> tuple[Any, Any]:
     """Its two sides. A list holds traced ones."""
     if size is None:
         return None, None
-    sides = size if isinstance(size, list) else [min(x, WIDEST) for x in check.sizes("local_window_size", size)]
+    sides: list[Any] = (
+        size if isinstance(size, list) else [min(x, WIDEST) for x in check.sizes("local_window_size", size)]
+    )
     if len(sides) not in ((2,) if isinstance(size, tuple) else (1, 2)):
         raise ValueError(f"local_window_size must be one size or a pair (left, right), got {len(sides)} sizes")
     for side in sides if isinstance(size, list) else ():
@@ -152,18 +155,12 @@ def _completed(inputs: Inputs, options: Options, shared: Shared) -> tuple[Inputs
         segment_ids=_ids(shared.segment_ids, query, key),
         offset=for_each_sequence("query_offset", shared.query_offset, query, repeated=False),
         score_mod=shared.score_mod,
-        mask_mod=shared.mask_mod
-        and dataclasses.replace(shared.mask_mod, floats=lax.stop_gradient(shared.mask_mod.floats)),
+        mask_mod=jax.tree.map(lambda x: lax.stop_gradient(x) if is_float(x) else x, shared.mask_mod),
         left=traced.get("left"),
         right=traced.get("right"),
     )
-    static = {name: None if name in traced else side for name, side in sides.items()}
+    static: dict[str, Any] = {name: None if name in traced else side for name, side in sides.items()}
     return inputs, dataclasses.replace(options, **static, axis_name=axis_name, members=members)
-
-
-def reads(function: Closure | None, place: str) -> bool:
-    """Whether a `score_mod` or a `mask_mod` uses one of the `Places`."""
-    return function is not None and getattr(Places(*pointwise.reads(function)[-len(Places._fields) :]), place)
 
 
 def attend(inputs: Inputs, options: Options, shared: Shared) -> Any:
@@ -172,13 +169,10 @@ def attend(inputs: Inputs, options: Options, shared: Shared) -> Any:
     axes = sharding.mesh_axes(query)[:-1]
     out = Output((*query.shape[:-1], inputs.value.shape[-1]), (*axes, None), dtype=options.dtype)
     logsumexp = Output(out.shape[:-1], axes, dtype=wide)
-    # Unlike those of a batch, the members of a vmap drop the same weights, count from 0, and may be the ring.
-    is_alone = options.dropout_rate or options.axis_name is not None
-    method = (
-        _TILED.but(batch=None)
-        if is_alone or any(reads(f, "batch") for f in (shared.score_mod, shared.mask_mod))
-        else _TILED
-    )
+    method, by_batch = _TILED, reads(shared.score_mod, "batch") or reads(shared.mask_mod, "batch")
+    # Unlike those of a batch, the members of a vmap drop the same weights, each count from 0, and may be the ring.
+    if options.dropout_rate or by_batch or options.axis_name is not None:
+        method = method.but(batch=None)
     own = options if shared.sinks is None else dataclasses.replace(options, with_logsumexp=True)
     method = method.but(implementations=_cudnn.implementations(shared.implementation, inputs, own))
     if shared.sinks is None:

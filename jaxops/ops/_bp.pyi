@@ -11,6 +11,7 @@ from jaxops.forward.distance import Metric
 from jaxops.forward.graph import Reduce
 from jaxops.forward.linalg import Side
 from jaxops.ops._window import Padding, Steps
+from jaxops.ops.attention import MaskMod, ScoreMod, Window
 from jaxops.ops.conv import DimensionNumbers
 
 def aggregate_bp(x: ArrayLike, senders: ArrayLike, receivers: ArrayLike, grad: ArrayLike, num_nodes: int | None = None, *, weights: ArrayLike | None = None, reduce: Reduce = 'sum', check_indices: bool = False) -> tuple[Array, Array | None]:

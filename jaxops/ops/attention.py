@@ -20,6 +20,7 @@ from jaxops._core.op import Call, Run, op
 from jaxops._core.roles import Integer, Key, Mask, Values, Weights
 from jaxops._numerics.blocks import is_known
 from jaxops.forward._attention_call import Inputs, Options
+from jaxops.forward._sight import reads
 from jaxops.ops import _attending
 from jaxops.ops._attending import Shared
 
@@ -204,7 +205,7 @@ def _refusing_hooks(call: Call, run: Run) -> Tree:
 def _offset_in_cache(inputs: Inputs, shared: Shared) -> Array | None:
     """A Flax layer that decodes does not pass its position on, but its mask ends there."""
     query, key, queries, keys = inputs.query, inputs.key, inputs.query.shape[-3], inputs.key.shape[-3]
-    by_function = any(_attending.reads(f, "query") for f in (shared.score_mod, shared.mask_mod))
+    by_function = any(reads(f, "query") for f in (shared.score_mod, shared.mask_mod))
     matters = shared.is_causal or shared.local_window_size is not None or by_function
     if not matters or not all(map(is_known, (queries, keys))) or not 0 < queries < keys:
         return None

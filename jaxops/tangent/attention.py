@@ -14,7 +14,8 @@ from jaxops._numerics.tiles import Tile
 from jaxops.forward import _ring
 from jaxops.forward._attention_call import Floats, Inputs, Options
 from jaxops.forward._grid import SCORES
-from jaxops.forward._scores import Logits, Scores, finite, letters_of, over_tiles, poison
+from jaxops.forward._passes import letters_of, over_tiles
+from jaxops.forward._scores import Logits, Scores, finite, poison
 
 # For each query: the result's tangent before the level is taken away, the level, and the result as this rounds it.
 Sums = tuple[Array, Array, Array]

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxops
 from jaxops._core import backend
 from tests.ops.attention_support import dense, small_tiles, visits  # noqa: F401
-from tests.ops.support import TOLERANCE, assert_close, run
+from tests.ops.support import TOLERANCE, assert_close, mesh, run, run_without_gathers
 
 attend = jaxops.dot_product_attention
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -42,6 +44,28 @@ def test_a_narrow_cache_whose_unfilled_part_holds_nan(queries, dtype, cache):
         found = run(lambda *xs, f=function: f(*xs[:3], is_causal=True, query_offset=xs[3]), q, k, v, FILLED)
         assert found.dtype == dtype
         assert_close(found, expected, TOLERANCE[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axis", [0, None])
+def test_under_a_vmap_with_one_offset_or_many(axis):
+    offsets = FILLED if axis == 0 else FILLED[1]
+    members = jax.vmap(lambda *xs: attend(*xs[:3], is_causal=True, query_offset=xs[3]), (0, 0, 0, axis))
+    expected = run(partial(dense, is_causal=True, query_offset=offsets), *_arrays(2))
+    assert_close(run(members, *_arrays(2), offsets), expected, 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("spec", [P("x", None, "y"), P("x", "y")], ids=["heads", "sequence"])
+def test_an_accelerator_leaves_a_sharded_cache_where_it_is(spec, axis_type):
+    step, (q, k, v) = partial(attend, is_causal=True, query_offset=FILLED), _arrays(1, 36)
+    with jax.set_mesh(mesh(axis_type, x=2, y=2)), backend.forced("accelerator"):
+        arrays = jax.device_put([q, k, v], [P("x", None, *spec[2:]), spec, spec])
+        found = run_without_gathers(step, *arrays)
+    assert_close(found, run(partial(dense, is_causal=True, query_offset=FILLED), q, k, v), 2e-5)
 
 
 @pytest.mark.slow

@@ -112,6 +112,28 @@ def test_a_vmap_can_be_the_ring():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("manual", [{"ring"}, {"batch", "ring"}], ids=len)
+def test_beside_a_sharded_batch_in_checkpointed_layers(manual):
+    def layers(function, x, slopes):
+        def layer(x, slopes):
+            return function(x, x, x, is_causal=True, score_mod=lambda s, b, h, q, k: s + slopes[h] * (k - q)), None
+
+        return jax.lax.scan(jax.checkpoint(layer), x, slopes)[0]
+
+    spec = P("batch" if "batch" in manual else None, "ring")
+    ring = jax.shard_map(
+        partial(layers, partial(attend, axis_name="ring")),
+        mesh=mesh(batch=2, ring=2),
+        in_specs=(spec, P()),
+        out_specs=spec,
+        axis_names=manual,
+    )
+    x, *_, slopes = _arrays((2, 4))
+    assert_as_in_float64(ring, partial(layers, dense), [x, abs(slopes) / 4], tolerance=5e-5)
+
+
+@pytest.mark.slow
 def test_nothing_is_gathered_and_memory_falls_with_the_devices():
     sharded = jax.device_put(_arrays(), jax.NamedSharding(mesh(ring=4), SPLIT))
     run_without_gathers(partial(pulled, partial(_ring, is_causal=True, segment_ids=IDS)), *sharded)
