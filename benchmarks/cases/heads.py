@@ -43,10 +43,22 @@ def _peer_rope(x, positions):
     return torch().cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def plain_log_probs(x, w, labels):
-    """With the entropy."""
-    logs = jax.nn.log_softmax((x @ w).astype(jnp.promote_types(x.dtype, jnp.float32)))
+def _logits(x, w):
+    return (x @ w).astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _by_log_softmax(x, w, labels):
+    logs = jax.nn.log_softmax(_logits(x, w))
     return jnp.take_along_axis(logs, labels[..., None], -1)[..., 0], -(jnp.exp(logs) * logs).sum(-1)
+
+
+def _by_logsumexp(x, w, labels):
+    logits = _logits(x, w)
+    return -plain_losses(logits, labels), jax.nn.logsumexp(logits, -1) - (jax.nn.softmax(logits) * logits).sum(-1)
+
+
+# Each gives the log-probabilities and the entropy.
+PLAIN_LOG_PROBS = {"log_softmax": _by_log_softmax, "logsumexp": _by_logsumexp}
 
 
 def _peer_log_probs(x, w, labels):
@@ -54,19 +66,14 @@ def _peer_log_probs(x, w, labels):
     return logs.gather(-1, labels.long()[..., None])[..., 0], -(logs.exp() * logs).sum(-1)
 
 
-def with_bonus(log_probs):
-    """The log-probabilities and a share of the entropy, so that both have a gradient."""
-
-    def objective(x, w, labels):
-        found = log_probs(x, w, labels)
-        return found[0] + _BONUS * found[1]
-
-    return objective
+def objective(form, x, w, labels, *, entropy):
+    """The log-probabilities, perhaps with a share of the entropy."""
+    found = form(x, w, labels)
+    return found[0] + _BONUS * found[1] if entropy else found[0]
 
 
 def plain_divergence(x, w, teacher_x, teacher_w, kind="kl"):
-    wide = jnp.promote_types(x.dtype, jnp.float32)
-    q, p = (jax.nn.log_softmax(logits.astype(wide)) for logits in (x @ w, teacher_x @ teacher_w))
+    q, p = jax.nn.log_softmax(_logits(x, w)), jax.nn.log_softmax(_logits(teacher_x, teacher_w))
     if kind != "js":
         return (jnp.exp(p) * (p - q) if kind == "kl" else jnp.exp(q) * (q - p)).sum(-1)
     mean = jnp.logaddexp(p, q) - math.log(2)
@@ -122,15 +129,13 @@ def _log_probs(rows: int, width: int, words: int, *, entropy: bool) -> Case:
     def arrays(rng):
         return normal(rng, rows, width), matrix(rng, width, words), rng.integers(0, words, rows, np.int32)
 
-    def used(form):
-        return with_bonus(form) if entropy else lambda *arrays: form(*arrays)[0]
-
-    def in_runs(x, w, labels):
-        return tuned.by_rows(lambda x, labels: used(plain_log_probs)(x, w, labels), x, labels)
+    def in_runs(form, x, w, labels):
+        return tuned.by_rows(lambda x, labels: form(x, w, labels), x, labels)
 
     title = f"linear_log_probs, {times(rows, width, words)}" + ", with entropy" * entropy
-    forms = map(used, (jaxops.linear_log_probs, plain_log_probs, _peer_log_probs))
-    return fixed(title, "heads", arrays, *forms, tuned=in_runs)
+    forms = jaxops.linear_log_probs, _peer_log_probs, *PLAIN_LOG_PROBS.values()
+    ours, peer, *plain = (partial(objective, form, entropy=entropy) for form in forms)
+    return fixed(title, "heads", arrays, ours, plain, peer, tuned=[partial(in_runs, form) for form in plain])
 
 
 def _divergence(rows: int, width: int, words: int, kind: str = "kl", reduce: str | None = "mean") -> Case:

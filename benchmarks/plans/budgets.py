@@ -4,6 +4,7 @@ from benchmarks.plans.case import Budget
 from benchmarks.plans.plan import Assumptions
 
 _SHORT = "at these rows' 512 tokens, cleaning cuDNN's inputs and restoring its results takes longer than its kernels"
+_NARROW = "at these rows' width of 64, all the time goes on float32 logits, made twice"
 _FLOAT32_SUMS = "repeated rows are added in float32, where plain JAX adds them in bfloat16"
 _FLOAT32_EXCHANGE = "the devices exchange sums in float32, which have twice the bytes"
 _SPARE_ROWS = "crowded indices get spare rows, which cost a sum about seven launches and a copy"
@@ -19,7 +20,8 @@ def _by_devices(one: Budget | None = None, eight: Budget | None = None) -> dict[
 
 BUDGETS: dict[str, Budget | dict[int, Budget]] = {
     "step of SmolLM2, checkpointed": Budget(depth=1),
-    "linear_cross_entropy": Budget(2.5, "at this row's width of 64, all the time goes on float32 logits, made twice"),
+    **dict.fromkeys(["linear_cross_entropy", "linear_log_probs"], Budget(2.5, _NARROW)),
+    "linear_divergence": Budget(3.2, "at this row's widths, all the time goes on float32 logits, made three times"),
     **dict.fromkeys(["dot_product_attention", "flax_attention"], Budget(2.3, _SHORT)),
     "gather, 32,768 rows of 131,072 x 4,096": _by_devices(eight=Budget(2.2, _FLOAT32_EXCHANGE)),
     "gather": _by_devices(Budget(1.45, _FLOAT32_SUMS), Budget(1.75, _FLOAT32_EXCHANGE)),

@@ -38,9 +38,11 @@ def linear_cross_entropy_bp(
     of_rows = jnp.where(inputs.labels >= 0, jnp.expand_dims(grad, summed_axes(options)), 0)
     (rows, floats), of_losses = _logits.letters(inputs, options), of_rows * weighing.factors
 
+    lacks_x = saved.ahead.x is None
+
     def pull(tiling: Tiling) -> Gradients:
         def kernel(shard: Shard, *arrays: Tree) -> Gradients:
-            return _slopes.by_classes(partial(slopes, shard, options, tiling), *arrays, x=saved.ahead.x is None)
+            return _slopes.by_classes(partial(slopes, shard, options, tiling), *arrays, x=lacks_x)
 
         axes = _logits.axes(inputs, options, [f"{rows}__", rows], floats, summed=True)
         return by_shard(kernel, axes, inputs, saved.row, of_losses, mesh_axes=mesh_axes and mesh_axes[:2])

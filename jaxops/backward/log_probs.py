@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -28,7 +27,7 @@ def _added_at(x: Array, places: Array, values: Array) -> Array:
 def _slopes_of(
     shard: Shard, options: Options, tiling: Tiling, inputs: Inputs, named: Array, saved: Saved, grad: Tree
 ) -> Slopes:
-    head, (row, depth, _), (of_labels, of_entropy, of_total, _) = Head(shard, inputs, options, tiling), saved, grad
+    head, (row, depth, _), (of_labels, of_entropy, of_total) = Head(shard, inputs, options, tiling), saved, grad
     named, zeros, share = named[..., None, :], jnp.zeros_like(depth), 1 / row.sums().divisor()
     leads, labelled = named == inputs.labels[..., None, None], zeros if of_labels is None else of_labels
     of_others = jnp.where(leads, 0, labelled)
@@ -56,6 +55,12 @@ def _slopes_of(
     return Slopes(head, of_tile, tile_products.largest(sizes))
 
 
+def _pulled(shard: Shard, inputs: Inputs, *arrays: Tree, x: bool, options: Options, tiling: Tiling) -> Gradients:
+    """The devices send the gradient of `x` in its own dtype, as in plain JAX."""
+    found = _slopes.by_classes(partial(_slopes_of, shard, options, tiling), inputs, *arrays, x=x)
+    return found._replace(x=None if found.x is None else found.x.astype(inputs.x.dtype))
+
+
 def linear_log_probs_bp(
     x: Array,
     w: Array,
@@ -78,15 +83,13 @@ def linear_log_probs_bp(
     ahead = None if grad.entropy is not None else saved.ahead
 
     def pull(tiling: Tiling) -> Gradients:
-        def kernel(shard: Shard, *arrays: Tree) -> Gradients:
-            return _slopes.by_classes(partial(_slopes_of, shard, options, tiling), *arrays, x=ahead is None)
-
+        kernel = partial(_pulled, x=ahead is None, options=options, tiling=tiling)
         axes = _logits.axes(inputs, options, [f"{rows}_", f"{rows}__", f"{rows}__"], floats, summed=True)
-        given = inputs, named, saved._replace(ahead=None), (*grads, None)
+        given = inputs, named, saved._replace(ahead=None), grads
         return by_shard(kernel, axes, *given, mesh_axes=mesh_axes and mesh_axes[:2])
 
     found = TILING.apply(pull)
     if ahead is None:
         return found
     parts = [g[..., 0] * of_x for g, of_x in zip(grads[::2], ahead, strict=True) if g is not None]
-    return found._replace(x=jax.tree.reduce(jnp.add, parts) if parts else None)
+    return found._replace(x=sum(parts[1:], parts[0]) if parts else None)

@@ -10,9 +10,11 @@ import dataclasses
 import math
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.shards import Shard
 from jaxops._numerics import tile_products
@@ -43,11 +45,13 @@ class Softmax(NamedTuple):
         peak: The largest product, which has no derivative.
         total: The sum of the exponentials relative to it, at the temperature.
         divergence: The KL divergence from this side to the reference.
+        mean: The same as the plain mean of the log ratios. Its errors are theirs, and so cancel in the slopes.
     """
 
     peak: Array
     total: Array
     divergence: Array
+    mean: Array
 
 
 def _terms(p: Array, reference: Array, ratio: Array) -> Array:
@@ -112,10 +116,9 @@ class Pair:
 
     def _compared(self, tile: Tile, row: Sides[Softmax]) -> tuple[Sides[Array], Array, Sides[Array]]:
         """The probabilities of each side and of the reference, and each side's log ratio to the reference."""
-        products, (student, teacher) = self._products(tile), row
-        q, p = (jnp.exp(self._cooled(x - own.peak)) * (1 / own.total) for x, own in zip(products, row, strict=True))
-        shift = self._cooled(teacher.peak - student.peak) + jnp.log(teacher.total / student.total)
-        ratio = self._cooled(products[1] - products[0]) - shift
+        gaps = Sides(*(x - own.peak for x, own in zip(self._products(tile), row, strict=True)))
+        q, p = (jnp.exp(self._cooled(gap)) * (1 / own.total) for gap, own in zip(gaps, row, strict=True))
+        ratio = self._cooled(gaps.teacher - gaps.student) - jnp.log(row.teacher.total / row.student.total)
         if self.kind != "js":
             return Sides(q, p), q if self.kind == "kl" else p, Sides(-ratio, ratio)
         lower = jnp.where(ratio < 0, ratio, -ratio)  # at 0, the slopes of these selections agree
@@ -135,7 +138,7 @@ class Pair:
             return Sides(*(added(tile, *own) for own in zip(row, self._products(tile), strict=True)))
 
         zeros = head.zeros(head.present.shape[:-1]).astype(self.dtype)
-        start = Softmax(zeros + jnp.finfo(self.dtype).min, zeros, zeros)
+        start = Softmax(zeros + jnp.finfo(self.dtype).min, zeros, zeros, zeros)
         row = head.over_classes(step, Sides(start, start))
         if head.shard.parts("c") == 1:
             return row
@@ -147,29 +150,37 @@ class Pair:
         head = self.heads.student
         row, sides = self._normalisers(head), [side for side, share in enumerate(SHARES[self.kind]) if share]
 
-        def step(index: Array, tile: Tile, sums: dict[int, Array]) -> dict[int, Array]:
-            probabilities, reference, ratios = self._compared(tile, row)
-            return {i: sums[i] + _sum(head, tile, _terms(probabilities[i], reference, ratios[i])) for i in sides}
+        def step(index: Array, tile: Tile, sums: dict[int, Tree]) -> dict[int, Tree]:
+            own, reference, ratios = self._compared(tile, row)
+            terms = {i: (_terms(own[i], reference, ratios[i]), own[i] * ratios[i]) for i in sides}
+            return jax.tree.map(lambda total, terms: total + _sum(head, tile, terms), sums, terms)
 
-        sums = head.shard.sum(head.over_classes(step, {side: row[side].divergence for side in sides}), "c")
-        return Sides(*(own._replace(divergence=sums.get(side, own.divergence)) for side, own in enumerate(row)))
+        sums = head.shard.sum(head.over_classes(step, {i: (row[i].divergence, row[i].mean) for i in sides}), "c")
+        return Sides(*(Softmax(own.peak, own.total, *sums[i]) if i in sums else own for i, own in enumerate(row)))
 
     def slopes(self, side: int, row: Sides[Softmax], grad: Array) -> Slopes:
         """Those of one side's products, given the gradient of each row's divergence."""
-        head, share, divergence = self.heads[side], SHARES[self.kind][side], row[side].divergence
+        head, share = self.heads[side], SHARES[self.kind][side]
+        mean = row[side].divergence if self.kind == "js" else row[side].mean  # below log 2, that errs no more
         present, factor = head.present[..., 0], self._cooled(grad[..., None]) * (share or 1)
-        if self.stored is not None:  # slopes that wait for the divergences can be written over the products
+        pair = self
+        if self.stored is not None and not head.tiling.half:
+            # XLA's CPU backend writes the slopes over the products only if they wait for the divergences.
             factor = jnp.where(jnp.isnan(row.student.divergence + row.teacher.divergence), jnp.nan, factor)
+        elif self.kind == "js":
+            # XLA would store what the slopes have in common with the terms.
+            pair = dataclasses.replace(self, stored=lax.optimization_barrier(self.stored))
 
         def of_tile(index: Array, tile: Tile) -> Array:
-            probabilities, _, ratios = self._compared(tile, row)
+            probabilities, _, ratios = pair._compared(tile, row)
             own, other = probabilities[side], probabilities[1 - side]
-            slopes = own * (ratios[side] - divergence) if share else own - other
+            slopes = own * (ratios[side] - mean) if share else own - other
             return head.separated(
                 jnp.where(present, slopes * factor, 0).astype(wide_dtype(head.dtype)), f"{head.rows}C"
             )
 
-        return Slopes(head, of_tile, tile_products.largest(jnp.where(present, factor * (1 + divergence), 0)))
+        bound = tile_products.largest(jnp.where(present, factor * (1 + mean), 0))
+        return Slopes(head, of_tile, bound, restoring=not head.tiling.half)
 
 
 def is_multiplied_whole(head: Head) -> bool:

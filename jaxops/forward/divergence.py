@@ -13,7 +13,6 @@ from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes, vary_like
 from jaxops._core.shards import Axes, Shard, by_shard
-from jaxops._numerics.tiles import Tile
 from jaxops.forward import _logits, _runs, _slopes
 from jaxops.forward._logits import TILING, Gradients, Inputs, Options, Tiling
 from jaxops.forward._pair import SHARES, Kind, Pair, Sides, Softmax, is_multiplied_whole
@@ -71,8 +70,7 @@ def _from_stored(slopes: Slopes, of_w: Array | None) -> Gradients:
     head = slopes.head
     if not is_multiplied_whole(head):
         return _slopes.gradients(slopes, Gradients(head.zeros(head.x.shape), of_w))
-    whole = lax.collapse(slopes.of_tile(jnp.int32(0), Tile(V=head.in_one_tile().cut.span(0))), -2)
-    return _slopes.from_stored(head, whole, slopes.bound, of_w)
+    return _slopes.from_stored(head, lax.collapse(slopes.of_tile(jnp.int32(0), head.whole()), -2), slopes.bound, of_w)
 
 
 def _in_runs(whole: Pair, inputs: Sides[Inputs], factors: Array, runs: _runs.Runs, summed: bool) -> Saved:

@@ -98,13 +98,32 @@ def test_close_layers_keep_their_digits_and_equal_ones_give_zero(kind):
     assert 0 < expected[-2] < 1e-8
 
 
+def test_an_offset_of_one_layers_logits_costs_no_digits():
+    w, teacher_w = np.float32([[0.3, -0.7, 0.1]]), np.float32([[1, 0, 2]])
+    found = run(jaxops.linear_divergence, np.ones(1), w, np.ones(1), teacher_w + 2**20)
+    assert_close(found, reference(np.ones(1), w, np.ones(1), teacher_w), 1e-6)
+
+
+@pytest.mark.slow
+def test_on_a_cpu_an_offset_of_bfloat16_weights_spares_the_gradient_of_x():
+    """It moves all the logits of a row alike."""
+    x, w, *teacher = _layers(40, ["bfloat16"] * 4)
+    w = (w * 2).round() / 2
+    gradient = jax.grad(lambda x, w: jaxops.linear_divergence(x, w, *teacher, reduce="sum"))
+    with backend.forced("cpu"):
+        assert_close(*(run(gradient, x, (w + offset).astype(x.dtype)) for offset in (100, 0)), 4e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_far_apart_nothing_overflows(kind):
     x, w = np.float32([[1e4]]), np.float32([[1, 0, 0]])
     out, *gradients = summed(partial(jaxops.linear_divergence, kind=kind), x, w, x, w[:, ::-1])
     assert_close(out, [np.log(2) if kind == "js" else 1e4], 1e-6)
-    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    pull = np.array([[1, 0, -1]]) * 1e4 * (kind != "js")  # only the reference has a slope
+    expected = [[[pull[0, 0] / 1e4]], pull, [[0]], 0 * pull]
+    expected = [*expected[2:], expected[0], -pull] if kind == "reverse_kl" else expected
+    assert_close(np.concatenate(gradients, None), np.concatenate(expected, None), 1e-12)
 
 
 @pytest.mark.slow

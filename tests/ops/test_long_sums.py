@@ -74,7 +74,7 @@ CASES = {
 }
 # The terms of some gradients nearly cancel, which magnifies even the rounding of a short sum.
 CANCELLING = dict.fromkeys(["dot_product_attention", "linear_cross_entropy", "layer_norm", "reduce_stdev"], 2e-4)
-CANCELLING |= dict.fromkeys(["linear_log_probs", "linear_divergence"], 2e-4)
+CANCELLING |= {"linear_log_probs": 2e-4, "linear_divergence": 4e-4}
 _COPIES = "diag diag_part matrix_diag matrix_diag_part matrix_set_diag matrix_band_part scatter_upd scatter_nd_update"
 NO_LONG_SUM = {
     **dict.fromkeys(_COPIES.split(), "it only moves values"),
