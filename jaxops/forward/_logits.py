@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple, Self, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import min_dim
 
 from jaxops._core.backend import ByBackend
 from jaxops._core.convert import Tree
@@ -54,8 +53,6 @@ TILING = ByBackend(
 _FEWEST_CLASSES = 512
 # A CPU keeps a tile of `w` and one of its gradient in its cache up to this size.
 _MOST_WEIGHTS = 2**19
-# The mean of this many columns stands for that of all.
-_SAMPLE = 32
 # The term of a logit this far below the peak is 0, in float64 too.
 _DEEPEST = 1000
 
@@ -211,14 +208,6 @@ class Head:
         """For each row, the sum of the tile's columns by these slopes."""
         flat = Bounded(lax.collapse(slopes, -2), bound)
         return self._product(f"{self.rows}C,{self.merged}->{self.rows}D", flat, self.columns(tile))
-
-    def lost(self, slopes: Array, tile: Tile) -> Array | float:
-        """What `to_features` loses of an offset that the columns share, by rounding the slopes to half precision."""
-        if self.operands.itemsize > 2:
-            return 0.0
-        few = tile.along(V=tile["V"]._replace(size=min_dim(tile["V"].size, _SAMPLE)))
-        offset = self.columns(few).astype(wide_dtype(self.dtype)).mean(self.merged.index("C"))
-        return (slopes - tile_products.rounded(slopes, self.operands)).sum((-2, -1))[..., None] * offset
 
     def to_columns(self, slopes: Array, bound: Array | float) -> Array:
         """For each class of a tile, the sum of the rows by these slopes."""

@@ -87,7 +87,9 @@ class Pair:
 
     @classmethod
     def of(cls, shard: Shard, inputs: Sides[Inputs], options: Sides[Options], kind: Kind, tiling: Tiling) -> Self:
-        return cls(Sides(*(Head(shard, *own, tiling) for own in zip(inputs, options, strict=True))), kind)
+        """A CPU multiplies wide tiles, and so rounds no slope. An offset of `w` would magnify that rounding."""
+        heads = (Head(shard, *own, tiling) for own in zip(inputs, options, strict=True))
+        return cls(Sides(*(own if tiling.half else own.but(operands=wide_dtype(own.dtype)) for own in heads)), kind)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -180,7 +182,7 @@ class Pair:
             )
 
         bound = tile_products.largest(jnp.where(present, factor * (1 + mean), 0))
-        return Slopes(head, of_tile, bound, restoring=not head.tiling.half)
+        return Slopes(head, of_tile, bound)
 
 
 def is_multiplied_whole(head: Head) -> bool:

@@ -89,8 +89,3 @@ def to_store(head: Head, most: int = FEW) -> Runs | None:
     # A stored logit takes 6 bytes, and a wide gradient 4 for each feature of its class.
     narrow = is_half and 6 * few <= 6 * tiling.stored + 4 * head.x.shape[-1]
     return Runs(enough(head, few if narrow else tiling.stored), narrow=narrow)
-
-
-def add_up(head: Head) -> bool:
-    """Whether runs should add to the gradient of `w`. A CPU would add up one in half precision in a float32 copy."""
-    return head.tiling.half or head.w.dtype.itemsize > 2

@@ -27,13 +27,11 @@ class Slopes(NamedTuple):
     Attributes:
         of_tile: Gives that of a tile, from its number and itself.
         bound: No finite slope is larger in size.
-        restoring: Whether the gradient of `x` gets back what is `lost`. That costs an accelerator a pass.
     """
 
     head: Head
     of_tile: Callable[[Array, Tile], Array]
     bound: Array | float
-    restoring: bool = False
 
 
 def zeros(head: Head, *, x: bool, wide: bool) -> Gradients:
@@ -55,12 +53,10 @@ def _added(head: Head, tile: Tile, total: Array, part: Array) -> Array:
 
 def gradients(slopes: Slopes, start: Gradients) -> Gradients:
     """Add those of the head's rows to each gradient in `start`."""
-    head, of_tile, bound, restoring = slopes
+    head, of_tile, bound = slopes
 
     def step(index: Array, tile: Tile, found: Gradients) -> Gradients:
         own = head.fresh(tile, of_tile(index, tile), 0)
-        if restoring and found.x is not None:
-            found = found._replace(x=found.x + head.lost(own, tile))
         return Gradients(
             None if found.x is None else found.x + head.to_features(own, bound, tile),
             None if found.w is None else _added(head, tile, found.w, head.to_columns(own, bound)),

@@ -14,7 +14,7 @@ from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes, vary_like
 from jaxops._core.shards import Axes, Shard, by_shard
 from jaxops.forward import _logits, _runs, _slopes
-from jaxops.forward._logits import TILING, Gradients, Inputs, Options, Tiling
+from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling
 from jaxops.forward._pair import SHARES, Kind, Pair, Sides, Softmax, is_multiplied_whole
 from jaxops.forward._slopes import Slopes
 from jaxops.forward.linear_loss import is_one_sum, summed_axes, weighing
@@ -84,35 +84,29 @@ def _in_runs(whole: Pair, inputs: Sides[Inputs], factors: Array, runs: _runs.Run
         found = [_from_stored(pair.slopes(side, row, beside[1]), of_w) for side, of_w in enumerate(sums)]
         return [own.w for own in found], (row, [own.x for own in found])
 
-    start = [
-        _slopes.zeros(head, x=False, wide=not (runs.narrow and head.w.dtype == jnp.bfloat16)).w
-        if summed and _runs.add_up(head)
-        else None
-        for head in whole.heads
-    ]
-    of_w, (row, of_x) = runs.over(inputs.student, (inputs.teacher.x, factors), step, start)
+    def zeros(head: Head) -> Array | None:
+        return _slopes.zeros(head, x=False, wide=not runs.narrow or head.w.dtype != jnp.bfloat16).w if summed else None
+
+    of_w, (row, of_x) = runs.over(inputs.student, (inputs.teacher.x, factors), step, list(map(zeros, whole.heads)))
     return Saved(row, Sides(*map(Gradients, of_x, of_w)))
 
 
 def _kernel(shard: Shard, inputs: Sides[Inputs], factors: Array, *, setting: Setting, tiling: Tiling) -> Saved:
     whole, summed = setting.pair(shard, tiling, inputs), is_one_sum(inputs.student, setting.options.student)
+
+    def by_classes(side: int, row: Sides[Softmax]) -> Gradients:
+        if not summed:
+            head = whole.heads[side]
+            return _slopes.gradients(whole.slopes(side, row, factors), Gradients(head.zeros(head.x.shape)))
+        slopes_of, wide = partial(setting.slopes, side, shard, tiling), _slopes.waits_wide(inputs[side].w)
+        return _slopes.by_classes(slopes_of, inputs, row, factors, x=True, wide=wide)
+
     if runs := _runs.to_store(whole.heads.student, _MOST_RUNS):
         row, ahead = _in_runs(whole, inputs, factors, runs, summed)
     else:
-        row, ahead = whole.softmaxes(), Sides(Gradients(), Gradients())
-
-    def completed(side: int) -> Gradients:
-        """With what no run has made."""
-        head, (of_x, of_w, _) = whole.heads[side], ahead[side]
-        if summed and of_w is None:
-            slopes_of, wide = partial(setting.slopes, side, shard, tiling), _slopes.waits_wide(head.w)
-            more, of_w, _ = _slopes.by_classes(slopes_of, inputs, row, factors, x=of_x is None, wide=wide)
-            of_x = more if of_x is None else of_x
-        elif of_x is None:
-            of_x = _slopes.gradients(whole.slopes(side, row, factors), Gradients(head.zeros(head.x.shape))).x
-        return _slopes.exchanged(head, Gradients(of_x, of_w))
-
-    return Saved(row, Sides(completed(0), completed(1)))
+        row = whole.softmaxes()
+        ahead = Sides(by_classes(0, row), by_classes(1, row))
+    return Saved(row, Sides(*map(_slopes.exchanged, whole.heads, ahead)))
 
 
 def linear_divergence(

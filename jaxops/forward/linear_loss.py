@@ -165,7 +165,8 @@ def _in_runs(whole: Head, inputs: Inputs, factors: Array, runs: _runs.Runs) -> S
 
 
 def _one_sum(whole: Head, inputs: Inputs, factors: Array) -> Saved:
-    if _runs.add_up(whole) and (runs := _runs.to_store(whole)):
+    # A CPU would add up a half precision gradient in a float32 copy.
+    if (whole.tiling.half or inputs.w.dtype.itemsize > 2) and (runs := _runs.to_store(whole)):
         return _in_runs(whole, inputs, factors, runs)
     row, losses, (of_x, *_) = _by_row(whole.shard, inputs, whole.options, whole.tiling)
     slopes_of, wide = partial(slopes, whole.shard, whole.options, whole.tiling), _slopes.waits_wide(inputs.w)

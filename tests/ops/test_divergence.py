@@ -53,19 +53,20 @@ def _assert_right(floats, tolerance, place=lambda arrays: arrays, transposed=(Fa
     assert_close([tangent, *map(np.vdot, gradients, directions)], [sum(slopes), *slopes], tolerance)
 
 
-@pytest.mark.usefixtures("small_head_tiles", "tuning")
+@pytest.mark.usefixtures("small_head_tiles")
 @pytest.mark.parametrize(
-    ("dtypes", "options"),
+    ("form", "dtypes", "options"),
     [
-        (["float32"] * 4, {"kind": "js", "reduce": "mean", "temperature": 2.0}),
-        slow(["float32"] * 4, {"kind": "reverse_kl", "transposed": (True, False)}),
-        slow(["bfloat16"] * 4, {"reduce": "sum", "transposed": (False, True)}),
-        slow(["float16", "float16", "float32", "bfloat16"], {"reduce": "mean", "temperature": 0.5}),
+        ("cpu", ["float32"] * 4, {"kind": "js", "reduce": "mean", "temperature": 2.0}),
+        slow("cpu", ["bfloat16"] * 4, {"kind": "reverse_kl", "transposed": (True, False)}),
+        slow("accelerator", ["bfloat16"] * 4, {"reduce": "sum", "transposed": (False, True)}),
+        slow("accelerator", ["float16", "float16", "float32", "bfloat16"], {"kind": "js", "reduce": "mean"}),
     ],
     ids=["js", "each row", "bfloat16", "mixed"],
 )
-def test_values_and_derivatives_across_tiles_and_runs(dtypes, options):
-    _assert_right(_layers(63, dtypes), max(map(TOLERANCE.get, dtypes)), **options)
+def test_values_and_derivatives_across_tiles_and_runs(form, dtypes, options):
+    with backend.forced(form):
+        _assert_right(_layers(63, dtypes), max(map(TOLERANCE.get, dtypes)), **options)
 
 
 @pytest.mark.slow
@@ -128,7 +129,7 @@ def test_far_apart_nothing_overflows(kind):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("kind", "share"), [("kl", 1), ("js", 0.25)])
+@pytest.mark.parametrize(("kind", "share"), [("reverse_kl", 1), ("js", 0.25)])
 def test_the_hessian_at_equal_layers_is_the_fisher_information(kind, share):
     logits = np.array([[0.5, -1.0, 2.0]])
     p = np.exp(logits[0]) / np.exp(logits).sum()

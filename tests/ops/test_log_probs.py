@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from numpy import inf, nan
 
 import jaxops
+from jaxops._core import backend
 from tests.ops.records.log_probs import linear_log_probs as reference
 from tests.ops.support import TOLERANCE, assert_close, mesh, run, slope, temporary_bytes
 
@@ -63,20 +64,22 @@ CALLS = {
 }
 
 
-@pytest.mark.usefixtures("small_head_tiles", "tuning")
+@pytest.mark.usefixtures("small_head_tiles")
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("name", "dtype", "kind"),
     [
-        ("several labels", "float32"),
-        *(slow(name, "float32") for name in list(CALLS)[1:]),
-        slow("several labels", "float16"),
-        slow("one label", "bfloat16"),
+        ("several labels", "float32", "cpu"),
+        slow("several labels", "float16", "accelerator"),
+        slow("one label", "float32", "accelerator"),
+        slow("one label", "bfloat16", "cpu"),
+        slow("entropy", "float32", "accelerator"),
     ],
 )
-def test_values_and_derivatives_across_tiles(name, dtype):
+def test_values_and_derivatives_across_tiles(name, dtype, kind):
     several, fields, options = CALLS[name]
     floats, labels = _head(61, several, options.get("transposed"))
-    _assert_right([x.astype(jnp.dtype(dtype)) for x in floats], labels, fields, options, TOLERANCE[dtype])
+    with backend.forced(kind):
+        _assert_right([x.astype(jnp.dtype(dtype)) for x in floats], labels, fields, options, TOLERANCE[dtype])
 
 
 @pytest.mark.slow

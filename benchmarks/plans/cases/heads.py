@@ -6,7 +6,7 @@ from functools import partial
 import jaxops
 from benchmarks.case import times
 from benchmarks.cases import heads
-from benchmarks.plans.case import Like, Planned
+from benchmarks.plans.case import Budget, Like, Planned
 
 _ROWS, _WIDTH, _WORDS = (8, 4096), 4096, 131_072
 _FOURTH = "a loss for each row needs a fourth product"
@@ -48,12 +48,10 @@ def cases() -> Iterator[Planned]:
         f"rope, {times(*arrays[0].shape)}", "rope", arrays, jaxops.rope, rivals | {"table": heads.rope_by_table}
     )
     yield _log_probs("frozen weight", entropy=False, gradients=[0], budget=Budget(memory=0.2))
-    yield _log_probs("with entropy", entropy=True, budget=Budget(1.35, _FOURTH, memory=0.2))
-    yield _log_probs(
-        "with entropy, classes split", entropy=True, split=True, devices=(8,), budget=Budget(1.35, _FOURTH)
-    )
+    yield _log_probs("with entropy", entropy=True, budget=Budget(1.3, _FOURTH, memory=0.2))
+    yield _log_probs("with entropy, classes split", entropy=True, split=True, devices=(8,), budget=Budget(1.3, _FOURTH))
     yield _divergence("mean", budget=Budget(memory=0.25))
     yield _divergence("mean of js", "js", devices=(1,), budget=Budget(memory=0.25))
     yield _divergence("mean of reverse_kl", "reverse_kl", devices=(1,), budget=Budget(1.25, _FLOAT32, memory=0.25))
     yield _divergence("mean, classes split", split=True, devices=(8,), budget=Budget(1.25, _FLOAT32))
-    yield _divergence("each row", reduce=None, devices=(1,), budget=Budget(1.85, _TWICE, memory=0.25))
+    yield _divergence("each row", reduce=None, devices=(1,), budget=Budget(1.8, _TWICE, memory=0.25))
