@@ -17,7 +17,7 @@ from jaxops._core.dtypes import is_float, widen
 
 _TURN = Fraction("0.15915494309189533576888376337251436")  # a radian, in turns
 # The same as a sum of five numbers of 12 bits. Their products with 12 more bits are exact in float32.
-_TURN_IN_PIECES = np.float32([int(_TURN * 2**bits) % 2**12 / 2**bits for bits in range(12, 61, 12)])
+_TURN_IN_PIECES = np.array([int(_TURN * 2**bits) % 2**12 / 2**bits for bits in range(12, 61, 12)], np.float32)
 
 
 def _digits(frequencies: Data) -> list[Data]:
@@ -65,7 +65,7 @@ def _exactly(positions: Array, frequencies: Data) -> Array:
     else:
         phases = _phases(positions, frequencies)
     both = _cos(phases - (lax.broadcasted_iota(jnp.uint32, (2, *phases.shape), 0) << 30))
-    valid = (abs(frequencies) < np.inf) & (abs(positions) < 2.0**31 if is_float(positions) else True)
+    valid = jnp.isfinite(frequencies.astype(np.float32)) & (abs(positions) < 2.0**31 if is_float(positions) else True)
     return jnp.where(valid, both, jnp.nan)
 
 

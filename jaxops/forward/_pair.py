@@ -177,9 +177,8 @@ class Pair:
             probabilities, _, ratios = pair._compared(tile, row)
             own, other = probabilities[side], probabilities[1 - side]
             slopes = own * (ratios[side] - mean) if share else own - other
-            return head.separated(
-                jnp.where(present, slopes * factor, 0).astype(wide_dtype(head.dtype)), f"{head.rows}C"
-            )
+            slopes = jnp.where(present, slopes * factor, 0).astype(wide_dtype(head.dtype))
+            return head.separated(slopes, f"{head.rows}C")
 
         bound = tile_products.largest(jnp.where(present, factor * (1 + mean), 0))
         return Slopes(head, of_tile, bound)
