@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
+import jax
+
 import jaxops
 from benchmarks import tuned
 from benchmarks.case import Case
@@ -14,6 +16,9 @@ from benchmarks.models import classifier, graph_attention, graph_net, llama, mob
 # It allows for TF32 products, and for a ReLU that rounding switches on in one form only.
 _TOLERANCE = 2e-2
 _CHECKPOINTED = (stack.checkpointed, stack.checkpointed)
+# The tuned form gives attention's result the second name.
+_ATTENTION = jax.checkpoint_policies.save_only_these_names("dot_product_attention", "attention")
+_ATTENTION_SAVED = (partial(stack.checkpointed, policy=_ATTENTION),) * 2
 # jaxops' policy is looked up late, so that the cases also load with a `--base` that lacks it.
 _PRODUCTS_SAVED = (
     lambda *arguments: stack.checkpointed(*arguments, jaxops.products_saveable),
@@ -79,9 +84,10 @@ def _transformers() -> Iterator[Case]:
     deep = (1, 2048, 32_000, 24)
     yield _step(title(*deep), "deep", transformer, deep)
     yield _step(f"{title(*deep)}, checkpointed", "deep", transformer, deep, _CHECKPOINTED, stacked=True)
+    lean = {", checkpointed": _CHECKPOINTED, ", attention saved": _ATTENTION_SAVED}
     for length in (1024, 4096):
-        for way, stacks in [("", ()), (", checkpointed", _CHECKPOINTED), (", products saved", _PRODUCTS_SAVED)]:
-            timed = length == 1024 and stacks is _CHECKPOINTED
+        for way, stacks in {"": (), **lean, ", products saved": _PRODUCTS_SAVED}.items():
+            timed = length == 1024 and way in lean
             yield _step(f"SmolLM2, {length:,} tokens{way}", "llama-memory" + " llama" * timed, llama, (length,), stacks)
     # The naive form would take minutes for each call.
     longest = _step("SmolLM2, 4,096 tokens, checkpointed, tuned only", "llama", llama, (4096,), _CHECKPOINTED)
