@@ -320,3 +320,20 @@ def test_on_a_mesh_the_functions_count_through_the_whole_call(spec, axis_type):
     with jax.set_mesh(mesh(axis_type, x=2, y=2)):
         found = run(jax.grad(partial(step, attend), range(5)), *jax.device_put(arrays, [spec] * 3 + [P()] * 2))
     jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"query_offset": 0.5}, "query_offset must have an integer dtype"),
+        ({"score_mod": lambda score: score}, r"score_mod must be a function of \(score, batch, head, query, key"),
+        ({"mask_mod": lambda b, h, q, k: q - k}, "the result of mask_mod must have dtype bool"),
+        ({"mask_mod": np.ones(3, bool)}, "mask_mod must be a function"),
+        ({"mask_mod": lambda b, h, q, k: q > 0 and k > 0}, "mask_mod must be a function that JAX can trace"),
+        ({"score_mod": lambda score, b, h, q, k: np.ones(3)[k]}, "jnp.asarray on a NumPy array"),
+        ({"local_window_size": 1.5}, "local_window_size must be an integer"),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(options, message):
+    with pytest.raises(TypeError, match=f"dot_product_attention: .*{message}"):
+        attend(*np.ones((3, 3, 1, 2)), **options)
