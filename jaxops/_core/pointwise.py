@@ -29,6 +29,8 @@ _PLACEMENTS = {"pvary", "reshard", "sharding_constraint", "device_put"}
 def opened(name: str, function: Any, parameters: Mapping[str, DTypeLike], dtype: DTypeLike, beside: object) -> Closure:
     """Trace a function from numbers of these dtypes to one of `dtype`."""
     expected = f"{name} must be a function of ({', '.join(parameters)})"
+    if not callable(function):
+        raise TypeError(f"{expected}, got {function!r:.60}")
     try:
         inspect.signature(function).bind(*parameters)
     except TypeError as error:

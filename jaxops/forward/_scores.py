@@ -168,8 +168,8 @@ class Scores(Grid):
     def tile_of_cache(self, tile: Tile, query: Array) -> tuple[Logits, Array]:
         """The scores and the values for decoding, which reads them once. A NaN that is seen shows in the products."""
         products = self.pairs(query, self.cached(tile, self.inputs.key))
-        logits, value = self._logits(tile, products, poison(products[..., None])), self.of_keys(tile, self.inputs.value)
-        return logits, self._as_operand(jnp.where(self.visible_keys(logits), value, jnp.zeros_like(value)))
+        logits = self._logits(tile, products, poison(products[..., None]))
+        return logits, jnp.where(self.visible_keys(logits), self.cached(tile, self.inputs.value), 0)
 
     def _terms(self, tile: Tile) -> list[Array]:
         """The bias; and what `score_mod` adds, if that is all it does, which the tile's sequences may then share."""
