@@ -71,14 +71,16 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
     is_whole, is_bent = options.axis_name is None, options.cap is not None or scores.reshaping is not None
     # Both terms of the difference must meet the same gradient, and so that is rounded as for a product.
     of_out = rounded(of_out.astype(scores.wide), scores.operands)
-    # Without the selection XLA's CPU library would fuse this sum, and run it slowly.
-    levels = jnp.where(sums.total.mT[..., None] == 0, 0, of_out * out).sum(-1) - of_logsumexp
-    levels, rises = (x.mT.reshape(scores.rows) for x in (levels, of_logsumexp))
+    levels, rises = (x.mT.reshape(scores.rows) for x in ((of_out * out).sum(-1), of_logsumexp))
 
     def for_queries(rows: Tile, gradients: Floats) -> Floats:
         query, row = finite(scores.query(rows)), scores.of_rows(rows, sums)
         grad = jnp.where(row.total[..., None] == 0, 0, scores.of_queries(rows, of_out))
-        level, rise = (jnp.where(row.total == 0, 0, rows.of(x, ROWS)) for x in (levels, rises))
+        rise = jnp.where(row.total == 0, 0, rows.of(rises, ROWS))
+        if rounds:  # in one pass before the loop, after which the result can be freed
+            level = jnp.where(row.total == 0, 0, rows.of(levels, ROWS)) - rise
+        else:  # XLA's CPU library runs this sum slowly without a selection, and with one it stores the terms
+            level = jnp.where(row.total[..., None] == 0, 0, grad * scores.of_queries(rows, out)).sum(-1) - rise
         # A key with all the weight sets the level, but is rounded otherwise. So its excess is given, NaN included.
         # Arithmetic picks it out, since XLA would store the result of a comparison for a whole tile.
         alone = (rise + poison(level[..., None]))[..., None]
