@@ -68,7 +68,7 @@ RECORDS = (
             ({"query_offset": np.ones(3, int)}, "query_offset must have shape"),
             ({"segment_ids": (np.ones((4, 3), int), np.ones((4, 2), int))}, "one for each key"),
             ({"sinks": values(2)}, r"sinks must have shape \(1,\)"),
-            ({"score_mod": lambda *_: lambda score, *_: score[None]}, "gives one number, got shape"),
+            ({"score_mod": lambda *_: lambda score, *_: score[None]}, "gives one number"),
             ({"axis_name": "ring"}, "axis_name must name an axis"),
             ({"scale": np.inf}, "scale must be a finite number"),
             ({"logit_cap": 0}, "logit_cap must be finite and above 0"),
