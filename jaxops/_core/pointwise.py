@@ -4,6 +4,7 @@ It was traced among the caller's types. The kernel has one device's part of the 
 wider. So the trace is replayed equation by equation, without its shardings and without its half precision.
 """
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -44,10 +45,16 @@ def opened(name: str, function: Any, parameters: Mapping[str, DTypeLike], dtype:
 
     try:
         with jax.disable_jit():  # which leaves no calls in the trace
-            return closure.opened(function, list(parameters.values()), checked, beside)
+            found = closure.opened(function, list(parameters.values()), checked, beside)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         remedy = "use jnp.where for `if`, & for `and`, | for `or`, and jnp.asarray on a NumPy array that it indexes"
         raise TypeError(f"{name} must be a function that JAX can trace: {remedy}") from error
+    # A typed key cannot pass through `custom_partitioning`, so it travels as its bits.
+    return dataclasses.replace(found, others=[jax.random.key_data(x) if _is_key(x) else x for x in found.others])
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def reads(f: Closure) -> list[bool]:
@@ -77,7 +84,8 @@ def applied(f: Closure, *arguments: Array, where: Array | None = None) -> Array:
     Args:
         where: The elements that count. The others may be NaN, and still put none into the gradient of `f.floats`.
     """
-    arrays = f.function.arrays(list(map(widen, f.floats)), f.others)
+    pairs = zip(f.function.arrays(list(map(widen, f.floats)), f.others), f.function.jaxpr.constvars, strict=True)
+    arrays = [jax.random.wrap_key_data(x, dtype=own.aval.dtype) if _is_key(own.aval) else x for x, own in pairs]
     given = [x if read else np.zeros((), x.dtype) for x, read in zip(arguments, reads(f), strict=True)]
 
     def replay(counts: Array, *numbers: Array) -> Array:

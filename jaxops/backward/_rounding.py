@@ -1,5 +1,6 @@
 """What keeps attention's rule exact where its products round, as they do on an accelerator."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,6 @@ from jax import Array, lax
 
 from jaxops._core.convert import Tree
 from jaxops._numerics.tile_products import Bounded, largest, rounded
-from jaxops._numerics.tiles import Tile
 from jaxops.forward._scores import Scores
 
 # The bfloat16 numbers whose sum has all the digits of a float32.
@@ -51,7 +51,7 @@ class Upstream:
         self.scores, self.level, self.most = scores, level, largest(grad)
         self.by_key = Bounded(scores.features_first(grad), self.most)
         self.grad = grad if scores.operands == jnp.float16 else grad.astype(scores.operands)
-        self.is_folded = scores.weights_dtype == jnp.bfloat16 and not scores.options.dropout_rate
+        self.is_folded = scores.weights_dtype == jnp.bfloat16 and not scores.inputs.has_dropout()
         self.is_folded &= scores.inputs.scale is None  # whose gradient is one number, which no rounding averages out of
         if self.is_folded:
             parts, rest = [], level
@@ -60,7 +60,7 @@ class Upstream:
                 rest -= parts[-1]
             self.grad = extended(self.grad, jnp.stack(parts, -1))
 
-    def excess(self, tile: Tile, value: Array) -> Array:
+    def excess(self, value: Array, dropped: Callable[[Array], Array]) -> Array:
         """Its product with each value, less the level.
 
         In bfloat16 the product takes the level away itself, through further features. What is left may then be rounded,
@@ -68,7 +68,7 @@ class Upstream:
         """
         scores = self.scores
         if not self.is_folded:
-            return scores.dropped(tile, scores.pairs(Bounded(self.grad, self.most), value)) - self.level[..., None]
+            return dropped(scores.pairs(Bounded(self.grad, self.most), value)) - self.level[..., None]
         value = extended(value, jnp.full((*value.shape[:-1], _PARTS), -1, value.dtype))
         return lax.optimization_barrier(scores.pairs(self.grad, value).astype(jnp.bfloat16)).astype(scores.wide)
 

@@ -88,8 +88,8 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
 
         def for_keys(tile: Tile, state: tuple[_Row, Floats]) -> tuple[_Row, Floats]:
             (of_query, query_slope, of_scale, scale_slope, total, of_slopes), shared = state
-            logits, key, value = scores.tile(tile, query)
-            weights, excess = logits.weights(row), upstream.excess(tile, value)
+            (logits, key, value), dropped = scores.tile(tile, query), scores.dropout(tile)
+            weights, excess = logits.weights(row), upstream.excess(value, dropped)
             of_logits = logits.seen(weights * (excess + jnp.floor(weights) * (alone - excess)))
             steepest = largest(jnp.asarray(logits.bend)) if scores.reshaping else 1.0
             bound = steepest * upstream.bound(jnp.where(scores.visible_keys(logits), value, 0))
@@ -104,7 +104,7 @@ def _pull(wanted: Floats, scores: Scores, out: Array, sums: Exponentials, of_out
                 weights = logits.weights(lax.optimization_barrier(row))
                 query_slope += scores.by_query(Bounded(weights * logits.bend, steepest), key)
                 key = extended(key, jnp.ones((*key.shape[:-1], 1), key.dtype))
-            of_value = scores.by_key(Bounded(scores.dropped(tile, weights), scores.kept), upstream.by_key)
+            of_value = scores.by_key(Bounded(dropped(weights), scores.kept), upstream.by_key)
             own = _Row(of_query + scores.by_query(slopes, key), query_slope, of_scale, scale_slope, total, of_slopes)
             return own, Floats(
                 key=_added(tile, shared.key, KEYS, scores.by_key(slopes, queries) * scores.scale),

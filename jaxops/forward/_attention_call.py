@@ -12,13 +12,14 @@ from jaxops._core.convert import Tree
 
 
 class Inputs(NamedTuple):
-    """The arrays of a call, with any number of batch axes. `bias` and `mask` have as many axes as `query`.
+    """The arrays of a call, with any number of batch axes. `bias` and the masks have as many axes as `query`.
 
     Attributes:
         dropout_key: For the tiles it becomes random bits: a pair, for the queries and for the keys.
         segment_ids: Likewise a pair.
         offset: Where the first query of each sequence stands. It has the batch axes, each of which may have size 1.
         left, right: The sides of a traced window.
+        dropout_mask, dropout_mod: The weights that the caller keeps, as an array or as a function.
         starts: In a ring, the numbers of the first query and of the first key in the whole sequence.
     """
 
@@ -37,11 +38,16 @@ class Inputs(NamedTuple):
     right: Array | None = None
     score_mod: Closure | None = None
     mask_mod: Closure | None = None
+    dropout_mask: Array | None = None
+    dropout_mod: Closure | None = None
     starts: tuple[Array, Array] | None = None
 
     def floats(self) -> "Floats":
         score_mod = self.score_mod and dataclasses.replace(self.score_mod, others=[])
         return Floats(self.query, self.key, self.value, self.bias, self.scale, score_mod)
+
+    def has_dropout(self) -> bool:
+        return any(x is not None for x in (self.dropout_key, self.dropout_mask, self.dropout_mod))
 
     def is_empty(self) -> bool:
         """Whether there are no scores."""

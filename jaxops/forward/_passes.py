@@ -34,7 +34,7 @@ def _seeds(inputs: Inputs, options: Options) -> tuple[Array, Array]:
 def letters_of(inputs: Inputs) -> tuple[Inputs, Floats]:
     """For `by_shard`: t and s stand for the queries and the keys, and n and m for their heads."""
     batch, letters = batch_letters(inputs.query.ndim - 3), jax.tree.map(lambda x: "_" * x.ndim, inputs)
-    own = {"query": "tnh", "key": "smh", "value": "smv", "bias": "nts", "mask": "nts"}
+    own = {"query": "tnh", "key": "smh", "value": "smv", "bias": "nts", "mask": "nts", "dropout_mask": "nts"}
     own |= dict.fromkeys(("query_lengths", "key_lengths", "offset"), "")
     letters = letters._replace(**{name: batch + x for name, x in own.items() if getattr(inputs, name) is not None})
     return letters._replace(segment_ids=inputs.segment_ids and (f"{batch}t", f"{batch}s")), letters.floats()
@@ -57,7 +57,7 @@ def over_tiles(
         letters: Those of the operands and of the result. A "." stands for the batch.
     """
     batch, own = batch_letters(inputs.query.ndim - 3), letters_of(inputs)[0]
-    inputs = inputs._replace(dropout_key=_seeds(inputs, options) if options.dropout_rate else None)
+    inputs = inputs._replace(dropout_key=None if inputs.dropout_key is None else _seeds(inputs, options))
     own = own._replace(dropout_key=inputs.dropout_key and (f"{batch}nt_", "s"))
     given, results = jax.tree.map(lambda x: x.replace(".", batch), letters)
     axes, specs = Axes((own, *given), results, ("nm", *batch, "t"), summed=True), mesh_axes and mesh_axes[:2]

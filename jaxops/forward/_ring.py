@@ -50,8 +50,10 @@ def around(
         block = inputs._replace(
             key=key, value=value, segment_ids=None if ids is None else (query_ids, ids), starts=starts
         )
-        bias, mask = (None if x is None else columns(block).of(x, "S") for x in (inputs.bias, inputs.mask))
-        state, load = step(block._replace(bias=bias, mask=mask), state, load)
+        bias, mask, kept = jax.tree.map(
+            lambda x: columns(block).of(x, "S"), (block.bias, block.mask, block.dropout_mask)
+        )
+        state, load = step(block._replace(bias=bias, mask=mask, dropout_mask=kept), state, load)
         # The keys do not wait for the step, and so can travel while it runs.
         return passed(now[0]), state, passed(load)
 

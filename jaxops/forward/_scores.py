@@ -226,10 +226,24 @@ class Scores(Grid):
         """The factor of the weights that dropout keeps."""
         return 1 / (1 - rate) if (rate := self.options.dropout_rate) < 1 else 0.0
 
-    def dropped(self, tile: Tile, x: Array) -> Array:
-        """A tile after dropout."""
-        if not (rate := self.options.dropout_rate):
-            return x
-        of_rows, of_keys = self.inputs.dropout_key
+    def dropout(self, tile: Tile) -> Callable[[Array], Array]:
+        """Applies dropout to any array with an element for each score of this tile."""
+        if not self.inputs.has_dropout():
+            return lambda x: x
+        keeps = self._keeps(tile)
+        return lambda x: jnp.where(keeps, x * self.kept, 0)
+
+    def _keeps(self, tile: Tile) -> Array:
+        inputs = self.inputs
+        if inputs.dropout_mask is not None:
+            return tile.of(self.as_scores(inputs.dropout_mask), SCORES)
+        if function := inputs.dropout_mod:  # it may be a long hash, which XLA would repeat for each use
+            *rows, keys = self.sight.places(tile)
+
+            def keeps(keys: Array) -> Array:
+                return vary_like(pointwise.applied(function, *rows, keys), keys)
+
+            return lax.optimization_barrier(backend.apart(keeps, vary_like(keys, inputs.query)))
+        of_rows, of_keys = inputs.dropout_key
         bits = _scrambled(tile.of(self.as_scores(of_rows), SCORES) + tile.of(of_keys, "S"))
-        return jnp.where(bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1)), x * self.kept, 0)
+        return bits >= np.uint32(min(round(self.options.dropout_rate * 2**32), 2**32 - 1))

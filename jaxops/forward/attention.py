@@ -31,7 +31,7 @@ def _attend(scores: Scores) -> Attended:
             logits, *_, value = (scores.tile_of_cache if scores.is_decoding else scores.tile)(tile, query)
             peak = jnp.maximum(before, lax.stop_gradient(logits.values).max(-1))
             weights, decay = jnp.exp(logits.values - peak[..., None]), jnp.exp(before - peak)
-            part = scores.by_query(Bounded(scores.dropped(tile, weights), scores.kept), value)
+            part = scores.by_query(Bounded(scores.dropout(tile)(weights), scores.kept), value)
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core import check, convert, pointwise, sharding
+from jaxops._core.closure import Closure
 from jaxops._core.dtypes import INTEGER, is_float, wide_dtype
 from jaxops._core.method import Method
 from jaxops._core.op import Call
@@ -25,7 +26,7 @@ from jaxops.tangent import attention as tangent
 
 _UNDER_VMAP = {
     **dict.fromkeys(("query", "key", "value"), Joins.MAPPED),
-    **dict.fromkeys(("bias", "mask", "offset"), Joins.BROADCAST),
+    **dict.fromkeys(("bias", "mask", "dropout_mask", "offset"), Joins.BROADCAST),
     **dict.fromkeys(("query_lengths", "key_lengths", "segment_ids"), Joins.REPEATED),
 }
 _TILED = Method(
@@ -50,8 +51,8 @@ def open_options(call: Call) -> None:
         arrays["local_window_size"] = [jnp.asarray(x if convert.is_traced(x) else _side(x)) for x in sides]
         del options["local_window_size"]
     places = dict.fromkeys(Places._fields, np.int32)
-    for name in ("score_mod", "mask_mod"):
-        if options[name] is not None:
+    for name in ("score_mod", "mask_mod", "dropout_mask"):
+        if options.get(name) is not None:
             score = score_dtype(call)
             parameters, result = ({"score": score} | places, score) if name == "score_mod" else (places, bool)
             arrays[name] = pointwise.opened(name, options[name], parameters, result, arrays["query"])
@@ -142,6 +143,11 @@ def _ids(ids: Any, query: Array, key: Array) -> tuple[Array, Array] | None:
     return pair
 
 
+def _fixed(function: Closure | None) -> Closure | None:
+    """A function that gives bools has no gradient for its arrays."""
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if is_float(x) else x, function)
+
+
 def _completed(inputs: Inputs, options: Options, shared: Shared) -> tuple[Inputs, Options]:
     query, key, axis_name = inputs.query, inputs.key, check.axis_name(shared.axis_name)
     members = 1 if axis_name is None else lax.axis_size(axis_name)
@@ -152,10 +158,13 @@ def _completed(inputs: Inputs, options: Options, shared: Shared) -> tuple[Inputs
         query=query if axis_name is None else sharding.member_of(axis_name, query),
         bias=as_scores("bias", inputs.bias, query, key, members),
         mask=as_scores("mask", inputs.mask, query, key, members),
+        dropout_key=inputs.dropout_key if options.dropout_rate else None,
+        dropout_mask=as_scores("dropout_mask", inputs.dropout_mask, query, key, members),
+        dropout_mod=_fixed(inputs.dropout_mod),
         segment_ids=_ids(shared.segment_ids, query, key),
         offset=for_each_sequence("query_offset", shared.query_offset, query, repeated=False),
         score_mod=shared.score_mod,
-        mask_mod=jax.tree.map(lambda x: lax.stop_gradient(x) if is_float(x) else x, shared.mask_mod),
+        mask_mod=_fixed(shared.mask_mod),
         left=traced.get("left"),
         right=traced.get("right"),
     )
@@ -169,9 +178,9 @@ def attend(inputs: Inputs, options: Options, shared: Shared) -> Any:
     axes = sharding.mesh_axes(query)[:-1]
     out = Output((*query.shape[:-1], inputs.value.shape[-1]), (*axes, None), dtype=options.dtype)
     logsumexp = Output(out.shape[:-1], axes, dtype=wide)
-    method, by_batch = _TILED, reads(shared.score_mod, "batch") or reads(shared.mask_mod, "batch")
+    method, by_batch = _TILED, any(reads(f, "batch") for f in (inputs.score_mod, inputs.mask_mod, inputs.dropout_mod))
     # Unlike those of a batch, the members of a vmap drop the same weights, each count from 0, and may be the ring.
-    if options.dropout_rate or by_batch or options.axis_name is not None:
+    if inputs.dropout_key is not None or by_batch or options.axis_name is not None:
         method = method.but(batch=None)
     own = options if shared.sinks is None else dataclasses.replace(options, with_logsumexp=True)
     method = method.but(implementations=_cudnn.implementations(shared.implementation, inputs, own))

@@ -57,6 +57,7 @@ def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
         f"a window that ends at the query, got {options.right} keys after it": not options.right,
         "no segment_ids, got some": inputs.segment_ids is None,
         f"no logit_cap, got {options.cap}": options.cap is None,
+        "no dropout_mask, got one": inputs.dropout_mask is None and inputs.dropout_mod is None,
         f"no dropout_rate, got {options.dropout_rate}": not options.dropout_rate,
         "no return_residual and no sinks, got one of them": not options.with_logsumexp,
         "no query_offset, got one": inputs.offset is None,

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core import check
+from jaxops._core.closure import Closure
 from jaxops._core.convert import ArrayLike, Tree
 from jaxops._core.dtypes import ANY, CACHE, FLOAT
 from jaxops._core.op import Call, Run, op
@@ -59,6 +60,8 @@ def _opening_options(call: Call, run: Run) -> Tree:
         call.arrays["scale"] = jnp.asarray(call.options.pop("scale"), _attending.score_dtype(call))
     if isinstance(offset := call.arrays["query_offset"], np.ndarray) and not offset.shape and offset == 0:
         call.arrays["query_offset"] = None
+    if (kept := call.options["dropout_mask"]) is not None and not callable(kept):
+        call.arrays["dropout_mask"] = Mask().accept("dropout_mask", call.options.pop("dropout_mask"))
     _attending.open_options(call)
     return run(call)
 
@@ -94,6 +97,7 @@ def dot_product_attention(
     logit_cap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    dropout_mask: ArrayLike | MaskMod | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Any:
     """Return `softmax(query @ key.T * scale + bias) @ value` for each head, as `jax.nn.dot_product_attention` does.
@@ -123,7 +127,7 @@ def dot_product_attention(
         return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
             (batch..., queries, heads). It is -inf for a query that sees nothing. Unlike that of `jax.nn`, it is in
             float32 or wider, and has a gradient.
-        query_offset: Query i stands at `query_offset + i` for the causal flag, the window and the two functions, as
+        query_offset: Query i stands at `query_offset + i` for the causal flag, the window and the functions, as
             when the keys are a cache. It may be traced, and one for each sequence.
         segment_ids: For packed sequences, an integer for each place, of shape (batch..., length); or a tuple of those
             for the queries and those for the keys. A query sees only the keys with its own id, and a negative id is
@@ -139,6 +143,9 @@ def dot_product_attention(
         logit_cap: Bounds the scaled products, before the bias, as `cap * tanh(product / cap)`.
         dropout_rate: The chance that a weight is set to 0. The others are divided by `1 - dropout_rate`.
         dropout_key: A PRNG key, if `dropout_rate` is not 0. It draws the same weights on every backend.
+        dropout_mask: Your own dropout, in place of `dropout_key`: bools that broadcast as `mask` does, or a function
+            like `mask_mod`. Where it is False, a weight is set to 0 after the softmax. The others are still divided by
+            `1 - dropout_rate`.
         precision: That of the matrix products, as in `jnp.dot`.
 
     Returns:
@@ -167,12 +174,18 @@ def dot_product_attention(
         >>> dot_product_attention_bp([[[0.0]]], [[[1.0]]] * 2, [[[5.0]]] * 2, None, None, [[[1.0]]])[2].ravel().tolist()
         [0.5, 0.5]
     """
+    if dropout_mask is None:
+        rate = _dropout(dropout_rate, "dropout_key", dropout_key)
+    elif dropout_key is None:
+        rate = check.fraction("dropout_rate", dropout_rate)
+    else:
+        raise ValueError("dropout_key must be None with a dropout_mask, got both")
     traced_scale = scale if isinstance(scale, Array) else None
     options = Options(
         query.dtype,
         _scale(scale, query) if traced_scale is None else 1.0,
         cap=check.cap("logit_cap", logit_cap),
-        dropout_rate=_dropout(dropout_rate, "dropout_key", dropout_key),
+        dropout_rate=rate,
         broadcast_dropout=False,
         precision=check.precision(precision),
         with_logsumexp=check.flag("return_residual", return_residual),
@@ -185,7 +198,8 @@ def dot_product_attention(
         _attending.for_each_sequence("query_seq_lengths", query_seq_lengths, query),
         _attending.for_each_sequence("key_value_seq_lengths", key_value_seq_lengths, query),
     )
-    inputs = Inputs(query, key, value, bias, mask, dropout_key, *lengths, scale=traced_scale)
+    kept: dict[str, Any] = {"dropout_mod" if isinstance(dropout_mask, Closure) else "dropout_mask": dropout_mask}
+    inputs = Inputs(query, key, value, bias, mask, dropout_key, *lengths, scale=traced_scale, **kept)
     places = is_causal, query_offset, local_window_size, segment_ids
     return _attending.attend(inputs, options, Shared(*places, sinks, score_mod, mask_mod, axis_name, implementation))
 

@@ -59,10 +59,11 @@ def _push(scores: Scores, sums: Exponentials, moved: Floats) -> Sums:
             weights, change = logits.weights(row), _of_logits(scores, tile, logits, query, key, moved)
             mass, rise = weights.sum(-1), logits.dot(weights, change)
             centre = lax.stop_gradient(rise / jnp.where(mass == 0, 1, mass))[..., None]
-            part = mix(scores.dropped(tile, weights), value)
-            of_out += mix(scores.dropped(tile, weights * (change - centre)), value) + centre * part
+            dropped = scores.dropout(tile)
+            part = mix(dropped(weights), value)
+            of_out += mix(dropped(weights * (change - centre)), value) + centre * part
             if moved.value is not None:
-                of_out += mix(scores.dropped(tile, weights), finite(scores.moved(tile, moved.value)))
+                of_out += mix(dropped(weights), finite(scores.moved(tile, moved.value)))
             return of_out, level + rise[..., None], out + part
 
         found = scores.sight.over_keys(rows, for_keys, zeros(row.total.shape))

@@ -67,6 +67,7 @@ PARTICULAR = {
         {"query_seq_lengths": np.array([3, 2, 0, 1]), "key_value_seq_lengths": np.array([1, 3, 2, 0])},
         {"local_window_size": (1, 0), "implementation": "xla", "return_residual": True},
         {"segment_ids": np.tile([0, 1, 1], (4, 1)), "dropout_key": lambda *_: jax.random.key(0), **_DROPOUT},
+        {"dropout_mask": np.tri(3, dtype=bool).T, "dropout_rate": 0.25},
         _PATTERNS,
         {"axis_name": "members"},
     ],

@@ -40,7 +40,7 @@ def visits(monkeypatch):
 
 
 def dense(query, key, value, bias=None, mask=None, *, is_causal=False, query_offset=0, scale=None, **options):
-    """Attention from the whole matrix of scores. The two functions get whole arrays."""
+    """Attention from the whole matrix of scores. The functions get whole arrays."""
     *batch, queries, heads, features = query.shape
     key, value = (jnp.repeat(x.astype(query.dtype), heads // x.shape[-2], -2) for x in (key, value))
     b, n = np.arange(math.prod(batch)).reshape(*batch, 1, 1, 1), np.arange(heads)[:, None, None]
@@ -62,7 +62,9 @@ def dense(query, key, value, bias=None, mask=None, *, is_causal=False, query_off
         seen &= (own[..., None, :, None] == theirs[..., None, None, :]) & (theirs[..., None, None, :] >= 0)
     sinks = jnp.broadcast_to(options.pop("sinks", np.full(heads, -1e4))[:, None, None], (*scores.shape[:-1], 1))
     scores = jnp.concatenate([jnp.where(seen, scores, -jnp.inf), sinks], -1)
-    out = jnp.einsum("...nts,...snh->...tnh", jax.nn.softmax(scores)[..., :-1], value)
+    kept = options.pop("dropout_mask", True)
+    weights = jax.nn.softmax(scores)[..., :-1] * (kept(b, n, q, k) if callable(kept) else kept)
+    out = jnp.einsum("...nts,...snh->...tnh", weights / (1 - options.pop("dropout_rate", 0)), value)
     residual = options.pop("return_residual", False)
     assert not options, options
     return (out, jax.nn.logsumexp(scores, -1).mT) if residual else out

@@ -190,6 +190,8 @@ def test_other_calls_take_the_tiles_without_an_error(calls):
         {"return_residual": True},
         {"segment_ids": np.zeros((4, 20), int)},
         {"dropout_rate": 0.1, "dropout_key": jax.random.key(0)},
+        {"dropout_mask": np.ones(20, bool)},
+        {"dropout_mask": lambda b, h, q, k: q != k},
     ]:
         assert not _takes_cudnn(calls, partial(attend, **options), *arrays), options
     for others in (_arrays(features=20), _arrays("float32"), _arrays(queries=1), (q, k, v[..., :4])):

@@ -31,6 +31,8 @@ RNG = np.random.default_rng(0)
 QUERIES, KEYS = 19, 30
 OFFSETS, PREFIXES = np.int32([11, 0, -3, 7]), np.int32([5, 0, 17, 30])
 BLOCKS = RNG.random((4, 5, 5)) < 0.4
+SEED = jax.random.key(2**30)
+KEPT = RNG.random((4, 4, QUERIES, KEYS)) < 0.7
 
 
 def _arrays(*more, batch=(4,), queries=QUERIES, keys=KEYS):
@@ -51,6 +53,12 @@ def _bent(gains, bias, scale):
         return jnp.where(k == q + 1, -inf, jax.nn.softplus(score * gains[b]) + jnp.sin(score))
 
     return {"score_mod": score_mod, "bias": bias, "scale": scale, "logit_cap": 3.0, "query_offset": OFFSETS}
+
+
+def _hashed(b, h, q, k):
+    """It closes over a key."""
+    seed = jax.random.key_data(SEED)[1]
+    return (jnp.uint32(((b * 4 + h) * QUERIES + q) * KEYS + k) * np.uint32(0x9E3779B1) + seed) >> 30 > 0
 
 
 # The shapes of further floats, and the options as a function of them.
@@ -75,6 +83,9 @@ CASES = {
     ),
     "ids": ([], lambda: {"segment_ids": tuple(np.tile(np.arange(n) // 9 - 1, (4, 1)) for n in (QUERIES, KEYS))}),
     "sinks": ([(4,)], lambda sinks: {"sinks": 2 * sinks, "is_causal": True, "query_offset": OFFSETS}),
+    "dropout mask": ([], lambda: {"dropout_mask": KEPT, "dropout_rate": 0.3, "is_causal": True}),
+    "shared dropout mask": ([(4,)], lambda sinks: {"dropout_mask": KEPT[0, 0], "sinks": sinks}),
+    "dropout function": ([], lambda: {"dropout_mask": _hashed, "dropout_rate": 0.25, "is_causal": True}),
 }
 
 
@@ -94,7 +105,7 @@ def test_values_and_gradients(case):
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles", "tuning")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 1.6e-2), ("float16", 2e-3)])
-@pytest.mark.parametrize("case", ["bent", "sinks"])
+@pytest.mark.parametrize("case", ["bent", "sinks", "shared dropout mask", "dropout function"])
 def test_in_half_precision(case, dtype, tolerance):
     assert_as_in_float64(*_forms(case), dtype=dtype, tolerance=tolerance)
 
@@ -102,7 +113,7 @@ def test_in_half_precision(case, dtype, tolerance):
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("results", [tangent, curvature])
-@pytest.mark.parametrize("case", ["bent", "blocks", "sinks"])
+@pytest.mark.parametrize("case", ["bent", "blocks", "sinks", "dropout mask", "dropout function"])
 def test_tangents_and_second_derivatives(case, results):
     assert_as_in_float64(*_forms(case), results, tolerance=5e-5)
 
@@ -148,6 +159,39 @@ def test_each_member_of_a_vmap_may_have_its_own_offset_window_and_captured_array
         return jax.vmap(member)(q, k, v, slopes, OFFSETS)
 
     assert_as_in_float64(partial(call, attend), partial(call, dense), _arrays((4, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize(
+    "kept", [lambda n: jnp.asarray(KEPT)[n], lambda n: KEPT[0], lambda n: lambda b, h, q, k: _hashed(b + n, h, q, k)]
+)
+def test_the_members_of_a_vmap_may_share_their_dropout_or_not(kept):
+    def call(function, *arrays):
+        return jax.vmap(lambda n, *arrays: function(*arrays, dropout_mask=kept(n)))(np.int32([3, 1]), *arrays)
+
+    assert_as_in_float64(partial(call, attend), partial(call, dense), _arrays(batch=(2, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["automatic", "explicit"])
+@pytest.mark.parametrize("kept", [KEPT, _hashed], ids=["mask", "function"])
+def test_on_a_mesh_the_callers_dropout_drops_the_same_weights(kept, axis_type):
+    def gradient(function):
+        return jax.grad(lambda *arrays: jnp.sin(function(*arrays, dropout_mask=kept)).sum(), range(3))
+
+    with jax.set_mesh(mesh(axis_type, x=2, y=2)):
+        found = run(gradient(attend), *jax.device_put(_arrays(), P("x", None, "y")))
+    jax.tree.map(partial(assert_close, tolerance=2e-5), found, run(gradient(dense), *_arrays()))
+
+
+def test_a_dropout_mask_must_fit_and_stands_in_for_the_key():
+    arrays = np.ones((3, 3, 1, 2))
+    with pytest.raises(ValueError, match="dropout_key must be None with a dropout_mask, got both"):
+        attend(*arrays, dropout_mask=True, dropout_key=SEED)
+    with pytest.raises(ValueError, match="dropout_mask must"):
+        attend(*arrays, dropout_mask=[True, False])
 
 
 @pytest.mark.slow
@@ -331,6 +375,8 @@ def test_on_a_mesh_the_functions_count_through_the_whole_call(spec, axis_type):
         ({"mask_mod": np.ones(3, bool)}, "mask_mod must be a function"),
         ({"mask_mod": lambda b, h, q, k: q > 0 and k > 0}, "mask_mod must be a function that JAX can trace"),
         ({"score_mod": lambda score, b, h, q, k: np.ones(3)[k]}, "jnp.asarray on a NumPy array"),
+        ({"dropout_mask": np.ones(3)}, "dropout_mask must have dtype bool"),
+        ({"dropout_mask": lambda b, h, q, k: q - k}, "the result of dropout_mask must have dtype bool"),
         ({"local_window_size": 1.5}, "local_window_size must be an integer"),
     ],
 )

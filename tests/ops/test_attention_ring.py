@@ -34,12 +34,13 @@ def _arrays(*more, length=LENGTH):
     return [*map(np.random.default_rng(0).standard_normal, [(2, length, 4, 3), *[(2, length, 2, 3)] * 2, *more])]
 
 
-def _ring(q, k, v, *, segment_ids=None, bias=None, devices=4, **options):
-    def local(q, k, v, ids, bias):
-        return attend(q, k, v, bias, segment_ids=ids, axis_name="ring", **options)
+def _ring(q, k, v, *, segment_ids=None, bias=None, kept=None, devices=4, **options):
+    def local(q, k, v, ids, bias, kept):
+        own = options if kept is None else options | {"dropout_mask": kept}
+        return attend(q, k, v, bias, segment_ids=ids, axis_name="ring", **own)
 
     ring = jax.sharding.Mesh(jax.devices("cpu")[:devices], ("ring",))
-    return jax.shard_map(local, mesh=ring, in_specs=SPLIT, out_specs=SPLIT)(q, k, v, segment_ids, bias)
+    return jax.shard_map(local, mesh=ring, in_specs=SPLIT, out_specs=SPLIT)(q, k, v, segment_ids, bias, kept)
 
 
 def _everything(bias, scale, table, sinks):
@@ -56,6 +57,7 @@ CASES = {
     "near window": ([], lambda: {"is_causal": True, "local_window_size": 14}),
     "window and offset": ([], lambda: {"local_window_size": (9, 20), "query_offset": 3}),
     "pattern": ([], lambda: {"mask_mod": lambda b, h, q, k: (q // 6 + k // 9 + b) % 3 == 0}),
+    "dropout function": ([], lambda: {"dropout_mask": lambda b, h, q, k: (q * k + b + h) % 3 > 0}),
     "everything": ([(4, LENGTH, LENGTH), (), (5, 4), (4,)], _everything),
 }
 
@@ -100,6 +102,12 @@ def test_dropout_and_nan_are_as_on_one_device():
     found, expected = (run(partial(pulled, partial(f, **options)), q, k, v) for f in (_ring, attend))
     assert 0.3 < np.isnan(expected[0]).mean() < 0.5
     jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)
+
+
+@pytest.mark.slow
+def test_a_dropout_mask_has_the_keys_of_all_the_devices():
+    kept = np.random.default_rng(0).random((4, LENGTH, LENGTH)) < 0.6
+    assert_as_in_float64(partial(_ring, kept=kept), partial(dense, dropout_mask=kept), _arrays())
 
 
 @pytest.mark.slow
