@@ -8,20 +8,19 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
-from jax.extend import core
 from jax.typing import DTypeLike
 
-from jaxops._core import closure
+from jaxops._core import closure, walk
 from jaxops._core.closure import Closure
 from jaxops._core.dtypes import BOOL, NUMERIC, is_float, wide_dtype, widen
 from jaxops._core.sharding import varying_like
+from jaxops._core.walk import Equation, Trace
 
 # Primitives that only say where an array is.
 _PLACEMENTS = {"pvary", "reshard", "sharding_constraint", "device_put"}
@@ -96,29 +95,28 @@ def applied(f: Closure, *arguments: Array, where: Array | None = None) -> Array:
 
 
 def _replayed(
-    jaxpr: core.Jaxpr, arrays: Sequence[Array], numbers: Sequence[Array], tamed: Callable[[Array], Array] | None = None
+    jaxpr: Trace, arrays: Sequence[Array], numbers: Sequence[Array], tamed: Callable[[Array], Array] | None = None
 ) -> list[Array]:
     """A float that follows from the numbers is `tamed` wherever it is used."""
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*arrays, *numbers), strict=True))
-    own = set(jaxpr.invars)
+    own = set(map(id, jaxpr.invars))
 
-    def read(atom: Any) -> Array:
-        if isinstance(atom, core.Literal):
-            return jnp.asarray(atom.val, wide_dtype(cast(ShapedArray, atom.aval).dtype))
-        return tamed(values[atom]) if tamed and atom in own and is_float(atom.aval) else values[atom]
+    def read(atom: Any, value: Array) -> Array:
+        return tamed(value) if tamed and id(atom) in own and is_float(atom.aval) else value
 
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, _results(equation, list(map(read, equation.invars))), strict=True))
-        if any(not isinstance(atom, core.Literal) and atom in own for atom in equation.invars):
-            own.update(equation.outvars)
-    return list(map(read, jaxpr.outvars))
+    def apply(equation: Equation, operands: list[Array]) -> list[Array]:
+        if not own.isdisjoint(map(id, equation.invars)):
+            own.update(map(id, equation.outvars))
+        return _results(equation, list(map(read, equation.invars, operands)))
+
+    results = walk.walk(jaxpr, [*arrays, *numbers], apply, lambda x, _: jnp.asarray(x.val, wide_dtype(x.aval.dtype)))
+    return list(map(read, jaxpr.outvars, results))
 
 
-def _called(trace: core.ClosedJaxpr, *operands: Array) -> list[Array]:
+def _called(trace: Trace, *operands: Array) -> list[Array]:
     return _replayed(trace.jaxpr, [widen(jnp.asarray(x)) for x in trace.consts], operands)
 
 
-def _results(equation: core.JaxprEqn, operands: list[Array]) -> list[Array]:
+def _results(equation: Equation, operands: list[Array]) -> list[Array]:
     name, parameters = equation.primitive.name, dict(equation.params)
     if name in _PLACEMENTS:
         return operands
@@ -130,26 +128,23 @@ def _results(equation: core.JaxprEqn, operands: list[Array]) -> list[Array]:
     if name == "cond" and not parameters.get("branches_platforms"):
         branches = (_called(branch, *operands[1:]) for branch in parameters["branches"])
         return [lax.select_n(operands[0], *cases) for cases in zip(*branches, strict=True)]
-    if name == "bitcast_convert_type" or any(core.jaxprs_in_params(parameters)):  # they are tied to their dtypes
+    if name == "bitcast_convert_type" or any(
+        walk.traces_in(tuple(parameters.values()))
+    ):  # they are tied to their dtypes
         operands = [x.astype(own.dtype) for x, own in zip(operands, _types(equation), strict=True)]
     else:
         parameters |= {key: wide_dtype(x) for key, x in parameters.items() if isinstance(x, np.dtype)}
-        parameters |= {key: None for key in parameters if key in ("sharding", "out_sharding")}
-    return [widen(x) if is_float(x) else x for x in _bound(equation.primitive, parameters, *operands)]
+        parameters |= {key: None for key in parameters if key in walk.PLACEMENTS}
+    return [widen(x) if is_float(x) else x for x in walk.bound(equation.primitive, parameters, *operands)]
 
 
-def _types(equation: core.JaxprEqn) -> list[Any]:
+def _types(equation: Equation) -> list[Any]:
     return [atom.aval for atom in equation.invars]
 
 
-def _bound(primitive: core.Primitive, parameters: Mapping[str, Any], *operands: Array) -> list[Array]:
-    found = primitive.bind(*operands, **primitive.get_bind_params(dict(parameters)))
-    return found if primitive.multiple_results else [found]
-
-
-def _with_its_rule(equation: core.JaxprEqn) -> Callable[..., list[Array]]:
+def _with_its_rule(equation: Equation) -> Callable[..., list[Array]]:
     """A function such as `jax.nn.softplus`. Its rule is traced among the caller's types too, and then replayed."""
-    types, original = _types(equation), partial(_bound, equation.primitive, equation.params)
+    types, original = _types(equation), partial(walk.bound, equation.primitive, equation.params)
     function = jax.custom_jvp(partial(_called, equation.params["call_jaxpr"]))
 
     @function.defjvp

@@ -6,22 +6,18 @@ Replaying the jaxpr gives the computation that the user ran, with only its round
 chosen rounding back, to show how much of an error that rounding explains.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
-from jaxops._core import sealed
+from jaxops._core import sealed, walk
 
-# Primitives that just call the jaxpr in the named parameter. Derivatives were taken before the replay, so custom
-# rules have nothing more to say.
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "custom_vmap_call": "call", "linear_call": "callee"}
-_CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 # Primitives that accept their own jaxprs in another dtype, by the start of their names.
 _RETRACEABLE = ("scan", "while", "cond", "custom_linear_solve", "scatter", "reduce", "select_and_", "shard_map")
 # Primitives whose meaning is tied to their dtypes.
@@ -51,7 +47,7 @@ def trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Program
         traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arrays)
     except Exception:  # Python branches and NumPy calls still work on concrete values.
         return None
-    needed = list(_equations(dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]))
+    needed = list(walk.equations(dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]))
     atoms = [*traced.jaxpr.invars, *(atom for eqn in needed for atom in (*eqn.invars, *eqn.outvars))]
     opaque = any(_is_float(_dtype(atom.aval)) for eqn in filter(_is_fixed, needed) for atom in eqn.invars)
     dtypes = list(filter(_is_float, {_dtype(atom.aval) for atom in atoms}))
@@ -97,57 +93,48 @@ class Replay:
         return aval.update(dtype=self._wide(aval.dtype), weak_type=False)
 
     def _run(self, jaxpr: Any, consts: Sequence[Any], args: Sequence[Any]) -> list[jax.Array]:
-        values = dict(zip(jaxpr.constvars, consts, strict=True))
+        def literal(atom: Any, eqn: Any) -> Any:
+            value, is_compared = np.asarray(atom.val, _dtype(atom.aval)), eqn and eqn.primitive.name in _COMPARISONS
+            return value.astype(self._wide(value.dtype)) if is_compared else self.constant(value)
 
-        def read(atom: Any, primitive: str = "") -> Any:
-            if not isinstance(atom, Literal):
-                return values[atom]
-            literal = np.asarray(atom.val, _dtype(atom.aval))
-            return literal.astype(self._wide(literal.dtype)) if primitive in _COMPARISONS else self.constant(literal)
+        def stored(variable: Any, value: Any, primitive: str = "") -> Any:
+            if not _is_float(dtype := _dtype(variable.aval)) or isinstance(variable.aval, jax.ref.AbstractRef):
+                return value
+            return self.store(_cast(value, self._wide(dtype)), dtype, primitive)
 
-        def write(variables: Sequence[Any], results: Sequence[Any], primitive: str = "") -> None:
-            for variable, result in zip(variables, results, strict=True):
-                dtype = _dtype(variable.aval)
-                if _is_float(dtype) and not isinstance(variable.aval, jax.ref.AbstractRef):
-                    result = self.store(_cast(result, self._wide(dtype)), dtype, primitive)
-                values[variable] = result
+        def apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+            if (name := eqn.primitive.name) in _OBSERVERS:
+                return []
+            return [stored(*pair, name) for pair in zip(eqn.outvars, self._apply(eqn, operands), strict=True)]
 
-        write(jaxpr.invars, args)
-        for eqn in jaxpr.eqns:
-            if (name := eqn.primitive.name) not in _OBSERVERS:
-                write(eqn.outvars, self._apply(eqn, [read(atom, name) for atom in eqn.invars]), name)
-        return [read(atom) for atom in jaxpr.outvars]
+        return walk.walk(jaxpr, [*consts, *map(stored, jaxpr.invars, args)], apply, literal)
 
-    def _call(self, jaxpr: Any, args: Sequence[Any]) -> list[jax.Array]:
-        return self._run(getattr(jaxpr, "jaxpr", jaxpr), [self.constant(c) for c in getattr(jaxpr, "consts", ())], args)
+    def _call(self, trace: Any, args: Sequence[Any]) -> list[jax.Array]:
+        jaxpr, consts = walk.opened(trace)
+        return self._run(jaxpr, list(map(self.constant, consts)), args)
 
     def _apply(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _CALLS:
-            return self._call(params[_CALLS[name]], args)
-        if (inside := sealed.contents(eqn)) is not None:
+        # Derivatives were taken before the replay, so custom rules have nothing more to say.
+        if (inside := walk.callee(eqn) or sealed.contents(eqn)) is not None:
             return self._call(inside, args)
         if name == "reduce_precision":
             return args
         if name == "shard_map":
-            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-            axes = params["newly_manual_axes"]
-            return jax.shard_map(lambda *x: tuple(self._call(params["jaxpr"], x)), axis_names=axes, **options)(*args)
+            return walk.mapped_like(eqn, lambda *x: self._call(params["jaxpr"], x))(*args)
         if _is_fixed(eqn):
             args = [_cast(arg, _dtype(atom.aval)) for arg, atom in zip(args, eqn.invars, strict=True)]
         else:
             params = {key: None if key == "precision" else self._parameter(value) for key, value in params.items()}
-        results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-        return results if eqn.primitive.multiple_results else [results]
+        return walk.bound(eqn.primitive, params, *args)
 
     def _parameter(self, value: Any) -> Any:
         if isinstance(value, np.dtype):
             return self._wide(value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            avals = [self._wide_type(variable.aval) for variable in getattr(value, "jaxpr", value).invars]
-            traced = jax.make_jaxpr(lambda *args: self._call(value, args))(*avals)
-            return traced if isinstance(value, ClosedJaxpr) else traced.jaxpr
-        if isinstance(value, tuple) and any(_jaxprs_in(value)):
+            avals = [self._wide_type(variable.aval) for variable in walk.opened(value)[0].invars]
+            return walk.retraced(value, lambda *args: self._call(value, args), avals)
+        if isinstance(value, tuple) and any(walk.traces_in(value)):
             items = [self._parameter(item) for item in value]
             return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
         return value
@@ -199,24 +186,9 @@ def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
 
 def _is_fixed(eqn: Any) -> bool:
     name = eqn.primitive.name
-    if name in _CALLS or name.startswith(_RETRACEABLE):
+    if walk.callee(eqn) is not None or name.startswith(_RETRACEABLE):
         return False
-    return name in _FIXED or any(_jaxprs_in(tuple(eqn.params.values())))
-
-
-def _jaxprs_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _jaxprs_in(item)
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in _jaxprs_in((*eqn.params.values(), sealed.contents(eqn))):
-            yield from _equations(inner)
+    return name in _FIXED or any(walk.traces_in(tuple(eqn.params.values())))
 
 
 def _dtype(value: Any) -> Any:
