@@ -59,7 +59,13 @@ _DEEPEST = 1000
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The options of a call. `reduced` counts the last axes of the labels that the result is a sum over."""
+    """The options of a call.
+
+    Attributes:
+        reduced: How many last axes of the labels the result is a sum over.
+        with_mean: Whether anything needs the mean of each row's logits.
+        with_statistics: Whether a loss comes with the statistics of its rows.
+    """
 
     transposed: bool
     precision: lax.PrecisionLike
@@ -69,6 +75,8 @@ class Options:
     cap: float | None = None
     z_loss: float = 0.0
     temperature: float = 1.0
+    with_mean: bool = False
+    with_statistics: bool = False
 
 
 class Inputs(NamedTuple):

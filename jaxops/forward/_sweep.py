@@ -1,4 +1,4 @@
-"""One pass over the tiles of classes, with a running softmax, and the losses and gradients that follow from it."""
+"""One pass over the tiles of classes, with a running softmax, and the gradients that follow from it."""
 
 from typing import Literal, NamedTuple
 
@@ -12,11 +12,37 @@ from jaxops._numerics.blocks import is_known
 from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import _runs
-from jaxops.forward._logits import Head, Inputs, Options, Tiling, depths, logsumexp
+from jaxops.forward._logits import Head, Inputs, Options, Tiling, depths
 from jaxops.forward.loss import Row, count_left, shortfalls
 
 _CLASSES = (-2, -1)
 _NO_CLASS = 2**31 - 1
+# A class whose logit is NaN is counted from here, and so comes before all others, as in `jnp.argmax`.
+_FIRST_NAN = -(2**31)
+
+
+class Pulls(NamedTuple):
+    """The gradients of three numbers of each row, of which any loss here is a function. None is a zero.
+
+    Attributes:
+        label: That of minus the label's log-probability.
+        lead: That of the label's logit less the mean logit. The uniform cross-entropy is the sum of these two numbers.
+        level: That of the log-sum-exp.
+    """
+
+    label: Array
+    lead: Array | None = None
+    level: Array | None = None
+
+    def factors(self, row: Row, mass: Array) -> tuple[Array, Array]:
+        """The slope by a logit, as a multiple of its term, and that by the label's; both without the mean's part.
+
+        The label's comes from the `mass` of the others' terms, so that it keeps its digits where the loss is small.
+        """
+        share, each, own = 1 / row.sums().divisor(), self.label, -self.label * mass
+        if self.level is not None:
+            each, own = each + self.level, own + self.level * (exp_below(row.own, row.peak) + (row.others - mass))
+        return each * share, own * share if self.lead is None else own * share + self.lead
 
 
 class Details(NamedTuple):
@@ -37,10 +63,10 @@ class Running(NamedTuple):
     """The parts of a `Row` over the classes so far.
 
     Attributes:
-        shortfall: The sum of their `shortfalls`, if they are smoothed.
+        shortfall: The sum of their `shortfalls`, if the mean is wanted.
         mass: `others`, with each term rounded as it is for a product.
         mixed: The sum of their columns by those terms, if it is wanted.
-        even: The plain sum of their columns, if they are smoothed too.
+        even: The plain sum of their columns, if the mean is wanted too.
         stored: Their products or their terms, by tile, if those are wanted.
     """
 
@@ -60,7 +86,8 @@ class Running(NamedTuple):
         decay, details = exp_below(self.peak, peak), self.details
         if details is not None:
             depth = (details.depth + self.others * depths(self.peak, peak)) * decay
-            details = Details(details.named, depth, jnp.where(peak > self.peak, _NO_CLASS, details.best))
+            is_beaten = (peak > self.peak) & (details.best >= 0)
+            details = Details(details.named, depth, jnp.where(is_beaten, _NO_CLASS, details.best))
         return self._replace(
             details=details,
             peak=peak,
@@ -72,19 +99,21 @@ class Running(NamedTuple):
 
 
 def _weight(head: Head) -> Array:
-    """That of each class in the smoothing."""
-    return head.options.smoothing / jnp.asarray(head.classes, wide_dtype(head.dtype))
+    """That of each class in the mean."""
+    return 1 / jnp.asarray(head.classes, wide_dtype(head.dtype))
 
 
 def _best(head: Head, tile: Tile, logits: Array, peak: Array) -> Array:
-    return jnp.where(logits == peak, head.firsts + tile["V"].places(), _NO_CLASS).min(_CLASSES, keepdims=True)
+    places = head.firsts + tile["V"].places()
+    ranks = jnp.where(jnp.isnan(logits), places + _FIRST_NAN, jnp.where(logits == peak, places, _NO_CLASS))
+    return ranks.min(_CLASSES, keepdims=True)
 
 
 def sweep(
     head: Head, named: Array | None = None, *, mixing: bool = False, storing: Literal["products", "terms"] | None = None
 ) -> Running:
     """Pass once over the classes that this device holds. With the labels that each row has `named`, find `Details`."""
-    smoothing, weight, zeros = head.options.smoothing, _weight(head), head.zeros(head.present.shape)
+    with_mean, weight, zeros = head.options.with_mean, _weight(head), head.zeros(head.present.shape)
     counts = zeros.astype(jnp.int32)
 
     def step(index: Array, tile: Tile, state: Running) -> Running:
@@ -100,7 +129,7 @@ def sweep(
                 details.depth + (terms * depths(logits, peak)).sum(_CLASSES, keepdims=True),
                 jnp.minimum(details.best, _best(head, tile, logits, peak)),
             )
-        if smoothing:
+        if with_mean:
             shortfall += shortfalls(logits, peak, weight).sum(_CLASSES, keepdims=True)
             left += count_left(logits, _CLASSES)
         if mixed is not None:
@@ -117,7 +146,7 @@ def sweep(
         *(zeros - jnp.inf, zeros, zeros, counts, zeros, zeros),
         details=None if named is None else Details(head.zeros(named.shape)[..., None, :], zeros, counts + _NO_CLASS),
         mixed=head.zeros(head.x.shape) if mixing else None,
-        even=head.zeros(head.x.shape[-1:]) if mixing and smoothing else None,
+        even=head.zeros(head.x.shape[-1:]) if mixing and with_mean else None,
         stored=head.zeros((head.cut.runs, *head.places.shape[:-1], head.cut.size)) if storing else None,
     )
     return head.over_classes(step, start)
@@ -147,36 +176,44 @@ def swept(
         state = sweep(Head(shard, part, options, tiling).in_largest_tiles(), named, mixing=mixing)
         return state.even, state._replace(even=None)
 
-    even = head.zeros(inputs.x.shape[-1:]) if mixing and options.smoothing else None
+    even = head.zeros(inputs.x.shape[-1:]) if mixing and options.with_mean else None
     runs = _runs.Runs(_runs.enough(head, tiles.part_of(count, 8, tiling.rows)))
     even, state = runs.over(inputs, named, step, even)
     return head, joined(head, state._replace(even=even))
 
 
-def concluded(head: Head, state: Running) -> tuple[Row, Array]:
-    """The row and its loss, once all the classes have been met."""
-    options, others = head.options, jnp.where(head.unknown, jnp.nan, state.others)
-    left = jnp.maximum(state.left, 1).astype(others.dtype) if options.smoothing else None
+def concluded(head: Head, state: Running) -> tuple[Row, Array | None]:
+    """The row after all its classes, and how far below its peak the mean logit lies, if that is wanted."""
+    others = jnp.where(head.unknown, jnp.nan, state.others)
     peak, own, others = (jnp.where(head.present, x, 0) for x in (state.peak, state.own, others))
+    if not head.options.with_mean:
+        return Row(peak, own, others, head.present, None), None
+    left = jnp.maximum(state.left, 1).astype(others.dtype)
     row = Row(peak, own, others, head.present, left)
-    losses = row.loss(options.smoothing, None if left is None else state.shortfall * (head.classes / left))
-    return row, (losses + options.z_loss * logsumexp(row) ** 2 if options.z_loss else losses)[..., 0, 0]
+    return row, jnp.where(row.is_absent(), 0, state.shortfall * (head.classes / left))
 
 
-def mass_of(head: Head, row: Row, state: Running) -> Array:
-    """The others' terms as the product met them. If the label's slope is theirs, an offset of `w` cancels."""
-    return state.mass if head.options.cap is None else row.others
+def argmax(head: Head, row: Row, details: Details) -> Array:
+    best = details.best & _NO_CLASS
+    return jnp.where(row.is_absent() | (best >= head.classes), 0, best)
 
 
-def of_x(head: Head, row: Row, state: Running, each: Array, own: Array) -> Array:
-    """This device's part of the gradient of each row of `x`, if the slopes are `each` times a term, and the label's."""
+def of_x(head: Head, row: Row, state: Running, pulls: Pulls) -> Array | None:
+    """This device's part of the gradient of each row of `x`; or None for the mean under a cap.
+
+    Without a cap, the label's slope is that of the others' terms as the product met them, so an offset of `w` cancels.
+    """
     assert state.mixed is not None
-    smoothing, cap = head.options.smoothing, head.options.cap
-    own += smoothing
-    if cap is not None:
+    cap = head.options.cap
+    if cap is None:
+        each, own = pulls.factors(row, state.mass)
+    elif pulls.lead is None:
+        each, own = pulls.factors(row, row.others)
         bent = jnp.maximum(row.own / (cap / head.options.temperature), -1)
         own *= (1 - bent) * (1 + bent)
+    else:
+        return None
     found = state.mixed * each[..., 0] + own[..., 0] * head.label_columns()
-    if row.left is not None and state.even is not None:
-        found -= state.even * (smoothing / row.left[..., 0])
+    if pulls.lead is not None and row.left is not None and state.even is not None:
+        found -= state.even * (pulls.lead / row.left)[..., 0]
     return jnp.where(row.is_absent()[..., 0], 0, found)

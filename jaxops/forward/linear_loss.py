@@ -8,34 +8,61 @@ whichever is not asked for.
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics import tile_products
-from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import _logits, _runs, _slopes, _sweep
-from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling, logsumexp
+from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling, log_total, logsumexp
 from jaxops.forward._slopes import Slopes
+from jaxops.forward._sweep import Pulls
 from jaxops.forward.loss import Row, in_range
+
+
+class Terms(NamedTuple):
+    """A number for each row and each term of its loss, or None for a term that it lacks."""
+
+    usual: Tree
+    uniform: Tree = None
+    logsumexp: Tree = None
+    z_loss: Tree = None
+
+    def by(self, factors: "Terms") -> Array:
+        """Their sum by these factors, of which a 0 also cancels NaN."""
+        first, *others = (times(factor, x) for factor, x in zip(factors, self, strict=True) if factor is not None)
+        return sum(others, first)
+
+
+class RowStatistics(NamedTuple):
+    """The `log_probs` of each row's label, and the `uniform` cross-entropy, `logsumexp` and `argmax` of the row."""
+
+    log_probs: Array
+    uniform: Array
+    logsumexp: Array
+    argmax: Array
 
 
 class Saved(NamedTuple):
     """What the rule needs beside the inputs.
 
     Attributes:
-        row: Its arrays keep the axes U and V at size 1.
-        losses: Those of the rows, before their weights.
-        ahead: The gradients that have been made: of the result if it `is_one_sum`, and else that of each row's loss.
+        row: Its arrays keep the axes U and V at size 1, and so does the next.
+        shortfall: How far below the peak the mean logit lies, if that is wanted.
+        ahead: The gradients that have been made: of the result if it `is_one_sum`, and else that of each row's part.
+        basis: For the statistics, the gradient of `x` from a 1 in each of the `Pulls`, as far as those have been made.
     """
 
     row: Row
-    losses: Array
+    shortfall: Array | None
     ahead: Gradients
+    basis: tuple[Array | None, ...] = (None, None, None)
 
 
 class Weighing(NamedTuple):
@@ -49,15 +76,52 @@ class Weighing(NamedTuple):
         return self.weights * self.share
 
 
-def prepared(
-    x: Array, w: Array, labels: Array, bias: Array | None, weights: Array | None, options: Options
-) -> tuple[Inputs, Weighing]:
-    """A row of weight 0 becomes padding if it would spoil a sum. Otherwise it stays, since that weight has a slope."""
-    classes, wide = w.shape[not options.transposed], wide_dtype(jnp.result_type(x, w))
-    labels = in_range(labels, classes)
-    if weights is not None:
-        labels = jnp.where((weights == 0) & ((labels == classes) | ~jnp.isfinite(x).all(-1)), -1, labels)
-    return Inputs(x, w, labels, bias), weighing(labels, weights, wide, options)
+class Call:
+    """The arrays of a call, and what follows from them for each row.
+
+    A row whose factors are all 0 becomes padding if it would spoil a sum. Otherwise it stays, since they have slopes.
+
+    Attributes:
+        factors: Those of each row's terms in the result, which are 0 for padding.
+        share: What the given factors were multiplied by.
+        spoilt: The rows that have become padding.
+        unlabelled: Those of weight 0 whose label is too large. Class 0 stands in for it.
+    """
+
+    def __init__(self, x: Array, w: Array, labels: Array, bias: Array | None, given: Terms, options: Options) -> None:
+        classes, wide = w.shape[not options.transposed], wide_dtype(jnp.result_type(x, w))
+        labels, weights = in_range(labels, classes), given.usual
+        self.options, self.spoilt, self.unlabelled = options, *[jnp.zeros_like(labels, bool)] * 2
+        if weights is not None:
+            is_idle = jnp.stack([factor == 0 for factor in given if factor is not None]).all(0)
+            self.spoilt = is_idle & (labels >= 0) & ~jnp.isfinite(x).all(-1)
+            self.unlabelled = (weights == 0) & (labels == classes)
+            labels = jnp.where(self.spoilt, -1, jnp.where(self.unlabelled, 0, labels))
+        self.inputs, self.labelled = Inputs(x, w, labels, bias), (labels >= 0) & ~self.unlabelled
+        weights, self.share = weighing(jnp.where(self.labelled, labels, -1), weights, wide, options)
+        factors = given._replace(usual=weights)
+        self.factors = jax.tree.map(lambda x: jnp.where(labels >= 0, x, 0).astype(wide) * self.share, factors)
+
+    def terms(self, saved: Saved) -> Terms:
+        (row, shortfall, *_), smoothing, z_loss = saved, self.options.smoothing, self.options.z_loss
+        level = logsumexp(row)
+        usual = row.loss(smoothing, smoothing * shortfall if smoothing and shortfall is not None else None)
+        uniform = None if shortfall is None else log_total(row) + shortfall
+        found = Terms(usual + z_loss * level**2 if z_loss else usual, uniform, level, level**2)
+        return jax.tree.map(lambda x: x[..., 0, 0], found)
+
+    def slopes(self, saved: Saved) -> Terms:
+        """Those of the result by the given factors."""
+        terms = self.terms(saved)
+        usual = terms.usual
+        if self.options.reduce == "mean":
+            usual -= terms.by(self.factors).sum(summed_axes(self.options), keepdims=True)
+        return jax.tree.map(lambda x: x * self.share, terms._replace(usual=jnp.where(self.labelled, usual, 0)))
+
+    def statistics(self, saved: Saved, best: Array) -> RowStatistics:
+        log_probs, terms = jnp.where(self.unlabelled, jnp.nan, -saved.row.loss(0, None)[..., 0, 0]), self.terms(saved)
+        floats = (jnp.where(self.spoilt, jnp.nan, x) for x in (log_probs, terms.uniform, terms.logsumexp))
+        return RowStatistics._make((*floats, best))
 
 
 def weighing(labels: Array, weights: Array | None, dtype: jnp.dtype, options: Options) -> Weighing:
@@ -75,43 +139,44 @@ def is_one_sum(inputs: Inputs, options: Options) -> bool:
     return options.reduce is not None and options.reduced == inputs.labels.ndim
 
 
-def _factors(head: Head, row: Row, others: Array) -> tuple[Array, Array]:
-    """The slope of the loss by a logit, as a multiple of its term; and that by the label's, before any smoothing.
-
-    The label's comes from the `others`' terms, so that it keeps its digits where the loss is small.
-    """
-    share = 1 / row.sums().divisor()
-    if not head.options.z_loss:
-        return share, -others * share
-    pull = 2 * head.options.z_loss * logsumexp(row)
-    return (1 + pull) * share, (pull * exp_below(row.own, row.peak) - others) * share
+def added(*parts: Array | None) -> Tree:
+    """Their sum, in which None is a zero."""
+    present = [x for x in parts if x is not None]
+    return sum(present[1:], present[0]) if present else None
 
 
-def _slopes_of(head: Head, row: Row, grad: Array, stored: Array | None = None) -> Slopes:
-    """Given the gradient of each row's loss. The products are computed again, if they are not `stored`."""
-    smoothing, grad = head.options.smoothing, grad[..., None, None]
-    pull = 2 * head.options.z_loss * abs(logsumexp(row))
+def pulls_of(factors: Terms, row: Row, options: Options) -> Pulls:
+    """Those of the sum of a row's terms by these factors."""
+    usual, uniform, level, squared = jax.tree.map(lambda x: x[..., None, None], factors)
+    if (squared := added(squared, options.z_loss * usual if options.z_loss else None)) is not None:
+        level = added(level, times(2 * squared, logsumexp(row)))
+    return Pulls(added(usual, uniform), added(uniform, options.smoothing * usual if options.smoothing else None), level)
+
+
+def _slopes_of(head: Head, row: Row, pulls: Pulls, stored: Array | None = None) -> Slopes:
+    """The products are computed again, if they are not `stored`."""
+    pulls = jax.tree.map(lambda x: jnp.where(row.is_absent(), 0, x), pulls)
 
     def of_tile(index: Array, tile: Tile) -> Array:
         logits, bend = head.logits(tile, None if stored is None else stored[index])
-        (each, own), live = _factors(head, row, row.others), jnp.where(row.is_absent(), 0, grad)
-        elsewhere = head.terms(tile, logits, row.peak) * (each * live)
-        slopes = jnp.where(tile["V"].places() == head.places, (own + smoothing) * live, elsewhere)
-        if row.left is not None:
-            slopes -= jnp.where(logits == -jnp.inf, 0, live * (smoothing / row.left))
+        each, own = pulls.factors(row, row.others)
+        slopes = jnp.where(tile["V"].places() == head.places, own, head.terms(tile, logits, row.peak) * each)
+        if pulls.lead is not None and row.left is not None:
+            slopes -= jnp.where(logits == -jnp.inf, 0, pulls.lead / row.left)
         return slopes * bend
 
-    return Slopes(head, of_tile, tile_products.largest(jnp.where(head.present, grad * (1 + pull), 0)))
+    return Slopes(head, of_tile, tile_products.largest(added(*jax.tree.map(abs, pulls))))
 
 
-def slopes(shard: Shard, options: Options, tiling: Tiling, inputs: Inputs, row: Row, grad: Array) -> Slopes:
-    return _slopes_of(Head(shard, inputs, options, tiling), row, grad)
+def slopes(shard: Shard, options: Options, tiling: Tiling, inputs: Inputs, row: Row, pulls: Pulls) -> Slopes:
+    return _slopes_of(Head(shard, inputs, options, tiling), row, pulls)
 
 
-def _are_terms(head: Head) -> bool:
+def _are_terms(head: Head, factors: Terms) -> bool:
     """Whether `_from_terms` applies. On a CPU, clearing the columns that a bias rules out would copy all of `w`."""
     options = head.options
-    plain = options.cap is None and not options.smoothing and not options.z_loss and head.shard.parts("c") == 1
+    plain = options.cap is None and not options.smoothing and not options.z_loss and not jax.tree.leaves(factors[1:])
+    plain &= head.shard.parts("c") == 1
     return plain and head.operands != jnp.float16 and (head.tiling.half or head.bias is None)
 
 
@@ -132,57 +197,73 @@ def _from_terms(head: Head, row: Row, grad: Array, start: Gradients, terms: Arra
     return Gradients(of_x * factor, of_w, None if start.bias is None else start.bias + (flat * factor).sum(0))
 
 
-def _by_row(shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> Saved:
-    """Two products. Under a cap, smoothing would need a third for the gradient of `x`, which is then left out."""
-    mixing = options.cap is None or not options.smoothing
-    head, state = _sweep.swept(shard, inputs, None, options, tiling, mixing=mixing)
-    row, losses = _sweep.concluded(head, state)
-    if not mixing:
-        return Saved(row, losses, Gradients())
-    return Saved(
-        row, losses, Gradients(_sweep.of_x(head, row, state, *_factors(head, row, _sweep.mass_of(head, row, state))))
-    )
+def _named(inputs: Inputs, options: Options) -> Array | None:
+    """The labels, if a sweep is to find the details that the statistics need."""
+    return inputs.labels[..., None] if options.with_statistics else None
 
 
-def _in_runs(whole: Head, inputs: Inputs, factors: Array, runs: _runs.Runs) -> Saved:
+def _best(head: Head, row: Row, state: _sweep.Running) -> Array | None:
+    return None if state.details is None else _sweep.argmax(head, row, state.details)
+
+
+def _by_row(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array | None]:
+    """Two products. Beside what is saved, it gives the argmax if there are to be statistics."""
+    options = whole.options
+    head, state = _sweep.swept(whole.shard, inputs, _named(inputs, options), options, whole.tiling, mixing=True)
+    row, shortfall = _sweep.concluded(head, state)
+    of_x, ones = partial(_sweep.of_x, head, row, state), jnp.ones_like(row.peak)
+    saved = Saved(row, shortfall, Gradients(of_x(pulls_of(factors, row, options))))
+    if options.with_statistics:
+        basis = map(of_x, (Pulls(ones), Pulls(0 * ones, lead=ones), Pulls(0 * ones, level=ones)))
+        saved = saved._replace(basis=tuple(_slopes.exchanged(head, Gradients(x)).x for x in basis))
+    return saved, _best(head, row, state)
+
+
+def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> tuple[Saved, Array | None]:
     """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024)."""
+    options, plain = whole.options, _are_terms(whole, factors)
 
-    def step(part: Inputs, grad: Array, sums: Gradients) -> tuple[Gradients, tuple[Row, Array, Array | None]]:
-        head = Head(whole.shard, part, whole.options, whole.tiling).in_largest_tiles()
-        head = head.in_one_tile() if (plain := _are_terms(head)) else head
-        state = _sweep.sweep(head, storing="terms" if plain else "products")
-        row, losses = _sweep.concluded(head, _sweep.joined(head, state))
+    def step(part: Inputs, factors: Terms, sums: Gradients) -> tuple[Gradients, Tree]:
+        head = Head(whole.shard, part, options, whole.tiling)
+        head = head.in_one_tile() if plain else head.in_largest_tiles()
+        state = _sweep.sweep(head, _named(part, options), storing="terms" if plain else "products")
+        state = _sweep.joined(head, state)
+        row, shortfall = _sweep.concluded(head, state)
         assert state.stored is not None
         if plain:
-            found = _from_terms(head, row, grad, sums, state.stored[0])
+            found = _from_terms(head, row, factors.usual, sums, state.stored[0])
         else:
             start = sums._replace(x=head.zeros(part.x.shape))
-            found = _slopes.gradients(_slopes_of(head, row, grad, state.stored), start)
-        return found._replace(x=None), (row, losses, found.x)
+            found = _slopes.gradients(_slopes_of(head, row, pulls_of(factors, row, options), state.stored), start)
+        return found._replace(x=None), (row, shortfall, found.x, _best(head, row, state))
 
-    sums, (row, losses, of_x) = runs.over(inputs, factors, step, _slopes.zeros(whole, x=False, wide=not runs.narrow))
-    return Saved(row, losses, sums._replace(x=of_x))
+    start = _slopes.zeros(whole, x=False, wide=not runs.narrow)
+    sums, (row, shortfall, of_x, best) = runs.over(inputs, factors, step, start)
+    return Saved(row, shortfall, sums._replace(x=of_x)), best
 
 
-def _one_sum(whole: Head, inputs: Inputs, factors: Array) -> Saved:
+def _one_sum(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array | None]:
     # A CPU would add up a half precision gradient in a float32 copy.
     if (whole.tiling.half or inputs.w.dtype.itemsize > 2) and (runs := _runs.to_store(whole)):
         return _in_runs(whole, inputs, factors, runs)
-    row, losses, (of_x, *_) = _by_row(whole.shard, inputs, whole.options, whole.tiling)
+    (row, shortfall, (of_x, *_), _), best = _by_row(whole, inputs, factors)
     slopes_of, wide = partial(slopes, whole.shard, whole.options, whole.tiling), _slopes.waits_wide(inputs.w)
-    found = _slopes.by_classes(slopes_of, inputs, row, factors, x=of_x is None, wide=wide)
-    return Saved(row, losses, found if of_x is None else found._replace(x=of_x * factors[..., None]))
+    found = _slopes.by_classes(slopes_of, inputs, row, pulls_of(factors, row, whole.options), x=of_x is None, wide=wide)
+    return Saved(row, shortfall, found if of_x is None else found._replace(x=of_x)), best
 
 
-def _saved(inputs: Inputs, factors: Array, options: Options, mesh_axes: list[MeshAxes] | None, tiling: Tiling) -> Saved:
-    def kernel(shard: Shard, inputs: Inputs, factors: Array) -> Saved:
-        whole, summed = Head(shard, inputs, options, tiling), is_one_sum(inputs, options)
-        saved = _one_sum(whole, inputs, factors) if summed else _by_row(shard, inputs, options, tiling)
-        return saved._replace(ahead=_slopes.exchanged(whole, saved.ahead))
+def _saved(call: Call, mesh_axes: list[MeshAxes] | None, tiling: Tiling) -> tuple[Saved, Array | None]:
+    options = call.options
 
-    rows, floats = _logits.letters(inputs, options)
-    axes = _logits.axes(inputs, options, [rows], Saved(f"{rows}__", rows, floats))  # type: ignore[arg-type]
-    return by_shard(kernel, axes, inputs, factors, mesh_axes=mesh_axes and mesh_axes[:2])
+    def kernel(shard: Shard, inputs: Inputs, factors: Terms) -> tuple[Saved, Array | None]:
+        whole = Head(shard, inputs, options, tiling)
+        saved, best = (_one_sum if is_one_sum(inputs, options) else _by_row)(whole, inputs, factors)
+        return saved._replace(ahead=_slopes.exchanged(whole, saved.ahead)), best
+
+    rows, floats = _logits.letters(call.inputs, options)
+    results = Saved._make((f"{rows}__", f"{rows}__", floats, floats.x)), f"{rows}__"
+    axes = _logits.axes(call.inputs, options, [rows], results)
+    return by_shard(kernel, axes, call.inputs, call.factors, mesh_axes=mesh_axes and mesh_axes[:2])
 
 
 def linear_cross_entropy(
@@ -190,15 +271,16 @@ def linear_cross_entropy(
     w: Array,
     labels: Array,
     bias: Array | None,
-    weights: Array | None,
+    factors: Terms,
     *,
     options: Options,
     mesh_axes: list[MeshAxes] | None,
-) -> tuple[Array, Saved]:
-    inputs, shares = prepared(x, w, labels, bias, weights, options)
-    saved = TILING.apply(partial(_saved, inputs, shares.factors, options, mesh_axes))
-    return times(shares.factors, saved.losses).sum(summed_axes(options)), saved
+) -> tuple[Array | tuple[Array, RowStatistics], Saved]:
+    call = Call(x, w, labels, bias, factors, options)
+    saved, best = TILING.apply(partial(_saved, call, mesh_axes))
+    loss = call.terms(saved).by(call.factors).sum(summed_axes(options))
+    return loss if best is None else (loss, call.statistics(saved, best)), saved
 
 
-def summary(*arrays: Array, options: Options, mesh_axes: list[MeshAxes] | None) -> Saved:
+def summary(*arrays: Tree, options: Options, mesh_axes: list[MeshAxes] | None) -> Saved:
     return linear_cross_entropy(*arrays, options=options, mesh_axes=mesh_axes)[1]

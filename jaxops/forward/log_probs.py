@@ -14,6 +14,7 @@ from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics.exponentials import below, exp_below
 from jaxops.forward import _logits, _slopes, _sweep
 from jaxops.forward._logits import TILING, Gradients, Inputs, Options, Tiling, depths, log_total, logsumexp
+from jaxops.forward._sweep import Pulls
 from jaxops.forward.loss import Row, in_range
 
 
@@ -54,7 +55,7 @@ def _kernel(shard: Shard, inputs: Inputs, named: Array, *, options: Options, til
     head, state = _sweep.swept(shard, inputs, named, options, tiling, mixing=single)
     row, _ = _sweep.concluded(head, state)
     assert state.details is not None
-    logits, depth, best = state.details
+    logits, depth, _ = state.details
     absent, share, own = row.is_absent(), 1 / row.sums().divisor(), exp_below(row.own, row.peak)
     depth = jnp.where(absent, 0, (depth + own * depths(row.own, row.peak)) * share)
     log_probs = below(row.own if single else logits, row.peak) - log_total(row)
@@ -62,20 +63,18 @@ def _kernel(shard: Shard, inputs: Inputs, named: Array, *, options: Options, til
         jnp.where(absent | (named[..., None, :] < 0), 0, log_probs),
         log_total(row) + depth,
         logsumexp(row),
-        jnp.where(absent | (best >= head.classes), 0, best),
+        _sweep.argmax(head, row, state.details),
     )
     if not single:
         return found, Saved(row, depth, None)
 
-    def ahead(each: Array, own: Array) -> Array:
-        of_x = _slopes.exchanged(head, Gradients(_sweep.of_x(head, row, state, each * share, own * share))).x
+    def ahead(pulls: Pulls) -> Array:
+        of_x = _slopes.exchanged(head, Gradients(_sweep.of_x(head, row, state, pulls))).x
         assert of_x is not None
         return of_x
 
-    mass = _sweep.mass_of(head, row, state)
-    return found, Saved(
-        row, depth, (ahead(-jnp.ones_like(own), mass), ahead(jnp.ones_like(own), own + (row.others - mass)))
-    )
+    ones = jnp.ones_like(own)
+    return found, Saved(row, depth, (ahead(Pulls(-ones)), ahead(Pulls(0 * ones, level=ones))))
 
 
 def linear_log_probs(

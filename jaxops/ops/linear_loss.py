@@ -3,14 +3,15 @@
 The last layer of a classifier or a language model, computed together with its loss.
 """
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxops._core import check
 from jaxops._core.checking import Classes
-from jaxops._core.convert import ArrayLike
+from jaxops._core.convert import ArrayLike, Tree
 from jaxops._core.dtypes import FLOAT, wide_dtype
 from jaxops._core.method import Method
 from jaxops._core.op import op
@@ -20,6 +21,7 @@ from jaxops._core.sharding import mesh_axes
 from jaxops.backward import linear_loss as backward
 from jaxops.forward import linear_loss as forward
 from jaxops.forward._logits import Options
+from jaxops.forward.linear_loss import RowStatistics, Terms
 from jaxops.ops import _head
 from jaxops.tangent import linear_loss as tangent
 
@@ -35,7 +37,18 @@ _LOSS = Method(
 )
 
 
-@op(x=Values(FLOAT), w=Values(FLOAT), labels=Class(), bias=Values(FLOAT), weights=Weights())
+class _Terms(Weights):
+    """A dict with the factors of further terms."""
+
+    def accept(self, name: str, value: object) -> Tree:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{name} must be a dict of factors, got {type(value).__name__}")
+        for key in value:
+            check.choice(f"each key of {name}", key, Terms._fields[1:])
+        return {key: Weights.accept(self, f"{name}[{key!r}]", factors) for key, factors in value.items()}
+
+
+@op(x=Values(FLOAT), w=Values(FLOAT), labels=Class(), bias=Values(FLOAT), weights=Weights(), terms=_Terms())
 def linear_cross_entropy(
     x: ArrayLike,
     w: ArrayLike,
@@ -43,6 +56,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    terms: Mapping[str, ArrayLike] | None = None,
     reduce: Literal["sum", "mean"] | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
@@ -50,7 +64,8 @@ def linear_cross_entropy(
     transposed: bool = False,
     precision: lax.PrecisionLike = None,
     check_indices: bool = False,
-) -> Array:
+    return_residual: bool = False,
+) -> Any:
     """Return `cross_entropy(x @ w + bias, labels)` without ever holding the logits of all the classes.
 
     The logits are computed a tile at a time (Wijmans et al., 2024), in float32 even if the inputs are half precision.
@@ -66,6 +81,10 @@ def linear_cross_entropy(
         bias: A term for each class. One at -inf rules its class out, even if its weights hold NaN.
         weights: A factor for the loss of each row, of the shape of `labels`. A row of weight 0 adds nothing, even if it
             holds NaN.
+        terms: Further terms of each row's loss, as a dict of factors of the shape of `labels`. "uniform" multiplies
+            minus the mean log-probability of the classes that are not ruled out, "logsumexp" the log-sum-exp of the
+            logits, and "z_loss" its square. `weights` does not multiply them, and padding has none. A factor of 0 adds
+            nothing, and a row that holds NaN is absent only if its weight and all its factors are 0.
         reduce: "sum" adds the losses up. "mean" also divides by the sum of the weights of the rows that are not
             padding, or by their number; it gives 0 if there are none.
         label_smoothing: The share of the probability that is taken from the label, and spread over the classes that
@@ -75,14 +94,18 @@ def linear_cross_entropy(
         transposed: Whether `w` has shape (classes, features), as a tied embedding has. Passing `w.T` would copy it.
         precision: That of the matrix products, as in `jnp.dot`.
         check_indices: Whether a label of `classes` or more raises IndexError.
+        return_residual: Whether to return statistics of the rows too. Under `jax.jit`, one that you do not use costs
+            nothing, and a reduced loss takes a fourth product only if you differentiate one.
 
     Returns:
-        An array of shape (...), or () with `reduce`, in float32 or wider.
+        An array of shape (...), or () with `reduce`, in float32 or wider. With `return_residual`, that and a named
+        tuple of arrays of shape (...), which no weight multiplies: the `log_probs` of the labels, the `uniform` term,
+        the `logsumexp`, and the `argmax` as int32. All four are 0 for padding.
 
     Gradient:
         Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given.
 
-        Autodiff gives that of `weights` too.
+        `grad` is that of the loss. Autodiff gives those of `weights` and `terms` too, and follows the statistics.
 
     Kinks:
         A label whose class is ruled out has loss inf and a finite gradient. If all are ruled out, both are 0.
@@ -92,24 +115,35 @@ def linear_cross_entropy(
         Array([0.3132..., 0.  ...], dtype=float32)
         >>> linear_cross_entropy([[1.0], [2.0], [3.0]], [[0.0, 0.0]], [0, 1, -1], reduce="mean")
         Array(0.6931..., dtype=float32)
+        >>> _, rows = linear_cross_entropy([[1.0], [-1.0]], [[0.0, 2.0]], [0, 0], reduce="sum", return_residual=True)
+        >>> rows.argmax.tolist()
+        [1, 0]
         >>> linear_cross_entropy_bp([[2.0]], [[1.0, 1.0]], [0], [1.0])[1].tolist()
         [[-1.0, 1.0]]
     """
     check.choice("reduce", reduce, (None, "sum", "mean"))
+    terms, smoothing = terms or {}, check.fraction("label_smoothing", label_smoothing)
     options = Options(
         check.flag("transposed", transposed),
         check.precision(precision),
         reduce,
         reduced=labels.ndim if reduce else 0,
-        smoothing=check.fraction("label_smoothing", label_smoothing),
+        smoothing=smoothing,
         cap=check.cap("logit_cap", logit_cap),
         z_loss=check.tolerance("z_loss", z_loss),
+        with_statistics=check.flag("return_residual", return_residual),
+        with_mean=bool(smoothing) or "uniform" in terms or return_residual,
     )
     classes = _head.classes(x, w, bias, options)
     check.shape("labels", labels, x.shape[:-1], "a class for each row of x")
-    if weights is not None:
-        check.shape("weights", weights, labels.shape, "a factor for each row of x")
+    for name, factors in {"weights": weights, **{f"terms[{key!r}]": terms[key] for key in terms}}.items():
+        if factors is not None:
+            check.shape(name, factors, labels.shape, "a factor for each row of x")
     check.in_range(labels=Classes(classes))
-    shape, own_axes = ((), ()) if reduce else (labels.shape, mesh_axes(x)[:-1])
-    out = Output(shape, own_axes, dtype=wide_dtype(jnp.result_type(x, w)))
-    return _LOSS(x, w, labels, bias, weights, options=options, out=out)
+    dtype, own_axes = wide_dtype(jnp.result_type(x, w)), mesh_axes(x)[:-1]
+    of_rows = Output(labels.shape, own_axes, dtype=dtype)
+    out: Tree = Output((), dtype=dtype) if reduce else of_rows
+    if return_residual:
+        best = Output(labels.shape, own_axes, dtype=jnp.int32, discrete=True)
+        out = out, RowStatistics._make([of_rows, of_rows, of_rows, best])
+    return _LOSS(x, w, labels, bias, Terms(weights, **terms), options=options, out=out)

@@ -1,25 +1,16 @@
-"""The tangent of a linear layer and its cross-entropy, over the same tiles as its rule."""
-
-from functools import partial
+"""The tangents of a linear layer's cross-entropy and its statistics, all from one pass over the tiles."""
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.convert import Tree
 from jaxops._core.sharding import MeshAxes
-from jaxops._core.shards import Shard, by_shard
+from jaxops._numerics.exponentials import exp_below
 from jaxops._numerics.floats import times
-from jaxops.backward.linear_loss import by_weight
-from jaxops.forward import _logits
-from jaxops.forward import linear_loss as forward
-from jaxops.forward._logits import TILING, Gradients, Inputs, Options, Tiling
-from jaxops.forward.linear_loss import Saved, prepared, summed_axes
-from jaxops.forward.loss import Row
-from jaxops.tangent._logits import along
+from jaxops.forward._logits import Gradients, Options
+from jaxops.forward.linear_loss import Call, Saved, Terms, added, pulls_of, summed_axes
+from jaxops.tangent._logits import moves
 from jaxops.tangent.loss import terms
-
-
-def _of_losses(shard: Shard, inputs: Inputs, row: Row, moved: Gradients, *, options: Options, tiling: Tiling) -> Array:
-    return along(forward.slopes(shard, options, tiling, inputs, row, jnp.ones_like(row.peak[..., 0, 0])), moved)
 
 
 def linear_cross_entropy(
@@ -27,22 +18,29 @@ def linear_cross_entropy(
     w: Array,
     labels: Array,
     bias: Array | None,
-    weights: Array | None,
-    directions: tuple[Array | None, ...],
+    factors: Terms,
+    directions: tuple[Tree, ...],
     *,
     saved: Saved,
     options: Options,
     mesh_axes: list[MeshAxes] | None,
-) -> Array:
-    inputs, weighing = prepared(x, w, labels, bias, weights, options)
-    (rows, floats), moved, of_weights = _logits.letters(inputs, options), Gradients(*directions[:3]), directions[3]
-    axes = _logits.axes(inputs, options, [f"{rows}__", floats], rows, summed=True)
-
-    def push(tiling: Tiling) -> Array:
-        kernel = partial(_of_losses, options=options, tiling=tiling)
-        return by_shard(kernel, axes, inputs, saved.row, moved, mesh_axes=mesh_axes and mesh_axes[:2])
-
-    slopes = times(weighing.factors, TILING.apply(push))
-    if of_weights is not None:
-        slopes += terms(by_weight(inputs.labels, weighing, saved.losses, options), of_weights.astype(slopes.dtype))
-    return slopes.sum(summed_axes(options))
+) -> Tree:
+    call, row = Call(x, w, labels, bias, factors, options), saved.row
+    moved = moves(call.inputs, call.inputs.labels[..., None], row, Gradients(*directions[:3]), options, mesh_axes)
+    share = 1 / row.sums().divisor()
+    of_label, of_lead, of_level = basis = [
+        jnp.where(row.is_absent(), 0, slope)[..., 0, 0]
+        for slope in (
+            (moved.others - terms(row.others, moved.leader)) * share,
+            0 if row.left is None else moved.leader - moved.even / row.left,
+            (moved.others + terms(exp_below(row.own, row.peak), moved.leader)) * share,
+        )
+    ]
+    pulls = zip(pulls_of(call.factors, row, options), basis, strict=True)
+    parts = [times(pull[..., 0, 0], slope) for pull, slope in pulls if pull is not None]
+    pairs = zip(call.slopes(saved), directions[3], strict=True)
+    parts += [terms(slope, direction.astype(share.dtype)) for slope, direction in pairs if direction is not None]
+    of_loss = added(*parts).sum(summed_axes(options))
+    if not options.with_statistics:
+        return of_loss
+    return of_loss, (jnp.where(call.labelled, -of_label, 0), of_label + of_lead, of_level, None)

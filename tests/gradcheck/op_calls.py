@@ -80,6 +80,7 @@ PARTICULAR = {
     "linear_cross_entropy": [
         {1: values(3, 2), "transposed": True},
         {"reduce": "mean", "weights": np.array([1, 2, 3, 0]), "z_loss": 0.1, "precision": "highest"},
+        {"terms": dict(zip(("uniform", "logsumexp", "z_loss"), values(3, 4), strict=True)), "return_residual": True},
     ],
     "linear_log_probs": [{1: values(3, 2), 2: np.array([[0, 2], [1, 1], [-1, 2], [-1, -1]]), "transposed": True}],
     "linear_divergence": [
