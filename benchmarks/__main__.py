@@ -15,7 +15,7 @@ from benchmarks.revision import ROOT, Revision
 from benchmarks.tables import TABLES
 
 _GRADCHECK = (f"gradcheck.{name}" for name in ("audit", "compare", "findings", "kernels", "scale"))
-_MODULES = ("accelerator", "plans", "reader", *_GRADCHECK)
+_MODULES = ("accelerator", "plans", "reader", "zoo.plans", *_GRADCHECK)
 OTHERS = {name: ["-m", f"benchmarks.{name}"] for name in _MODULES}
 OTHERS |= {f"tsne.{name}": [str(ROOT / f"benchmarks/tsne/{name}.py")] for name in ("compare", "continuous", "stages")}
 

@@ -125,7 +125,8 @@ class Race:
 
     Args:
         libraries: Those that take part. "jvp" is jaxops in forward mode, and "base" is the jaxops of `base`.
-        mode: "gradients" with the value, the "value" alone, or the value in an "eager" call.
+        mode: "gradients" with the value, the "value" alone, the value in an "eager" call, or a "step" that takes its
+            own gradients.
         traces: How often each form is traced with JAX's caches emptied. The fastest counts. With 0, they are kept.
     """
 
@@ -148,7 +149,7 @@ class Race:
             forms["base"] = base.forms(case, elements)
         forms["jvp"] = forms["ours"]
         self.tolerance, self.eager, self.forms, self.arrays = case.tolerance, mode == "eager", {}, {}
-        self.offered = set(forms)
+        self.title, self.offered = case.title, set(forms)
         self.figures: dict[tuple[str, int], Figures] = {}
         for name in (name for name in forms if name in libraries):
             if name == "peer":

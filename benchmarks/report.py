@@ -14,7 +14,12 @@ from benchmarks.revision import ROOT, Revision
 from benchmarks.tables import Table
 
 PAGES = ROOT / "docs/benchmarks"
-_MODES = {"gradients": "the value with all its gradients", "value": "the value alone", "eager": "an eager call"}
+_MODES = {
+    "gradients": "the value with all its gradients",
+    "value": "the value alone",
+    "eager": "an eager call",
+    "step": "a loss with the gradients of its parameters",
+}
 
 
 def page(table: Table) -> Path:
@@ -93,6 +98,8 @@ def run(table: Table, only: str, write: bool, *, base: Revision | None = None, c
     for case in table.cases(only):
         try:
             rows[case.title] = _cells(table, case, base=base, compile_pytorch=compile_pytorch)
+        except ModuleNotFoundError:
+            rows[case.title] = ["not installed"] * len(table.columns)
         except Exception as error:
             rows[case.title] = [markdown.failure(error)]
         print(markdown.row([case.title, *rows[case.title]]), flush=True)

@@ -1,13 +1,14 @@
 """The tables of the manual: for each its page, its cases and its columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from benchmarks import markdown
 from benchmarks.case import Case
 from benchmarks.cases import tagged
 from benchmarks.measure import Race
+from benchmarks.zoo import columns as zoo
 
 
 class Column(NamedTuple):
@@ -15,6 +16,7 @@ class Column(NamedTuple):
 
     Attributes:
         over: The library's name in the summary, if the cell is jaxops' figure over that library's.
+        read: What makes the cell from the race, if it is more than a figure.
     """
 
     title: str
@@ -22,8 +24,11 @@ class Column(NamedTuple):
     figure: str
     scale: float = 1
     over: str = ""
+    read: Callable[[Race], str] | None = None
 
     def cell(self, race: Race) -> str:
+        if self.read:
+            return self.read(race)
         value = race.best(self.library, self.figure)
         if self.library == "jvp":
             return markdown.ratio(value / race.best("ours", self.figure))
@@ -40,6 +45,15 @@ def _times(**names: str) -> list[Column]:
 def _memory(**names: str) -> list[Column]:
     others = (Column(f"{name}, MB", library, "megabytes") for library, name in names.items())
     return [Column("MB", "ours", "megabytes"), *others]
+
+
+def _gain(title: str, figure: str) -> Column:
+    """Plain JAX's figure over jaxops'."""
+
+    def read(race: Race) -> str:
+        return markdown.ratio(race.best("plain", figure) / race.best("ours", figure))
+
+    return Column(title, "plain", figure, read=read)
 
 
 class Table(NamedTuple):
@@ -95,10 +109,29 @@ _COMPILING = [Column("Compiling, s", "ours", "compiling")]
 _COMPILING += [Column(f"/ {name}", library, "compiling", over=name) for library, name in _FORMS.items()]
 _JVP = [*_times(), Column("jvp over that", "jvp", "time", over="the value with its gradients")]
 _EAGER = [Column("µs", "ours", "time", 1e6), _times(plain="JAX")[1]]
+_PATTERNS = Column("Patterns", "ours", "", read=zoo.patterns)
+_ZOO = [
+    _PATTERNS,
+    Column("MB before", "plain", "megabytes"),
+    Column("MB after", "ours", "megabytes"),
+    _gain("Times as lean", "megabytes"),
+    Column("ms after", "ours", "time", 1e3),
+    _gain("Times as fast", "time"),
+    Column("Difference / sensitivity", "plain", "", read=zoo.agreement),
+]
+_MATCHING = [
+    _PATTERNS,
+    Column("Matching, s", "ours", "", read=zoo.matching),
+    Column("Compiling before, s", "plain", "compiling"),
+    Column("Compiling after, s", "ours", "compiling"),
+    Column("/ before", "plain", "compiling", over="the original"),
+]
 _ELEMENTS = 2**22
 
 # In the order of their importance.
 TABLES = (
+    Table("zoo", "optimize", "zoo", _ZOO, 2, mode="step"),
+    Table("matching", "optimize", "zoo-deep", _MATCHING, mode="step"),
     Table("transformer", "layers", "transformer", _STEP_AND_PEER, 4),
     Table("mobilenet", "vision", "mobilenet", _STEP_AND_PEER, 4),
     Table("graph-net", "vision", "graph-net", _STEP_AND_PEER, 8),

@@ -14,13 +14,11 @@ from benchmarks.cases import (
     linalg,
     sequences,
     steps,
+    zoo,
 )
 
-CASES = tuple(
-    case
-    for module in (arrays, indexed, layers, sequences, attention, heads, images, graphs, distances, linalg, steps, half)
-    for case in module.cases()
-)
+_OPS = (arrays, indexed, layers, sequences, attention, heads, images, graphs, distances, linalg)
+CASES = tuple(case for module in (*_OPS, steps, half, zoo) for case in module.cases())
 
 
 def tagged(tag: str) -> list[Case]:

@@ -81,19 +81,21 @@ class Planned:
 
     Attributes:
         name: The ops that it calls, by which a change to one of them finds it.
-        arrays: Trees of `Like`.
+        arrays: Trees of `Like`, or a function that gives them.
         rivals: The forms in plain JAX, by name.
         gradients: The arguments whose floats get one; by default, all. With none, the value alone is planned.
+        steps: Whether the forms take their own gradients, and are planned as they are.
         budget: One for any number of devices, or one for each.
     """
 
     title: str
     name: str
-    arrays: Sequence
+    arrays: Sequence | Callable[[], Sequence]
     ours: Callable
     rivals: Mapping[str, Callable]
     _: dataclasses.KW_ONLY
     gradients: Sequence[int] | None = None
+    steps: bool = False
     devices: Sequence[int] = (1, 8)
     budget: Budget | Mapping[int, Budget] = dataclasses.field(default_factory=Budget)
     assumed: Assumptions = dataclasses.field(default_factory=Assumptions)
@@ -105,7 +107,7 @@ class Planned:
         arrays, results = self._on(devices), self._results(form, devices)
         wanted = range(len(arrays)) if self.gradients is None else self.gradients
         floats = {i: arrays[i] for i in wanted if all(map(_is_float, jax.tree.leaves(arrays[i])))}
-        if not floats:
+        if self.steps or not floats:
             function, given, outputs = form, arrays, results
         else:
             function, given, outputs = _with_gradients(form, list(floats)), [results, *arrays], (results, floats)
@@ -118,7 +120,8 @@ class Planned:
         return Comparison(self.plan(self.ours, devices), *best)
 
     def _on(self, devices: int) -> list:
-        return jax.tree.map(lambda like: like.on(devices), list(self.arrays))
+        arrays = self.arrays() if callable(self.arrays) else self.arrays
+        return jax.tree.map(lambda like: like.on(devices), list(arrays))
 
     def _results(self, form: Callable, devices: int) -> object:
         def placed(one: jax.ShapeDtypeStruct, all_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -13,7 +13,8 @@ class Assumptions(NamedTuple):
 
     Attributes:
         trips: Those of each loop whose length depends on data.
-        branch: `max` takes the dearest branch of each conditional, and `min` the cheapest.
+        branch: `max` takes the dearest branch of each conditional, and `min` the cheapest. See also
+            `cudnn_or_dearest`.
     """
 
     trips: float = 1
@@ -39,6 +40,16 @@ class Step(NamedTuple):
 
 def _seconds(steps: Iterable[Step]) -> float:
     return sum(step.seconds for step in steps)
+
+
+def calls_cudnn(steps: Iterable[Step]) -> bool:
+    """Whether one of them is cuDNN's attention."""
+    return any(roofline.library(step.instruction).startswith("__cudnn$fmha") for step in steps)
+
+
+def cudnn_or_dearest(branches: Iterable[list[Step]], key: Callable) -> list[Step]:
+    """Beside cuDNN's attention, `optimize` leaves a branch only for scores that come near a mask's finite value."""
+    return max(branches, key=lambda steps: (calls_cudnn(steps), key(steps)))
 
 
 def _steps(computation: hlo.Computation, runs: float, devices: int, assumed: Assumptions) -> list[Step]:

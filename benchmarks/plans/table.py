@@ -9,7 +9,7 @@ import jax
 from benchmarks import markdown, report
 from benchmarks.plans.case import LEVEL, Comparison, Planned
 from benchmarks.plans.cases import CASES
-from benchmarks.plans.plan import Plan
+from benchmarks.plans.plan import Plan, calls_cudnn, cudnn_or_dearest
 
 PAGE = "accelerators.md"
 # Each is given for jaxops and then for the best plain JAX.
@@ -31,15 +31,19 @@ def _pairs(devices: int) -> dict[str, Callable[[Plan], str]]:
     return _ONE_DEVICE if devices == 1 else _SEVERAL
 
 
-def _notes(case: Planned, devices: int, comparison: Comparison) -> str:
+def assumed(case: Planned, comparison: Comparison) -> list[str]:
+    """The assumptions that bear on a comparison."""
     plans, (trips, branch) = [plan for plan in (comparison.ours, comparison.best) if plan], case.assumed
-    notes = {
-        "value only": case.gradients == (),
-        f"{trips:g} trip{'s' * (trips != 1)}": any(plan.has("while") for plan in plans),
-        f"{'dearest' if branch is max else 'cheapest'} branch": any(plan.has("conditional") for plan in plans),
-    }
+    taken = "cheapest" if branch is min else "dearest"
+    if branch is cudnn_or_dearest and calls_cudnn(comparison.ours.steps):
+        taken = "cuDNN's"
+    notes = {"while": f"{trips:g} trip{'s' * (trips != 1)}", "conditional": f"{taken} branch"}
+    return [note for code, note in notes.items() if any(plan.has(code) for plan in plans)]
+
+
+def _notes(case: Planned, devices: int, comparison: Comparison) -> str:
     excesses = [f"OVER BUDGET: {excess}" for excess in comparison.excesses(case.budget_on(devices))]
-    return "; ".join([*(note for note, holds in notes.items() if holds), *excesses]) or "-"
+    return "; ".join([*["value only"] * (case.gradients == ()), *assumed(case, comparison), *excesses]) or "-"
 
 
 def _cells(case: Planned, devices: int, comparison: Comparison) -> list[str]:

@@ -1,12 +1,12 @@
 """List what `jaxops.optimize` finds in the models of the zoo. Nothing is timed."""
 
 import argparse
-import re
 import sys
 import traceback
 from collections.abc import Sequence
 
 import jaxops
+from benchmarks.zoo.model import chosen
 from benchmarks.zoo.models import MODELS
 
 
@@ -14,14 +14,8 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.zoo", description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", default="", metavar="REGEX", help="take only the models that match")
     args = parser.parse_args(argv)
-    try:
-        models = [model for model in MODELS if re.search(args.only, model.title)]
-    except re.error as error:
-        parser.error(f"--only must be a regular expression, got {args.only!r}: {error}")
-    if not models:
-        parser.error(f"--only matches no model, got {args.only!r}")
     passed = True
-    for model in models:
+    for model in chosen(MODELS, args.only, parser):
         print(f"\n## {model.title}, which holds {model.patterns} patterns\n", flush=True)
         try:
             jaxops.explain(*model.build())

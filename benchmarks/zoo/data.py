@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from benchmarks.case import normal
@@ -27,6 +28,10 @@ class Text(NamedTuple):
         """16,384 tokens, at no less than GPT-2's width, and with a vocabulary that has grown as much."""
         width = max(self.width, 768)
         return self._replace(rows=2**14 // self.tokens, width=width, words=self.words * width // self.width)
+
+    def cast(self, params: object) -> object:
+        """For a library whose layers compute in the dtype of their parameters."""
+        return jax.tree.map(lambda x: x.astype(self.dtype), params)
 
     def batch(self) -> dict[str, np.ndarray]:
         """`mask` is 0 for the padding, which takes up to a quarter of a row. `chosen` marks 15% of the rest."""

@@ -1,13 +1,16 @@
 """What a model of the zoo is: a function of its library's module, a size, and the patterns that it holds."""
 
+import argparse
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 
+import jaxops
 from benchmarks.zoo.data import Graph, Images, Text
 
 
@@ -39,6 +42,16 @@ class Model:
     def build(self) -> Built:
         return _built(self)
 
+    def original(self, params: object, batch: object) -> tuple:
+        return jax.value_and_grad(self.build().loss, has_aux=True)(params, batch)
+
+    def optimized(self, params: object, batch: object) -> tuple:
+        return jax.value_and_grad(jaxops.optimize(self.build().loss), has_aux=True)(params, batch)
+
+    def for_gpu(self, dtype: str) -> "Model":
+        title = f"{self.title.replace(f', {self.size.dtype}', '')}, {dtype}"
+        return dataclasses.replace(self, title=title, size=self.size.for_gpu()._replace(dtype=dtype))
+
 
 @functools.lru_cache(maxsize=1)
 def _built(model: Model) -> Built:
@@ -47,5 +60,12 @@ def _built(model: Model) -> Built:
     return Built(*builder(model.size, **dict.fromkeys(model.flags, True)))
 
 
-def step(loss: Callable) -> Callable:
-    return jax.value_and_grad(loss, has_aux=True)
+def chosen(models: Sequence[Model], only: str, parser: argparse.ArgumentParser) -> list[Model]:
+    """Those that a command's `--only` picks."""
+    try:
+        found = [model for model in models if re.search(only, model.title)]
+    except re.error as error:
+        parser.error(f"--only must be a regular expression, got {only!r}: {error}")
+    if not found:
+        parser.error(f"--only matches no model, got {only!r}")
+    return found

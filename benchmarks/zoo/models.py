@@ -47,3 +47,20 @@ MODELS = (
     Model("Linen transformer, 64 characters", "linen.decoder", 3, _CHARACTERS),
     Model("transformers ViT, 197 patches", "transformers.vit", 2, Images(side=224)),
 )
+
+_DEEP = Text(rows=1, tokens=4096, layers=24)
+# These are only compiled.
+DEEP = (
+    Model("24 layers, 4,096 tokens, masked by -inf", "plain.decoder", 25, _DEEP),
+    Model("24 layers, 4,096 tokens, masked by adding -1e9", "plain.decoder", 25, _DEEP, ("added",)),
+)
+BY_TITLE = {model.title: model for model in (*MODELS, *DEEP)}
+
+
+def _dtypes(model: Model) -> tuple[str, ...]:
+    is_transformer = isinstance(model.size, Text) or model.builder.startswith("transformers.")
+    return ("bfloat16", "float32") if is_transformer else ("float32",)
+
+
+# A model that differs from another only in its dtype counts once.
+FOR_GPU = tuple(dict.fromkeys(model.for_gpu(dtype) for model in MODELS for dtype in _dtypes(model)))

@@ -15,6 +15,7 @@ from benchmarks.plans import __main__ as command
 from benchmarks.plans import h100, table
 from benchmarks.plans.case import Like, Planned
 from benchmarks.plans.cases import CASES
+from benchmarks.plans.plan import Assumptions, calls_cudnn, cudnn_or_dearest
 
 # JAX's own cache cannot load a program for a card that is not there. The plans have a cache of their own.
 pytestmark = [pytest.mark.plans, pytest.mark.filterwarnings("ignore:Error reading persistent compilation cache")]
@@ -64,6 +65,17 @@ def test_cudnns_attention_has_seven_products_over_the_keys_that_it_sees(options,
     attend = partial(jax.nn.dot_product_attention, implementation="cudnn", **options)
     plan = _planned(attend, Like((2, 1024, 8, 64)), *[Like((2, 1024, 2, 64))] * 2).compare().ours
     assert plan.flops == 7 * 2 * (2 * 1024 * 8 * 64) * keys
+
+
+def test_a_branch_with_cudnns_attention_counts_even_if_it_is_the_cheaper():
+    def attend(x):
+        forms = (partial(jax.nn.dot_product_attention, implementation=name) for name in ("cudnn", "xla"))
+        return lax.cond(x.max() < 100, *forms, x, x, x)
+
+    def plan(branch):
+        return h100.plan(attend, Like((2, 1024, 8, 64)).on(1), assumed=Assumptions(branch=branch))
+
+    assert [calls_cudnn(plan(branch).steps) for branch in (max, cudnn_or_dearest)] == [False, True]
 
 
 def test_a_batch_grows_with_the_devices_and_a_shared_weights_gradient_is_reduced_once():

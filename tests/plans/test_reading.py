@@ -14,7 +14,7 @@ from benchmarks.plans import blank, h100, hlo, roofline, table
 from benchmarks.plans.budgets import ASSUMED, BUDGETS
 from benchmarks.plans.case import Budget, Comparison
 from benchmarks.plans.cases import CASES
-from benchmarks.plans.plan import Assumptions, Plan
+from benchmarks.plans.plan import Assumptions, Plan, cudnn_or_dearest
 from tests.ops.support import HURRY, OPS, mesh
 
 pytestmark = pytest.mark.usefixtures("repeatable")
@@ -68,7 +68,7 @@ def test_a_loop_that_data_ends_has_the_assumed_trips(trips):
     assert (plan.flops, plan.has("while")) == (trips * PRODUCT, True)
 
 
-@pytest.mark.parametrize(("branch", "products"), [(max, 3), (min, 1)])
+@pytest.mark.parametrize(("branch", "products"), [(max, 3), (min, 1), (cudnn_or_dearest, 3)])
 def test_a_conditional_takes_the_assumed_branch(branch, products):
     def either(x):
         return lax.cond(x[0, 0] > 0, lambda: x @ x, lambda: x @ x @ x @ x)

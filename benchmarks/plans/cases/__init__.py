@@ -3,12 +3,12 @@
 import dataclasses
 
 from benchmarks.plans.budgets import ASSUMED, BUDGETS
-from benchmarks.plans.cases import heads, language, ops, steps
+from benchmarks.plans.cases import heads, language, ops, steps, zoo
 
 CASES = tuple(
     dataclasses.replace(
         case, budget=BUDGETS.get(case.title, case.budget), assumed=ASSUMED.get(case.title, case.assumed)
     )
-    for module in (steps, language, heads, ops)
+    for module in (steps, zoo, language, heads, ops)
     for case in module.cases()
 )

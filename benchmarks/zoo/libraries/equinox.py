@@ -63,8 +63,9 @@ def decoder(size: Text, *, dropout=False):
     params, static = eqx.partition(_Decoder(size, 0.1 * dropout, _keys()), eqx.is_inexact_array)
 
     def loss(params, batch):
-        logits = jax.vmap(eqx.combine(params, static))(batch["tokens"], jax.random.split(batch["key"], size.rows))
-        return _cross_entropy(logits, batch["labels"]), None
+        model = jax.vmap(eqx.combine(size.cast(params), static))
+        logits = model(batch["tokens"], jax.random.split(batch["key"], size.rows))
+        return _cross_entropy(logits.astype(jnp.float32), batch["labels"]), None
 
     return loss, params, size.batch()
 

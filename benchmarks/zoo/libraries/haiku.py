@@ -32,7 +32,7 @@ def decoder(size: Text):
         return hk.Linear(size.words)(norm(x))
 
     def loss(params, batch):
-        losses = _losses(model.apply(params, batch), batch["labels"])
+        losses = _losses(model.apply(size.cast(params), batch).astype(jnp.float32), batch["labels"])
         return jnp.sum(losses * batch["mask"]) / jnp.sum(batch["mask"]), None
 
     batch = size.batch()

@@ -50,13 +50,17 @@ def gemma(size: Text):
     return _causal(models.GemmaCausalLM, size, head_dim=HEAD, **_grouped(size), **caps, **window)
 
 
-def bert(size: Text):
+def _masked(model: keras.Model, size: Text):
     """It predicts every seventh token."""
-    backbone = _backbone(models.BertBackbone, size, num_heads=size.heads, max_sequence_length=size.tokens)
     batch, places = size.batch(), np.tile(np.arange(0, size.tokens, 7, np.int32), (size.rows, 1))
     x = {"token_ids": batch["tokens"], "padding_mask": batch["mask"], "segment_ids": 0 * batch["mask"]}
-    model = models.BertMaskedLM(backbone)
-    return _trained(model, x | {"mask_positions": places}, batch["labels"][:, ::7], batch["mask"][:, ::7])
+    x = {name: given for name, given in x.items() if name in model.input} | {"mask_positions": places}
+    return _trained(model, x, batch["labels"][:, ::7], batch["mask"][:, ::7])
+
+
+def bert(size: Text):
+    backbone = _backbone(models.BertBackbone, size, num_heads=size.heads, max_sequence_length=size.tokens)
+    return _masked(models.BertMaskedLM(backbone), size)
 
 
 def _application(kind: type, size: Images):
