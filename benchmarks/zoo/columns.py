@@ -1,10 +1,7 @@
 """The cells that only the zoo's tables have: patterns, agreement, and the time that matching takes."""
 
-import contextlib
-import io
 import time
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +11,7 @@ import jaxops
 from benchmarks import markdown
 from benchmarks.measure import Race
 from benchmarks.zoo.models import BY_TITLE
+from jaxops.rewrite._optimize import rewritten
 
 # An array that rounding alone changes by this share of itself, such as the gradient of the keys' bias, is really zero.
 _NOISE = 0.25
@@ -22,10 +20,11 @@ _TOLERANCE, _SENSITIVITIES = 2e-2, 10
 
 
 def patterns(race: Race) -> str:
-    model = BY_TITLE[race.title]
-    with contextlib.redirect_stdout(io.StringIO()):
-        findings = jaxops.explain(*model.build()).findings
-    return f"{sum(finding.replaced for finding in findings)} of {model.patterns}"
+    """As `explain` counts them, without the two programs that it compiles."""
+    model, plans = BY_TITLE[race.title], []
+    loss, *arguments = model.build()
+    jax.eval_shape(lambda *arguments: plans.append(rewritten(loss, arguments, {}, always=False)[1]), *arguments)
+    return f"{sum(verdict.reasons.now() is None for verdict in plans[0].verdicts())} of {model.patterns}"
 
 
 def differences(actual: object, nudged: object, expected: object) -> tuple[float, float]:
@@ -63,5 +62,5 @@ def _tracing(loss: Callable, *arguments: object) -> float:
 def matching(race: Race) -> str:
     """The seconds that `optimize` adds to tracing the loss, with those for tracing the ops that it puts in."""
     loss, *arguments = BY_TITLE[race.title].build()
-    after = min(_tracing(jaxops.optimize(partial(loss)), *arguments) for _ in range(3))
+    after = min(_tracing(jaxops.optimize(loss), *arguments) for _ in range(3))
     return markdown.amount(after - min(_tracing(loss, *arguments) for _ in range(3)))
