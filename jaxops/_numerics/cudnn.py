@@ -18,6 +18,8 @@ from jaxops._core.shards import Axes, by_shard
 
 # The first NVIDIA GPUs that have the kernels are of this compute capability.
 _AMPERE = 8.0
+# JAX tests a bias that the heads share, but not the sequences, only from this one on.
+_HOPPER = 9.0
 
 
 class Operands(NamedTuple):
@@ -121,5 +123,13 @@ def refusal(features: int) -> str | None:
         jax.eval_shape(lambda x: _with_pullback(Operands(x, x, x), {}), x)
     except RuntimeError as error:  # NotImplementedError is one
         return str(error)
-    old = [d for d in jax.local_devices() if d.platform == "gpu" and float(d.compute_capability) < _AMPERE]
-    return f"{old[0].device_kind} is older than Ampere" if old else None
+    return f"{old[0].device_kind} is older than Ampere" if (old := _older_than(_AMPERE)) else None
+
+
+def takes_any_bias() -> bool:
+    """Whether JAX tests the kernels on this machine's GPUs with a bias of every shape. A mask becomes a bias too."""
+    return not _older_than(_HOPPER)
+
+
+def _older_than(capability: float) -> list[Any]:
+    return [d for d in jax.local_devices() if d.platform == "gpu" and float(d.compute_capability) < capability]

@@ -1,5 +1,6 @@
 """Which calls of attention go to NVIDIA's kernel."""
 
+import math
 from collections.abc import Iterator
 
 import jax
@@ -21,6 +22,8 @@ _CUDNN = Implementation(
 _FEWEST_QUERIES = 8
 # Only some GPUs have kernels for wider heads.
 _MOST_FEATURES = 128
+# The kernel reads a mask or a bias in the shape of the scores. That may be this many times the query, or of this size.
+_MOST_GROWTH, _SMALL_BIAS = 16, 2**26
 # The precisions that ask no more of a product than the kernel gives to half precision operands.
 _PRECISIONS = (
     None,
@@ -99,9 +102,20 @@ def _is_usual(inputs: Inputs, options: Options) -> bool:
     """Whether the call is of a kind that JAX itself tests on GPUs, and gains by the kernel."""
     (queries, _, features), keys = inputs.query.shape[-3:], inputs.key.shape[-3]
     return (
-        inputs.bias is None
-        and inputs.mask is None
+        _has_usual_bias(inputs)
         and (options.right is None or queries == keys)
         and queries >= _FEWEST_QUERIES
         and features <= _MOST_FEATURES
     )
+
+
+def _has_usual_bias(inputs: Inputs) -> bool:
+    """Whether the mask and the bias, if any, make one array that leaves the memory in proportion to the inputs."""
+    given = [x.shape for x in (inputs.bias, inputs.mask) if x is not None]
+    if not given:
+        return True
+    *batch, queries, _, _ = inputs.query.shape
+    has_lengths = inputs.query_lengths is not None or inputs.key_lengths is not None
+    sequences = math.prod(batch) if has_lengths or any(math.prod(shape[:-3]) > 1 for shape in given) else 1
+    size = sequences * max(shape[-3] for shape in given) * queries * inputs.key.shape[-3]
+    return cudnn.takes_any_bias() and size <= max(_SMALL_BIAS, _MOST_GROWTH * inputs.query.size, *map(math.prod, given))

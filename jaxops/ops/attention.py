@@ -123,7 +123,7 @@ def dot_product_attention(
             number stands for both. They may be traced, and a negative one then gives NaN.
         implementation: "xla" for the tiles, or "cudnn" for NVIDIA's kernel, around which the guarantees above are
             kept. By default an NVIDIA GPU takes cuDNN for half precision with a causal flag, a window, lengths or
-            grouped heads, and the tiles for anything else.
+            grouped heads, and from Hopper on with a mask or a bias of the query's dtype. All else takes the tiles.
         return_residual: Whether to return the log-sum-exp of each query's scores too, of shape
             (batch..., queries, heads). It is -inf for a query that sees nothing. Unlike that of `jax.nn`, it is in
             float32 or wider, and has a gradient.
@@ -293,7 +293,7 @@ def flax_attention(
         mask_mod: Says whether a key is seen.
         axis_name: The axis along which the sequence is split.
         logit_cap: Bounds the scaled products.
-        implementation: As in `dot_product_attention`. By default a call with a `mask` takes the tiles, so prefer
+        implementation: As in `dot_product_attention`. cuDNN skips no key that only a `mask` hides, so prefer
             `is_causal` to a causal mask.
 
     Returns:

@@ -114,9 +114,10 @@ CASES = {
     "causal and key lengths": ({}, {"is_causal": True, "key_value_seq_lengths": np.int32([3, 0, 10, 6])}),
     "more keys": ({"keys": 14}, {"is_causal": True, "implementation": "cudnn"}),
     "more queries": ({"keys": 6}, {"is_causal": True, "local_window_size": 1, "implementation": "cudnn"}),
-    "mask": ({}, {"mask": MASK, "local_window_size": (5, 0), "implementation": "cudnn", **LENGTHS}),
-    "bias": ({}, {"mask": MASK, "implementation": "cudnn"}),
-    "bias alone": ({"batch": (2, 2)}, {"is_causal": True, "implementation": "cudnn"}),
+    "mask": ({}, {"mask": MASK, "local_window_size": (5, 0), **LENGTHS}),
+    "causal and a mask of keys": ({}, {"mask": MASK[:, :, :1], "is_causal": True}),
+    "bias": ({}, {"mask": MASK}),
+    "bias alone": ({"batch": (2, 2)}, {"is_causal": True}),
 }
 
 
@@ -173,9 +174,27 @@ def _takes_cudnn(calls, function, *arrays):
 def test_which_calls_take_it_by_default(calls):
     arrays = _arrays(queries=18, keys=18)
     for function in (attend, jaxops.flax_attention):
-        assert _takes_cudnn(calls, partial(function, is_causal=True), *arrays)
-        for options in ({"implementation": "xla"}, {"mask": np.ones(18, bool)}, {"precision": "highest"}):
+        for options in ({"is_causal": True}, {"mask": np.ones(18, bool)}, {"bias": np.ones(18, jnp.bfloat16)}):
+            assert _takes_cudnn(calls, partial(function, **options), *arrays), options
+        for options in ({"implementation": "xla"}, {"bias": np.ones(18, "f4")}, {"precision": "highest"}):
             assert not _takes_cudnn(calls, partial(function, **options), *arrays), options
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("length", "mask", "expected"),
+    [
+        (8192, (2, 1, 1, 8192), True),
+        (8194, (2, 1, 1, 8194), False),
+        (8194, (2, 1, 8194, 8194), True),
+        (4096, (1, 4, 1, 4096), True),
+        (4096, (2, 4, 1, 4096), False),
+        (19, (2, 1, 1, 19), False),
+    ],
+)
+def test_by_default_a_mask_is_broadcast_only_in_proportion_to_the_inputs(calls, length, mask, expected):
+    x = jax.ShapeDtypeStruct((2, length, 4, 128), jnp.bfloat16)
+    assert _takes_cudnn(calls, attend, x, x, x, None, jax.ShapeDtypeStruct(mask, bool)) == expected
 
 
 @pytest.mark.slow
@@ -228,12 +247,13 @@ def test_without_cudnn_it_takes_the_tiles_or_says_what_is_missing(monkeypatch):
         jaxops.flax_attention(*arrays, implementation="cudnn")
 
 
-def test_a_gpu_before_ampere_is_refused(calls, monkeypatch):
+def test_a_gpu_before_ampere_is_refused_and_one_before_hopper_gets_no_mask(calls, monkeypatch):
     card = type("Card", (), {"platform": "gpu", "compute_capability": "7.5", "device_kind": "Tesla T4"})
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     assert cudnn.refusal(8) == "Tesla T4 is older than Ampere"
-    card.compute_capability = "10.0"
-    assert cudnn.refusal(8) is None
+    for card.compute_capability, keys, expected in [("8.0", 24, False), ("10.0", 26, True)]:
+        assert cudnn.refusal(8) is None
+        assert _takes_cudnn(calls, partial(attend, mask=True), *_arrays(keys=keys)) == expected
 
 
 def _gradient(function):

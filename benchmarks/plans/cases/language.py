@@ -66,6 +66,25 @@ def _by_default() -> Iterator[Planned]:
     )
 
 
+def _masked() -> Iterator[Planned]:
+    def form(function, query, key, value, extra, **options):
+        return function(query, key, value, **{"mask" if extra.dtype == bool else "bias": extra}, **options)
+
+    batch, length, heads, _ = _SMALL
+    for label, extra, options in [
+        ("causal, with a mask of keys", Like((batch, 1, 1, length), "bool", batch=0), {"is_causal": True}),
+        ("learnt bias", Like((1, heads, length, length)), {}),
+    ]:
+        yield Planned(
+            f"attention, {label}, {times(*_SMALL)}",
+            "dot_product_attention",
+            [*_heads(_SMALL), extra],
+            partial(form, jaxops.dot_product_attention, **options),
+            {"plain": partial(form, jax.nn.dot_product_attention, **options)},
+            budget=Budget(0.4, memory=0.3),
+        )
+
+
 def _tiles() -> Iterator[Planned]:
     # A causal tile of queries meets, on average, this many tiles of keys.
     for label, shape, dtype, options, trips in [
@@ -179,4 +198,4 @@ def _heads_of_models() -> Iterator[Planned]:
 
 
 def cases() -> Iterator[Planned]:
-    yield from (*_by_default(), *_tiles(), *_patterns(), *_caches(), *_heads_of_models())
+    yield from (*_by_default(), *_masked(), *_tiles(), *_patterns(), *_caches(), *_heads_of_models())
