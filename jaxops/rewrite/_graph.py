@@ -46,6 +46,8 @@ _PARAMETERS = {
 }
 _PARAMETERS |= dict.fromkeys(("reduce_sum", "reduce_max"), "axes")
 _PARAMETERS |= dict.fromkeys(("reduce_window_max", "reduce_window_min", "reduce_window_sum"), _WINDOW)
+# Beside those that are folded, the primitives of which a model may compute the same one twice in a pattern.
+_COMPARED = {"dot_general", "gather", "reduce_sum", "reduce_max", "exp", "tanh"}
 _DEFAULTS = {"num_streams": 1}
 
 JAX = f"{Path(jax.__file__).parent}{os.sep}"
@@ -89,6 +91,7 @@ class Node:
         is_known: Whether `_known.folded` can give its value.
         products: A bit for each `dot_general` that it depends on, itself included.
         last_effect: The index of the last node with an effect that it depends on, or -1.
+        memo: What has been worked out about its value, if that is known.
     """
 
     op: str
@@ -101,7 +104,7 @@ class Node:
     products: int = 0
     last_effect: int = -1
     users: list["Node"] = dataclasses.field(default_factory=list)
-    folded: np.ndarray | None = None
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.twin = self
@@ -123,10 +126,16 @@ class Node:
     def size(self) -> int:
         return int(np.prod(self.shape)) if _is_static(self.aval) else 0
 
-    @property
-    def bit(self) -> int:
-        """That of a `dot_general` in `products`."""
-        return 1 << (self.products.bit_length() - 1)
+
+class Region:
+    """Says whether a node depends on any of these `dot_general`s, or is one."""
+
+    def __init__(self, products: Sequence[Node]) -> None:
+        self.products = products
+        self._bits = sum(1 << (node.products.bit_length() - 1) for node in products)
+
+    def __call__(self, node: Node) -> bool:
+        return bool(node.products & self._bits)
 
 
 class Call(NamedTuple):
@@ -198,7 +207,7 @@ class Graph:
             node.products |= 1 << next(self._products)
         if node.op != "result" and _has_effects(node.equation):
             node.last_effect = node.index
-        elif node.op in FOLDS or node.op in ("gather", "dot_general"):
+        elif node.op in FOLDS or node.op in _COMPARED:
             node.is_known = node.op in FOLDS and _is_plain(node.aval) and all(x.is_known for x in node.inputs)
             key = node.op, node.aval, repr(node.params), *(x.twin for x in node.inputs)
             node.twin = self._twins.setdefault(key, node)

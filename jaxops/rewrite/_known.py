@@ -75,23 +75,25 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
 FOLDS = ELEMENTWISE.keys() | _MOVES.keys()
 
 
-def computed(node: "Node", operands: Sequence[np.ndarray]) -> np.ndarray:
-    """Apply an elementwise node to arrays that broadcast."""
+def computed(op: str, operands: Sequence[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """Apply an elementwise primitive to arrays that broadcast."""
     with np.errstate(all="ignore"):
-        return np.asarray(ELEMENTWISE[node.op](*operands)).astype(node.dtype, copy=False)
+        return np.asarray(ELEMENTWISE[op](*operands)).astype(dtype, copy=False)
 
 
 def folded(node: "Node") -> np.ndarray:
     """The value of a known node, with size 1 along the axes where it was only broadcast."""
     node = node.twin
-    if node.folded is None:
+    if "value" not in node.memo:
         operands = list(map(folded, node.inputs))
         if node.op in ELEMENTWISE:
-            x = computed(node, operands)
+            x = computed(node.op, operands, node.dtype)
         elif node.op == "constant":
             x = np.asarray(node.value)
         else:
             x = _MOVES[node.op](node, *map(np.broadcast_to, operands, (x.shape for x in node.inputs)))
         x = x.reshape((1,) * (len(node.shape) - x.ndim) + x.shape)
-        node.folded = x[..., *(slice(None if stride else 1) for stride in x.strides)].astype(node.dtype, copy=False)
-    return node.folded
+        node.memo["value"] = x[..., *(slice(None if stride else 1) for stride in x.strides)].astype(
+            node.dtype, copy=False
+        )
+    return node.memo["value"]

@@ -8,7 +8,7 @@ from jaxops._core import walk
 from jaxops._core.walk import Equation
 from jaxops.rewrite._graph import JAX, Node
 
-_OWN = f"{Path(__file__).parents[1]}{os.sep}"
+_OWN = f"{Path(__file__).parent}{os.sep}"
 _STANDARD = sysconfig.get_path("stdlib")
 
 

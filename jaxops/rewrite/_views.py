@@ -15,6 +15,12 @@ from jaxops._core.dtypes import FLOAT
 from jaxops.rewrite._graph import Node
 from jaxops.rewrite._known import folded
 
+# The primitives that a view may pass.
+MOVES = {
+    *("transpose", "broadcast_in_dim", "tile", "reshape", "squeeze", "gather", "slice", "dynamic_slice", "concatenate"),
+    *("copy", "pvary", "convert_element_type", "name", "sharding_constraint", "reshard"),
+}
+
 
 class Axis:
     """A label. A reshape may split it into `parts`, for every view that holds it."""
@@ -187,10 +193,11 @@ class View:
             for x in self.node.inputs
         ]
 
-    def factors(self) -> tuple[Dims, Dims, Labels]:
+    def factors(self, summed_dims: Dims | None = None) -> tuple[Dims, Dims, Labels]:
         """For a `dot_general`: the dims of its operands, and the labels that it sums over."""
         (summed, batch), own = self.node.params["dimension_numbers"], iter(self.dims)
-        shared, inner = [next(own) for _ in batch[0]], fresh(self.node.inputs[0].shape[axis] for axis in summed[0])
+        shared = [next(own) for _ in batch[0]]
+        inner = list(summed_dims or fresh(self.node.inputs[0].shape[axis] for axis in summed[0]))
         sides = []
         for x, batch_axes, summed_axes in zip(self.node.inputs, batch, summed, strict=True):
             given = dict(zip((*batch_axes, *summed_axes), shared + inner, strict=True))

@@ -54,7 +54,8 @@ def assert_close(ours, theirs, tolerance=2e-5):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), path
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         scale = max(np.abs(b[np.isfinite(b)]).max(initial=0), 0.1)
-        np.testing.assert_allclose(np.where(np.isnan(b), b, a), b, rtol=0, atol=tolerance * scale, err_msg=str(path))
+        spoilt = ~np.isfinite(b) & np.isnan(b).any()
+        np.testing.assert_allclose(np.where(spoilt, b, a), b, rtol=0, atol=tolerance * scale, err_msg=str(path))
 
 
 def assert_same(f, *args, tolerance=2e-5, tangents=True):
