@@ -20,7 +20,8 @@ _CAUSAL = {"is_causal": True}
 _LENGTHS = {"query_seq_lengths": np.int32([200, 9, 320, 131]), "key_value_seq_lengths": np.int32([257, 320, 5, 131])}
 _ZEROS = {"query_seq_lengths": np.int32([300, 0, 77, 0]), "key_value_seq_lengths": np.int32([64, 200, 0, 0])}
 _MASK = (_PLACES % 7 != 2)[:, None] & (_PLACES % 3 != 1)
-# For each call, its options and the number of its key heads. Only a mask has to ask for cuDNN.
+_KEYS = _LENGTHS["key_value_seq_lengths"][:, None, None, None] > _PLACES
+# For each call, its options and the number of its key heads. Before Hopper, a mask has to ask for cuDNN.
 CALLS = {
     "nothing hidden": ({}, HEADS),
     "causal": (_CAUSAL, HEADS),
@@ -31,6 +32,7 @@ CALLS = {
     "zero lengths": (_CAUSAL | _ZEROS, 2),
     "rows that a window and lengths leave empty": (_CAUSAL | _LENGTHS | {"local_window_size": 20}, HEADS),
     "rows that a mask leaves empty": ({"mask": _MASK, "implementation": "cudnn"}, HEADS),
+    "causal, with a mask of keys": (_CAUSAL | {"mask": _KEYS, "implementation": "cudnn"}, HEADS),
 }
 # Where the queries, the keys and the values get a NaN or an infinity. A flag, a length or a mask hides the last place
 # of the first sequence from nearly all queries. Early places are seen, and only the first head's are spoilt.
