@@ -1,4 +1,4 @@
-"""`jaxops demo`: times a transformer, trains a classifier made of the ops, and draws a t-SNE of handwritten digits.
+"""`jaxops demo`: optimizes a transformer, trains a classifier made of ops, and draws a t-SNE of handwritten digits.
 
 The data are scikit-learn's copy of the UCI Optical Recognition of Handwritten Digits (Alpaydin and Kaynak, 1998).
 """

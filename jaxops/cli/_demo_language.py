@@ -1,10 +1,10 @@
-"""The first part of `jaxops demo`: one small language model, trained with jaxops and in plain JAX."""
+"""The first part of `jaxops demo`: a small language model in plain JAX, trained with `optimize` and without."""
 
+import contextlib
+import io
 import statistics
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,75 +14,65 @@ from jax import Array
 import jaxops
 from jaxops.cli._messages import log
 
-_TOKENS, _WORDS, _WIDTH = 2048, 10_000, 128
-_HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 4, 0.05
+_TOKENS, _WORDS, _WIDTH = 1024, 16_000, 128
+_HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 3, 0.05
 
 Weights = tuple[Array, list[list[Array]], Array]
 
 
-class _Layers(NamedTuple):
-    norm: Callable[..., Array]
-    attend: Callable[..., Array]
-    gelu: Callable[..., Array]
-    mean_loss: Callable[..., Array]
+def _attend(query: Array, key: Array, value: Array) -> Array:
+    scores = jnp.einsum("qhd,khd->hqk", query, key) / _HEAD**0.5
+    weights = jax.nn.softmax(jnp.where(jnp.tri(len(query), dtype=bool), scores, -jnp.inf))
+    return jnp.einsum("hqk,khd->qhd", weights, value)
 
 
-def _plain_loss(x: Array, w: Array, labels: Array) -> Array:
-    logits = x @ w
-    return (jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels[:, None], -1)[:, 0]).mean()
-
-
-_VERSIONS = {
-    "jaxops": _Layers(
-        jaxops.layer_norm,
-        jaxops.dot_product_attention,
-        jaxops.gelu,
-        partial(jaxops.linear_cross_entropy, reduce="mean"),
-    ),
-    "plain JAX": _Layers(
-        partial(jax.nn.standardize, epsilon=1e-6), jax.nn.dot_product_attention, jax.nn.gelu, _plain_loss
-    ),
-}
-
-
-def _loss(layers: _Layers, weights: Weights, text: Array) -> Array:
+def _loss(weights: Weights, text: Array) -> Array:
     words, blocks, head = weights
     x = words[text[:-1]]
     for *projections, merge, up, down in blocks:
-        h = layers.norm(x)
-        mixed = layers.attend(*((h @ w).reshape(len(x), -1, _HEAD) for w in projections), is_causal=True)
-        x += mixed.reshape(x.shape) @ merge
-        x += layers.gelu(layers.norm(x) @ up) @ down
-    return layers.mean_loss(layers.norm(x), head, text[1:])
+        h = jax.nn.standardize(x)
+        x += _attend(*((h @ w).reshape(len(x), -1, _HEAD) for w in projections)).reshape(x.shape) @ merge
+        x += jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
+    logs = jax.nn.log_softmax(jax.nn.standardize(x) @ head)
+    return -jnp.take_along_axis(logs, text[1:, None], -1).mean()
 
 
-def _step(layers: _Layers, weights: Weights, text: Array) -> tuple[Weights, Array]:
-    loss, gradient = jax.value_and_grad(partial(_loss, layers))(weights, text)
-    return jax.tree.map(lambda w, g: w - _RATE * g, weights, gradient), loss
-
-
-def run() -> None:
+def _arguments() -> tuple[Weights, Array]:
     rng = np.random.default_rng(0)
 
     def matrix(rows: int, columns: int) -> Array:
         return jax.device_put(rng.standard_normal((rows, columns), np.float32) / np.float32(rows**0.5))
 
     shapes = [*[(_WIDTH, _WIDTH)] * 4, (_WIDTH, 4 * _WIDTH), (4 * _WIDTH, _WIDTH)]
-    first = (
-        matrix(_WORDS, _WIDTH),
-        [[matrix(*shape) for shape in shapes] for _ in range(_LAYERS)],
-        matrix(_WIDTH, _WORDS),
-    )
+    blocks = [[matrix(*shape) for shape in shapes] for _ in range(_LAYERS)]
     text = jax.device_put((rng.zipf(1.3, _TOKENS + 1) % _WORDS).astype(np.int32))
-    log.info(f"training a transformer on {_TOKENS:,} random tokens of {_WORDS:,} words, on {jax.default_backend()}")
-    for name, layers in _VERSIONS.items():
-        step, weights, seconds, losses = jax.jit(partial(_step, layers)).lower(first, text).compile(), first, [], []
-        for _ in range(_STEPS):
-            start = time.perf_counter()
-            weights, loss = jax.block_until_ready(step(weights, text))
-            seconds.append(time.perf_counter() - start)
-            losses.append(float(loss))
-        memory = step.memory_analysis()
-        size = "" if memory is None else f", {memory.temp_size_in_bytes / 1e6:,.0f} MB of temporaries"
-        cost = f"{1e3 * statistics.median(seconds):,.0f} ms a step{size}"
-        log.info(f"  {name:<9}  loss {losses[0]:.3f} to {losses[-1]:.3f}, {cost}")
+    return (matrix(_WORDS, _WIDTH), blocks, matrix(_WIDTH, _WORDS)), text
+
+
+def _train(name: str, loss: Callable[[Weights, Array], Array], weights: Weights, text: Array) -> list[np.ndarray]:
+    """Take a few steps and say what they cost. Return the gradients of the first."""
+    step, seconds, results = jax.jit(jax.value_and_grad(loss)).lower(weights, text).compile(), [], []
+    for _ in range(_STEPS):
+        start = time.perf_counter()
+        value, gradients = jax.device_get(step(weights, text))
+        seconds.append(time.perf_counter() - start)
+        results.append((value, gradients))
+        weights = jax.device_put(jax.tree.map(lambda w, g: np.asarray(w) - _RATE * g, weights, gradients))
+    cost = f"{1e3 * statistics.median(seconds):,.0f} ms a step"
+    log.info(f"  {name:<10}  loss {results[0][0]:.3f} to {results[-1][0]:.3f}, {cost}")
+    return jax.tree.leaves(results[0][1])
+
+
+def run() -> None:
+    arguments = _arguments()
+    log.info(f"a transformer in plain JAX, with {_TOKENS:,} random tokens of {_WORDS:,} words, gets one new line:")
+    log.info("  step = jax.jit(jax.value_and_grad(jaxops.optimize(loss)))")
+    log.info("jaxops.explain(loss, weights, text) says what that changes:")
+    with contextlib.redirect_stdout(io.StringIO()):
+        table = str(jaxops.explain(_loss, *arguments))
+    for line in table.splitlines():
+        log.info(f"  {line}".rstrip())
+    log.info(f"training it both ways, on {jax.default_backend()}")
+    before, after = _train("as written", _loss, *arguments), _train("optimized", jaxops.optimize(_loss), *arguments)
+    difference = max(abs(a - b).max() / abs(b).max() for a, b in zip(after, before, strict=True))
+    log.info(f"  the gradients differ by at most {difference:.0e} of their size")

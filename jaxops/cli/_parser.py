@@ -43,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     tsne = command("tsne", "embed a table of vectors with t-SNE", usage=usage, epilog=_EXAMPLES)
     _add_files(tsne)
     reading, fitting, schedule = _add_reading(tsne), _add_fitting(tsne), _add_schedule(tsne)
-    demo = command("demo", "time a transformer beside plain JAX, then classify and map handwritten digits")
+    demo = command("demo", "optimize a transformer in plain JAX, then classify and map handwritten digits")
     demo.add_argument("-o", "--output", action="append", metavar="PATH", help="as for tsne (default: digits.png)")
     ops = command("ops", "list the op table, or describe one op")
     ops.add_argument("name", nargs="?", metavar="NAME", help="an op's name or synonym")

@@ -110,13 +110,19 @@ def test_ops_suggests_the_nearest_name(capsys):
 
 
 @pytest.mark.slow
-def test_the_two_transformers_of_the_demo_learn_alike(monkeypatch):
+def test_the_transformer_of_the_demo_learns_alike_in_less_memory_when_optimized(monkeypatch, capsys):
     lines = []
     monkeypatch.setattr(_demo_language.log, "info", lines.append)
     _demo_language.run()
-    ours, plain = np.array(re.findall(r"loss (\S+) to (\S+), .* MB", "\n".join(lines)), float)
-    np.testing.assert_allclose(ours, plain, atol=1e-2)
+    text = "\n".join(lines)
+    plain, ours = np.array(re.findall(r"loss (\S+) to (\S+),", text), float)
+    np.testing.assert_allclose(ours, plain, atol=2e-3)
     assert ours[1] < ours[0]
+    before, after = map(float, re.search(r"([\d.]+) MB before, ([\d.]+) MB after", text).groups())
+    assert after < before / 3
+    assert float(re.search(r"differ by at most (\S+)", text)[1]) <= 1e-5
+    assert "_demo_language.py:" in text
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.slow
