@@ -52,9 +52,9 @@ def _read(region: Region, out: View, mixed: Node) -> Attention:
         form += factor * (1 if out.op == "mul" else -1)
     total, kept, gain, gains = _taken_apart(form)
     scores, general = _scores(total.scores, reader)
-    layout = _layout(scores, value, atoms(joined(dims[side])), keys, out)
     if mixed.inputs[side].dtype.itemsize == 2:
         scores.products = [_in_half_precision(x, value.node) for x in scores.products]
+    layout = _layout(scores, value, atoms(joined(dims[side])), keys, out)
     own = [*layout.queries, *layout.group]
     need(not any(x.has(keys) and x.has(own) for x, _ in gains), "its weights are multiplied by more than a mask")
     need(not any(x.columns.has(layout.queries) for x in scores.products), "its keys differ for each query")
@@ -67,7 +67,7 @@ def _taken_apart(form: Form) -> tuple[Total, Flags, float, Gains]:
     for term in form.terms:
         if isinstance(term, Log) and term.view.is_inside:
             node = term.view.node
-            raise Decline(f"its weights pass through {node.equation.primitive.name} at {line_of(node)}")
+            raise Decline(f"its weights pass through {node.primitive} at {line_of(node)}")
     totals = [term for term, factor in form.terms.items() if isinstance(term, Total) and factor == -1]
     need(len(totals) == 1, "its weights are not a softmax along the keys")
     scores = totals[0].scores
@@ -90,7 +90,7 @@ def _scores(form: Form, reader: Reader) -> tuple[Scores, Form | None]:
         anywhere = Grid([], [], [], [])
         leaves = dict.fromkeys(x for term in form.terms for x in Formula(term, anywhere).leaves if x.is_inside)
         for node in (leaf.node for leaf in leaves if leaf.op != "dot_general"):
-            raise Decline(f"its scores pass through {node.equation.primitive.name} at {line_of(node)}") from None
+            raise Decline(f"its scores pass through {node.primitive} at {line_of(node)}") from None
         need(len(leaves) == 1, "its scores are a function of several products")
         fills = [Fill(form.flags, -math.inf)] if form.flags else []
         return Scores([product(*leaves, reader.axis)], fills=fills), form

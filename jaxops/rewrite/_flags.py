@@ -4,7 +4,9 @@
 those follows from trying each step on the values of its operands.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -27,15 +29,18 @@ class Flag(NamedTuple):
             return x if self.value == self.holds else ~x
         return x == self.value if self.holds else x != self.value
 
-    def array(self, get: Get, groups: Dims) -> Any:
-        return self.of(self.view.array(get, groups, full=False))
-
 
 Flags = tuple[Flag, ...]
 
 
 def together(*flags: Iterable[Flag]) -> Flags:
     return tuple(dict.fromkeys(itertools.chain(*flags)))
+
+
+def all_hold(flags: Flags, get: Get, groups: Dims) -> Any:
+    """True, or bools with an axis for each group that broadcast."""
+    arrays = [flag.of(flag.view.array(get, groups, full=False)) for flag in flags]
+    return functools.reduce(operator.and_, arrays) if arrays else True
 
 
 class Levels(NamedTuple):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
@@ -119,12 +120,18 @@ class Node:
         return self.scope.calls[-1]
 
     @property
+    def primitive(self) -> str:
+        """Its name, even if it is not understood."""
+        return self.equation.primitive.name if self.scope.calls else self.op
+
+    @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape)) if _is_static(self.aval) else 0
+        """It is 0 if it is symbolic."""
+        return math.prod(self.shape) if _is_static(self.aval) else 0
 
 
 class Region:

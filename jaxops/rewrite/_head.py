@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxops._core.sharding import vary_like
 from jaxops.ops.linear_loss import linear_cross_entropy
 from jaxops.ops.log_probs import linear_log_probs
 from jaxops.rewrite import _costs
-from jaxops.rewrite._flags import scalar
+from jaxops.rewrite._flags import all_hold, scalar
 from jaxops.rewrite._forms import ONE, Form
 from jaxops.rewrite._formulas import applied
 from jaxops.rewrite._graph import Graph, Node, Region, ancestors
@@ -72,7 +73,7 @@ def _rows(graph: Graph, region: Region, classes: int) -> dict[Node, Row]:
 def _other_use(user: Node, *, is_result: bool, logits: Node) -> str:
     if is_result and 2 * user.size > logits.size:
         return "its logits or probabilities are returned"
-    name = user.equation.primitive.name
+    name = user.primitive
     hint = ", perhaps with targets that one_hot has not made from labels" * (name in ("reduce_sum", "dot_general"))
     return f"its logits are also used by {name} at {line_of(user)}{hint}"
 
@@ -151,6 +152,7 @@ class _Layer:
         views = [*scores.views(), *(flag.view for fill in scores.fills for flag in fill.flags)]
         for row in self.rows:
             views += [*([row.label.view] if row.label else []), *(x[0] for x in (*row.gains, *row.flags))]
+            views += [flag.view for fill in row.blanks for flag in fill.flags]
         return [view.node for view in views]
 
     def zeros(self, dtype: Any, like: Any) -> Statistics:
@@ -203,7 +205,7 @@ class _Layer:
         if scores.cap:  # under which -inf does not rule a class out
             bias = jnp.where(bias == -jnp.inf, jnp.finfo(dtype).min, bias)
         for fill in scores.fills:
-            seen = functools.reduce(jnp.logical_and, (flag.array(get, of_bias) for flag in fill.flags))
+            seen = all_hold(fill.flags, get, of_bias)
             level = fill.level + (bias if fill.adds else added(fill.later, get, of_bias) if fill.later else 0)
             bias = jnp.where(seen, bias, level)
             if not fill.adds and fill.level != -jnp.inf:
@@ -216,8 +218,15 @@ def _value(row: Row, statistics: Statistics, constants: Statistics, get: Get) ->
     dims = _dims(row)
     labels, groups = joined(dims), [*row.view.dims, row.summed]
 
+    def statistic(name: str, statistics: Statistics) -> Array:
+        x, even = arranged(statistics[name], labels, groups), math.log(size(row.classes))
+        for flags, level, *_ in row.blanks:
+            blank = {LOG_PROB: -even, LOGSUMEXP: level + even, SQUARE: (level + even) ** 2, ARGMAX: 0}.get(name, even)
+            x = jnp.where(all_hold(flags, get, groups), x, blank)
+        return x
+
     def of(form: Form, statistics: Statistics) -> Any:
-        parts = [c if name == ONE else c * arranged(statistics[name], labels, groups) for name, c in form.terms.items()]
+        parts = [c if name == ONE else c * statistic(name, statistics) for name, c in form.terms.items()]
         return sum(parts, jnp.zeros(list(map(size, groups)), next(iter(statistics.values())).dtype))
 
     def stepped(x: Array) -> Array:
@@ -227,16 +236,14 @@ def _value(row: Row, statistics: Statistics, constants: Statistics, get: Get) ->
         return x
 
     if ARGMAX in row.valid.terms:
-        return arranged(statistics[ARGMAX], labels, row.view.dims)
+        return statistic(ARGMAX, statistics)
     x = stepped(of(row.valid, statistics))
     if (label := row.label) and label.mode != "clip":
         nearest = lax.stop_gradient(stepped(of(row.valid - row.invalid, constants)))
         other = of(row.invalid, statistics) + (row.picks * label.fill if label.mode == "fill" else nearest)
         x = jnp.where(label.array(get, groups, size(row.classes))[1], x, other)
     x = with_gains(x * row.factor, row.gains, get, groups)
-    for flag in row.flags:
-        x = jnp.where(flag.array(get, groups), x, 0)
-    return x.sum(-1)
+    return (jnp.where(all_hold(row.flags, get, groups), x, 0) if row.flags else x).sum(-1)
 
 
 def _build(layers: Sequence[_Layer], total: Reduction | None, roots: Sequence[Node], get: Get) -> list[Array]:

@@ -14,7 +14,7 @@ from jaxops.rewrite._formulas import POINTWISE
 from jaxops.rewrite._graph import Node, Region
 from jaxops.rewrite._labels import Label, Targets, indexed, with_targets
 from jaxops.rewrite._match import Decline
-from jaxops.rewrite._scores import Gains, Scores, scores_of
+from jaxops.rewrite._scores import Fill, Gains, Scores, scores_of
 from jaxops.rewrite._views import Axis, Labels, View, fresh, joined, size
 
 # `uniform` is the cross-entropy with the uniform distribution, and `square` that of the log-sum-exp.
@@ -54,6 +54,7 @@ class Row(NamedTuple):
     through the `steps`, is multiplied by the `factor`, the `gains` and the `flags`, and is summed over `summed`.
 
     Attributes:
+        blanks: The last masks of the logits, which replace whole rows by one number.
         steps: None for an exponential, or an elementwise view whose other operands are numbers.
     """
 
@@ -61,6 +62,7 @@ class Row(NamedTuple):
     classes: Labels
     logits: Form
     scores: Scores
+    blanks: list[Fill]
     valid: Form
     invalid: Form = Form()
     picks: float = 0.0
@@ -198,7 +200,15 @@ def _resolved(view: View, reader: _Reader, form: Form) -> Row | None:
         return None
     if not any(isinstance(term, View) and term.is_inside for term in statistics.logits.terms):
         return None
-    return Row(view, reader.axis, statistics.logits, scores_of(statistics.logits, reader), valid, own, picks, label)
+    scores, blanks = scores_of(statistics.logits, reader), list[Fill]()
+    while scores.fills and _is_blank(scores.fills[-1], reader.axis):
+        blanks.insert(0, scores.fills.pop())
+    return Row(view, reader.axis, statistics.logits, scores, blanks, valid, own, picks, label)
+
+
+def _is_blank(fill: Fill, classes: Labels) -> bool:
+    is_even = math.isfinite(fill.level) and not (fill.adds or fill.later)
+    return is_even and not any(flag.view.has(classes) for flag in fill.flags)
 
 
 def _readings(view: View, reader: _Reader) -> Iterator[tuple[Form, dict]]:
@@ -219,13 +229,24 @@ def _readings(view: View, reader: _Reader) -> Iterator[tuple[Form, dict]]:
     yield reader.logarithm(view), {"steps": (None,)}
 
 
+def _without_signed_zeros(view: View) -> View:
+    """Keras moves a logit of -0 by the least amount, before it takes an argmax."""
+    if view.op == "select_n" and (operands := view.operands())[0].op == "and":
+        which, x, moved = operands
+        tests = [part.operands() for part in which.operands() if part.op == "eq"]
+        is_zero = any(a == x and scalar(b) == 0 for a, b in tests)
+        if is_zero and abs(scalar(moved) or math.inf) <= np.finfo(np.float32).tiny:
+            return x
+    return view
+
+
 def row_of(node: Node, region: Region, classes: int, declines: list[Decline]) -> Row | None:
     """What a node is, if it follows from the statistics of each row. Logits that cannot be read add to `declines`."""
     view, reader = View(node, vanishes=region), _Reader([Axis(classes)])
     if view.node is not node:
         return None
     if node.op == "argmax" and view.reduced == [classes]:
-        x = view.summand([reader.axis])
+        x = _without_signed_zeros(view.summand([reader.axis]))
         forms = (reader.split(form)[0] for form in (reader.sum(x), reader.logarithm(x)))
         readings = ((Form.of(Total(form)), {"valid": Form.of(ARGMAX), "invalid": Form()}) for form in forms)
     else:

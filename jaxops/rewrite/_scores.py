@@ -162,7 +162,7 @@ def _behind(view: View, reader: Reader) -> Scores:
     if view.op == "mul":
         operands.sort(key=lambda x: not x.is_inside)
     if [x.is_inside for x in operands] not in ([True], [True, False]):
-        raise Decline(f"its input passes through {view.node.equation.primitive.name} at {line_of(view.node)}")
+        raise Decline(f"its input passes through {view.node.primitive} at {line_of(view.node)}")
     scores = scores_of(reader.sum(operands[0]), reader)
     if view.op == "tanh":
         scores.bend()

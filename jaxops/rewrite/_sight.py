@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops.rewrite._flags import Flag, Flags, together
+from jaxops.rewrite._flags import Flag, Flags, all_hold, together
 from jaxops.rewrite._formulas import Formula, Grid, Places, compact
 from jaxops.rewrite._graph import Node
 from jaxops.rewrite._views import Dims, Get, atoms, joined, layout, size
@@ -70,7 +70,7 @@ class Sight:
 
     def array(self, get: Get, groups: Dims, *, window: bool = False) -> Any:
         """True, or bools that broadcast to the scores. The window is left out unless it is asked for."""
-        seen = [flag.array(get, groups) for flag in self.flags]
+        seen = [all_hold(self.flags, get, groups)]
         if window:
             shape = (1,) * (len(groups) - 2) + tuple(map(size, groups[-2:]))
             seen += self._within(*(lax.broadcasted_iota(jnp.int32, shape, len(shape) - axis) for axis in (2, 1)))

@@ -9,7 +9,7 @@ from jaxops.rewrite._attention import attention
 from jaxops.rewrite._formulas import POINTWISE
 from jaxops.rewrite._graph import Graph, Node, Region, ancestors
 from jaxops.rewrite._head import head
-from jaxops.rewrite._match import Decline, Match, Pattern
+from jaxops.rewrite._match import Decline, Match, Pattern, need
 from jaxops.rewrite._views import MOVES
 
 # A softmax is large, and so is listed if it is left alone, from this length and this many elements in all.
@@ -22,7 +22,8 @@ class _Softmax(NamedTuple):
 
     @property
     def is_large(self) -> bool:
-        return self.length >= _LARGE_LENGTH and self.exponentials.size >= _LARGE_SIZE
+        size = self.exponentials.size
+        return not size or (self.length >= _LARGE_LENGTH and size >= _LARGE_SIZE)
 
 
 def patterns(graph: Graph) -> Iterator[Pattern]:
@@ -40,27 +41,25 @@ def patterns(graph: Graph) -> Iterator[Pattern]:
             match = functools.partial(head, graph, region, softmax.length, claimed)
             yield Pattern("head", node, match, softmax.is_large)
         elif softmax.is_large:
-            yield Pattern("softmax", node, functools.partial(_refuse, bool(products)), True)
+            yield Pattern("softmax", node, functools.partial(_refuse, node, products), True)
 
 
-def _refuse(has_product: bool) -> Match:
-    if has_product:
+def _refuse(exponentials: Node, products: list[Node]) -> Match:
+    need(exponentials.size, "its sizes are symbolic")
+    if products:
         raise Decline("no values and no loss follow it in the same loop, branch or checkpoint")
     raise Decline("its input is not a matrix product that is made in the same loop, branch or checkpoint")
 
 
 def _softmaxes(graph: Graph) -> Iterator[_Softmax]:
     """Each sum of exponentials."""
-    for node in graph.nodes:
-        if node in graph.live and node.aval is not None and node.equation.primitive.name == "reduce_sum":
-            passed = {*MOVES, "select_n", "mul"}
-            before = ancestors(node.inputs, lambda x, passed=passed: x.inputs if x.op in passed else ())
-            found = [
-                x for x in before if x.inputs and x.equation.primitive.name == "exp" and x.size == node.inputs[0].size
-            ]
-            if found:
-                length = math.prod(node.inputs[0].shape[axis] for axis in node.params["axes"])
-                yield _Softmax(max(found, key=lambda x: x.index), length)
+    for node in (x for x in graph.nodes if x in graph.live and x.primitive == "reduce_sum"):
+        (terms,) = node.inputs
+        before = ancestors([terms], lambda x: x.inputs if x.primitive in (*MOVES, "select_n", "mul") else ())
+        found = [x for x in before if x.primitive == "exp" and x.size == terms.size and 0 not in x.shape]
+        if found:
+            length = math.prod(terms.shape[axis] for axis in node.params["axes"])
+            yield _Softmax(max(found, key=lambda x: x.index), length)
 
 
 def _is_product(node: Node) -> bool:

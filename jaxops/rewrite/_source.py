@@ -16,6 +16,11 @@ def _is_library(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith((_STANDARD, "<frozen"))
 
 
+def _name(file: str) -> str:
+    path = Path(file)
+    return "cell" if path.parent.name.startswith("ipykernel_") else path.name
+
+
 def line_of(node: Node) -> str:
     """The caller's own `file.py:line`, and the library's if it was one that called JAX."""
     frames = []
@@ -26,7 +31,7 @@ def line_of(node: Node) -> str:
         if (traceback := equation.source_info.traceback) is not None:
             frames = [frame for frame in traceback.frames if not frame.file_name.startswith((JAX, _OWN))] + frames
     own = next((frame for frame in frames if not _is_library(frame.file_name)), None)
-    shown = dict.fromkeys(f"{Path(x.file_name).name}:{x.line_num}" for x in (own, *frames[:1]) if x is not None)
+    shown = dict.fromkeys(f"{_name(x.file_name)}:{x.line_num}" for x in (own, *frames[:1]) if x is not None)
     return " via ".join(shown) or "unknown"
 
 

@@ -14,7 +14,7 @@ BATCH, LENGTH, FEATURES, CLASSES = 2, 5, 3, 11
 CHOICES = {
     "layout": ["matmul", "tied", "flat", "einsum", "classes first", "members", "padded"],
     "bias": [False, True],
-    "logits": [None, None, "cap", "temperature", "traced", "hidden", "filled", "named"],
+    "logits": [None, None, "cap", "temperature", "traced", "hidden", "filled", "blank", "named"],
     "rows": [None, "shifted", "flattened", "both"],
     "pick": [
         *("optax", "optax one-hot", "safe", "one-hot", "einsum", "where", "take", "indexed", "clipped", "zero"),
@@ -124,6 +124,7 @@ class Program:
             "traced": lambda: z * jnp.exp(a["temperature"]),
             "hidden": lambda: jnp.where(jnp.arange(CLASSES) != CLASSES - 2, z, -30 if is_summed else -jnp.inf),
             "filled": lambda: jnp.where(a["soft"] > -0.5, z, -2.0),
+            "blank": lambda: jnp.where(a["weights"][..., None] > 0, z, 0.5),
             "named": lambda: jax.ad_checkpoint.checkpoint_name(z, "logits"),
         }.get(self.logits, lambda: z)()
 
