@@ -18,11 +18,11 @@ def attention_bp(
     of_query, of_key, of_value, of_bias = cudnn.backward(
         call.operands(saved.centre), out, saved.statistics, grad, merged_axes(mesh_axes), **call.flags()
     )
-    reached = call.reached(saved.spoilt)
+    reached, (queries, keys) = call.reached(saved.spoilt), call.sizes
     return Floats(
-        restored(of_query, call.queries, saved.spoilt),
-        restored(of_key, call.keys, reached),
-        restored(of_value, call.keys, reached),
+        restored(of_query, call.queries, saved.spoilt)[:, :queries],
+        restored(of_key, call.keys, reached)[:, :keys],
+        restored(of_value, call.keys, reached)[:, :keys],
         None if inputs.bias is None else _of_bias(call, of_bias, saved.spoilt, inputs.bias.shape),
     )
 
@@ -32,5 +32,6 @@ def _of_bias(call: Call, gradient: Array, spoilt: Array, shape: tuple[int, ...])
     assert call.seen is not None
     spoilt = summed_to(spoilt.mT[..., None], (*gradient.shape[:-1], 1)) > 0
     gradient = jnp.where(call.seen, jnp.where(spoilt, jnp.nan, gradient), 0).astype(jnp.float32)
+    gradient = gradient[..., : call.sizes[0], : call.sizes[1]]
     batch = (1,) * len(call.batch) if len(gradient) == 1 else call.batch
     return summed_to(gradient.reshape(*batch, *gradient.shape[1:]), shape)

@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
         logits: The fewest and the most in a tile. Between them, a tile is an eighth of all.
         rows: The fewest and the most in a run of rows that meets all the classes, if there are to be such runs.
         stored: The rows in a run whose logits are stored. Fewer would not pay for adding to the gradient of `w`.
-        half: Whether it computes in half precision. XLA's CPU backend only stores that, and converts whole arrays.
+        half: Whether it computes in half precision. XLA's CPU backend is slower in that, and converts whole arrays.
     """
 
     logits: tuple[int, int]
@@ -53,6 +53,8 @@ TILING = ByBackend(
 _FEWEST_CLASSES = 512
 # A CPU keeps a tile of `w` and one of its gradient in its cache up to this size.
 _MOST_WEIGHTS = 2**19
+# With so few features, a run's whole gradient of `w` is small beside its logits, and cheaper than cutting them up.
+_NARROW = 128
 # The term of a logit this far below the peak is 0, in float64 too.
 _DEEPEST = 1000
 
@@ -113,12 +115,13 @@ class Head:
         firsts: The class with which each part of U begins.
         cut: The tiles of V.
         slab: The part of V that they cover, if not all.
+        clears: Whether a class that is ruled out has 0 for its column of `w`, which takes a copy of each tile.
     """
 
     def __init__(self, shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> None:
         x, self.w, labels, bias = inputs
         self.shard, self.options, self.tiling, self.dtype = shard, options, tiling, jnp.result_type(x, self.w)
-        self.operands = tile_products.operand_dtype(self.dtype, float16=tiling.half)
+        self.operands = self.dtype if tiling.half else wide_dtype(self.dtype)
         own = self.w.shape[not options.transposed]
         self.classes, self.rows = own * shard.parts("c"), string.ascii_lowercase[: labels.ndim]
         self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
@@ -131,7 +134,7 @@ class Head:
         self.firsts = (shard.part("c") * u + lax.iota(jnp.int32, u)[:, None]) * v
         # The label's place along V, which is out of range but in its own part of U.
         self.places = labels - self.firsts
-        self.length, self.slab = v, cast(Span | None, None)
+        self.length, self.slab, self.clears = v, cast(Span | None, None), True
         self.cut = Cut.even(v, ceil_div(self.classes_for(tiling.logits), u))
 
     def classes_for(self, logits: tuple[int, int]) -> int:
@@ -151,6 +154,9 @@ class Head:
     def in_largest_tiles(self) -> Self:
         """For a run of rows, which is only a part of the work already."""
         return self.but(cut=Cut.even(self.length, self.classes_for((self.tiling.logits[1],) * 2)))
+
+    def is_narrow(self) -> bool:
+        return is_known(features := self.x.shape[-1]) and features <= _NARROW
 
     def whole(self) -> Tile:
         return Tile(V=Span(0, self.length, 0))
@@ -174,7 +180,7 @@ class Head:
         return tiles.loop(self.cut.runs, lambda i, state: step(i, tile(self.cut.span(i)), state), state)
 
     def columns(self, tile: Tile) -> Array:
-        """A tile of `w`, with 0 for a class that is ruled out.
+        """A tile of `w`, with 0 for a class that is ruled out if the head `clears` those.
 
         Outside the loop, XLA's CPU backend would copy `w` to reshape it, or convert all of it from bfloat16.
         """
@@ -182,7 +188,7 @@ class Head:
         if w.dtype == jnp.bfloat16 and not self.tiling.half:
             w, _ = lax.optimization_barrier((w, tile["V"].start))
         w = tile.of(w.reshape(self.shape), self.weights)
-        if self.bias is not None:
+        if self.bias is not None and self.clears:
             w = jnp.where(jnp.expand_dims(tile.of(self.bias, "UV"), self.weights.index("D")) == -jnp.inf, 0, w)
         return lax.collapse(w, start, start + 2)
 
@@ -228,7 +234,9 @@ class Head:
         The temperature divides the logits, but not their slopes.
         """
         logits, cap = self.product(self.x, self.columns(tile)) if products is None else products, self.options.cap
-        logits = logits if self.bias is None else logits + tile.of(self.bias, "UV").astype(logits.dtype)
+        if self.bias is not None:
+            bias = tile.of(self.bias, "UV").astype(logits.dtype)
+            logits = logits + bias if self.clears else jnp.where(bias == -jnp.inf, bias, logits + bias)
         bend: Array | float = 1.0
         if cap is not None:
             bent = jnp.tanh(logits * (1 / cap))

@@ -51,17 +51,21 @@ def _added(head: Head, tile: Tile, total: Array, part: Array) -> Array:
     return tile.written(total, head.weights.replace("V", "S"), bits)
 
 
+def with_tile(head: Head, tile: Tile, slopes: Array, bound: Array | float, found: Gradients) -> Gradients:
+    """Add the part of one tile's slopes to each gradient in `found`."""
+    return Gradients(
+        None if found.x is None else found.x + head.to_features(slopes, bound, tile),
+        None if found.w is None else _added(head, tile, found.w, head.to_columns(slopes, bound)),
+        None if found.bias is None else tile.added(found.bias.reshape(-1, head.length), "UV", slopes).ravel(),
+    )
+
+
 def gradients(slopes: Slopes, start: Gradients) -> Gradients:
     """Add those of the head's rows to each gradient in `start`."""
     head, of_tile, bound = slopes
 
     def step(index: Array, tile: Tile, found: Gradients) -> Gradients:
-        own = head.fresh(tile, of_tile(index, tile), 0)
-        return Gradients(
-            None if found.x is None else found.x + head.to_features(own, bound, tile),
-            None if found.w is None else _added(head, tile, found.w, head.to_columns(own, bound)),
-            None if found.bias is None else tile.added(found.bias.reshape(-1, head.length), "UV", own).ravel(),
-        )
+        return with_tile(head, tile, head.fresh(tile, of_tile(index, tile), 0), bound, found)
 
     found = head.over_classes(step, start)
     return found._replace(x=None if found.x is None else jnp.where(head.present[..., 0], found.x, 0))
@@ -69,7 +73,8 @@ def gradients(slopes: Slopes, start: Gradients) -> Gradients:
 
 def from_stored(head: Head, slopes: Array, bound: Array | float, of_w: Array | None) -> Gradients:
     """As `gradients` of `x` and `w`, from all of a run's slopes along C. That of `x` is one product with all of `w`."""
-    tiled = Slopes(head.in_largest_tiles(), lambda index, tile: tile.of(slopes, "V")[:, None], bound)
+    head = head.in_one_tile() if head.is_narrow() else head.in_largest_tiles()
+    tiled = Slopes(head, lambda index, tile: tile.of(slopes, "V")[:, None], bound)
     of_x = head.to_features(slopes[:, None], bound, head.whole())
     return gradients(tiled, Gradients(w=of_w))._replace(x=of_x)
 

@@ -55,13 +55,17 @@ def _is_spoilt(x: Array) -> Array:
 class Call:
     """One call with a single batch axis, and which queries and keys take part in it.
 
+    JAX differentiates the kernel only at even lengths. So an odd one gets one more place, which takes no part.
+
     Attributes:
+        sizes: How many queries and keys were given.
         queries, keys: Whether each sees, or may be seen by, anything. They broadcast to (batch, length, heads).
         seen: Which keys each query sees, if the call has a mask or a bias. cuDNN reads one of that size anyway.
     """
 
     def __init__(self, inputs: Inputs, options: Options) -> None:
         self.options, self.batch = options, inputs.query.shape[:-3]
+        self.sizes = inputs.query.shape[-3], inputs.key.shape[-3]
         self.query, self.key, self.value = (self.merged(x).astype(options.dtype) for x in inputs[:3])
         self.bias, mask = (None if x is None else self._as_scores(x) for x in (inputs.bias, inputs.mask))
         self.group = self.query.shape[2] // self.key.shape[2]
@@ -81,17 +85,21 @@ class Call:
             self.keys = self._by_key_head(self.seen.any(-2).mT)
 
     def merged(self, x: Array) -> Array:
-        return x.reshape(math.prod(self.batch), *x.shape[-3:])
+        x = x.reshape(math.prod(self.batch), *x.shape[-3:])
+        return jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)])
 
     def _as_scores(self, x: Array) -> Array:
         batch = self.batch if any(size != 1 for size in x.shape[:-3]) else x.shape[:-3]
-        shape = x.shape[-3], self.query.shape[1], self.key.shape[1]
-        return jnp.broadcast_to(x, (*batch, *shape)).reshape(-1, *shape)
+        shape, hidden = (x.shape[-3], *self.sizes), False if x.dtype == bool else -jnp.inf
+        x = jnp.broadcast_to(x, (*batch, *shape)).reshape(-1, *shape)
+        return jnp.pad(x, [(0, 0), (0, 0), *((0, size % 2) for size in self.sizes)], constant_values=hidden)
 
     def _lengths(self, inputs: Inputs) -> tuple[Array, ...]:
         """How many queries see a key, and how many keys are seen; or nothing, if that is all of them."""
-        (count, queries), keys, left = self.query.shape[:2], self.key.shape[1], self.options.left
-        if inputs.query_lengths is None and inputs.key_lengths is None and (left is None or queries <= keys):
+        count, (queries, keys), left = len(self.query), self.sizes, self.options.left
+        is_padded = (queries % 2 or keys % 2) and inputs.bias is None and inputs.mask is None
+        has_lengths = is_padded or inputs.query_lengths is not None or inputs.key_lengths is not None
+        if not has_lengths and (left is None or queries <= keys):
             return ()
         t, s = (
             jnp.full(count, most, jnp.int32) if x is None else jnp.clip(x.astype(jnp.int32), 0, most).reshape(count)
@@ -180,4 +188,4 @@ def attention(inputs: Inputs, *, options: Options, mesh_axes: list[MeshAxes] | N
     call = Call(inputs, options)
     centre, spoilt = call.centre(), call.spoilt()
     out, statistics = cudnn.forward(call.operands(centre), merged_axes(mesh_axes), **call.flags())
-    return restored(out, call.queries, spoilt), Saved(out, statistics, centre, spoilt)
+    return restored(out, call.queries, spoilt)[:, : call.sizes[0]], Saved(out, statistics, centre, spoilt)

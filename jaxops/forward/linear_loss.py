@@ -12,11 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core import backend
 from jaxops._core.convert import Tree
-from jaxops._core.dtypes import wide_dtype
+from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics import tile_products
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Tile
 from jaxops.forward import _logits, _runs, _slopes, _sweep
@@ -24,6 +26,10 @@ from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Til
 from jaxops.forward._slopes import Slopes
 from jaxops.forward._sweep import Pulls
 from jaxops.forward.loss import Row, in_range
+
+# For three products, a CPU holds a half precision `w` and its gradient in float32. From this many rows for each feature
+# on, those take at most half the memory of all the logits.
+_ROWS_FOR_A_FEATURE = 4
 
 
 class Terms(NamedTuple):
@@ -153,9 +159,13 @@ def pulls_of(factors: Terms, row: Row, options: Options) -> Pulls:
     return Pulls(added(usual, uniform), added(uniform, options.smoothing * usual if options.smoothing else None), level)
 
 
+def _live(pulls: Pulls, row: Row) -> Pulls:
+    return jax.tree.map(lambda x: jnp.where(row.is_absent(), 0, x), pulls)
+
+
 def _slopes_of(head: Head, row: Row, pulls: Pulls, stored: Array | None = None) -> Slopes:
     """The products are computed again, if they are not `stored`."""
-    pulls = jax.tree.map(lambda x: jnp.where(row.is_absent(), 0, x), pulls)
+    pulls = _live(pulls, row)
 
     def of_tile(index: Array, tile: Tile) -> Array:
         logits, bend = head.logits(tile, None if stored is None else stored[index])
@@ -173,28 +183,67 @@ def slopes(shard: Shard, options: Options, tiling: Tiling, inputs: Inputs, row: 
 
 
 def _are_terms(head: Head, factors: Terms) -> bool:
-    """Whether `_from_terms` applies. On a CPU, clearing the columns that a bias rules out would copy all of `w`."""
+    """Whether a run stores one tile with all its terms. An accelerator does so only for `_from_terms_as_slopes`."""
     options = head.options
-    plain = options.cap is None and not options.smoothing and not options.z_loss and not jax.tree.leaves(factors[1:])
-    plain &= head.shard.parts("c") == 1
-    return plain and head.operands != jnp.float16 and (head.tiling.half or head.bias is None)
+    is_plain = not options.smoothing and not options.z_loss and not jax.tree.leaves(factors[1:])
+    suits_backend = not head.tiling.half or (is_plain and head.operands != jnp.float16)
+    return options.cap is None and head.shard.parts("c") == 1 and suits_backend
 
 
-def _from_terms(head: Head, row: Row, grad: Array, start: Gradients, terms: Array) -> Gradients:
-    """The gradients from one tile with all the terms, which are the slopes but for the label and each row's factor.
+def _from_terms_as_slopes(head: Head, row: Row, pulls: Pulls, start: Gradients, terms: Array) -> Gradients:
+    """The gradients of a plain loss, whose terms are the slopes but for the label and each row's factor.
 
     The label is put in its place, and the factor meets `x` instead. That saves an accelerator a pass over the tile.
     """
-    factor = jnp.where(row.is_absent(), 0, grad[:, None, None] / row.sums().divisor())[:, 0]
+    factor = jnp.where(row.is_absent(), 0, pulls.label / row.sums().divisor())[:, 0]
     places = jnp.where(head.present, head.places, head.length).ravel()
     flat, at_label = lax.collapse(terms, -2).astype(head.operands), -row.others.ravel().astype(head.operands)
-    if head.tiling.half:
-        flat = flat.at[lax.iota(jnp.int32, len(flat)), places].set(at_label, mode="drop", unique_indices=True)
-    else:  # after a scatter, XLA's CPU backend no longer writes the terms over the products
-        flat = jnp.where(lax.iota(jnp.int32, head.length) == places[:, None], at_label[:, None], flat)
+    flat = flat.at[lax.iota(jnp.int32, len(flat)), places].set(at_label, mode="drop", unique_indices=True)
     of_x, of_w, _ = _slopes.from_stored(head.but(x=head.x * factor), flat, 1.0, start.w)
     assert of_x is not None
     return Gradients(of_x * factor, of_w, None if start.bias is None else start.bias + (flat * factor).sum(0))
+
+
+def _from_terms(head: Head, row: Row, pulls: Pulls, start: Gradients, terms: Array) -> Gradients:
+    """The gradients on a CPU, which writes the slopes over the terms.
+
+    Clearing the columns that are ruled out would copy all of `w`. It is done by tiles, and only if they have mattered.
+    """
+    pulls = _live(pulls, row)
+    each, own = (x[:, 0] for x in pulls.factors(row, row.others))
+    flat = jnp.where(lax.iota(jnp.int32, head.length) == head.places[:, 0], own, lax.collapse(terms, -2) * each)
+    if pulls.lead is not None and row.left is not None:
+        flat -= jnp.where(True if head.bias is None else head.bias != -jnp.inf, (pulls.lead / row.left)[:, 0], 0)
+    of_x, of_w, _ = _slopes.from_stored(head, flat, 1.0, start.w)
+    assert of_x is not None
+
+    def cleared() -> Tree:
+        tiled = Slopes(head.but(clears=True).in_largest_tiles(), lambda _, tile: tile.of(flat, "V")[:, None], 1.0)
+        return _slopes.gradients(tiled, Gradients(head.zeros(head.x.shape))).x
+
+    if start.bias is None:
+        return Gradients(of_x, of_w)
+    is_clean = jnp.isfinite(of_x) & (row.own[:, 0] != -jnp.inf)
+    return Gradients(backend.shortcut(is_clean, lambda: of_x, cleared), of_w, start.bias + flat.sum(0))
+
+
+def _from_products(head: Head, row: Row, pulls: Pulls, start: Gradients, stored: Array) -> Gradients:
+    """The gradients from the tiles of the products, over which the slopes are written.
+
+    That of `w` has a loop to itself. From one that is shared and stands in another, XLA could not drop it.
+    """
+
+    def step(index: Array, tile: Tile, state: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
+        own = head.fresh(tile, _slopes_of(head, row, pulls, state[0]).of_tile(index, tile), 0)
+        return lax.dynamic_update_index_in_dim(state[0], own, index, 0), _slopes.with_tile(
+            head, tile, own, bound, state[1]
+        )
+
+    bound = _slopes_of(head, row, pulls).bound
+    stored, found = head.over_classes(step, (stored, Gradients(head.zeros(head.x.shape), bias=start.bias)))
+    of_w = _slopes.gradients(Slopes(head, lambda index, _: stored[index], bound), Gradients(w=start.w)).w
+    assert found.x is not None
+    return Gradients(jnp.where(head.present[..., 0], found.x, 0), of_w, found.bias)
 
 
 def _named(inputs: Inputs, options: Options) -> Array | None:
@@ -221,20 +270,17 @@ def _by_row(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array |
 
 def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> tuple[Saved, Array | None]:
     """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024)."""
-    options, plain = whole.options, _are_terms(whole, factors)
+    options, half, are_terms = whole.options, whole.tiling.half, _are_terms(whole, factors)
+    pull = (_from_terms_as_slopes if half else _from_terms) if are_terms else _from_products
 
     def step(part: Inputs, factors: Terms, sums: Gradients) -> tuple[Gradients, Tree]:
         head = Head(whole.shard, part, options, whole.tiling)
-        head = head.in_one_tile() if plain else head.in_largest_tiles()
-        state = _sweep.sweep(head, _named(part, options), storing="terms" if plain else "products")
+        head = head.in_one_tile().but(clears=half) if are_terms else head.in_largest_tiles()
+        state = _sweep.sweep(head, _named(part, options), storing="terms" if are_terms else "products")
         state = _sweep.joined(head, state)
         row, shortfall = _sweep.concluded(head, state)
         assert state.stored is not None
-        if plain:
-            found = _from_terms(head, row, factors.usual, sums, state.stored[0])
-        else:
-            start = sums._replace(x=head.zeros(part.x.shape))
-            found = _slopes.gradients(_slopes_of(head, row, pulls_of(factors, row, options), state.stored), start)
+        found = pull(head, row, pulls_of(factors, row, options), sums, state.stored[0] if are_terms else state.stored)
         return found._replace(x=None), (row, shortfall, found.x, _best(head, row, state))
 
     start = _slopes.zeros(whole, x=False, wide=not runs.narrow)
@@ -243,9 +289,11 @@ def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> t
 
 
 def _one_sum(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array | None]:
-    # A CPU would add up a half precision gradient in a float32 copy.
-    if (whole.tiling.half or inputs.w.dtype.itemsize > 2) and (runs := _runs.to_store(whole)):
-        return _in_runs(whole, inputs, factors, runs)
+    if runs := _runs.to_store(whole):
+        if whole.tiling.half or inputs.w.dtype.itemsize > 2:
+            return _in_runs(whole, inputs, factors, runs)
+        if is_known(features := inputs.x.shape[-1]) and inputs.labels.size >= _ROWS_FOR_A_FEATURE * features:
+            return _in_runs(whole.but(w=widen(inputs.w)), inputs._replace(w=widen(inputs.w)), factors, runs)
     (row, shortfall, (of_x, *_), _), best = _by_row(whole, inputs, factors)
     slopes_of, wide = partial(slopes, whole.shard, whole.options, whole.tiling), _slopes.waits_wide(inputs.w)
     found = _slopes.by_classes(slopes_of, inputs, row, pulls_of(factors, row, whole.options), x=of_x is None, wide=wide)

@@ -54,7 +54,7 @@ def implementations(asked: object, inputs: Inputs, options: Options) -> tuple[Im
 def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
     """The kernel's limits that the call is past."""
     shapes = [x.shape for x in inputs[:3]]
-    (queries, _, features), (keys, _, values) = shapes[0][-3:], shapes[2][-3:]
+    features, values = shapes[0][-1], shapes[2][-1]
     needs = {
         f"inputs of bfloat16 or float16, got {options.dtype}": options.dtype.itemsize == 2,
         f"a window that ends at the query, got {options.right} keys after it": not options.right,
@@ -77,8 +77,6 @@ def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
         yield f"heads whose size is a multiple of 8, got {features}"
     if values != features:
         yield f"values of the keys' size {features}, got {values}"
-    if (queries % 2 or keys % 2) and (inputs.bias is not None or inputs.mask is not None):
-        yield f"even lengths with a mask or a bias, got {queries} queries and {keys} keys"
     if (reason := cudnn.refusal(features)) is not None:
         yield f"an NVIDIA GPU with a cuDNN that takes heads of size {features}, got: {reason}"
 

@@ -78,6 +78,7 @@ def calls(monkeypatch):
 
     def stand_in(q, k, v, bias, *, mask, implementation, scale=1, is_causal=False, local_window_size=None, **lengths):
         assert implementation == "cudnn"
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0  # JAX refuses others under a gradient, even without a bias
         assert all(x is None or x.shape[2:] == (q.shape[1], k.shape[1]) for x in (bias, mask))
         assert local_window_size is None or (is_causal and bias is None and mask is None)
         calls.extend([q.shape] * (q.shape[1] > 2))
@@ -117,6 +118,9 @@ CASES = {
     "mask": ({}, {"mask": MASK, "local_window_size": (5, 0), **LENGTHS}),
     "causal and a mask of keys": ({}, {"mask": MASK[:, :, :1], "is_causal": True}),
     "bias": ({}, {"mask": MASK}),
+    "odd": ({"queries": 9, "keys": 9}, {"is_causal": True}),
+    "odd queries and a mask": ({"queries": 9}, {"mask": MASK[:, :, :1]}),
+    "odd keys and a bias": ({"queries": 11, "keys": 9}, {}),
     "bias alone": ({"batch": (2, 2)}, {"is_causal": True}),
 }
 
@@ -127,7 +131,8 @@ def test_it_gives_what_the_tiles_give_wherever_nan_and_infinity_stand(calls, cas
     shapes, options = CASES[case]
     rng, arrays = np.random.default_rng(1), _arrays(dtype, **shapes)
     if "bias" in case:
-        bias = np.where(rng.random((4, 1, LENGTH)) < 0.2, -inf, rng.standard_normal((4, 1, LENGTH)))
+        shape = 4, 1, arrays[1].shape[-3]
+        bias = np.where(rng.random(shape) < 0.2, -inf, rng.standard_normal(shape))
         arrays.append(bias.astype(jnp.dtype(dtype)))
     forms = [partial(attend, **options | how) for how in ({}, {"implementation": "xla"})]
     both = jax.jit(lambda *arrays: [pulled(form, *arrays) for form in forms])
@@ -189,7 +194,6 @@ def test_which_calls_take_it_by_default(calls):
         (8194, (2, 1, 8194, 8194), True),
         (4096, (1, 4, 1, 4096), True),
         (4096, (2, 4, 1, 4096), False),
-        (19, (2, 1, 1, 19), False),
     ],
 )
 def test_by_default_a_mask_is_broadcast_only_in_proportion_to_the_inputs(calls, length, mask, expected):
@@ -226,7 +230,6 @@ def test_asked_for_past_its_limits_it_names_the_limit(calls):
     for given, options, need in [
         (_arrays(features=20), {}, "heads whose size is a multiple of 8, got 20"),
         ((q, k, v[..., :4]), {}, "values of the keys' size 8, got 4"),
-        (arrays, {"mask": np.ones(197, bool)}, "even lengths with a mask or a bias, got 197"),
         (arrays, {"logit_cap": 1}, "no logit_cap"),
         (arrays, {"local_window_size": 2}, "a window that ends at the query"),
     ]:

@@ -141,6 +141,14 @@ def test_a_factor_of_zero_adds_nothing_and_leaves_the_statistics(reduce):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("tuning")
+def test_the_column_of_a_label_that_is_ruled_out_stays_out_of_the_gradient_of_its_row():
+    w, bias = np.float32([[5, 1, 3]]), np.float32([-inf, 0, 0])
+    of_x = run(jax.grad(lambda x: _ours(np.array([0]), x, w, bias, None, reduce="sum")[0]), np.float32([[0]]))
+    assert_close(of_x, [[2]], 1e-6)
+
+
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_head_tiles")
 @pytest.mark.parametrize("reduce", ["sum", None])
 def test_the_argmax_is_that_of_numpy_at_ties_nan_and_infinity(reduce):
@@ -157,6 +165,8 @@ def test_the_argmax_is_that_of_numpy_at_ties_nan_and_infinity(reduce):
     ("options", "used", "argnums", "count"),
     [
         ({"reduce": "sum", "logit_cap": 3.0}, [0], (0, 1, 2, 3, 4), 3),
+        ({"reduce": "sum", "logit_cap": 3.0}, [0], 0, 2),
+        ({"reduce": "sum"}, [0, 1], (0, 1), 4),
         ({}, [1, 2, 3], (0, 1), 4),
         ({}, [1, 2, 3], 0, 2),
     ],

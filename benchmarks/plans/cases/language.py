@@ -55,6 +55,14 @@ def _by_default() -> Iterator[Planned]:
     window = causal | {"local_window_size": (4095, 0)}
     yield _attention("window of 4,096", _heads((2, 16_384, 32, 128), "float16"), None, "cudnn", window, budget=budget)
     yield _attention("causal", _heads(_SMALL), None, "cudnn", causal, budget=Budget(2.3, _CLEANING))
+    yield Planned(
+        "attention, an odd length, 128 x 197 x 12 x 64",
+        "dot_product_attention",
+        _heads((128, 197, 12, 64)),
+        jaxops.dot_product_attention,
+        {"plain": jax.nn.dot_product_attention},
+        budget=Budget(0.7),
+    )
     width = _SMALL[2] * _SMALL[3]
     yield Planned(
         f"attention with its projections, {times(*_SMALL)}",
