@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -30,8 +29,9 @@ Reduce = Literal["sum", "mean", "max", "min"]
 
 # A CPU takes runs that fit its cache. An accelerator fuses a gather with its sum or scatter, and stores no message.
 _FOR_A_CPU = ByBackend(cpu=True, accelerator=False)
-# The elements in the messages of a run, on each.
-_CPU_RUN, _ACCELERATOR_RUN = 2**14, 2**28
+# The elements in the messages of a run, on each. A CPU's cores share the gather of a long run, and then only one of the
+# two tables is in use at a time. Bags have one table, and do better in short runs.
+_CPU_RUN, _CPU_RUN_OF_BAGS, _ACCELERATOR_RUN = 2**20, 2**14, 2**28
 # A CPU sums up to this many features fastest as it gathers them.
 _FEW_FEATURES = 32
 
@@ -53,19 +53,12 @@ class Run(NamedTuple):
     def axis(self) -> int:
         return self.senders.ndim - 1
 
-    def longer(self) -> "Run":
-        """The same with one more edge, which is dropped and lies outside the span."""
-        inside, senders, receivers = jax.tree.map(
-            lambda x: blocks.pad(x, self.axis, 0, 1, 0), (self.inside, self.senders, self.receivers)
-        )
-        return self._replace(inside=inside, senders=senders, receivers=receivers)
-
     def kept(self, x: Array, otherwise: float | np.integer = 0) -> Array:
         return jnp.where(indexing.trailing(self.inside, x.ndim), x, otherwise)
 
     def added(self, part: Array, by_edge: Array) -> Array:
         """`part` is 0 for a dropped edge."""
-        part = _part(by_edge, self.span, self.axis) + lax.slice_in_dim(part, 0, self.span.size, axis=self.axis)
+        part = _part(by_edge, self.span, self.axis) + part
         return lax.dynamic_update_slice_in_dim(by_edge, part, self.span.start, self.axis, allow_negative_indices=False)
 
     def _rows(self, x: Array, ids: Array) -> Array:
@@ -142,39 +135,16 @@ class Edges(NamedTuple):
     def full(self, shape: tuple[int, ...], fill: float | np.integer = 0, dtype: DTypeLike | None = None) -> Array:
         return vary_like(jnp.full(shape, fill, self.dtype if dtype is None else dtype), self.x)
 
-    def in_runs(
-        self,
-        messages: Messages,
-        add: Callable[[Run, Array, T], T],
-        state: T,
-        *,
-        width: int = 0,
-        dtype: DTypeLike | None = None,
-    ) -> T:
-        """`add(run, messages(run), state)` for each run.
-
-        Args:
-            width: The elements of a message, if it is less than a row of `x`.
-            dtype: That of the messages, if they are integers.
-        """
+    def in_runs(self, messages: Messages, add: Callable[[Run, Array, T], T], state: T, *, width: int = 0) -> T:
+        """`add(run, messages(run), state)` for each run. `width` is that of a message, if less than a row of `x`."""
 
         def loop(on_cpu: bool) -> T:
             def step(index: Array, state: T) -> T:
                 run = self._run(cut.span(index), on_cpu)
                 return add(run, messages(run), state)
 
-            # XLA would have one core make the messages that another adds, which is slow if they share no cache. It
-            # leaves an update in place to a single core, so the messages go into part of a buffer.
-            def step_in_place(index: Array, carried: tuple[T, Array]) -> tuple[T, Array]:
-                run = self._run(cut.span(index), on_cpu)
-                buffer = lax.dynamic_update_slice_in_dim(carried[1], messages(run), 0, run.axis)
-                return add(run.longer(), buffer, carried[0]), buffer
-
             cut = self._cut(on_cpu, width or self.x.shape[1])
-            if width or not on_cpu or self.receivers is None or cut.runs == 1:
-                return tiles.loop(cut.runs, step, state)
-            buffer = self.full((cut.size + 1, self.x.shape[1]), 0, dtype)
-            return tiles.loop(cut.runs, step_in_place, (state, buffer))[0]
+            return tiles.loop(cut.runs, step, state)
 
         return _FOR_A_CPU.apply(loop) if self.senders.size else state
 
@@ -201,7 +171,7 @@ class Edges(NamedTuple):
     def counted(self, chosen: Messages) -> Array:
         """For each target and feature, how many of its edges are `chosen`."""
         zeros = self.full(self.targets + self.x.shape[1:], 0, jnp.int32)
-        return self.in_runs(lambda run: chosen(run).astype(jnp.int32), Run.to_receivers, zeros, dtype=jnp.int32)
+        return self.in_runs(lambda run: chosen(run).astype(jnp.int32), Run.to_receivers, zeros)
 
     def degrees(self) -> Array:
         """How many edges each target receives, ready to broadcast against its row."""
@@ -237,7 +207,7 @@ class Edges(NamedTuple):
         def feed(add: indexing.Add, sums: T) -> T:
             def step(run: Run, rows: Array, sums: T) -> T:
                 lines = indexing.positions(ids.shape[:-1])[..., None] * jnp.asarray(ids.shape[-1], jnp.uint32)
-                along = run.span._replace(size=rows.shape[-2]).places().astype(jnp.uint32)
+                along = run.span.places().astype(jnp.uint32)
                 return add(sums, run.coordinates(own(run)), lines + lax.expand_dims(along, range(run.axis)), rows)
 
             return self.in_runs(messages, step, sums)
@@ -248,7 +218,7 @@ class Edges(NamedTuple):
         length, across = self.senders.shape[-1], math.prod(self.senders.shape[:-1]) * width
         if meshes.is_shared(self.x, self.senders):  # the devices would add up their sums after each run
             return Cut(length, length)
-        elements = _CPU_RUN if on_cpu else _ACCELERATOR_RUN
+        elements = (_CPU_RUN_OF_BAGS if self.receivers is None else _CPU_RUN) if on_cpu else _ACCELERATOR_RUN
         return Cut.even(length, max(elements // max(across, 1), 1) if is_known(across) else 1024)
 
     def _run(self, span: Span, on_cpu: bool) -> Run:
@@ -278,7 +248,7 @@ def aggregate(
     largest, dtype = reduce == "max", jnp.dtype(f"int{jnp.finfo(edges.dtype).bits}")
     start = edges.full(edges.targets + x.shape[1:], identity(dtype, largest=largest), dtype)
     combine = partial(Run.to_receivers, reduce=reduce)
-    best = edges.in_runs(lambda run: as_keys(messages(run), largest=largest), combine, start, dtype=dtype)
+    best = edges.in_runs(lambda run: as_keys(messages(run), largest=largest), combine, start)
     return from_keys(best, 0, largest=largest)
 
 

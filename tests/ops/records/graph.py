@@ -35,7 +35,7 @@ def dotted(a, b, senders, receivers):
 
 def _runs(nodes):
     """Rows so wide that a run holds 256 edges: one run, and two that overlap. Few nodes are summed run by run."""
-    return [(factors(nodes, 1, 256), many_ids(count, nodes), many_ids(count + 1, nodes)[1:]) for count in (256, 257)]
+    return [(factors(nodes, 1, 4096), many_ids(count, nodes), many_ids(count + 1, nodes)[1:]) for count in (256, 257)]
 
 
 def _aggregate(reduce, weights, **fields):
