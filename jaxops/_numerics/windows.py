@@ -94,6 +94,11 @@ class Window(NamedTuple):
     def outputs(self) -> tuple[int, ...]:
         return tuple(slide.outputs for slide in self.slides)
 
+    def number(self, tap: Offsets) -> int | Array:
+        """The place of a tap among all, in C order."""
+        sizes = [slide.size for slide in self.slides]
+        return sum(index * math.prod(sizes[axis + 1 :]) for axis, index in enumerate(tap))
+
     def is_known(self) -> bool:
         return is_known(*itertools.chain(*self.slides))
 

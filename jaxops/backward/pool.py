@@ -35,9 +35,18 @@ def max_pool_bp(x: Array, grad: Array, *, out: Array, window: Window) -> Array:
     return window.spread(term, out, grad * tie_weight(out, over_ties(x, out, window), largest=True))
 
 
-def avg_pool_bp(x: Array, grad: Array, *, window: Window, count_include_pad: bool) -> Array:
+def first_max_pool_bp(_: object, grad: Array, *, saved: Array, window: Window) -> Array:
+    def term(covered: Array, grad: Array, winner: Array, tap: Array) -> Array:
+        return jnp.where(covered & (jnp.maximum(winner.astype(tap.dtype), 0) == tap), grad, 0)
+
+    # With one channel, a CPU would compare numbers of 8 bits 40 times as slowly as these.
+    numbers = lax.iota(jnp.int32, window.taps).reshape(*(slide.size for slide in window.slides), 1)
+    return window.spread(term, grad, saved, kernel=numbers)
+
+
+def avg_pool_bp(x: Array, grad: Array, *, window: Window, divisor: int | None) -> Array:
     def run(by_taps: bool) -> Array:
-        shares = grad / forward.divisor(window, grad.dtype, count_include_pad=count_include_pad)
+        shares = grad / forward.divisors(window, grad.dtype, divisor)
         if not (by_taps or window.is_long()) and window.is_known() and 0 not in shares.shape:
             zeros = window.zeros(shares, [slide.length for slide in window.slides])
             return jax.vjp(lambda x: forward.reduce_window(window, lax.add, x, 0), zeros)[1](shares)[0]

@@ -1,6 +1,6 @@
 """Pooling kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxops._numerics.blocks import cut, is_known, pad
 from jaxops._numerics.carries import LONG
 from jaxops._numerics.crowds import RUN
 from jaxops._numerics.ties import identity
-from jaxops._numerics.windows import Slide, Window, part
+from jaxops._numerics.windows import Offsets, Slide, Window, part
 
 # A CPU runs `reduce_window` several times slower than one elementwise expression of the taps.
 BY_TAPS = ByBackend(cpu=True, accelerator=False)
@@ -96,13 +96,42 @@ def max_pool(x: Array, *, window: Window) -> Array:
     return apart(largest, x)
 
 
-def divisor(window: Window, dtype: np.dtype, *, count_include_pad: bool) -> Array:
-    return jnp.asarray(window.taps, dtype) if count_include_pad else jnp.maximum(window.inside(), 1).astype(dtype)
+def winners(x: Array, *, window: Window) -> Array:
+    """For each window, the number of the tap that holds its first maximum, or -1 if all hold -inf.
+
+    The comparison is that of `lax`, so a NaN displaces the winner so far, and the next tap displaces the NaN.
+    """
+    lowest, dtype = identity(x.dtype, largest=True), jnp.int8 if window.taps <= 2**7 else jnp.int32
+
+    def search(x: Array) -> Array:
+        def step(state: tuple[Array, Array], taps: Sequence[Offsets]) -> tuple[Array, Array]:
+            best, winner = state
+            for tap in taps:
+                stays = best >= (seen := read(tap))
+                best, winner = jnp.where(stays, best, seen), jnp.where(stays, winner, dtype(window.number(tap)))
+            return best, winner
+
+        zeros = window.zeros(x, window.outputs)
+        if 0 in zeros.shape:
+            return zeros.astype(dtype)
+        read = window.reader(x, lowest)
+        return window.over_taps(step, (jnp.full_like(zeros, lowest), jnp.full_like(zeros, -1, dtype)))[1]
+
+    return apart(search, lax.stop_gradient(x))
 
 
-def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
+def first_max_pool(x: Array, *, window: Window) -> tuple[Array, Array]:
+    return max_pool(x, window=window), winners(x, window=window)
+
+
+def divisors(window: Window, dtype: np.dtype, divisor: int | None) -> Array:
+    """Without a `divisor`, each window's sum is divided by how many elements it holds."""
+    return jnp.maximum(window.inside(), 1).astype(dtype) if divisor is None else jnp.asarray(float(divisor), dtype)
+
+
+def avg_pool(x: Array, *, window: Window, divisor: int | None) -> Array:
     def sizes(x: Array) -> Array:
-        return divisor(window, x.dtype, count_include_pad=count_include_pad)
+        return divisors(window, x.dtype, divisor)
 
     def small(x: Array) -> Array:
         if not window.is_small() or 0 in window.outputs:
@@ -132,7 +161,7 @@ def avg_pool(x: Array, *, window: Window, count_include_pad: bool) -> Array:
 
         return BY_TAPS.apply(run)
 
-    return with_derivatives_of(plain, careful)(x)
+    return plain(x) if divisor == 1 else with_derivatives_of(plain, careful)(x)
 
 
 def pnorm_pool(x: Array, *, window: Window, p: float) -> Array:

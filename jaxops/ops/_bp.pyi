@@ -16,7 +16,7 @@ from jaxops.ops.conv import DimensionNumbers
 
 def aggregate_bp(x: ArrayLike, senders: ArrayLike, receivers: ArrayLike, grad: ArrayLike, num_nodes: int | None = None, *, weights: ArrayLike | None = None, reduce: Reduce = 'sum', check_indices: bool = False) -> tuple[Array, Array | None]:
     """Return the gradients of `x` and `weights`, with None for weights that are not given."""
-def avg_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', count_include_pad: bool = True, *, dilation: Steps = None) -> Array:
+def avg_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', count_include_pad: bool = True, *, dilation: Steps = None, divisor: int | None = None) -> Array:
     """Return, for each element, the sum of `grad` over the divisor of each window that holds it."""
 def barnes_edge_forces_bp(row_p: ArrayLike, col_p: ArrayLike, val_p: ArrayLike, y: ArrayLike, grad: ArrayLike, n: int | None = None, *, check_indices: bool = False) -> tuple[Array, Array]:
     """Return the gradients of `val_p` and `y`."""
@@ -92,8 +92,8 @@ def matrix_function_bp(a: ArrayLike, grad: ArrayLike, f: Callable[[Array], Array
     """Return the gradient of `a`, which is symmetric."""
 def matrix_set_diag_bp(x: ArrayLike, diagonal: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> tuple[Array, Array]:
     """Return the gradients of `x` and `diagonal`: `grad` off the diagonals, and on them."""
-def max_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', *, dilation: Steps = None) -> Array:
-    """Share `grad` evenly among the largest elements of each window."""
+def max_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', *, dilation: Steps = None, ties: Literal['share', 'first'] = 'share') -> Array:
+    """Share `grad` evenly among the largest elements of each window, or give it to the first of them."""
 def mish_bp(x: ArrayLike, grad: ArrayLike) -> Array:
     """Return `grad` times the slope, which is 0 at -inf, 0.6 at 0 and 1 at +inf."""
 def pairwise_distances_bp(x: ArrayLike, y: ArrayLike | None, grad: ArrayLike, metric: Metric = 'euclidean') -> tuple[Array, Array | None]:

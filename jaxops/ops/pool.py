@@ -7,6 +7,7 @@ padding included, has no results.
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -28,7 +29,16 @@ from jaxops.ops._window import Padding, Steps, as_steps, as_window
 from jaxops.tangent import pool as tangent
 from jaxops.tangent.linear import linear
 
-_MAX = Method(forward.max_pool, backward.max_pool_bp, tangent=tangent.max_pool, uses_output=True)
+_MAX = {
+    "share": Method(forward.max_pool, backward.max_pool_bp, tangent=tangent.max_pool, uses_output=True),
+    "first": Method(
+        forward.first_max_pool,
+        backward.first_max_pool_bp,
+        tangent=tangent.first_max_pool,
+        residuals=forward.winners,
+        uses_inputs=False,
+    ),
+}
 _AVERAGE = linear(forward.avg_pool, backward.avg_pool_bp)
 _NORM = Method(forward.pnorm_pool, backward.pnorm_pool_bp, tangent=tangent.pnorm_pool, uses_output=True)
 
@@ -58,6 +68,7 @@ def max_pool(
     padding: Padding = "VALID",
     *,
     dilation: Steps = None,
+    ties: Literal["share", "first"] = "share",
 ) -> Array:
     """Return the largest element of each window, or NaN if it holds one.
 
@@ -68,25 +79,31 @@ def max_pool(
         padding: "VALID" for none; "SAME" or "SAME_LOWER" for `ceil(places / stride)` results, with an odd unit last or
             first; "CAUSAL" for all of it first; an integer; or an integer or a (low, high) pair for each axis.
         dilation: The distance between the window's elements along each axis, or one for all; by default 1.
+        ties: Whether equal maxima share the gradient, or the first in C order takes it, as in `lax` and PyTorch.
 
     Returns:
         An array of shape (batch..., results..., channels), in the dtype of `x`. A window that holds only padding gives
         0.
 
     Gradient:
-        Share `grad` evenly among the largest elements of each window.
+        Share `grad` evenly among the largest elements of each window, or give it to the first of them.
 
     Kinks:
-        Ties share the gradient evenly, and a window that is all -inf has gradient 0.
+        By default ties share the gradient evenly, and a window that is all -inf has gradient 0. With "first", the
+        derivatives are those of `lax.reduce_window`: such a window has tangent 0 and gives its gradient to its first
+        place, and in a window with NaN the winner is the first maximum after the last NaN, or else that NaN.
 
     Examples:
         >>> max_pool([[1], [5], [2], [3]], (2,), 2).tolist()
         [[5], [3]]
         >>> max_pool_bp([[5.0], [5.0], [1.0]], [[1.0]], (3,)).tolist()
         [[0.5], [0.5], [0.0]]
+        >>> max_pool_bp([[5.0], [5.0], [1.0]], [[1.0]], (3,), ties="first").tolist()
+        [[1.0], [0.0], [0.0]]
     """
     window = _window(x, window_shape, strides, padding, dilation)
-    return _MAX(x, window=window, out=_pooled(x, window))
+    check.choice("ties", ties, tuple(_MAX))
+    return _MAX[ties](x, window=window, out=_pooled(x, window))
 
 
 @op(x=Values())
@@ -98,6 +115,7 @@ def avg_pool(
     count_include_pad: bool = True,
     *,
     dilation: Steps = None,
+    divisor: int | None = None,
 ) -> Array:
     """Return the mean of each window. One that fits the dtype does not overflow.
 
@@ -105,6 +123,7 @@ def avg_pool(
         x: An array of shape (batch..., places..., channels). Half precision is added in float32.
         window_shape, strides, padding, dilation: As in `max_pool`.
         count_include_pad: Whether padding counts as zeros, or not at all.
+        divisor: By what to divide each sum in place of its count, as with PyTorch's `divisor_override`. 1 gives sums.
 
     Returns:
         An array of shape (batch..., results..., channels), in the dtype of `x`. Integers and bools give floats.
@@ -120,7 +139,10 @@ def avg_pool(
     """
     window = _window(x, window_shape, strides, padding, dilation)
     out = _pooled(x, window, x.dtype if is_float(x) else jnp.result_type(float))
-    return _AVERAGE(x, window=window, count_include_pad=check.flag("count_include_pad", count_include_pad), out=out)
+    count = window.taps if check.flag("count_include_pad", count_include_pad) else None
+    if divisor is not None and (count := check.integer("divisor", divisor)) < 1:
+        raise ValueError(f"divisor must be 1 or more, got {divisor}")
+    return _AVERAGE(x, window=window, divisor=count, out=out)
 
 
 @op(x=Values(FLOAT))

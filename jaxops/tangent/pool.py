@@ -15,6 +15,10 @@ def max_pool(x: Array, direction: Array, *, out: Array, window: Window) -> Array
     return jnp.where(weight == 0, 0, over_ties(x, out, window, direction)) * weight
 
 
+def first_max_pool(_: object, direction: Array, *, saved: Array, window: Window) -> Array:
+    return window.summed(lambda tap, moved: jnp.where(saved == window.number(tap), moved, 0), direction)
+
+
 def pnorm_pool(x: Array, direction: Array, *, out: Array, window: Window, p: float) -> Array:
     def term(_: Offsets, seen: Array, moved: Array) -> Array:
         return moved * powers.slope(powers.ratio(seen, out), p)

@@ -89,8 +89,8 @@ PARTICULAR = {
     ],
     "rope": [{"frequencies": np.array([1.0, 0.3]), "interleaved": True}],
     "ctc_loss": [{"log_epsilon": -30.0}],
-    "max_pool": [_WINDOWS],
-    "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}],
+    "max_pool": [_WINDOWS, _WINDOWS | {"ties": "first"}],
+    "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}, _WINDOWS | {"divisor": 2}],
     "pnorm_pool": [_WINDOWS],
     "conv": [{"dilation": (2, 1), "padding": "VALID"}],
     "conv_transpose": [

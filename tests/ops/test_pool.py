@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
+from jax import lax
 from numpy import inf, nan
 from scipy import ndimage
 
@@ -71,6 +72,36 @@ def test_ties_nan_dilation_and_empty_windows_beside_numpy(seed):
     for name, more in [("avg_pool", {"count_include_pad": False}), ("pnorm_pool", {"p": 2.5})]:
         found = run(partial(getattr(jaxops, name), **options, **more), finite)
         assert_close(found, REFERENCES[name](finite, **options, **more), 1e-5)
+
+
+@seeds(1, 16)
+def test_the_first_maximum_has_the_gradient_of_lax_at_ties_nan_and_minus_infinity(seed, tuning):
+    """XLA's own tangent takes the taps in no fixed order, so ours is held to the place that gets the gradient."""
+    rng = np.random.default_rng(seed)
+    sizes, strides = rng.integers(1, [[14 if seed % 2 else 5], [4]], (2, 2)).tolist()
+    padding = rng.integers(0, 5, (2, 2)).tolist()
+    x = np.float32(rng.choice([-inf, 0, 1, 2, nan], (14, 15, 2), p=[0.5, 0.25, 0.2, 0.03, 0.02]))
+    ours = partial(jaxops.max_pool, window_shape=sizes, strides=strides, padding=padding, ties="first")
+    direction = np.float32(rng.integers(1, 50, x.shape))
+    out, tangent = run(lambda x: jax.jvp(ours, (x,), (direction,)), x)
+    grad = np.float32(rng.integers(1, 50, out.shape))
+
+    def plain(x):
+        return lax.reduce_window(x, -inf, lax.max, (*sizes, 1), (*strides, 1), (*padding, (0, 0)))
+
+    found, expected = (jax.jit(lambda grad, pool=pool: jax.vjp(pool, x)[1](grad)[0]) for pool in (ours, plain))
+    np.testing.assert_array_equal(found(grad), expected(grad))
+    moved = np.float64(expected(np.where(out == -inf, 0, grad))) * direction
+    assert (np.float64(tangent) * grad).sum() == moved.sum()
+
+
+def test_the_first_maximum_of_a_dilated_window():
+    check(along("max_pool", 2, padding=1, dilation=2, ties="first"), [5, 7, 5, 7], [7, 5, 7, 5], [1, 2, 1, 0])
+
+
+def test_sums_of_whole_numbers_are_exact():
+    counts = np.float32(np.tri(50, 49, -1))[..., None]
+    assert jaxops.avg_pool(counts, (49,), divisor=1).ravel().tolist() == list(range(50))
 
 
 def test_beside_scipys_filters():

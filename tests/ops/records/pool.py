@@ -21,8 +21,8 @@ def _pooled(combine):
     return reference
 
 
-def _mean(stack, taps, count_include_pad=True):
-    return stack.sum(0) / (taps if count_include_pad else len(stack))
+def _mean(stack, taps, count_include_pad=True, divisor=None):
+    return stack.sum(0) / (divisor or (taps if count_include_pad else len(stack)))
 
 
 def _norm(stack, taps, p=2):
@@ -30,7 +30,7 @@ def _norm(stack, taps, p=2):
 
 
 REFERENCES = {
-    "max_pool": _pooled(lambda stack, taps: largest(stack)),
+    "max_pool": _pooled(lambda stack, taps, ties=None: largest(stack)),
     "avg_pool": _pooled(_mean),
     "pnorm_pool": _pooled(_norm),
 }
@@ -66,9 +66,17 @@ RECORDS = (
         smooth=_pooled(lambda stack, taps: soft_largest(stack)),
     ),
     _pool(
+        "max_pool",
+        {"ties": "first"},
+        (({"ties": "last"}, "ties must be"),),
+        label="first",
+        smooth=_pooled(lambda stack, taps, ties: soft_largest(stack)),
+    ),
+    _pool(
         "avg_pool",
         {"count_include_pad": False},
-        edges=(*_LARGE, _LONG),
+        (({"divisor": 0}, "divisor must be 1 or more"),),
+        edges=(*_LARGE, _LONG, {"divisor": 1}, {"divisor": 4}),
         floats_only=True,
     ),
     _pool(
