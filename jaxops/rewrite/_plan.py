@@ -6,13 +6,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from jaxops._core import walk
 from jaxops._core.backend import ByBackend
 from jaxops._core.walk import Trace
-from jaxops.rewrite import _softmax
+from jaxops.rewrite import _convolutions, _messages, _pools, _softmax
 from jaxops.rewrite._graph import Graph, Node, Scope, ancestors
 from jaxops.rewrite._match import Decline, Match, Pattern, need
 from jaxops.rewrite._source import line_of
 
 # Each is given the graph, and yields the patterns among its live nodes.
-_FINDERS: tuple[Callable[[Graph], Iterable[Pattern]], ...] = (_softmax.patterns,)
+_FINDERS: tuple[Callable[[Graph], Iterable[Pattern]], ...] = (
+    _softmax.patterns,
+    _pools.patterns,
+    _convolutions.patterns,
+    _messages.patterns,
+)
 
 DIFFERENTIATED = "it is already differentiated: optimize must go inside the gradient, as in jax.grad(optimize(f))"
 # The primitives whose bodies can be changed. Any other keeps its own, as a custom rule must.
