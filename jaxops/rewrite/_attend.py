@@ -23,10 +23,11 @@ from jaxops.rewrite._formulas import Formula, Grid, Places
 from jaxops.rewrite._graph import Node
 from jaxops.rewrite._scores import MASKED, Fill, Gains, Scores, Term, added, with_gains
 from jaxops.rewrite._sight import Sight
-from jaxops.rewrite._views import Dims, Get, Labels, View, arranged, joined, size
+from jaxops.rewrite._views import Dims, Get, Labels, View, arranged, atoms, joined, size
 
 # No product of queries and keys comes near a fill that is this low, though a bias might.
 _OUT_OF_REACH = -0.99e30
+_SHARED_DROPOUT = 4
 
 
 class Layout(NamedTuple):
@@ -107,6 +108,12 @@ class Attention:
         is_large = self.layout.grid.is_spanned_by(term.view)
         return is_large and not (self.is_half or term.gains) and self.formulas[term.view].is_light
 
+    def _draws_again(self, kept: Sight) -> bool:
+        """Whether each tile computes its own dropout. Bits that many heads share are cheaper to store."""
+        grid = self.layout.grid
+        shared = [x for x in atoms([*grid.batch, *grid.heads]) if not any(flag.view.has([x]) for flag in kept.flags)]
+        return kept.is_light and size(shared) < _SHARED_DROPOUT
+
     @property
     def is_half(self) -> bool:
         """NVIDIA's kernel may then run, which takes arrays but no functions."""
@@ -166,7 +173,7 @@ class Attention:
             *(view.node for view in views),
             *(node for formula in self.formulas.values() for node in formula.inputs),
             *(self.hard & self.filled).inputs(array=True, function=True),
-            *kept.inputs(array=not kept.is_light or not self.dropout.is_light, function=True),
+            *kept.inputs(array=not all(map(self._draws_again, (kept, self.dropout))), function=True),
         ]
 
     def build(self, get: Get) -> list[Array]:
@@ -256,7 +263,7 @@ class Attention:
         return {"mask": first & (second | is_unsafe) if if_safe.flags else first}
 
     def _call(self, get: Get, arrays: Any, kept: Sight, fills: dict[Fill, Sight], **options: Any) -> Array:
-        if kept.is_light:
+        if self._draws_again(kept):
             keeps = kept.function(get, window=True)
             options["dropout_mask"] = lambda *places: keeps(places)
         elif kept:

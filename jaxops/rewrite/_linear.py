@@ -24,7 +24,7 @@ _MARKS = "convert_element_type", "name", "sharding_constraint", "reshard", "pvar
 
 
 class Reduction(NamedTuple):
-    """The first scalar through which alone a result depends on some rows, and the steps from them to it."""
+    """A scalar through which alone a result depends on some rows, and the steps from them to it."""
 
     scalar: Node
     steps: Sequence[Node]
@@ -60,14 +60,18 @@ def reduction(graph: Graph, region: Region, rows: Mapping[Node, bool], claimed: 
 
     if (result := next(filter(reaches_rows, graph.results), None)) is None:
         return None
-    linear = {node for node, is_linear in rows.items() if is_linear}
+    linear, scalar = {node for node, is_linear in rows.items() if is_linear}, None
     for node in graph.nodes[min(x.index for x in rows) :]:
-        if node not in rows and node in graph.live and _is_linear(node, region, linear):
+        # Go on past a scalar if that waits for no other product. A factor on it would cost a copy of the gradients.
+        is_ready = scalar is None or node.products == scalar.products
+        if node not in rows and node in graph.live and is_ready and _is_linear(node, region, linear):
             linear.add(node)
         if node in linear and node.size == 1 and node not in claimed and not reaches_rows(result, node):
-            before = ancestors([node], lambda x: () if x in rows else filter(region, x.inputs))
-            return Reduction(node, sorted(before - rows.keys(), key=lambda x: x.index), before.intersection(rows))
-    return None
+            scalar = node
+    if scalar is None:
+        return None
+    before = ancestors([scalar], lambda x: () if x in rows else filter(region, x.inputs))
+    return Reduction(scalar, sorted(before - rows.keys(), key=lambda x: x.index), before.intersection(rows))
 
 
 def _is_linear(node: Node, region: Region, linear: Collection[Node]) -> bool:
