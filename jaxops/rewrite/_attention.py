@@ -24,9 +24,9 @@ def attention(region: Region, mixed: Node) -> Match:
         except Decline as decline:
             declines.append(decline)
         else:
-            costs = _costs.attention(found)
+            price = _costs.attention(found)
             return Match(
-                "dot_product_attention", [root], found.inputs(), found.build, region.products, str(found), costs
+                "dot_product_attention", [root], found.inputs(), found.build, region.products, str(found), *price
             )
     raise declines[0]
 

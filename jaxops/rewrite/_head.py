@@ -47,8 +47,10 @@ def head(graph: Graph, region: Region, classes: int, claimed: set[Node]) -> Matc
     roots = [node for node in rows if node in live and node not in scalars]
     inputs = [*(node for layer in layers for node in layer.inputs()), *(total.inputs if total else ())]
     build = functools.partial(_build, layers, total, roots)
-    costs = _costs.head(region.products[0], classes, len(layers), is_reduced=bool(total))
-    return Match("linear_cross_entropy", roots + scalars, inputs, build, region.products, _detail(layers, total), costs)
+    price = _costs.head(region.products[0], classes, len(layers), is_reduced=bool(total))
+    return Match(
+        "linear_cross_entropy", roots + scalars, inputs, build, region.products, _detail(layers, total), *price
+    )
 
 
 def _rows(graph: Graph, region: Region, classes: int) -> dict[Node, Row]:

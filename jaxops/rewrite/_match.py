@@ -31,6 +31,7 @@ class Match:
         gone: The large nodes that it spares. If anything but the roots needs them, it is declined.
         detail: What is particular to it, such as "causal, grouped heads".
         unpaid: For each kind of backend, why the original is better there; or None, if it is not.
+        cost: The seconds that it adds, by estimate. If that is why it is unpaid, other gains may still pay for it.
     """
 
     op: str
@@ -40,6 +41,7 @@ class Match:
     gone: Sequence[Node] = ()
     detail: str = ""
     unpaid: ByBackend[str | None] = dataclasses.field(default_factory=lambda: ByBackend(None, None))
+    cost: ByBackend[float] = dataclasses.field(default_factory=lambda: ByBackend(0.0, 0.0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from jaxops._core import check
+from jaxops.rewrite._budget import keep_what_pays
 from jaxops.rewrite._plan import DIFFERENTIATED, Context, Plan
 from jaxops.rewrite._run import run
 from jaxops.rewrite._source import line_of
@@ -63,5 +64,7 @@ def optimize(f: Callable[P, R], *, strict: bool = False, always: bool = False) -
 def rewritten(f: Callable[..., R], args: Any, kwargs: Any, *, always: bool) -> tuple[R, Plan]:
     """The result of a call with its patterns replaced, and what became of them."""
     trace, finish = traced(f, (args, kwargs))
-    plan = Plan(trace, Context(always))
+    plan = Plan(trace, Context())
+    if not always:
+        keep_what_pays(plan)
     return finish(run(plan)), plan

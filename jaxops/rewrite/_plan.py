@@ -1,4 +1,4 @@
-"""Finds the patterns of a jaxpr and of the bodies in it, and decides which to replace."""
+"""Finds the patterns of a jaxpr and of the bodies in it, and which of them can be replaced."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -30,15 +30,23 @@ class Verdict:
 
     Attributes:
         reasons: For each kind of backend, why it is left alone there; or None, if it is replaced.
+        is_settled: Whether the program runs on the default device, so that only its reason counts.
     """
 
     pattern: Pattern
     match: Match | None
     reasons: ByBackend[str | None]
+    is_settled: bool = False
+
+    @property
+    def uses(self) -> set[bool]:
+        """Whether it is replaced, on each backend that the program might be compiled for."""
+        reasons = [self.reasons.now()] if self.is_settled else [self.reasons.cpu, self.reasons.accelerator]
+        return {reason is None for reason in reasons}
 
     @property
     def is_used(self) -> bool:
-        return self.reasons.cpu is None or self.reasons.accelerator is None
+        return True in self.uses
 
     def decline(self, error: Exception) -> None:
         """Anything but a `Decline` is a spelling that was not foreseen. The model still runs, as it was written."""
@@ -51,11 +59,9 @@ class Context:
     """What the plans of one function share.
 
     Attributes:
-        always: Whether to replace a pattern even where that does not pay.
         barred: Why nothing here may be replaced, if that is so.
     """
 
-    always: bool
     barred: str | None = None
     twins: dict[Hashable, Node] = dataclasses.field(default_factory=dict)
 
@@ -79,12 +85,19 @@ class Plan:
         placed += [(node.index, x) for node, plans in self.bodies.items() for plan in plans for x in plan.verdicts()]
         return [verdict for _, verdict in sorted(placed, key=lambda pair: pair[0])]
 
+    def nodes(self) -> Iterator[Node]:
+        """The live ones, with those of its bodies."""
+        yield from self.graph.live
+        for plans in self.bodies.values():
+            for plan in plans:
+                yield from plan.nodes()
+
     def is_changed(self) -> bool:
         return any(verdict.is_used for verdict in self.verdicts())
 
     def comes_too_late(self) -> bool:
         """Whether the function holds a derivative, outside which nothing is replaced."""
-        return not self.is_changed() and any(node.scope.is_differentiated for node in self.graph.nodes)
+        return not self.is_changed() and any(node.scope.is_differentiated for node in self.nodes())
 
     def _judged(self, pattern: Pattern) -> Verdict:
         verdict = Verdict(pattern, None, ByBackend(None, None))
@@ -93,8 +106,6 @@ class Plan:
             need(not self.context.barred, self.context.barred or "")
             verdict.match = pattern.match()
             self._check(verdict.match)
-            if not self.context.always:
-                verdict.reasons = verdict.match.unpaid
         except Exception as error:
             verdict.decline(error)
         return verdict

@@ -98,7 +98,7 @@ class _Replay:
                 return original()
 
         last = match.roots[-1]
-        if verdict.reasons.cpu is None and verdict.reasons.accelerator is None:
+        if verdict.uses == {True}:
             return zip(match.roots, replaced(), strict=True)
         return zip(match.roots, verdict.reasons.apply(lambda reason: original() if reason else replaced()), strict=True)
 
