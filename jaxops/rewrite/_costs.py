@@ -21,7 +21,7 @@ _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
 
 
 class Price(NamedTuple):
-    """For each kind of backend, as in a `Match`: why a replacement does not pay by itself, and the seconds that it adds."""
+    """As in a `Match`, for each kind of backend: why a replacement does not pay by itself, and its seconds."""
 
     unpaid: ByBackend[str | None]
     cost: ByBackend[float]
