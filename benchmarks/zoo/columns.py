@@ -1,5 +1,6 @@
 """The cells that only the zoo's tables have: patterns, agreement, and the time that matching takes."""
 
+import re
 import time
 from collections.abc import Callable
 
@@ -13,6 +14,8 @@ from benchmarks.measure import Race
 from benchmarks.zoo.models import BY_TITLE
 from jaxops.rewrite._optimize import rewritten
 
+# The kinds that `optimize` also replaces, and that a model's count leaves out.
+_FURTHER = re.compile("(?!depthwise).* convolution|edge .*")
 # An array that rounding alone changes by this share of itself, such as the gradient of the keys' bias, is really zero.
 _NOISE = 0.25
 # A row fails beyond both of these. The first allows for a ReLU that rounding switches on in one form only.
@@ -24,7 +27,9 @@ def patterns(race: Race) -> str:
     model, plans = BY_TITLE[race.title], []
     loss, *arguments = model.build()
     jax.eval_shape(lambda *arguments: plans.append(rewritten(loss, arguments, {}, always=False)[1]), *arguments)
-    return f"{sum(verdict.reasons.now() is None for verdict in plans[0].verdicts())} of {model.patterns}"
+    kinds = [verdict.pattern.kind for verdict in plans[0].verdicts() if verdict.reasons.now() is None]
+    further = sum(bool(_FURTHER.fullmatch(kind)) for kind in kinds)
+    return f"{len(kinds) - further} of {model.patterns}" + f" (+{further})" * bool(further)
 
 
 def differences(actual: object, nudged: object, expected: object) -> tuple[float, float]:

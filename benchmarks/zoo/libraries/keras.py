@@ -80,3 +80,43 @@ def cnn(size: Images):
         layers += [keras.layers.Conv2D(filters, 3, activation="relu"), keras.layers.MaxPooling2D()]
     layers += [keras.layers.Flatten(), keras.layers.Dropout(0.5), keras.layers.Dense(size.classes, "softmax")]
     return _trained(keras.Sequential(layers), batch["images"], batch["labels"], from_logits=False)
+
+
+def falcon(size: Text):
+    return _causal(models.FalconCausalLM, size, num_attention_heads=size.heads)
+
+
+def gpt_neox(size: Text):
+    return _causal(models.GPTNeoXCausalLM, size, num_heads=size.heads, max_sequence_length=size.tokens)
+
+
+def qwen3(size: Text):
+    return _causal(models.Qwen3CausalLM, size, head_dim=HEAD, **_grouped(size))
+
+
+def gpt_oss(size: Text):
+    """It has sinks, a window in every other layer, and experts."""
+    return _causal(models.GptOssCausalLM, size, num_experts=2, top_k=2, sliding_window=128, **_grouped(size))
+
+
+def deberta(size: Text):
+    backbone = _backbone(models.DebertaV3Backbone, size, num_heads=size.heads, max_sequence_length=size.tokens)
+    return _masked(models.DebertaV3MaskedLM(backbone), size)
+
+
+def t5(size: Text):
+    backbone, batch = _backbone(models.T5Backbone, size, num_heads=size.heads, dropout=0), size.batch()
+    logits = backbone.token_embedding(backbone.output["decoder_sequence_output"], reverse=True)
+    x = {"encoder_token_ids": batch["source"], "decoder_token_ids": batch["tokens"]}
+    x |= {"encoder_padding_mask": batch["mask"], "decoder_padding_mask": batch["mask"]}
+    return _trained(keras.Model(backbone.input, logits), x, batch["labels"], batch["mask"])
+
+
+def efficientnet(size: Images):
+    return _application(keras.applications.EfficientNetB0, size)
+
+
+def densenet(size: Images):
+    keras.utils.set_random_seed(0)
+    model, batch = models.DenseNetImageClassifier(models.DenseNetBackbone([2] * 4), size.classes), size.batch()
+    return _trained(model, batch["images"], batch["labels"])

@@ -95,3 +95,31 @@ def vit(size: Images):
         return _losses(model(batch["images"], params=params).logits, batch["labels"]).mean(), None
 
     return loss, params, size.batch(channels_first=True)
+
+
+def gpt_neo(size: Text):
+    config = _common(size) | {"attention_types": [[["global", "local"], size.layers // 2]]}
+    config |= {"num_layers": config.pop("num_hidden_layers"), "num_heads": config.pop("num_attention_heads")}
+    return _causal(*_made(transformers.FlaxGPTNeoForCausalLM, size.dtype, **config), size.batch())
+
+
+def bloom(size: Text):
+    return _causal(*_made(transformers.FlaxBloomForCausalLM, size.dtype, **_common(size)), size.batch())
+
+
+def distilbert(size: Text):
+    config = _common(size) | {"hidden_dim": 4 * size.width}
+    return _masked(*_made(transformers.FlaxDistilBertForMaskedLM, size.dtype, **config), size.batch())
+
+
+def whisper(size: Text):
+    """The encoder has as many places as the size has tokens, and the decoder has a quarter of that."""
+    places = {"max_source_positions": size.tokens, "pad_token_id": 0, "decoder_start_token_id": 1}
+    model, params = _made(transformers.FlaxWhisperForConditionalGeneration, size.dtype, **_translator(size), **places)
+    batch = {name: size.batch()[name][:, ::4] for name in ("tokens", "labels")}
+    batch["sound"] = np.random.default_rng(0).standard_normal((size.rows, 80, 2 * size.tokens), np.float32)
+
+    def loss(params, batch):
+        return _losses(model(batch["sound"], batch["tokens"], params=params).logits, batch["labels"]).mean(), None
+
+    return loss, params, batch
