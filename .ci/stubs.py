@@ -12,7 +12,7 @@ from jaxops.ops import _bp
 STUB = Path(_bp.__file__).with_suffix(".pyi")
 WITH_NONE = ("None", "Axes", "PrecisionLike", "Steps", "DimensionNumbers")  # how an annotation ends that allows None
 HEAD = """# Written by .ci/stubs.py from the ops' signatures.
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 from jax import Array, lax

@@ -1,5 +1,5 @@
 # Written by .ci/stubs.py from the ops' signatures.
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 from jax import Array, lax
