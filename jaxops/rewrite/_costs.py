@@ -74,6 +74,11 @@ def head(product: Node, classes: int, calls: int, *, is_reduced: bool) -> Price:
     if classes < _FEWEST_CLASSES or product.size < _FEWEST_LOGITS:
         small = f"{product.size // classes} rows of {classes} classes are too few to gain", None
         return Price.of(small, small)
+    # A weighted sum keeps the gradient of the weights for the backward pass, and a scan keeps one for each step.
+    callers = {equation.primitive.name for equation in product.scope.calls}
+    if is_reduced and runs(product) > 1 and "remat2" not in callers and product.size < classes * _features(product):
+        few = "a step of the scan has fewer rows than features, so its logits are smaller than its gradient", None
+        return Price.of(few, few)
     # A loss for each row takes a fourth product, and each further call takes one more at the least.
     steps = (calls - is_reduced) * _features(product)
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"

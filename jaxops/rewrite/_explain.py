@@ -13,7 +13,7 @@ import numpy as np
 from jaxops._core import check
 from jaxops._core.dtypes import is_float
 from jaxops.rewrite._optimize import rewritten
-from jaxops.rewrite._plan import DIFFERENTIATED, Plan, Verdict
+from jaxops.rewrite._plan import TOO_LATE, Plan, Verdict
 from jaxops.rewrite._source import line_of
 
 
@@ -120,7 +120,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         except (ValueError, NotImplementedError):  # as for a `while_loop`, which has no reverse mode
             pass
     before, after = (program.lower().compile().memory_analysis().temp_size_in_bytes for program in programs)
-    advice = f"Nothing changes, since {DIFFERENTIATED}." * plan.comes_too_late()
+    advice = f"{TOO_LATE}." * plan.comes_too_late()
     found = Explanation(tuple(map(finding, plan.verdicts())), before, after, measured, advice)
     print(found)
     return found

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from jaxops._core import check
 from jaxops.rewrite._budget import keep_what_pays
-from jaxops.rewrite._plan import DIFFERENTIATED, Context, Plan
+from jaxops.rewrite._plan import TOO_LATE, Context, Plan
 from jaxops.rewrite._run import run
 from jaxops.rewrite._source import line_of
 from jaxops.rewrite._tracing import traced
@@ -50,7 +50,7 @@ def optimize(f: Callable[P, R], *, strict: bool = False, always: bool = False) -
     def optimized(*args: P.args, **kwargs: P.kwargs) -> R:
         result, plan = rewritten(f, args, kwargs, always=always)
         if plan.comes_too_late():
-            warnings.warn(f"optimize has changed nothing, since {DIFFERENTIATED}", stacklevel=2)
+            warnings.warn(TOO_LATE, stacklevel=2)
         missed = [x for x in plan.verdicts() if x.pattern.is_large_softmax and x.reasons.now()] if strict else []
         if missed:
             rows = (f"\n  {x.pattern.kind} at {line_of(x.pattern.node)}: {x.reasons.now()}" for x in missed)
@@ -63,7 +63,7 @@ def optimize(f: Callable[P, R], *, strict: bool = False, always: bool = False) -
 
 def rewritten(f: Callable[..., R], args: Any, kwargs: Any, *, always: bool) -> tuple[R, Plan]:
     """The result of a call with its patterns replaced, and what became of them."""
-    trace, finish = traced(f, (args, kwargs))
+    trace, finish = traced(f, args, kwargs)
     plan = Plan(trace, Context())
     if not always:
         keep_what_pays(plan)

@@ -19,7 +19,8 @@ _FINDERS: tuple[Callable[[Graph], Iterable[Pattern]], ...] = (
     _messages.patterns,
 )
 
-DIFFERENTIATED = "it is already differentiated: optimize must go inside the gradient, as in jax.grad(optimize(f))"
+TOO_LATE = "optimize must go inside the gradient, as in jax.grad(optimize(f)), and not around it"
+_DIFFERENTIATED = "it is already differentiated"
 # The primitives whose bodies can be changed. Any other keeps its own, as a custom rule must.
 _OPEN = {"scan", "while", "cond", "remat2", "checkpoint", "jit", "shard_map"}
 
@@ -96,13 +97,14 @@ class Plan:
         return any(verdict.is_used for verdict in self.verdicts())
 
     def comes_too_late(self) -> bool:
-        """Whether the function holds a derivative, outside which nothing is replaced."""
-        return not self.is_changed() and any(node.scope.is_differentiated for node in self.nodes())
+        """Whether the function holds a derivative with a pattern in it, or one outside which nothing is replaced."""
+        nodes = (x.pattern.node for x in self.verdicts()) if self.is_changed() else self.nodes()
+        return any(node.scope.is_differentiated for node in nodes)
 
     def _judged(self, pattern: Pattern) -> Verdict:
         verdict = Verdict(pattern, None, ByBackend(None, None))
         try:
-            need(not pattern.node.scope.is_differentiated, DIFFERENTIATED)
+            need(not pattern.node.scope.is_differentiated, _DIFFERENTIATED)
             need(not self.context.barred, self.context.barred or "")
             verdict.match = pattern.match()
             self._check(verdict.match)

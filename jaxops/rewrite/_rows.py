@@ -148,9 +148,8 @@ class _Statistics:
     """Rewrites forms in the statistics of one set of logits, which is the first that it meets in a total."""
 
     def __init__(self, reader: _Reader, form: Form) -> None:
-        inner = list(_inner_forms(form))
-        totals = (term.scores for own in inner for term in own.terms if isinstance(term, Total))
-        self.reader, self.logits = reader, next(totals, None) or reader.split(inner[-1])[0]
+        *_, innermost = _inner_forms(form)
+        self.reader, self.logits = reader, next(_totals(form), None) or reader.split(innermost)[0]
         self.labels: dict[Label, float] = {}
 
     def of(self, form: Form, *, valid: bool) -> Form:
@@ -186,6 +185,11 @@ def _inner_forms(form: Form) -> Iterator[Form]:
     for term in form.terms:
         if isinstance(term, _Picked | _Summed | _Squared):
             yield from _inner_forms(term.form)
+
+
+def _totals(form: Form) -> Iterator[Form]:
+    """The scores of each total in it."""
+    return (term.scores for inner in _inner_forms(form) for term in inner.terms if isinstance(term, Total))
 
 
 def _resolved(view: View, reader: _Reader, form: Form) -> Row | None:
@@ -256,5 +260,5 @@ def row_of(node: Node, region: Region, classes: int, declines: list[Decline]) ->
             if (row := _resolved(view, reader, form)) and not (rest.get("steps") and row.label and row.invalid.terms):
                 return row._replace(**rest)
         except Decline as decline:
-            declines.append(decline)
+            declines += [decline] if any(_totals(form)) else []
     return None

@@ -93,7 +93,11 @@ class Scores:
 
     def add(self, view: View, factor: float) -> None:
         if fill := _as_fill(view, factor):
-            self.fills += [fill] if fill.flags else []
+            last = self.fills[-1] if self.fills else None
+            if last and not last.adds and set(last.flags) == set(fill.flags):  # as in `s * mask - 1e9 * (1 - mask)`
+                self.fills[-1] = last._replace(level=last.level + fill.level)
+            elif fill.flags:
+                self.fills.append(fill)
         elif view.op == "add" and any(_as_fill(x, factor) for x in view.operands()):
             for part in view.operands():
                 self.add(part, factor)
@@ -102,6 +106,9 @@ class Scores:
             self.fills = [fill if fill.adds else fill._replace(later=(*fill.later, term)) for fill in self.fills]
 
     def multiply(self, view: View, power: int) -> None:
+        if power == 1 and (mask := levels(view)) and {float(mask.where), float(mask.elsewhere)} == {0, 1}:
+            self.fills.append(Fill(mask.flags_for(1), 0.0))
+            return
         need(not (self.cap or self.fills), "the scores are multiplied by an array after a cap or a mask")
         self.gains += ((view, power),)
         self.biases = [term._replace(gains=(*term.gains, (view, power))) for term in self.biases]

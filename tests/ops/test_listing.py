@@ -9,7 +9,7 @@ from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import DIFFERENTIABLE, OPS
 
 TOOLS = {"tsne", "checking", "record_ops", "OpRecord", "execute", "list_ops", "output_shapes"}
-TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable"}
+TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable", "optimize", "explain"}
 
 
 def test_every_public_op_has_a_record():

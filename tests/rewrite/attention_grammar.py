@@ -17,7 +17,18 @@ CHOICES = {
     "bend": [None, None, None, "cap", "cap over bias", "floor", "squared"],
     "bias": [None, None, "learnt", "alibi", "keys", "late", "mask"],
     "mask": [None, "causal", "numpy", "window", "padding", "both padded", "segments", "array", "prefix", "strict"],
-    "masking": ["where", "mirror", "added", "complement", "twice", "floats", "softmax", "exponentials", "again"],
+    "masking": [
+        "where",
+        "mirror",
+        "added",
+        "complement",
+        "product",
+        "twice",
+        "floats",
+        "softmax",
+        "exponentials",
+        "again",
+    ],
     "fill": ["-inf", "min", -1e30, -1e9, -1e4, -3.0],
     "offset": [0, 0, 0, -1e4],
     "softmax": ["nn", "plain", "unshifted", "log_softmax", "logsumexp", "reciprocal", "deferred", "custom_jvp"],
@@ -96,6 +107,7 @@ class _Steps:
             "mirror": lambda: jnp.where(jnp.asarray(seen, jnp.int32) == 0, fill, s),
             "added": lambda: jnp.where(seen, 0, fill) + s,
             "complement": lambda: s + (1 - jnp.asarray(seen, s.dtype)) * max(fill, -1e9),
+            "product": lambda: s * seen + max(fill, -1e9) * ~seen,
             "twice": lambda: jnp.where(jnp.arange(s.shape[-1]) != 2, jnp.where(seen, s, fill), -1e5),
             "floats": lambda: lax.select(
                 jnp.broadcast_to(seen * jnp.ones(s.shape[-1]) > 0, s.shape), s, jnp.full_like(s, fill)

@@ -17,7 +17,7 @@ def _seeds(quick, slow):
 def _is_matched(program):
     """Without tracing the ops, which takes far longer."""
     plans = []
-    jax.eval_shape(lambda a: plans.append(Plan(traced(program, ((a,), {}))[0], Context())), program.arrays("float32"))
+    jax.eval_shape(lambda a: plans.append(Plan(traced(program, (a,), {})[0], Context())), program.arrays("float32"))
     return plans[0].is_changed()
 
 
