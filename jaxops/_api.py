@@ -115,5 +115,7 @@ from jaxops.ops.tile import broadcast_to as broadcast_to
 from jaxops.ops.tile import repeat as repeat
 from jaxops.ops.tile import tile as tile
 from jaxops.ops.tile import tile_to_shape as tile_to_shape
+from jaxops.rewrite._explain import Explanation as Explanation
+from jaxops.rewrite._explain import Finding as Finding
 from jaxops.rewrite._explain import explain as explain
 from jaxops.rewrite._optimize import optimize as optimize

@@ -53,8 +53,10 @@ def tools():
     ops = [name for page in families().values() for name in page.names]
     others = [name for name in jaxops.__all__ if name not in (*ops, *shared) and callable(getattr(jaxops, name))]
     table = [name for name in others if getattr(jaxops, name).__module__.startswith("jaxops.libnd4j")]
+    rewriter = [name for name in others if getattr(jaxops, name).__module__.startswith("jaxops.rewrite")]
     also = ", ".join(f"`{name}`" for name in shared)
     pages = {
+        "optimize": Page("Optimizing a model.\n\n:doc:`/optimize` is the guide.", jaxops, rewriter),
         "gradcheck": Page(
             f"Gradient checker.\n\n:doc:`/gradcheck` is the guide. These are also in `jaxops` itself: {also}.",
             gradcheck,
@@ -63,7 +65,9 @@ def tools():
         "tsne": Page("t-SNE.\n\n:doc:`/tsne` is the guide.", tsne, [*tsne.__all__, "TSNE"]),
         "plot": Page(f"Plots.\n\n{plot.__doc__}", plot, plot.__all__),
         "libnd4j": Page("The op table.\n\n:doc:`/libnd4j` is the guide.", jaxops, table),
-        "debugging": Page("Checking indices and logging ops.", jaxops, [n for n in others if n not in table]),
+        "debugging": Page(
+            "Checking indices and logging ops.", jaxops, [n for n in others if n not in table + rewriter]
+        ),
     }
     return {key: page._replace(names=_functions_first(page)) for key, page in pages.items()}
 

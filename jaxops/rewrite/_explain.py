@@ -44,6 +44,13 @@ class Explanation:
         before, after: The bytes of temporary memory that XLA needs on the default device.
         measured: What they are for: "the value and its gradients" or, if `f` has none, "the value".
         advice: Why `optimize` is in the wrong place, if it is.
+
+    Examples:
+        >>> found = explain(jnp.sin, jnp.zeros(3))
+        No pattern was found.
+        Temporary memory for the value and its gradients: 0.0 MB before, 0.0 MB after.
+        >>> found
+        <Explanation: 0 of 0 patterns replaced>
     """
 
     findings: tuple[Finding, ...]

@@ -56,28 +56,31 @@ def head(graph: Graph, region: Region, classes: int, claimed: set[Node]) -> Matc
 def _rows(graph: Graph, region: Region, classes: int) -> dict[Node, Row]:
     """The last nodes that follow from a row's statistics, through which all uses of the logits must go."""
     logits, rows, declines = region.products[0], dict[Node, Row](), list[Decline]()
-    needed = {node: node for node in (*graph.results, *graph.effects) if region(node)}
+    needed, user = {node for node in (*graph.results, *graph.effects) if region(node)}, None
+
+    def is_small(node: Node) -> bool:
+        return node.aval is not None and node.size * classes <= logits.size
+
     for node in reversed(graph.nodes[logits.index :]):
         if node not in needed:
             continue
-        is_small = node.aval is not None and node.size * classes <= logits.size
-        if is_small and (row := row_of(node, region, classes, declines)):
+        if is_small(node) and (row := row_of(node, region, classes, declines)):
             rows[node] = row
-        elif node in region.products:
-            user = needed[node]
-            raise declines[0] if declines else Decline(_other_use(user, is_result=user in graph.results, logits=logits))
-        else:
-            needed |= {x: node if is_small else needed[node] for x in node.inputs if region(x)}
-    need(rows, "nothing uses it")
+            continue
+        inputs = list(filter(region, node.inputs))
+        if user is None and not all(map(is_small, (node, *inputs))):
+            user = node
+        if node in region.products:
+            is_returned = user in graph.results and not is_small(user or node)
+            need(not is_returned, "its logits or probabilities are returned")
+            raise declines[0] if declines else Decline(_other_use(user or node))
+        needed.update(inputs)
     return dict(reversed(rows.items()))
 
 
-def _other_use(user: Node, *, is_result: bool, logits: Node) -> str:
-    if is_result and 2 * user.size > logits.size:
-        return "its logits or probabilities are returned"
-    name = user.primitive
-    hint = ", perhaps with targets that one_hot has not made from labels" * (name in ("reduce_sum", "dot_general"))
-    return f"its logits are also used by {name} at {line_of(user)}{hint}"
+def _other_use(user: Node) -> str:
+    hint = ", perhaps with targets that one_hot has not made from labels" * (user.op in ("reduce_sum", "dot_general"))
+    return f"its logits are also used by {user.primitive} at {line_of(user)}{hint}"
 
 
 def _detail(layers: Sequence["_Layer"], total: Reduction | None) -> str:

@@ -9,7 +9,8 @@ from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import DIFFERENTIABLE, OPS
 
 TOOLS = {"tsne", "checking", "record_ops", "OpRecord", "execute", "list_ops", "output_shapes"}
-TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable", "optimize", "explain"}
+TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable"}
+TOOLS |= {"optimize", "explain", "Explanation", "Finding"}
 
 
 def test_every_public_op_has_a_record():
