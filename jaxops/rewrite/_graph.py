@@ -17,6 +17,7 @@ from jaxops._core.walk import Equation, Trace
 from jaxops.rewrite._known import FOLDS
 
 _WINDOW = "window_dimensions window_strides padding base_dilation window_dilation"
+_SCATTER = "dimension_numbers indices_are_sorted unique_indices mode update_jaxpr update_consts"
 # The parameters whose meaning the finders know. A primitive with any other, unless it is None, stays as it is.
 _PARAMETERS = {
     "argmax": "axes index_dtype",
@@ -38,7 +39,6 @@ _PARAMETERS = {
     "reshape": "new_sizes",
     "reshard": "dst_sharding concrete_mesh",
     "rev": "dimensions",
-    "scatter-add": "dimension_numbers indices_are_sorted unique_indices mode update_jaxpr update_consts",
     "sharding_constraint": "layout context_mesh unconstrained_dims",
     "slice": "start_indices limit_indices strides",
     "squeeze": "dimensions",
@@ -49,6 +49,7 @@ _PARAMETERS |= dict.fromkeys(("reduce_sum", "reduce_max"), "axes")
 _PARAMETERS |= dict.fromkeys(("reduce_window_max", "reduce_window_min", "reduce_window_sum"), _WINDOW)
 # Beside those that are folded, the primitives of which a model may compute the same one twice in a pattern.
 _COMPARED = {"dot_general", "gather", "reduce_sum", "reduce_max", "exp", "tanh"}
+_PARAMETERS |= dict.fromkeys(("scatter-add", "scatter-max", "scatter-min"), _SCATTER)
 _DEFAULTS = {"num_streams": 1}
 
 JAX = f"{Path(jax.__file__).parent}{os.sep}"

@@ -121,6 +121,29 @@ def test_near_misses_keep_their_meaning(seed):
     assert_same(layer, given)
 
 
+@seeds(0, 16)
+def test_random_extremes_with_ties_infinities_and_nan(seed):
+    rng = np.random.default_rng(seed)
+    gather, scatter = one_of(rng, GATHERS), [jax.ops.segment_max, jax.ops.segment_min][seed % 2]
+
+    def layer(a):
+        return scatter(gather(a["x"], a["senders"]), a["receivers"], 2 * TARGETS)
+
+    given = arrays(rng, in_range=seed % 3 == 0)
+    levels = [0, 1, 2, -np.inf, np.inf, np.nan] if seed % 4 < 2 else [0, 1, 2]
+    given["x"] = np.float32(rng.choice(levels, given["x"].shape))
+    if seed >= 8:
+        layer, given = jax.vmap(layer), jax.tree.map(lambda x: np.stack([x, x[::-1]]), given)
+    assert replaced(layer, given) == ["message passing"]
+    ours, theirs = (derivatives(f, (given,)) for f in (jaxops.optimize(layer, always=True), layer))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
+
+
+def test_an_extreme_with_a_start_of_its_own_is_left_alone():
+    (found,) = findings(lambda a: a["y"].at[a["receivers"]].max(a["x"][a["senders"]]), arrays(np.random.default_rng(0)))
+    assert "start of their own" in found.detail
+
+
 SCORES = [
     ("edge scores", lambda s, r, a: (s * r).sum(-1)),
     ("edge projection", lambda s, r, a: jnp.concatenate([s, a["wide"], r], -1) @ a["tall"]),
