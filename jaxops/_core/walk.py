@@ -22,7 +22,7 @@ _CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "
 PLACEMENTS = frozenset({"sharding", "out_sharding"})
 
 
-def opened(trace: Trace) -> tuple[core.Jaxpr, Sequence[Any]]:
+def opened(trace: Trace) -> tuple[Trace, Sequence[Any]]:
     """A jaxpr, and its constants."""
     return getattr(trace, "jaxpr", trace), getattr(trace, "consts", ())
 

@@ -181,7 +181,7 @@ class Attention:
         layout, (query, key, scale) = self.layout, self._operands(get)
         on_values = tuple((view, power) for view, power in self.gains if view.has(layout.keys))
         value = with_gains(self.value.array(get, dims := layout.of_keys(layout.width)), on_values, get, dims)
-        arrays = query, key, value.astype(self.dtype), added(self.biases, get, layout.scores)
+        arrays = query, key, value.astype(self.dtype), added(self.biases, get, layout.scores) if self.biases else None
         sight = self.hard & self.filled
         blind = _is_blind(sight.array(get, layout.scores, window=True)) if self.may_blind else None
         if not self.needs_a_bound:
@@ -292,7 +292,8 @@ class Attention:
 
         def score_mod(score: Array, *places: Array) -> Array:
             if self.general:
-                score = sum(c * at[view](places, {product: score}) for view, c in self.general.terms.items())
+                parts = (c * at[view](places, {product: score}) for view, c in self.general.terms.items())
+                score = functools.reduce(jnp.add, parts)
             for term in self.computed:
                 score += value(term, places)
             for fill, is_seen in ((fill, seen(places)) for fill, seen in sees.items()):

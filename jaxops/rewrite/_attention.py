@@ -93,7 +93,7 @@ def _scores(form: Form, reader: Reader) -> tuple[Scores, Form | None]:
             raise Decline(f"its scores pass through {node.primitive} at {line_of(node)}") from None
         need(len(leaves) == 1, "its scores are a function of several products")
         fills = [Fill(form.flags, -math.inf)] if form.flags else []
-        return Scores([product(*leaves, reader.axis)], fills=fills), form
+        return Scores([product(next(iter(leaves)), reader.axis)], fills=fills), form
     return scores, None
 
 

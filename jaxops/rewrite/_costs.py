@@ -15,7 +15,7 @@ from jaxops.rewrite._views import size
 # Seconds for a multiplication and an addition in a matrix product.
 _STEP = ByBackend(cpu=15e-12, accelerator=2.5e-15)
 # With fewer queries or keys, the scores are hardly larger than the other arrays.
-_FEWEST_PLACES = ByBackend(cpu=192, accelerator=64)
+_FEWEST_PLACES = ByBackend(cpu=128, accelerator=64)
 # With fewer classes the tiles are as large as the logits.
 _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
 
@@ -57,7 +57,10 @@ def attention(found: Attention) -> Price:
     queries, keys, scores = size(layout.queries), size(layout.keys), math.prod(map(size, layout.scores))
     skips, shorter = (found.hard & found.filled).has_window, min(queries, keys)
     short = f"{queries} queries and {keys} keys are too few to gain", None
-    cpu = "", scores * -3e-9 if skips and shorter >= 1024 else 0
+    cpu = (
+        "it would be slower on so short a sequence",
+        scores * (3e-9 if shorter < 512 else -3e-9 * skips * (shorter >= 1024)),
+    )
     if found.suits_cudnn:
         accelerator = "", scores * (-5e-12 if shorter >= 512 else -2e-12)
     else:
@@ -80,12 +83,14 @@ def head(product: Node, classes: int, calls: int, *, is_reduced: bool) -> Price:
         few = "a step of the scan has fewer rows than features, so its logits are smaller than its gradient", None
         return Price.of(few, few)
     # A loss for each row takes a fourth product, and each further call takes one more at the least.
-    steps = (calls - is_reduced) * _features(product)
+    steps, is_half = (calls - is_reduced) * _features(product), product.dtype.itemsize == 2
+    # So does a CPU for a few rows of half precision.
+    widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
     # A CPU is spared the fresh memory of the logits. An accelerator passes over stored ones faster than over tiles.
-    passes = ByBackend(cpu=-2e-9, accelerator=2e-12 if steps or product.dtype.itemsize == 2 else 0.3e-12)
+    passes = ByBackend(cpu=-2e-9, accelerator=2e-12 if steps or is_half else 0.3e-12)
     slower = f"it would be slower, since {why}" if steps else "it would be slower"
     return Price.of(
-        (slower, product.size * max(passes.cpu + steps * _STEP.cpu, 0)),
+        (slower, product.size * max(passes.cpu + (steps + widened) * _STEP.cpu, 0)),
         (slower, product.size * (passes.accelerator + steps * _STEP.accelerator)),
     )

@@ -103,13 +103,15 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
             raise TypeError(f"f must be a function, got {f!r:.60}")
     f, always = getattr(f, "optimized_from", (f, False))
     leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+    arrays: dict[int, Any] = {
+        i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    }
     floats, others = ({i: x for i, x in arrays.items() if is_float(x) == flag} for flag in (True, False))
     plans: list[Plan] = []
 
     def call(floats: dict[int, Any], others: dict[int, Any], *, optimized: bool) -> list[jax.Array]:
         given = floats | others
-        args, kwargs = tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [given.get(i, x) for i, x in enumerate(leaves)])
         if optimized:
             result, plan = rewritten(f, args, kwargs, always=always)
             plans.append(plan)

@@ -168,6 +168,9 @@ def _with_sink(total: Form, other: Form) -> Form | None:
         return None
     shift = total - Form.of(totals[0])
     sink = other - shift
+    for term, factor in sink.terms.items():  # with no shift, the whole exponential is outside
+        if isinstance(term, Log) and term.view.op == "exp":
+            sink += Form.of(term.view.operands()[0], factor) - Form.of(term, factor)
     if all(term == ONE or (isinstance(term, View) and not term.is_inside) for term in sink.terms):
         return Form.of(Total(totals[0].scores, sink)) + shift
     return None

@@ -131,13 +131,13 @@ def compact(view: View) -> tuple[np.ndarray, Labels]:
     return x, joined(labels for labels, length in zip(view.dims, x.shape, strict=True) if length != 1)
 
 
-def applied(view: View, operands: Sequence[Array]) -> Array:
+def applied(view: View, operands: Sequence[Array | float]) -> Array:
     """Apply an elementwise step to other arrays. The views of its operands may have passed casts."""
     node = view.node
-    operands = [jnp.asarray(x).astype(own.dtype) for x, own in zip(operands, node.inputs, strict=True)]
+    arrays = [jnp.asarray(x).astype(own.dtype) for x, own in zip(operands, node.inputs, strict=True)]
     if node.op == "dot_general":
-        return jnp.multiply(*(x.astype(node.dtype) for x in operands))
-    return walk.bound_anywhere(node.equation, operands)[0]
+        return jnp.multiply(*(x.astype(node.dtype) for x in arrays))
+    return walk.bound_anywhere(node.equation, arrays)[0]
 
 
 def _is_number(view: View) -> bool:
@@ -151,7 +151,7 @@ def _is_threefry(view: View) -> bool:
     return str(view.node.inputs[0].dtype) == "key<fry>" and bool(view.node.equation.ctx.threefry_partitionable)
 
 
-def _bits(key: Sequence[Array], count: Array, dtype: np.dtype) -> Array:
+def _bits(key: Sequence[Array], count: Any, dtype: np.dtype) -> Array:
     """The element `count` of `jax.random.bits`: Threefry-2x32 in 20 rounds (Salmon et al., 2011)."""
     schedule = (*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA))
     a, b = key[0], key[1] + count

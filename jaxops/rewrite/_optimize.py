@@ -34,6 +34,7 @@ def optimize(f: Callable[P, R], *, strict: bool = False, always: bool = False) -
         A function with the arguments and the results of `f`.
 
     Examples:
+        >>> import jax, jax.numpy as jnp
         >>> def loss(q, k, v):
         ...     return (jax.nn.softmax(q @ k.T / 4) @ v).sum()
         >>> x = jnp.ones((512, 16))

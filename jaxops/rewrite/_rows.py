@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -215,8 +215,12 @@ def _is_blank(fill: Fill, classes: Labels) -> bool:
     return is_even and not any(flag.view.has(classes) for flag in fill.flags)
 
 
-def _readings(view: View, reader: _Reader) -> Iterator[tuple[Form, dict]]:
+def _readings(view: View, reader: _Reader) -> Iterator[tuple[Form, dict[str, Any]]]:
     """The forms that a view might have, the simplest first, each with what else its `Row` needs."""
+    if view.op == "argmax" and view.reduced == [size(reader.axis)]:
+        x = _without_signed_zeros(view.summand([reader.axis]))
+        for form in (reader.sum(x), reader.logarithm(x)):
+            yield Form.of(Total(reader.split(form)[0])), {"valid": Form.of(ARGMAX), "invalid": Form()}
     yield reader.sum(view), {}
     picks = [(Targets(x, label, 1, 0), ()) for x, label in filter(None, [indexed(view, reader.axis)])]
     for targets, summed in [*picks, *reader.contractions(view)]:
@@ -249,13 +253,7 @@ def row_of(node: Node, region: Region, classes: int, declines: list[Decline]) ->
     view, reader = View(node, vanishes=region), _Reader([Axis(classes)])
     if view.node is not node:
         return None
-    if node.op == "argmax" and view.reduced == [classes]:
-        x = _without_signed_zeros(view.summand([reader.axis]))
-        forms = (reader.split(form)[0] for form in (reader.sum(x), reader.logarithm(x)))
-        readings = ((Form.of(Total(form)), {"valid": Form.of(ARGMAX), "invalid": Form()}) for form in forms)
-    else:
-        readings = _readings(view, reader)
-    for form, rest in readings:
+    for form, rest in _readings(view, reader):
         try:
             if (row := _resolved(view, reader, form)) and not (rest.get("steps") and row.label and row.invalid.terms):
                 return row._replace(**rest)

@@ -42,10 +42,10 @@ class Term(NamedTuple):
         return [self.view, *(view for view, _ in self.gains)]
 
 
-def added(terms: Sequence[Term], get: Get, groups: Dims) -> Array | None:
+def added(terms: Sequence[Term], get: Get, groups: Dims) -> Array:
     """The sum of the terms, with size 1 along the axes that they all lack."""
     parts = [with_gains(x.view.array(get, groups, full=False), x.gains, get, groups) * x.factor for x in terms]
-    return functools.reduce(jnp.add, parts) if parts else None
+    return functools.reduce(jnp.add, parts) if parts else jnp.asarray(0.0)
 
 
 class Product(NamedTuple):
@@ -181,7 +181,7 @@ def _behind(view: View, reader: Reader) -> Scores:
 def precision_of(products: Sequence[Node]) -> lax.Precision | None:
     """The highest that any of these asks for. `jax.nn` names the algorithm that half precision has anyway."""
     usual = None, lax.DotAlgorithmPreset.BF16_BF16_F32, lax.DotAlgorithmPreset.F16_F16_F32
-    asked = []
+    asked: list[lax.Precision] = []
     for node in products:
         given = node.params["precision"]
         is_half = all(x.dtype.itemsize == 2 for x in node.inputs)

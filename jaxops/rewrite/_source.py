@@ -3,6 +3,7 @@
 import os
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 from jaxops._core import walk
 from jaxops._core.walk import Equation
@@ -23,7 +24,7 @@ def _name(file: str) -> str:
 
 def line_of(node: Node) -> str:
     """The caller's own `file.py:line`, and the library's if it was one that called JAX."""
-    frames = []
+    frames: list[Any] = []
     for depth, equation in enumerate(node.scope.calls):
         # JAX traces its own functions once, so their equations have the lines of whoever called them first.
         if depth and (source := _source_file(node.scope.calls[depth - 1])) and source.startswith(JAX):

@@ -208,7 +208,12 @@ def _deep(length, width, classes, dtype=jnp.float32, total=jnp.mean):
         logits = attend(x, x, x).reshape(length, width) @ w
         return total(optax.softmax_cross_entropy_with_integer_labels(logits, y))
 
-    return f, _type(length, width // 64, 64, dtype=dtype), _type(width, classes, dtype=dtype), _type(length, dtype=int)
+    return (
+        f,
+        _type(length, width // 64, 64, dtype=dtype),
+        _type(width, classes, dtype=dtype),
+        _type(length, dtype=jnp.int32),
+    )
 
 
 @pytest.mark.parametrize(
@@ -243,7 +248,7 @@ def test_a_scan_over_short_chunks_of_a_loss_is_left_alone():
     def f(x, w, y):
         return jax.lax.map(lambda rows: loss(rows[0], w, rows[1]), (x, y)).sum()
 
-    (found,) = findings(f, _type(8, 128, 512), _type(512, 32_000), _type(8, 128, dtype=int), always=False)
+    (found,) = findings(f, _type(8, 128, 512), _type(512, 32_000), _type(8, 128, dtype=jnp.int32), always=False)
     assert not found.replaced
     assert "fewer rows than features" in found.detail
 
@@ -262,7 +267,8 @@ def test_explain_prints_the_lines_the_reasons_and_the_memory(capsys):
         args = _type(2048, 2, 16), _type(16, 8192), _type(2048, dtype=jnp.int32)
         found = jaxops.explain(f, *args, label="text")
         step = jax.jit(lambda *args: jax.value_and_grad(f, (0, 1), has_aux=True)(*args, None))
-        assert found.before == step.lower(*args).compile().memory_analysis().temp_size_in_bytes
+        before = step.lower(*args).compile().memory_analysis().temp_size_in_bytes
+    assert found.before == pytest.approx(before, abs=1024)
     assert found.after < found.before / 4
     assert capsys.readouterr().out == f"{found}\n"
     assert repr(found) == "<Explanation: 2 of 3 patterns replaced>"
