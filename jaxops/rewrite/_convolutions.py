@@ -44,6 +44,7 @@ def _match(node: Node) -> Match:
     need(node.params["batch_group_count"] == 1, "it cuts its batch into groups, which jaxops runs no faster")
 
     def build(get: Get) -> list[Array]:
-        return [conv_general_dilated(*map(get, node.inputs), **{key: node.params[key] for key in _OPTIONS})]
+        x, kernel = map(get, node.inputs)
+        return [conv_general_dilated(x, kernel, **{key: node.params[key] for key in _OPTIONS})]
 
     return Match("conv_general_dilated", [node], node.inputs, build)

@@ -27,8 +27,8 @@ def patterns(graph: Graph) -> Iterator[Pattern]:
             outcomes[root] = kind, shown or root, reason
     matches = {root: found for root, (*_, found) in outcomes.items() if isinstance(found, Found)}
     declined = _withdrawn(graph, matches) if matches else {}
-    for root, (kind, shown, found) in outcomes.items():
-        yield Pattern(kind, shown, partial(_result, declined.get(root, found)))
+    for root, (kind, shown, outcome) in outcomes.items():
+        yield Pattern(kind, shown, partial(_result, declined.get(root, outcome)))
 
 
 def _result(found: Found | Decline) -> Match:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import FLOAT
 from jaxops.ops.pool import avg_pool, max_pool
 from jaxops.rewrite._graph import Graph, Node
@@ -16,6 +17,8 @@ from jaxops.rewrite._match import Match, Pattern, need
 from jaxops.rewrite._views import Get
 
 _KINDS = {"reduce_window_max": "max pool", "reduce_window_min": "min pool", "reduce_window_sum": "sum pool"}
+# `max_pool` loops over a window that is longer, or holds more. That gains nothing, but for the second on a CPU.
+_LONG, _MANY = 16, 49
 
 
 class _Slide(NamedTuple):
@@ -59,7 +62,16 @@ def _match(node: Node) -> Match:
         return [jnp.moveaxis(_pooled(node.op, images, [slides[axis] for axis in moving]), together, moving)]
 
     op = "avg_pool" if node.op == "reduce_window_sum" else "max_pool"
-    return Match(op, [node], [x], build)
+    return Match(op, [node], [x], build, unpaid=_unpaid(node, moving))
+
+
+def _unpaid(node: Node, moving: Sequence[int]) -> ByBackend[str | None]:
+    sizes = node.params["window_dimensions"]
+    if node.op == "reduce_window_sum":
+        whole = "it has one window, which XLA sums as fast" if all(node.shape[axis] == 1 for axis in moving) else None
+        return ByBackend(whole, whole)
+    long = f"its window is longer than {_LONG}" if max(sizes) > _LONG else None
+    return ByBackend(long, long or (f"its window holds over {_MANY} elements" if math.prod(sizes) > _MANY else None))
 
 
 def _pooled(op: str, x: Array, slides: Sequence[_Slide]) -> Array:

@@ -73,7 +73,8 @@ def offsets(graphs: Labels, edges: Labels, count: int) -> Array:
     return arranged(jnp.arange(size(graphs), dtype=jnp.int32) * count, graphs, [edges])
 
 
-class Indexing(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Indexing:
     """A gather or a scatter that addresses whole slices along one axis of its operand.
 
     Attributes:
@@ -158,8 +159,9 @@ def rows_of(view: View, depth: int = DEPTH) -> Rows | None:
         return None
     if view.op == "gather":
         return _gathered(view)
+    summed: Labels = []
     if view.op in _ELEMENTWISE:
-        operands, function, summed = view.operands(), partial(elementwise, _ELEMENTWISE[view.op], node.dtype), []
+        operands, function = view.operands(), partial(elementwise, _ELEMENTWISE[view.op], node.dtype)
     elif view.op == "dot_general":
         *dims, summed = view.factors()
         operands, function = list(map(View, node.inputs, dims)), partial(_multiplied, node, summed)

@@ -96,3 +96,14 @@ def test_another_reducer_is_left_alone_with_advice():
     assert not found.replaced
     assert "lax.max with -inf" in found.detail
     assert jaxops.optimize(pool)(x).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "pays"),
+    [("max pool", 16, True), ("max pool", 17, False), ("sum pool", 39, True), ("sum pool", 40, False)],
+)
+def test_a_long_maximum_and_a_sum_of_everything_do_not_pay(kind, size, pays):
+    def pool(x):
+        return lax.reduce_window(x, *REDUCERS[kind], (size,), (1,), "VALID")
+
+    assert replaced(pool, np.ones(40, np.float32), always=False) == [kind] * pays
