@@ -237,6 +237,8 @@ class Program(_Steps):
     def is_attention(self):
         """Whether it must be replaced. The op takes one function of the scores, and so of one product."""
         is_function = (
-            self.bend in ("floor", "squared") or self.scale == "keys" or (self.bend == "cap over bias" and self.bias)
+            self.bend in ("floor", "squared")
+            or self.scale == "keys"
+            or (self.bend == "cap over bias" and self.bias not in (None, "late"))
         )
         return not self.miss and not (is_function and self.layout == "two products")

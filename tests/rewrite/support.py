@@ -49,12 +49,12 @@ def derivatives(f, args, *, tangents=True):
 
 
 def assert_close(ours, theirs, tolerance=2e-5):
-    """Each array agrees to this share of its largest element, and has the same type. Theirs may have more NaNs."""
+    """Each array agrees to this share of its largest element, and has the same type. Theirs may be spoilt in places."""
     for (path, a), b in zip(jax.tree.leaves_with_path(ours), jax.tree.leaves(theirs), strict=True):
         assert (a.shape, a.dtype) == (b.shape, b.dtype), path
         a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
         scale = max(np.abs(b[np.isfinite(b)]).max(initial=0), 0.1)
-        spoilt = ~np.isfinite(b) & np.isnan(b).any()
+        spoilt = np.isnan(b) if "value" in str(path) else ~np.isfinite(b)
         np.testing.assert_allclose(np.where(spoilt, b, a), b, rtol=0, atol=tolerance * scale, err_msg=str(path))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import types
 import warnings
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 
 import jaxops
 from jaxops._core import backend
-from jaxops.rewrite import _budget
+from jaxops.rewrite import _attend, _budget
 from tests.rewrite import models
 from tests.rewrite.models import arguments, attend, causal, loss, model, normal
 from tests.rewrite.support import assert_close, assert_same, findings, replaced
@@ -122,6 +123,25 @@ def test_a_fill_is_skipped_only_while_it_is_out_of_reach(fill, size, x64):
 
 
 @slow
+@pytest.mark.parametrize("size", [1, 64])
+def test_the_branch_around_cudnn_is_right_on_both_sides(size, monkeypatch):
+    """The GPU's form, with the tiles in the place of its kernel. The inputs are exact in half precision."""
+    taken = []
+    branch = {"platform_dependent": lambda *arrays, cuda, default: taken.append(cuda) or cuda(*arrays)}
+    monkeypatch.setattr(_attend, "lax", types.SimpleNamespace(**vars(jax.lax) | branch))
+    q, k = jnp.full((9, 1, 16), size, jnp.bfloat16), -size * (1 + (normal(9, 1, 16) > 1)).astype(jnp.bfloat16)
+
+    def f(v):
+        return attend(q.astype(v.dtype), k.astype(v.dtype), v, fill=-1024.0)
+
+    v = normal(9, 1, 16, dtype=jnp.bfloat16)
+    ours, theirs = jax.jit(always(f))(v), f(v.astype(jnp.float32))
+    assert taken
+    assert np.allclose(theirs[0], v[0].astype(jnp.float32)) == (size == 1)
+    np.testing.assert_allclose(ours.astype(jnp.float32), theirs, atol=0.03)
+
+
+@slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_is_as_exact_as_it_was(dtype):
     args = arguments(length=40, classes=300)
@@ -171,8 +191,8 @@ def test_the_attention_of_jax_nn_is_found(options):
     def f(q, k, lengths):
         return jax.nn.dot_product_attention(q, k, k, key_value_seq_lengths=lengths, **options)
 
-    types = _type(2, 9, 4, 8, dtype=jnp.bfloat16), _type(2, 9, 2, 8, dtype=jnp.bfloat16), _type(2, dtype=jnp.int32)
-    (found,) = findings(f, *types)
+    given = _type(2, 9, 4, 8, dtype=jnp.bfloat16), _type(2, 9, 2, 8, dtype=jnp.bfloat16), _type(2, dtype=jnp.int32)
+    (found,) = findings(f, *given)
     assert found.replaced
     assert "grouped heads" in found.detail
 
@@ -199,8 +219,8 @@ def test_a_masked_mean_with_metrics_takes_three_products():
         losses, metrics = rows(x, w, y)
         return (losses**2).mean(), metrics
 
-    types = _type(1024, 32), _type(32, 8192), _type(1024, dtype=jnp.int32)
-    assert (_products(mean, *types), _products(squared, *types)) == (3, 4)
+    given = _type(1024, 32), _type(32, 8192), _type(1024, dtype=jnp.int32)
+    assert (_products(mean, *given), _products(squared, *given)) == (3, 4)
 
 
 def _deep(length, width, classes, dtype=jnp.float32, total=jnp.mean):
