@@ -65,7 +65,7 @@ def attention(found: Attention) -> Price:
         accelerator = "", scores * (-5e-12 if shorter >= 512 else -2e-12)
     else:
         accelerator = (
-            "it would be slower, since cuDNN cannot take it",
+            "it would be slower without cuDNN",
             0 if skips and shorter >= 4096 else scores * 9e-12,
         )
     return Price.of(
