@@ -18,6 +18,8 @@ _STEP = ByBackend(cpu=15e-12, accelerator=2.5e-15)
 _FEWEST_PLACES = ByBackend(cpu=128, accelerator=64)
 # With fewer classes the tiles are as large as the logits.
 _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
+# With more, an accelerator's runs of rows are short, and each adds to the whole gradient of the weights.
+_MANY_CLASSES = 2**15
 
 
 class Price(NamedTuple):
@@ -73,7 +75,8 @@ def attention(found: Attention) -> Price:
     )
 
 
-def head(product: Node, classes: int, calls: int, *, is_reduced: bool) -> Price:
+def head(product: Node, classes: int, calls: int, *, is_reduced: bool, is_plain: bool) -> Price:
+    """It `is_plain` if it has neither a cap nor smoothing."""
     if classes < _FEWEST_CLASSES or product.size < _FEWEST_LOGITS:
         small = f"{product.size // classes} rows of {classes} classes are too few to gain", None
         return Price.of(small, small)
@@ -88,7 +91,8 @@ def head(product: Node, classes: int, calls: int, *, is_reduced: bool) -> Price:
     widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
     # A CPU is spared the fresh memory of the logits. An accelerator passes over stored ones faster than over tiles.
-    passes = ByBackend(cpu=-2e-9, accelerator=2e-12 if steps or is_half else 0.3e-12)
+    is_level = not (steps or is_half) and classes <= _MANY_CLASSES
+    passes = ByBackend(cpu=-2e-9, accelerator=(0.3e-12 if is_level else 2e-12) + (0 if is_plain else 3e-12))
     slower = f"it would be slower, since {why}" if steps else "it would be slower"
     return Price.of(
         (slower, product.size * max(passes.cpu + (steps + widened) * _STEP.cpu, 0)),

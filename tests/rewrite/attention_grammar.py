@@ -37,6 +37,8 @@ CHOICES = {
     "miss": [None] * 24 + ["axis", "frozen", "epsilon", "squared", "returned", "top", "talking", "other total", "rule"],
 }
 
+_DEEP = "complement", "product"
+
 
 def draw(seed, **fixed):
     rng = random.Random(seed)
@@ -130,7 +132,8 @@ class _Steps:
                     return jax.nn.softmax(s, where=where), None
             if self.softmax == "log_softmax":
                 return jnp.exp(jax.nn.log_softmax(s, where=where)), None
-            if self.softmax == "logsumexp":
+            # Beside a lower fill it rounds the logarithm away, and the weights of a query that sees nothing are all 1.
+            if self.softmax == "logsumexp" and self.fill in ("-inf", -1e4, -3.0) and self.masking not in _DEEP:
                 return jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True)), None
         shift = 0 if self.softmax == "unshifted" and not (self.offset or self.miss) and self.bias != "mask" else peak
         e = jnp.exp(s - shift) * seen if self.masking == "exponentials" else jnp.exp(s - shift)

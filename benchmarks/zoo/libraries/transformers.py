@@ -104,7 +104,9 @@ def gpt_neo(size: Text):
 
 
 def bloom(size: Text):
-    return _causal(*_made(transformers.FlaxBloomForCausalLM, size.dtype, **_common(size)), size.batch())
+    """Its Flax class fails unless the number of heads is a power of 2."""
+    config = _common(size) | {"num_attention_heads": 2 ** (size.heads.bit_length() - 1)}
+    return _causal(*_made(transformers.FlaxBloomForCausalLM, size.dtype, **config), size.batch())
 
 
 def distilbert(size: Text):
