@@ -144,7 +144,7 @@ class Attention:
             self.is_half
             and not (self.general or self.scores.cap or self.dropout or self.sink)
             and all(fill.level <= MASKED for fill in self.soft)
-            and all(x.node.dtype == self.dtype for term in self.biases for x in term.views)
+            and [x.is_bare and x.view.node.dtype == self.dtype for x in self.biases] in ([], [True])
             and self.precision != lax.Precision.HIGHEST
             and self.scores.products[0].factor > 0
             and features == size(layout.width)

@@ -102,5 +102,5 @@ def _build(layers: Sequence[Layer], total: Reduction | None, roots: Sequence[Nod
         for layer, weights in zip(layers, jax.grad(summed)(zeros, zeros), strict=True)
     ]
     found = [statistics for _, statistics in calls]
-    scalar = sum((own for own, _ in calls), summed(zeros, found))
+    scalar = summed(zeros, found) + sum(own for own, _ in calls)
     return [*map(values(roots, found, found).__getitem__, roots), scalar]

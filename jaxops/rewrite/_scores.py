@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.dtypes import FLOAT
+from jaxops._core.dtypes import FLOAT, wide_dtype, widen
 from jaxops.rewrite._flags import Flags, chosen, levels
 from jaxops.rewrite._forms import Form, Reader
 from jaxops.rewrite._graph import Node
@@ -38,13 +38,20 @@ class Term(NamedTuple):
     gains: Gains = ()
 
     @property
+    def is_bare(self) -> bool:
+        return self.factor == 1 and not self.gains
+
+    @property
     def views(self) -> list[View]:
         return [self.view, *(view for view, _ in self.gains)]
 
 
 def added(terms: Sequence[Term], get: Get, groups: Dims) -> Array:
-    """The sum of the terms, with size 1 along the axes that they all lack."""
-    parts = [with_gains(x.view.array(get, groups, full=False), x.gains, get, groups) * x.factor for x in terms]
+    """The sum of the terms, with size 1 along the axes that they all lack. Only a bare one keeps half precision."""
+    arrays = [term.view.array(get, groups, full=False) for term in terms]
+    if len(terms) == 1 and terms[0].is_bare:
+        return arrays[0]
+    parts = [with_gains(widen(x), term.gains, get, groups) * term.factor for x, term in zip(arrays, terms, strict=True)]
     return functools.reduce(jnp.add, parts) if parts else jnp.asarray(0.0)
 
 
@@ -92,6 +99,8 @@ class Scores:
         self.cap = self.cap and self.cap * abs(factor)
 
     def add(self, view: View, factor: float) -> None:
+        if view.op == "convert_element_type" and wide_dtype(view.node.inputs[0].dtype) == view.node.dtype:
+            (view,) = view.operands()
         if fill := _as_fill(view, factor):
             last = self.fills[-1] if self.fills else None
             if last and not last.adds and set(last.flags) == set(fill.flags):  # as in `s * mask - 1e9 * (1 - mask)`
