@@ -76,5 +76,7 @@ def _dtypes(model: Model) -> tuple[str, ...]:
     return ("bfloat16", "float32") if is_transformer else ("float32",)
 
 
+# XLA cannot compile the ViT without a card, with `optimize` or without.
+_PLANNED = [model for model in MODELS if model.builder != "transformers.vit"]
 # A model that differs from another only in its dtype counts once.
-FOR_GPU = tuple(dict.fromkeys(model.for_gpu(dtype) for model in MODELS for dtype in _dtypes(model)))
+FOR_GPU = tuple(dict.fromkeys(model.for_gpu(dtype) for model in _PLANNED for dtype in _dtypes(model)))

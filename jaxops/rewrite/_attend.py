@@ -27,6 +27,7 @@ from jaxops.rewrite._views import Dims, Get, Labels, View, arranged, atoms, join
 
 # No product of queries and keys comes near a fill that is this low, though a bias might.
 _OUT_OF_REACH = -0.99e30
+# Dropout that this many heads or sequences share is cheaper to store than to draw again for each.
 _SHARED_DROPOUT = 4
 
 
@@ -67,6 +68,7 @@ class Attention:
         general: The scores as a function of the product, if `scores` is only that product.
         hard: What a score of -inf hides.
         soft: The other fills, each with its own sight.
+        filled: What those hide together.
         formulas: The terms that a `score_mod` computes, since their arrays would be as large as the scores.
     """
 
@@ -85,13 +87,14 @@ class Attention:
         grid, fills = self.layout.grid, self.scores.fills
         # A -inf that a later fill replaces hides nothing for good.
         last = max((i for i, fill in enumerate(fills) if not fill.adds and fill.level != -math.inf), default=0)
-        is_hard = [fill.level == -math.inf and i >= last for i, fill in enumerate(fills)]
-        sights = [Sight.of(grid, fill.flags) for fill in fills]
-        self.hard = functools.reduce(
-            Sight.__and__, (x for x, hard in zip(sights, is_hard, strict=True) if hard), Sight(grid)
-        )
-        self.soft = {fill: x for fill, x, hard in zip(fills, sights, is_hard, strict=True) if x and not hard}
-        self.filled = functools.reduce(Sight.__and__, self.soft.values(), Sight(grid))
+        self.hard, self.filled, self.soft = Sight(grid), Sight(grid), list[tuple[Fill, Sight]]()
+        for i, fill in enumerate(fills):
+            sight = Sight.of(grid, fill.flags)
+            if fill.level == -math.inf and i >= last:
+                self.hard &= sight
+            elif sight:
+                self.filled &= sight
+                self.soft.append((fill, sight))
         flags = {flag for fill in fills for flag in fill.flags}
         self.dropout = Sight(grid, flags=tuple(flag for flag in self.kept if flag not in flags))
         # Some libraries mask the weights again, and then a query that sees nothing gives 0.
@@ -109,7 +112,7 @@ class Attention:
         return is_large and not (self.is_half or term.gains) and self.formulas[term.view].is_light
 
     def _draws_again(self, kept: Sight) -> bool:
-        """Whether each tile computes its own dropout. Bits that many heads share are cheaper to store."""
+        """Whether each tile computes its own dropout."""
         grid = self.layout.grid
         shared = [x for x in atoms([*grid.batch, *grid.heads]) if not any(flag.view.has([x]) for flag in kept.flags)]
         return kept.is_light and size(shared) < _SHARED_DROPOUT
@@ -122,18 +125,18 @@ class Attention:
     @property
     def may_blind(self) -> bool:
         """Whether finite fills might be all that a query has, and it might then give something."""
-        is_zeroed = all(set(fill.flags) <= set(self.kept) for fill in self.soft)
+        is_zeroed = all(set(fill.flags) <= set(self.kept) for fill, _ in self.soft)
         return not is_zeroed and (self.hard & self.filled).may_blind
 
     @property
     def averages(self) -> bool:
         """Whether such a query gives the mean of the values."""
-        is_even = len({fill.level for fill in self.soft}) == 1 and not any(x.adds or x.later for x in self.soft)
+        is_even = len({fill.level for fill, _ in self.soft}) == 1 and not any(x.adds or x.later for x, _ in self.soft)
         return self.may_blind and is_even and not (self.hard or self.kept or self.sink)
 
     @property
     def needs_a_bound(self) -> bool:
-        is_reached = bool(self.scores.biases) or any(not fill.level <= _OUT_OF_REACH for fill in self.soft)
+        is_reached = bool(self.scores.biases) or any(not fill.level <= _OUT_OF_REACH for fill, _ in self.soft)
         return bool(self.soft) and (is_reached or (self.may_blind and not self.averages))
 
     @property
@@ -143,8 +146,8 @@ class Attention:
         return (
             self.is_half
             and not (self.general or self.scores.cap or self.dropout or self.sink)
-            and all(fill.level <= MASKED for fill in self.soft)
-            and [x.is_bare and x.view.node.dtype == self.dtype for x in self.biases] in ([], [True])
+            and all(fill.level <= MASKED for fill, _ in self.soft)
+            and [x.view.node.dtype == self.dtype and not x.gains for x in self.biases] in ([], [True])
             and self.precision != lax.Precision.HIGHEST
             and self.scores.products[0].factor > 0
             and features == size(layout.width)
@@ -181,13 +184,15 @@ class Attention:
         layout, (query, key, scale) = self.layout, self._operands(get)
         on_values = tuple((view, power) for view, power in self.gains if view.has(layout.keys))
         value = with_gains(self.value.array(get, dims := layout.of_keys(layout.width)), on_values, get, dims)
-        arrays = query, key, value.astype(self.dtype), added(self.biases, get, layout.scores) if self.biases else None
+        bias = added(self.biases, get, layout.scores) if self.biases else None
+        bias = bias.astype(self.dtype) if bias is not None and self.suits_cudnn else bias
+        arrays = query, key, value.astype(self.dtype), bias
         sight = self.hard & self.filled
         blind = _is_blind(sight.array(get, layout.scores, window=True)) if self.may_blind else None
         if not self.needs_a_bound:
             out = self._skipping(get, scale, *arrays)
         else:
-            is_safe = max(fill.level for fill in self.soft) < -self._gap(get, query, key, scale, self.scores.biases)
+            is_safe = max(fill.level for fill, _ in self.soft) < -self._gap(get, query, key, scale, self.scores.biases)
             is_safe &= True if blind is None or self.averages else ~blind.any()
             out = self._within_the_bound(get, scale, is_safe, arrays)
         if blind is not None and self.averages:
@@ -215,14 +220,12 @@ class Attention:
 
         bound = self.scores.cap or abs(scale) * longest(query) * longest(key)
         for term in biases:
-            bound += abs(widen(lax.stop_gradient(added([term], get, self.layout.scores)))).max()
+            bound += abs(lax.stop_gradient(added([term], get, self.layout.scores))).max()
         return 2 * jnp.asarray(bound) - math.log(jnp.finfo(wide_dtype(self.dtype)).tiny)
 
     def _within_the_bound(self, get: Get, scale: float, is_safe: Array, arrays: tuple[Any, ...]) -> Array:
-        careful, skipping = (
-            functools.partial(self._careful, get, scale, is_safe),
-            functools.partial(self._skipping, get, scale),
-        )
+        careful = functools.partial(self._careful, get, scale, is_safe)
+        skipping = functools.partial(self._skipping, get, scale)
         if not self.suits_cudnn:
             return careful(*arrays)
         # NVIDIA's kernel cannot visit the fills. The checkpoint keeps the other branch from saving anything.
@@ -243,16 +246,15 @@ class Attention:
         if not (sight or self.is_half or self.computed) and bias is not None and bias.shape[-3] == 1 < bias.shape[-2]:
             # It may be a mask that was made elsewhere. The keys that lie far below a row's best can be skipped.
             options["mask"] = ~(bias < bias.max(-1, keepdims=True) - self._gap(get, query, key, scale, []))
-        return self._call(get, (query, key, value, bias), self.dropout, {}, scale=scale, **options)
+        return self._call(get, (query, key, value, bias), self.dropout, [], scale=scale, **options)
 
     def _careful(self, get: Get, scale: float, is_safe: Array, *arrays: Any) -> Array:
         """With the fills as scores, whose keys are skipped if that is safe."""
         both = self.hard & self.filled
         options = self._masks(get, self.hard, self.filled, is_safe) if both.flags else {}
         if both.has_window:
-            options["local_window_size"] = tuple(
-                map(functools.partial(jnp.where, is_safe), both.sides, self.hard.sides)
-            )
+            pairs = zip(both.sides, self.hard.sides, strict=True)
+            options["local_window_size"] = tuple(jnp.where(is_safe, *pair) for pair in pairs)
         return self._call(get, arrays, self.dropout & self.again, self.soft, scale=scale, **options)
 
     def _masks(self, get: Get, always: Sight, if_safe: Sight, is_safe: Array | bool) -> dict[str, Any]:
@@ -263,7 +265,7 @@ class Attention:
         first, second = (sight.array(get, self.layout.scores) for sight in (always, if_safe))
         return {"mask": first & (second | is_unsafe) if if_safe.flags else first}
 
-    def _call(self, get: Get, arrays: Any, kept: Sight, fills: dict[Fill, Sight], **options: Any) -> Array:
+    def _call(self, get: Get, arrays: Any, kept: Sight, fills: list[tuple[Fill, Sight]], **options: Any) -> Array:
         if self._draws_again(kept):
             keeps = kept.function(get, window=True)
             options["dropout_mask"] = lambda *places: keeps(places)
@@ -280,12 +282,12 @@ class Attention:
         is_blind = (logsumexp == -jnp.inf)[..., None]
         return out * lax.logistic(jnp.where(is_blind, 0, logsumexp[..., None]) - sink)
 
-    def _score_mod(self, get: Get, fills: dict[Fill, Sight]) -> Callable[..., Array]:
-        grid, product = self.layout.grid, self.scores.products[0].view
+    def _score_mod(self, get: Get, fills: list[tuple[Fill, Sight]]) -> Callable[..., Array]:
+        product = self.scores.products[0].view
         used = [*(self.general.terms if self.general else ()), *(x.view for x in self.computed)]
-        later = (view for fill in fills for term in fill.later for view in term.views)
-        at = {view: (self.formulas.get(view) or Formula(view, grid)).function(get) for view in (*used, *later)}
-        sees = {fill: sight.function(get, window=True) for fill, sight in fills.items()}
+        later = (term.view for fill, _ in fills for term in fill.later)
+        at = {view: self.formulas[view].function(get) for view in (*used, *later)}
+        sees = [(fill, sight.function(get, window=True)) for fill, sight in fills]
 
         def value(term: Term, places: Places) -> Array:
             return term.factor * widen(jnp.asarray(at[term.view](places, {})))
@@ -296,7 +298,8 @@ class Attention:
                 score = functools.reduce(jnp.add, parts)
             for term in self.computed:
                 score += value(term, places)
-            for fill, is_seen in ((fill, seen(places)) for fill, seen in sees.items()):
+            for fill, seen in sees:
+                is_seen = seen(places)
                 if fill.adds:
                     score += jnp.where(is_seen, 0, fill.level)
                 else:

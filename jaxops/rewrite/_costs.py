@@ -14,12 +14,25 @@ from jaxops.rewrite._views import size
 
 # Seconds for a multiplication and an addition in a matrix product.
 _STEP = ByBackend(cpu=15e-12, accelerator=2.5e-15)
+
 # With fewer queries or keys, the scores are hardly larger than the other arrays.
 _FEWEST_PLACES = ByBackend(cpu=128, accelerator=64)
+# From this length a CPU's tiles are level with stored scores, and cuDNN has most of its lead.
+_LONG = 512
+# From these lengths, the tiles that a window skips make up for the others' cost, or more.
+_SKIPPING = ByBackend(cpu=1024, accelerator=4096)
+# The seconds for each score that the tiles lose or, on a CPU, gain by skipping; and those that cuDNN gains.
+_TILES = ByBackend(cpu=3e-9, accelerator=9e-12)
+_CUDNN_SHORT, _CUDNN_LONG = 2e-12, 5e-12
+
 # With fewer classes the tiles are as large as the logits.
 _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
 # With more, an accelerator's runs of rows are short, and each adds to the whole gradient of the weights.
 _MANY_CLASSES = 2**15
+# The seconds for each logit that a CPU is spared by not storing it.
+_STORING = 2e-9
+# Those that an accelerator's tiles lose: at best, otherwise, and with a cap or smoothing on top of either.
+_AT_BEST, _OTHERWISE, _EXTRAS = 0.3e-12, 2e-12, 3e-12
 
 
 class Price(NamedTuple):
@@ -47,31 +60,23 @@ def runs(node: Node) -> int:
 
 
 def _features(product: Node) -> int:
-    return (
-        math.prod(product.inputs[0].shape[axis] for axis in product.params["dimension_numbers"][0][0])
-        if product.size
-        else 0
-    )
+    summed = product.params["dimension_numbers"][0][0]
+    return math.prod(product.inputs[0].shape[axis] for axis in summed)
 
 
 def attention(found: Attention) -> Price:
     layout = found.layout
     queries, keys, scores = size(layout.queries), size(layout.keys), math.prod(map(size, layout.scores))
     skips, shorter = (found.hard & found.filled).has_window, min(queries, keys)
-    short = f"{queries} queries and {keys} keys are too few to gain", None
-    cpu = (
-        "it would be slower on so short a sequence",
-        scores * (3e-9 if shorter < 512 else -3e-9 * skips * (shorter >= 1024)),
-    )
+    cpu = _TILES.cpu if shorter < _LONG else -_TILES.cpu if skips and shorter >= _SKIPPING.cpu else 0
     if found.suits_cudnn:
-        accelerator = "", scores * (-5e-12 if shorter >= 512 else -2e-12)
+        accelerator = -_CUDNN_SHORT if shorter < _LONG else -_CUDNN_LONG
     else:
-        accelerator = (
-            "it would be slower without cuDNN",
-            0 if skips and shorter >= 4096 else scores * 9e-12,
-        )
+        accelerator = 0 if skips and shorter >= _SKIPPING.accelerator else _TILES.accelerator
+    short = f"{queries} queries and {keys} keys are too few to gain", None
     return Price.of(
-        cpu if shorter >= _FEWEST_PLACES.cpu else short, accelerator if shorter >= _FEWEST_PLACES.accelerator else short
+        short if shorter < _FEWEST_PLACES.cpu else ("it would be slower on so short a sequence", scores * cpu),
+        short if shorter < _FEWEST_PLACES.accelerator else ("it would be slower without cuDNN", scores * accelerator),
     )
 
 
@@ -90,11 +95,9 @@ def head(product: Node, classes: int, calls: int, *, is_reduced: bool, is_plain:
     # So does a CPU for a few rows of half precision.
     widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
-    # A CPU is spared the fresh memory of the logits. An accelerator passes over stored ones faster than over tiles.
-    is_level = not (steps or is_half) and classes <= _MANY_CLASSES
-    passes = ByBackend(cpu=-2e-9, accelerator=(0.3e-12 if is_level else 2e-12) + (0 if is_plain else 3e-12))
+    passes = (_OTHERWISE if steps or is_half or classes > _MANY_CLASSES else _AT_BEST) + (0 if is_plain else _EXTRAS)
     slower = f"it would be slower, since {why}" if steps else "it would be slower"
     return Price.of(
-        (slower, product.size * max(passes.cpu + (steps + widened) * _STEP.cpu, 0)),
-        (slower, product.size * (passes.accelerator + steps * _STEP.accelerator)),
+        (slower, product.size * max((steps + widened) * _STEP.cpu - _STORING, 0)),
+        (slower, product.size * (steps * _STEP.accelerator + passes)),
     )

@@ -38,20 +38,13 @@ class Term(NamedTuple):
     gains: Gains = ()
 
     @property
-    def is_bare(self) -> bool:
-        return self.factor == 1 and not self.gains
-
-    @property
     def views(self) -> list[View]:
         return [self.view, *(view for view, _ in self.gains)]
 
 
 def added(terms: Sequence[Term], get: Get, groups: Dims) -> Array:
-    """The sum of the terms, with size 1 along the axes that they all lack. Only a bare one keeps half precision."""
-    arrays = [term.view.array(get, groups, full=False) for term in terms]
-    if len(terms) == 1 and terms[0].is_bare:
-        return arrays[0]
-    parts = [with_gains(widen(x), term.gains, get, groups) * term.factor for x, term in zip(arrays, terms, strict=True)]
+    """The sum of the terms in float32 or wider, with size 1 along the axes that they all lack."""
+    parts = [with_gains(widen(x.view.array(get, groups, full=False)), x.gains, get, groups) * x.factor for x in terms]
     return functools.reduce(jnp.add, parts) if parts else jnp.asarray(0.0)
 
 
