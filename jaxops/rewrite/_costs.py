@@ -80,8 +80,8 @@ def attention(found: Attention) -> Price:
     )
 
 
-def head(product: Node, classes: int, calls: int, *, is_reduced: bool, is_plain: bool) -> Price:
-    """It `is_plain` if it has neither a cap nor smoothing."""
+def head(product: Node, classes: int, products: int, *, is_reduced: bool, is_plain: bool) -> Price:
+    """Its calls take so many `products` where plain JAX takes three. It `is_plain` without a cap or smoothing."""
     if classes < _FEWEST_CLASSES or product.size < _FEWEST_LOGITS:
         small = f"{product.size // classes} rows of {classes} classes are too few to gain", None
         return Price.of(small, small)
@@ -90,9 +90,8 @@ def head(product: Node, classes: int, calls: int, *, is_reduced: bool, is_plain:
     if is_reduced and runs(product) > 1 and "remat2" not in callers and product.size < classes * _features(product):
         few = "a step of the scan has fewer rows than features, so its logits are smaller than its gradient", None
         return Price.of(few, few)
-    # A loss for each row takes a fourth product, and each further call takes one more at the least.
-    steps, is_half = (calls - is_reduced) * _features(product), product.dtype.itemsize == 2
-    # So does a CPU for a few rows of half precision.
+    steps, is_half = max(products - 3, 0) * _features(product), product.dtype.itemsize == 2
+    # For a few rows of half precision, a CPU takes a fourth product even for a weighted sum.
     widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
     passes = (_OTHERWISE if steps or is_half or classes > _MANY_CLASSES else _AT_BEST) + (0 if is_plain else _EXTRAS)

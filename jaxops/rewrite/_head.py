@@ -31,7 +31,8 @@ def head(graph: Graph, region: Region, classes: int, claimed: set[Node]) -> Matc
     inputs = [*(node for layer in layers for node in layer.inputs()), *(total.inputs if total else ())]
     build = functools.partial(_build, layers, total, roots)
     is_plain = not any(layer.first.scores.cap or UNIFORM in layer.statistics for layer in layers)
-    price = _costs.head(region.products[0], classes, len(layers), is_reduced=bool(total), is_plain=is_plain)
+    products = sum(1 if layer.statistics == {ARGMAX} else 3 if total else 4 for layer in layers)
+    price = _costs.head(region.products[0], classes, products, is_reduced=bool(total), is_plain=is_plain)
     return Match(
         "linear_cross_entropy", roots + scalars, inputs, build, region.products, _detail(layers, total), *price
     )

@@ -66,7 +66,7 @@ def test_nnx_state_is_updated(whole):
             self.tied = self.norm
 
         def __call__(self, x):
-            self.sow(nnx.Intermediate, "mean", x.mean())
+            self.mean = nnx.Intermediate(x.mean())
             return self.dropout(self.tied(self.norm(x))).sum()
 
     def run(wrap):
@@ -262,6 +262,16 @@ def test_the_choice_waits_for_the_device_that_is_compiled_for(monkeypatch):
     assert "@dot_product_attention" in cpu
     assert "@dot_product_attention" not in gpu
     assert_close(step(x), jax.grad(_self_attention)(x))
+
+
+def test_a_contrastive_loss_pays_for_both_its_directions():
+    def f(x, y):
+        logits, labels = x @ y.T, jnp.arange(len(x))
+        return sum(optax.softmax_cross_entropy_with_integer_labels(z, labels).mean() for z in (logits, logits.T))
+
+    with backend.forced("cpu"):
+        (found,) = findings(f, _type(4096, 128), _type(4096, 128), always=False)
+    assert (found.replaced, found.detail) == (False, "it would be slower, since its logits are used in several ways")
 
 
 def test_a_scan_over_short_chunks_of_a_loss_is_left_alone():
