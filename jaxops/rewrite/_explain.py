@@ -92,7 +92,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
         ...     return (jax.nn.softmax(q @ k.T / 4) @ v).sum()
         >>> x = jax.ShapeDtypeStruct((1024, 16), jnp.float32)
         >>> found = explain(loss, x, x, x)
-        Pattern    Line   ...  Array               Result
+        Pattern    Line...Array               Result
         attention  ...         float32[1024,1024]  ...
         Temporary memory for the value and its gradients: ... MB before, ... MB after.
         >>> found.findings[0].kind, found.after <= found.before
