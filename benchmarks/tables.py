@@ -109,6 +109,7 @@ _COMPILING = [Column("Compiling, s", "ours", "compiling")]
 _COMPILING += [Column(f"/ {name}", library, "compiling", over=name) for library, name in _FORMS.items()]
 _JVP = [*_times(), Column("jvp over that", "jvp", "time", over="the value with its gradients")]
 _EAGER = [Column("µs", "ours", "time", 1e6), _times(plain="JAX")[1]]
+_ONE_TOKEN = [Column("µs", "ours", "time", 1e6), _times(plain="the plain formula")[1]]
 _PATTERNS = Column("Patterns", "ours", "", read=zoo.patterns)
 _ZOO = [
     _PATTERNS,
@@ -145,6 +146,11 @@ TABLES = (
     Table("decoding", "layers", "decoding", [*_times(plain="einsum"), *_memory(plain="einsum")], mode="value"),
     Table("heads", "layers", "heads", STEP, 2),
     Table("losses", "layers", "loss", _SEQUENCE, 2),
+    Table("hybrid", "sequences", "hybrid", STEP, 4),
+    Table("experts", "sequences", "experts", STEP, 2),
+    Table("selective-scan", "sequences", "mamba", STEP, 2),
+    Table("linear-attention", "sequences", "linear-attention", STEP, 2),
+    Table("one-token", "sequences", "one-token", _ONE_TOKEN, mode="value"),
     Table("ops", "ops", "op", _OP_AND_PEER, 0.4, _ELEMENTS),
     Table("layers", "layers", "layer", _OP_AND_PEER),
     Table("pools", "vision", "pool", _OP_AND_PEER),

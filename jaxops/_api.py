@@ -23,6 +23,7 @@ from jaxops.ops.arg_extreme import argmax as argmax
 from jaxops.ops.arg_extreme import argmin as argmin
 from jaxops.ops.attention import dot_product_attention as dot_product_attention
 from jaxops.ops.attention import flax_attention as flax_attention
+from jaxops.ops.causal_conv import causal_conv as causal_conv
 from jaxops.ops.clip import clip_by_global_norm as clip_by_global_norm
 from jaxops.ops.conv import conv as conv
 from jaxops.ops.conv import conv_general_dilated as conv_general_dilated
@@ -31,6 +32,8 @@ from jaxops.ops.ctc import ctc_loss as ctc_loss
 from jaxops.ops.distance import cosine_similarity as cosine_similarity
 from jaxops.ops.distance import pairwise_distances as pairwise_distances
 from jaxops.ops.divergence import linear_divergence as linear_divergence
+from jaxops.ops.experts import grouped_matmul as grouped_matmul
+from jaxops.ops.experts import mixture_of_experts as mixture_of_experts
 from jaxops.ops.gather import gather as gather
 from jaxops.ops.gather import gather_nd as gather_nd
 from jaxops.ops.gather import take_along_axis as take_along_axis
@@ -104,6 +107,7 @@ from jaxops.ops.segment import segment_sqrt_n as segment_sqrt_n
 from jaxops.ops.segment import segment_stdev as segment_stdev
 from jaxops.ops.segment import segment_sum as segment_sum
 from jaxops.ops.segment import segment_variance as segment_variance
+from jaxops.ops.selective_scan import selective_scan as selective_scan
 from jaxops.ops.softmax import log_softmax as log_softmax
 from jaxops.ops.softmax import softmax as softmax
 from jaxops.ops.sparse import barnes_edge_forces as barnes_edge_forces

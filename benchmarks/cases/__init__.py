@@ -5,20 +5,25 @@ from benchmarks.cases import (
     arrays,
     attention,
     distances,
+    experts,
     graphs,
     half,
     heads,
+    hybrid,
     images,
     indexed,
     layers,
     linalg,
+    linear_attention,
+    mamba,
     sequences,
     steps,
     zoo,
 )
 
 _OPS = (arrays, indexed, layers, sequences, attention, heads, images, graphs, distances, linalg)
-CASES = tuple(case for module in (*_OPS, steps, half, zoo) for case in module.cases())
+_OPS += (experts, mamba, linear_attention)
+CASES = tuple(case for module in (*_OPS, steps, hybrid, half, zoo) for case in module.cases())
 
 
 def tagged(tag: str) -> list[Case]:

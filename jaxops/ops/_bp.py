@@ -8,11 +8,13 @@ from jaxops.forward.tile import copies_and_sizes
 from jaxops.ops import (
     activation,
     attention,
+    causal_conv,
     clip,
     conv,
     ctc,
     distance,
     divergence,
+    experts,
     gather,
     graph,
     linalg,
@@ -28,6 +30,7 @@ from jaxops.ops import (
     scan,
     scatter,
     segment,
+    selective_scan,
     softmax,
     sparse,
     tile,
@@ -125,6 +128,12 @@ reduce_max_bp = pullback(reduce.reduce_max)
 reduce_min_bp = pullback(reduce.reduce_min)
 reduce_logsumexp_bp = pullback(reduce.reduce_logsumexp)
 reduce_same_bp = pullback(reduce.reduce_same)
+
+grouped_matmul_bp = pullback(experts.grouped_matmul)
+mixture_of_experts_bp = pullback(experts.mixture_of_experts)
+
+causal_conv_bp = pullback(causal_conv.causal_conv, several=True)
+selective_scan_bp = pullback(selective_scan.selective_scan, several=True)
 
 rope_bp = pullback(rope.rope)
 

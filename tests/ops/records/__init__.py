@@ -9,12 +9,15 @@ from tests.ops.records import (
     ctc,
     distance,
     divergence,
+    experts,
     gather,
     graph,
     linalg,
+    linear_attention,
     log_probs,
     loss,
     magnitude,
+    mamba,
     matrix,
     normalise,
     pool,
@@ -30,7 +33,7 @@ from tests.ops.records import (
 
 _FAMILIES = (tile, matrix, reduce, magnitude, arg_extreme, scan, scatter, gather, segment, sparse)
 _FAMILIES += (softmax, activation, normalise, attention, loss, ctc, pool, conv, graph, distance, linalg)
-_FAMILIES += (rope, log_probs, divergence)
+_FAMILIES += (rope, log_probs, divergence, experts, mamba, linear_attention)
 RECORDS = tuple(record for family in _FAMILIES for record in family.RECORDS)
 BY_NAME = {record.title: record for record in RECORDS}
 

@@ -1,0 +1,5 @@
+"""Mixtures of experts, and the grouped product."""
+
+
+def cases():
+    return ()

@@ -1,0 +1,5 @@
+"""The step of a hybrid model."""
+
+
+def cases():
+    return ()

@@ -1,0 +1,5 @@
+"""Linear attention and the delta rule."""
+
+
+def cases():
+    return ()

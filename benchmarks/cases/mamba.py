@@ -1,0 +1,5 @@
+"""Mamba's selective scan, and the causal convolution."""
+
+
+def cases():
+    return ()
