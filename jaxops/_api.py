@@ -45,6 +45,8 @@ from jaxops.ops.linalg import matrix_function as matrix_function
 from jaxops.ops.linalg import polar as polar
 from jaxops.ops.linalg import slogdet as slogdet
 from jaxops.ops.linalg import sqrtm as sqrtm
+from jaxops.ops.linear_attention import delta_rule as delta_rule
+from jaxops.ops.linear_attention import linear_attention as linear_attention
 from jaxops.ops.linear_loss import linear_cross_entropy as linear_cross_entropy
 from jaxops.ops.log_probs import linear_log_probs as linear_log_probs
 from jaxops.ops.loss import cross_entropy as cross_entropy

@@ -136,6 +136,15 @@ def tolerance(name: str, value: object) -> float:
     return float(value)
 
 
+def scale(value: object, query: Array) -> float:
+    """Return the factor of a query's products, which by default is one over the root of its features."""
+    if value is None:
+        return 1 / math.sqrt(max(query.shape[-1], 1)) if query.ndim else 1.0
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError(f"scale must be a finite number or None, got {value!r}")
+    return float(value)
+
+
 def fraction(name: str, value: object) -> float:
     if isinstance(value, int | float) and not 0 <= value <= 1:
         raise ValueError(f"{name} must be from 0 to 1, got {value}")

@@ -18,6 +18,7 @@ from jaxops.ops import (
     gather,
     graph,
     linalg,
+    linear_attention,
     linear_loss,
     log_probs,
     loss,
@@ -132,6 +133,8 @@ reduce_same_bp = pullback(reduce.reduce_same)
 grouped_matmul_bp = pullback(experts.grouped_matmul)
 mixture_of_experts_bp = pullback(experts.mixture_of_experts)
 
+linear_attention_bp = pullback(linear_attention.linear_attention, several=True)
+delta_rule_bp = pullback(linear_attention.delta_rule, several=True)
 causal_conv_bp = pullback(causal_conv.causal_conv, several=True)
 selective_scan_bp = pullback(selective_scan.selective_scan, several=True)
 

@@ -3,7 +3,6 @@
 One op, with the signature of `jax.nn` and with that of Flax.
 """
 
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
@@ -38,14 +37,6 @@ _SHARED = {
     "segment_ids": Integer(pair=True),
     "sinks": Weights(),
 }
-
-
-def _scale(scale: object, query: Array) -> float:
-    if scale is None:
-        return 1 / math.sqrt(max(query.shape[-1], 1)) if query.ndim else 1.0
-    if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
-        raise ValueError(f"scale must be a finite number or None, got {scale!r}")
-    return float(scale)
 
 
 def _dropout(rate: object, name: str, key: Array | None) -> float:
@@ -183,7 +174,7 @@ def dot_product_attention(
     traced_scale = scale if isinstance(scale, Array) else None
     options = Options(
         query.dtype,
-        _scale(scale, query) if traced_scale is None else 1.0,
+        check.scale(scale, query) if traced_scale is None else 1.0,
         cap=check.cap("logit_cap", logit_cap),
         dropout_rate=rate,
         broadcast_dropout=False,
@@ -316,7 +307,7 @@ def flax_attention(
     FLOAT.check("the result", dtype := jax.dtypes.canonicalize_dtype(common if dtype is None else dtype))
     options = Options(
         dtype,
-        _scale(None, query),
+        check.scale(None, query),
         cap=check.cap("logit_cap", logit_cap),
         dropout_rate=_dropout(0 if check.flag("deterministic", deterministic) else rate, "dropout_rng", dropout_rng),
         broadcast_dropout=check.flag("broadcast_dropout", broadcast_dropout),

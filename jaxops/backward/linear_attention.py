@@ -1,0 +1,86 @@
+"""The rule of linear attention and the delta rule, for all the chunks of a span at once.
+
+The delta rule reads the state with `beta * key`, just as a query does. So once the triangular system is solved in
+reverse, the same code gives the gradients of both readings.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.convert import Tree
+from jaxops._numerics.decays import lower
+from jaxops._numerics.documents import Marks
+from jaxops._numerics.spans import Inputs
+from jaxops._numerics.tiles import summed_to
+from jaxops.forward.linear_attention import Chunks, Form, Kept, Steps
+
+
+def _through_states(span: Chunks, of_state: Array, inverse: Array | None, grad: Array) -> tuple[Array, Array, Array]:
+    """The gradients of the span's first state, of the state after each chunk, and of the values times `beta`."""
+    decay, dot = span.decay, span.dot
+    by_outputs = dot.write(span.query, decay.since_start, grad)
+    of_update = dot("ij,iv->jv", decay.pairs(span.query, span.key), grad)
+
+    def adding(of_state: Array, each: Tree) -> tuple[Array, Array]:
+        whole, by_outputs = each
+        return whole * of_state + by_outputs, of_state.astype(dot.dtype)
+
+    def correcting(of_state: Array, each: Tree) -> tuple[Array, tuple[Array, Array]]:
+        key, beta, inverse, of_update, since_start, until_end, whole, by_outputs = each
+        of_right = dot("ij,iv->jv", inverse, of_update + dot.read(key, until_end, of_state))
+        before = whole * of_state + by_outputs - dot.write(key, since_start, beta * of_right)
+        return before, (of_state.astype(dot.dtype), of_right.astype(dot.dtype))
+
+    if inverse is None:
+        of_state, of_after = span.scan(adding, of_state, (decay.whole, by_outputs), reverse=True)
+        return of_state, of_after, of_update + dot.read(span.key, decay.until_end, of_after)
+    each = span.key, span.beta, inverse, of_update, decay.since_start, decay.until_end, decay.whole, by_outputs
+    of_state, (of_after, of_right) = span.scan(correcting, of_state, each, reverse=True)
+    return of_state, of_after, of_right
+
+
+def _of_log_decay(span: Chunks, marks: Marks, of_sums: Array) -> Array:
+    """Each log decay is in the running sums from its step on. Those of a later document would only add rounding."""
+    later = lower(span.size).T
+    if marks.fresh is not None:
+        document = span.by_chunk(marks.fresh).cumsum(2)
+        later &= document[..., None] == document[..., None, :]
+    found = span.from_chunks(span.summed(later, span.from_heads(of_sums))).reshape(span.log_decay.shape)
+    return jnp.where(jnp.exp(span.log_decay) == 0, 0, found)
+
+
+def retreat(
+    of_state: Array, inputs: Inputs, marks: Marks, kept: Kept, grad: Array, wanted: Inputs, *, form: Form, scale: float
+) -> tuple[Array, Inputs]:
+    span, wide = Chunks(form, Steps(*inputs.steps), marks, of_state.dtype), of_state.dtype
+    key, beta, decay, dot = span.key, span.beta, span.decay, span.dot
+    before, inverse, update = jax.tree.map(lambda x: span.grouped(x.swapaxes(0, 1)), kept)
+    update, grad = span.value if update is None else update, (scale * span.cut(grad).astype(wide)).astype(dot.dtype)
+    like_sums = (*update.shape[:-1], decay.since_start.shape[-1])
+
+    def reading(x: Array, grad: Array, of_pairs: Array) -> tuple[Array, Array, Array]:
+        """The gradients of what reads the state, of the keys that it meets, and of the running sums."""
+        of_x, of_key, of_sums = decay.pairs_bp(x, key, of_pairs)
+        by_state = decay.since_start * dot("iv,kv->ik", grad, before)
+        of_x = summed_to(of_x, x.shape) + summed_to(by_state, x.shape)
+        return of_x, summed_to(of_key, key.shape), of_sums + summed_to(x * by_state, like_sums)
+
+    of_state, of_after, of_value = _through_states(span, of_state, inverse, grad)
+    of_query, of_key, of_sums = reading(span.query, grad, dot("iv,jv->ij", grad, update))
+    by_state, is_last = decay.until_end * dot("iv,kv->ik", update, of_after), ~lower(span.size, -1)[-1:].T
+    of_key += summed_to(by_state, key.shape)
+    of_rest = jnp.where(is_last, 0, summed_to(key * by_state, like_sums))
+    of_whole = decay.whole * summed_to(of_after.astype(wide) * before, (*like_sums[:-2], like_sums[-1], 1))
+    of_sums += jnp.where(is_last, of_rest.sum(-2, keepdims=True) + of_whole.mT, -of_rest)
+    of_beta = None
+    if beta is not None:
+        of_pairs = jnp.where(lower(span.size, -1), dot("iv,jv->ij", of_value, update), 0)
+        of_reader, of_met, of_more = reading(beta * key, of_value, of_pairs)
+        of_beta = span.joined(
+            (of_value.astype(wide) * span.value).sum(-1, keepdims=True) - (key * of_reader).sum(-1, keepdims=True)
+        )[..., 0]
+        of_key -= of_met + summed_to(beta * of_reader, key.shape)
+        of_value, of_sums = beta * of_value, of_sums - of_more
+    of_log_decay = _of_log_decay(span, marks, of_sums) if Steps(*wanted.steps).log_decay else None
+    return of_state, Inputs((*map(span.joined, (of_value, of_query, of_key)), of_beta, of_log_decay))
