@@ -43,7 +43,9 @@ def _linked(
         is_row = places[..., None] == sources(marks, taps)[1][:, None]
         copied = rows(of_final, jnp.where(is_row, lax.iota(jnp.int32, taps - 1), -1).max(-1))
     return [
-        chosen(marks.real, grad) if first == 0 and count else jnp.zeros_like(grad, shape=(*places.shape, grad.shape[2])),
+        chosen(marks.real, grad)
+        if first == 0 and count
+        else jnp.zeros_like(grad, shape=(*places.shape, grad.shape[2])),
         *(rows(grad, at) for at in found[1:]),
     ], copied
 

@@ -27,15 +27,15 @@ def _pulled(
         of_initial, found = spans.retreated(cell, of_final, inputs, marks, kept, grad, into)
         return found, of_initial if wanted[1] else None
 
-    def again(spoilt: Gradients) -> Gradients:
-        start = zeros if initial is None else initial.astype(zeros.dtype)
+    def again(start: Array, spoilt: Gradients) -> Gradients:
         return by(by_steps, spans.advanced(by_steps, start, inputs, marks, jnp.zeros_like(like))[2], spoilt[0])
 
     if 0 in (like.size, zeros.size):
         return room, of_final if wanted[1] else None
     if not goes_by_spans(like.shape[1]):
         return by(by_steps, kept, room)
-    return repaired(ByBackend((cells.cpu, kept[0]), (cells.accelerator, kept[1])).apply(lambda x: by(*x, room)), again)
+    found = ByBackend((cells.cpu, kept[0]), (cells.accelerator, kept[1])).apply(lambda x: by(*x, room))
+    return repaired(found, zeros if initial is None else initial.astype(zeros.dtype), again)
 
 
 def scan_bp(

@@ -64,12 +64,16 @@ def goes_by_spans(length: int) -> bool:
     return is_known(length) and length > 1
 
 
-def repaired(results: T, again: Callable[[T], T]) -> T:
-    """`results` if all are finite, and otherwise `again(results)`. A loop can write over them; a branch would copy."""
+def repaired(results: T, start: Array, again: Callable[[Array, T], T]) -> T:
+    """`results` if all are finite, and otherwise `again(start, results)`, in a loop of at most one trip.
+
+    A loop can write over them, where a branch would copy. XLA moves out of it what does not depend on the trip, and
+    then always runs that, so the first state is made to depend on it.
+    """
     leaves = jax.tree.leaves(results)
     spoilt = common_flags(~jnp.isfinite(sum(widen(lax.stop_gradient(x)).sum() for x in leaves)))
-    start = jax.tree.map(varying_like(leaves), (spoilt, results))
-    return lax.while_loop(lambda now: now[0], lambda now: (~now[0], again(now[1])), start)[1]
+    first = jax.tree.map(varying_like(leaves), (spoilt, results))
+    return lax.while_loop(lambda x: x[0], lambda x: (~x[0], again(jnp.where(x[0], start, 0), x[1])), first)[1]
 
 
 def run(recurrence: Recurrence, dtype: jnp.dtype, inputs: Inputs, initial: Array | None, marks: Marks) -> Tree:
@@ -77,17 +81,18 @@ def run(recurrence: Recurrence, dtype: jnp.dtype, inputs: Inputs, initial: Array
     like, cells = inputs.steps[0], recurrence.cells
     length, start = like.shape[1], recurrence.zeros(inputs) if initial is None else initial.astype(recurrence.dtype)
 
-    def by(cell: Cell, into: Array) -> tuple[tuple[Array, Array], Tree]:
+    def by(cell: Cell, start: Array, into: Array) -> tuple[tuple[Array, Array], Tree]:
         final, out, kept = spans.advanced(cell, start, inputs, marks, into)
         return (out, final), kept
 
     if 0 in (like.size, start.size):
         return (jnp.zeros(like.shape, dtype), start), None
     if not goes_by_spans(length):
-        return by(recurrence.by_steps(length), jnp.zeros(like.shape, dtype))
+        return by(recurrence.by_steps(length), start, jnp.zeros(like.shape, dtype))
     # The choice of a backend waits until the program is lowered, so there is room for what each cell keeps.
     forms = [
-        jax.jit(lambda cell=cell: by(cell, jnp.zeros(like.shape, dtype))) for cell in (cells.cpu, cells.accelerator)
+        jax.jit(lambda cell=cell: by(cell, start, jnp.zeros(like.shape, dtype)))
+        for cell in (cells.cpu, cells.accelerator)
     ]
 
     def on(backend: int) -> Tree:
@@ -96,7 +101,7 @@ def run(recurrence: Recurrence, dtype: jnp.dtype, inputs: Inputs, initial: Array
         return results, (unused, kept) if backend else (kept, unused)
 
     results, kept = ByBackend(0, 1).apply(on)
-    return repaired(results, lambda spoilt: by(recurrence.by_steps(length), spoilt[0])[0]), kept
+    return repaired(results, start, lambda start, spoilt: by(recurrence.by_steps(length), start, spoilt[0])[0]), kept
 
 
 class Layout(NamedTuple):
