@@ -21,17 +21,27 @@ FLOOR = -4096.0
 
 
 class Products(NamedTuple):
-    """Products of the last two axes, in this dtype. A group's one array meets all its members, and is not repeated."""
+    """Products of the last two axes, in this dtype. A group's one array meets all its members, and is not repeated.
+
+    On a `cpu`, XLA has fast kernels neither for a left operand that is transposed nor for the sums of short rows.
+    """
 
     dtype: np.dtype
+    cpu: bool
 
     def __call__(self, axes: str, a: Array, b: Array) -> Array:
         (left, right), result = axes[:5].split(","), axes[-2:]
+        if self.cpu and left[0] not in result:
+            return self(f"{left[::-1]},{right}->{result}", lax.optimization_barrier(a.mT), b)
         if a.shape[-3] == b.shape[-3]:
             return product(axes, a, b, self.dtype)
         if a.shape[-3] == 1:
             return product(f"{left},m{right}->m{result}", a.squeeze(-3), b, self.dtype)
         return product(f"m{left},{right}->m{result}", a, b.squeeze(-3), self.dtype)
+
+    def totals(self, x: Array) -> Array:
+        """The sum of each row, as a column."""
+        return (x @ jnp.ones(x.shape[-1], x.dtype) if self.cpu else x.sum(-1))[..., None]
 
     def read(self, x: Array, factor: Array, state: Array) -> Array:
         """`(x * factor) @ state`."""
@@ -73,6 +83,10 @@ class Decay:
         """The factor of a state."""
         return self.since_start[..., -1:, :].mT
 
+    def gathered(self, terms: Array) -> Array:
+        """The gradient of each decay, from the terms of the features that share it."""
+        return self.dot.totals(terms)
+
     def _between(self) -> Array:
         gaps = sum(x - x.mT for x in self.sums)
         return jnp.exp(jnp.where(lower(gaps.shape[-1]), gaps, -jnp.inf))
@@ -85,7 +99,7 @@ class Decay:
         """The gradients of `x`, of `key` and of the running sums."""
         products, grad = self.dot("ik,jk->ij", x, key), grad * self._between()
         of_gaps, grad = jnp.where(lower(grad.shape[-1], -1), grad * products, 0), summed_to(grad, products.shape)
-        of_sums = (of_gaps.sum(-1) - of_gaps.sum(-2))[..., None]
+        of_sums = self.dot.totals(of_gaps - of_gaps.mT)
         return self.dot("ij,jk->ik", grad, key), self.dot("ij,ik->jk", grad, x), of_sums
 
 
@@ -107,6 +121,9 @@ def corners(size: int) -> Iterator[tuple[int, np.ndarray]]:
 class FeatureDecay(Decay):
     """A decay for each feature. The decay of a pair is split at a step between the two, which many pairs share."""
 
+    def gathered(self, terms: Array) -> Array:
+        return terms
+
     def _halvings(self) -> Iterator[Halving]:
         *leading, size, features = shape = self.sums[0].shape
         for half, pairs in corners(size):
@@ -116,7 +133,7 @@ class FeatureDecay(Decay):
             yield Halving(pairs, later, jnp.exp(jnp.where(later, gaps, -gaps)))
 
     def pairs(self, x: Array, key: Array) -> Array:
-        own = (x.astype(self.sums[0].dtype) * key).sum(-1, keepdims=True)
+        own = self.dot.totals(x.astype(self.sums[0].dtype) * key)
         found = jnp.where(np.eye(x.shape[-2], dtype=bool), own, 0)
         for pairs, later, factor in self._halvings():
             both = jnp.where(later, x, key) * factor
@@ -124,7 +141,7 @@ class FeatureDecay(Decay):
         return found
 
     def pairs_bp(self, x: Array, key: Array, grad: Array) -> tuple[Array, Array, Array]:
-        own = jnp.where(np.eye(x.shape[-2], dtype=bool), grad, 0).sum(-1, keepdims=True)
+        own = self.dot.totals(jnp.where(np.eye(x.shape[-2], dtype=bool), grad, 0))
         of_x, of_key, of_sums = own * key, own * x, jnp.zeros_like(self.sums[0])
         mirrored = jnp.where(lower(x.shape[-2]), grad, grad.mT)
         for pairs, later, factor in self._halvings():

@@ -44,9 +44,9 @@ def _of_log_decay(span: Chunks, marks: Marks, of_sums: Array) -> Array:
     """Each log decay is in the running sums from its step on. Those of a later document would only add rounding."""
     later = lower(span.size).T
     if marks.fresh is not None:
-        document = span.by_chunk(marks.fresh).cumsum(2)
+        document = span.by_chunk(marks.fresh).cumsum(2).swapaxes(0, 1)
         later &= document[..., None] == document[..., None, :]
-    found = span.from_chunks(span.summed(later, span.from_heads(of_sums))).reshape(span.log_decay.shape)
+    found = span.joined(span.summed(later, of_sums)).reshape(span.log_decay.shape)
     return jnp.where(jnp.exp(span.log_decay) == 0, 0, found)
 
 
@@ -57,29 +57,26 @@ def retreat(
     key, beta, decay, dot = span.key, span.beta, span.decay, span.dot
     before, inverse, update = jax.tree.map(lambda x: span.grouped(x.swapaxes(0, 1)), kept)
     update, grad = span.value if update is None else update, (scale * span.cut(grad).astype(wide)).astype(dot.dtype)
-    like_sums = (*update.shape[:-1], decay.since_start.shape[-1])
 
     def reading(x: Array, grad: Array, of_pairs: Array) -> tuple[Array, Array, Array]:
         """The gradients of what reads the state, of the keys that it meets, and of the running sums."""
         of_x, of_key, of_sums = decay.pairs_bp(x, key, of_pairs)
         by_state = decay.since_start * dot("iv,kv->ik", grad, before)
         of_x = summed_to(of_x, x.shape) + summed_to(by_state, x.shape)
-        return of_x, summed_to(of_key, key.shape), of_sums + summed_to(x * by_state, like_sums)
+        return of_x, summed_to(of_key, key.shape), of_sums + decay.gathered(x * by_state)
 
     of_state, of_after, of_value = _through_states(span, of_state, inverse, grad)
     of_query, of_key, of_sums = reading(span.query, grad, dot("iv,jv->ij", grad, update))
     by_state, is_last = decay.until_end * dot("iv,kv->ik", update, of_after), ~lower(span.size, -1)[-1:].T
     of_key += summed_to(by_state, key.shape)
-    of_rest = jnp.where(is_last, 0, summed_to(key * by_state, like_sums))
-    of_whole = decay.whole * summed_to(of_after.astype(wide) * before, (*like_sums[:-2], like_sums[-1], 1))
-    of_sums += jnp.where(is_last, of_rest.sum(-2, keepdims=True) + of_whole.mT, -of_rest)
+    of_rest = jnp.where(is_last, 0, decay.gathered(key * by_state))
+    of_whole = decay.whole.mT * decay.gathered(dot.totals(of_after.astype(wide) * before).mT)
+    of_sums += jnp.where(is_last, of_rest.sum(-2, keepdims=True) + of_whole, -of_rest)
     of_beta = None
     if beta is not None:
         of_pairs = jnp.where(lower(span.size, -1), dot("iv,jv->ij", of_value, update), 0)
         of_reader, of_met, of_more = reading(beta * key, of_value, of_pairs)
-        of_beta = span.joined(
-            (of_value.astype(wide) * span.value).sum(-1, keepdims=True) - (key * of_reader).sum(-1, keepdims=True)
-        )[..., 0]
+        of_beta = span.joined(dot.totals(of_value.astype(wide) * span.value) - dot.totals(key * of_reader))[..., 0]
         of_key -= of_met + summed_to(beta * of_reader, key.shape)
         of_value, of_sums = beta * of_value, of_sums - of_more
     of_log_decay = _of_log_decay(span, marks, of_sums) if Steps(*wanted.steps).log_decay else None

@@ -90,13 +90,14 @@ class Chunks:
         self.size, self.form = min(form.chunk, 1 << (self.length - 1).bit_length()), form
         self.count = ceil_div(self.length, self.size)
         given = jnp.result_type(steps.value, steps.query, steps.key)
-        self.dot = Products(given if form.half and given == jnp.bfloat16 and wide == jnp.float32 else wide)
+        self.dot = Products(
+            given if form.half and given == jnp.bfloat16 and wide == jnp.float32 else wide, not form.half
+        )
         self.value, self.query, self.key = (self.cut(x).astype(self.dot.dtype) for x in steps[:3])
         self.beta = None if steps.beta is None else self.cut(steps.beta).astype(wide)
         log_decay = jnp.zeros((self.batch, self.length, 1)) if steps.log_decay is None else steps.log_decay
         self.log_decay = chosen(None if marks.fresh is None else ~marks.fresh, log_decay.astype(wide), -jnp.inf)
-        earlier = decays.lower(self.size)
-        sums = (self.by_head(self.summed(earlier, self.by_chunk(x))) for x in decays.parts(self.log_decay))
+        sums = (self.summed(decays.lower(self.size), x) for x in decays.parts(self.cut(self.log_decay)))
         self.decay = (FeatureDecay if log_decay.ndim == 4 else Decay)(tuple(sums), self.dot)
 
     def by_chunk(self, x: Array) -> Array:
@@ -125,9 +126,13 @@ class Chunks:
         return x.reshape(*x.shape[:-3], self.groups, self.heads // self.groups, *x.shape[-2:])
 
     def summed(self, which: Array, x: Array) -> Array:
-        """For each step of `by_chunk`, the sum of the steps that its row of `which` marks."""
-        flat, which = lax.collapse(x, 3), jnp.broadcast_to(which.astype(x.dtype), (*x.shape[:3], self.size))
-        return jnp.matmul(which, flat, precision="highest").reshape(x.shape)
+        """For each step, the sum of those that its row of `which` marks. All heads share that matrix."""
+        if x.shape[-1] == 1:
+            return jnp.matmul(lax.collapse(x[..., 0], 2, 4), which.mT.astype(x.dtype), precision="highest").reshape(
+                x.shape
+            )
+        which = which if which.ndim == 2 else which[:, :, None, None]
+        return jnp.matmul(jnp.broadcast_to(which.astype(x.dtype), (*x.shape[:-1], self.size)), x, precision="highest")
 
     def scan(self, body: Callable, state: Array, each: Tree, *, reverse: bool = False) -> tuple[Array, Tree]:
         """`lax.scan` over the chunks, from a state whose heads are not in groups, to another."""
