@@ -1,74 +1,76 @@
 """The rule of the causal convolution. Each input collects the gradients of the steps that read it."""
 
-import jax.numpy as jnp
-from jax import Array, lax
+import itertools
 
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.autodiff import with_derivatives_of
+from jaxops._core.backend import ByBackend, apart
 from jaxops._core.convert import Tree
-from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Shard, by_shard
-from jaxops._numerics.blocks import pad
+from jaxops._numerics.basics import fused_sums
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.documents import Documents, Marks, chosen, marks_of
-from jaxops.forward.causal_conv import axes, follow, letters, rows, sources
+from jaxops.forward.causal_conv import Route, axes, letters, routes, seen, sum_dtype
 from jaxops.forward.sequence import Batch
 
-
-def _shifted(
-    grad: Array, of_final: Array | None, first: int, count: int, taps: int
-) -> tuple[list[Array], Array | None]:
-    """For `count` places from `first`: the gradient of the step that reads each at each lag, and that of its copy."""
-
-    def window(x: Array, start: int) -> Array:
-        return pad(x, 1, -start, start + count - x.shape[1], 0)
-
-    copied = None if of_final is None else window(of_final, first + taps - 1 - grad.shape[1])
-    return [window(grad, first + lag) for lag in range(taps)], copied
+# XLA's CPU backend stores the terms of a plain sum. It fuses a sum of two arrays at once, and runs that on vectors of
+# channels if it has at most this many steps.
+_STEPS = ByBackend[int | None](cpu=8, accelerator=None)
 
 
-def _linked(
-    marks: Marks, grad: Array, of_final: Array | None, first: int, count: int, taps: int
-) -> tuple[list[Array], Array | None]:
-    """The same among documents."""
-    length = grad.shape[1]
-    real, fresh = (pad(mark, 1, taps - 1, 1, end) for mark, end in zip(marks, (True, False), strict=True))
-    own = lax.broadcasted_iota(jnp.int32, real.shape, 1) - (taps - 1)
-    following = pad(lax.cummin(jnp.where(real, own, length), 1, reverse=True), 1, -1, 1, length)
-    after = jnp.where(real & ~follow(fresh, following + taps - 1), following, length)
-    places = own[:, first + taps - 1 :][:, :count]
-    found = [places]
-    while len(found) < taps:
-        found.append(follow(after, found[-1] + taps - 1))
-    copied = None
-    if of_final is not None and taps > 1:
-        is_row = places[..., None] == sources(marks, taps)[1][:, None]
-        copied = rows(of_final, jnp.where(is_row, lax.iota(jnp.int32, taps - 1), -1).max(-1))
-    return [
-        chosen(marks.real, grad)
-        if first == 0 and count
-        else jnp.zeros_like(grad, shape=(*places.shape, grad.shape[2])),
-        *(rows(grad, at) for at in found[1:]),
-    ], copied
+def _in_pairs(*terms: Array) -> list[Array]:
+    """Sum each over its third axis. An odd one joins the last pair."""
+    edges = itertools.pairwise([*range(0, max(len(terms) - 1, 1), 2), len(terms)])
+    return [total for start, stop in edges for total in fused_sums(terms[start:stop], 2)]
+
+
+def _of_kernel(by_tap: list[Route], x: Array, initial: Array | None, grad: Array, marks: Marks, wide: Tree) -> Array:
+    def terms(x: Array, start: int, stop: int) -> list[Array]:
+        own, present = (chosen(marks.real, y)[:, start:stop] for y in (grad, x))
+        met = *(seen(route.part(start, stop), x, initial) for route in by_tap[:-1]), present
+        return [y * own.astype(wide) for y in met]
+
+    def totals(terms: list[Array]) -> Array:
+        return jnp.stack([y.sum((0, 1)) for y in terms])
+
+    def in_blocks(x: Array, steps: int) -> Array:
+        blocks, rest = divmod(length, steps)
+        parts = (y.reshape(batch, blocks, steps, channels) for y in terms(x, 0, length - rest))
+        total = totals(with_derivatives_of(lambda *parts: [y.sum(2) for y in parts], _in_pairs)(*parts))
+        return total + totals(terms(x, length - rest, length)) if rest else total
+
+    def by(steps: int | None) -> Array:
+        if steps is None or not is_known(length) or length < steps:
+            return totals(terms(x, 0, length))
+        return apart(lambda x: in_blocks(x, steps), x)  # or XLA would store what the taps meet in the forward pass
+
+    batch, length, channels = x.shape
+    return _STEPS.apply(by)
 
 
 def _pulled(x: Array, kernel: Array, bias: Array | None, initial: Array | None, marks: Marks, grads: Tree) -> Tree:
     (grad, of_final), taps = grads, len(kernel)
     grad = jnp.zeros_like(x) if grad is None else grad
-    wide = wide_dtype(jnp.result_type(*(y for y in (x, kernel, bias, initial, grad) if y is not None)))
+    wide, (by_tap, last) = sum_dtype(x, kernel, bias, initial, grad), routes(marks, x.shape[1], taps)
+    own = chosen(marks.real, grad)
 
-    def collected(inputs: Array, first: int) -> tuple[Array, Array]:
-        where = grad, of_final, first, inputs.shape[1], taps
-        later, copied = _shifted(*where) if marks.real is None else _linked(marks, *where)
-        later = [y.astype(wide) for y in reversed(later)]
+    def collected(inputs: Array, first: int) -> Array:
+        """The gradient of the `inputs` at the places from `first`."""
+        if not inputs.size:
+            return inputs
+        *earlier, present, copied = (route.inverse(first, inputs.shape[1]) for route in (*by_tap, last))
+        later = *(route.read(grad) for route in earlier), present.read(own)
         total = sum(y * weight for y, weight in zip(later, kernel.astype(wide), strict=True))
-        total = total if copied is None else total + copied
-        return total.astype(inputs.dtype), jnp.stack([(y * inputs).sum((0, 1)) for y in later])
+        return (total if of_final is None or taps == 1 else total + copied.read(of_final)).astype(inputs.dtype)
 
-    of_x, of_kernel = collected(chosen(marks.real, x), 0)
-    of_initial = None
-    if initial is not None:
-        of_initial, more = collected(initial, 1 - taps)
-        of_kernel += more
-    return of_x, of_kernel, None if bias is None else chosen(marks.real, grad).sum((0, 1), wide), of_initial
+    of_kernel, of_bias = (
+        _of_kernel(by_tap, x, initial, grad, marks, wide),
+        None if bias is None else own.sum((0, 1), wide),
+    )
+    return collected(x, 0), of_kernel, of_bias, None if initial is None else collected(initial, 1 - taps)
 
 
 def causal_conv_bp(

@@ -1,9 +1,12 @@
 """The kernel of the causal convolution.
 
 The steps have the places 0 to length - 1, and the rows of the initial state those from 1 - taps to -1. Any other place
-holds 0. Without documents a tap reads a shifted array. With them it follows links from each step to the one before.
+holds 0. Each tap, and the final state, reads them by a route: a shift, or among documents a look-up.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,61 +14,86 @@ from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes
 from jaxops._core.shards import Axes, Shard, batch_letters, by_shard
-from jaxops._numerics.blocks import pad
+from jaxops._numerics.basics import iota
+from jaxops._numerics.blocks import pad, shift
 from jaxops._numerics.documents import Documents, Marks, chosen, marks_of
 from jaxops.forward.sequence import Batch
 
 
-def rows(x: Array, places: Array) -> Array:
-    """The rows of each sequence at its `places`, and 0 for a place that it lacks."""
-    if x.shape[1] == 0:
-        return jnp.zeros((*places.shape, x.shape[2]), x.dtype)
-    inside = (places >= 0) & (places < x.shape[1])
-    return chosen(inside, jnp.take_along_axis(x, jnp.where(inside, places, 0)[..., None], 1, mode="promise_in_bounds"))
+class Shift(NamedTuple):
+    """A run of places."""
+
+    start: int
+    size: int
+
+    def read(self, x: Array, first: int = 0) -> Array:
+        """The rows at these places, if those of `x` begin at `first`."""
+        return pad(x, 1, first - self.start, self.start + self.size - first - x.shape[1], 0)
+
+    def inverse(self, first: int, size: int) -> "Shift":
+        """The route that brings what was read back to `size` places from `first`."""
+        return Shift(first - self.start, size)
+
+    def part(self, start: int, stop: int) -> "Shift":
+        return Shift(self.start + start, stop - start)
 
 
-def follow(links: Array, places: Array) -> Array:
-    return jnp.take_along_axis(links, places, 1, mode="promise_in_bounds")
+class Lookup(NamedTuple):
+    """Places of shape (batch, size). None that holds a row comes twice."""
+
+    places: Array
+
+    def read(self, x: Array, first: int = 0) -> Array:
+        inside = (self.places >= first) & (self.places < first + x.shape[1])
+        rows = jnp.where(inside, self.places - first, 0)[..., None]
+        return chosen(inside, jnp.take_along_axis(x, rows, 1, mode="promise_in_bounds"))
+
+    def inverse(self, first: int, size: int) -> "Lookup":
+        def readers(places: Array) -> Array:
+            nobody = jnp.full_like(places, -1, shape=size)
+            return nobody.at[places - first].set(iota(places.shape[0]), mode="drop", wrap_negative_indices=False)
+
+        return Lookup(jax.vmap(readers)(self.places))
+
+    def part(self, start: int, stop: int) -> "Lookup":
+        return Lookup(self.places[:, start:stop])
 
 
-def sources(marks: Marks, taps: int) -> tuple[list[Array], Array]:
-    """For each lag, the place that each step reads; and the places of the rows of the final state."""
-    real, fresh = (pad(mark, 1, 0, 1, end) for mark, end in zip(marks, (True, False), strict=True))  # one more step
-    own = lax.broadcasted_iota(jnp.int32, real.shape, 1)
-    before = jnp.where(real & ~fresh, pad(lax.cummax(jnp.where(real, own, -1), 1), 1, 1, -1, -1), -taps)
-    found = [jnp.where(real, own, -taps), before]
-    while len(found) < taps:
-        found.append(jnp.where(found[-1] < 0, found[-1] - 1, follow(before, jnp.maximum(found[-1], 0))))
-    return [places[:, :-1] for places in found[:taps]], jnp.stack([places[:, -1] for places in found], 1)[:, 1:taps][
-        :, ::-1
-    ]
+Route = Shift | Lookup
 
 
-def _seen(x: Array, initial: Array | None, marks: Marks, taps: int) -> tuple[list[Array], Array]:
-    """For each lag, the input that each step meets; and the final state."""
-    length = x.shape[1]
-    if marks.real is None:
-        whole = pad(x, 1, taps - 1, 0, 0) if initial is None else jnp.concatenate([initial, x], 1)
-        return [whole[:, tap : tap + length] for tap in reversed(range(taps))], whole[:, length:]
+def routes(marks: Marks, length: int, taps: int) -> tuple[list[Route], Route]:
+    """That of each tap, and that of the final state."""
+    real, fresh = marks
+    if real is None or fresh is None or length == 0 or taps == 1:
+        return [Shift(tap + 1 - taps, length) for tap in range(taps)], Shift(length + 1 - taps, taps - 1)
+    latest = lax.cummax(jnp.where(real, lax.broadcasted_iota(jnp.int32, real.shape, 1), -1), 1)
+    before = jnp.where(real & ~fresh, shift(latest, 1, -1), -taps)
 
-    def at(places: Array) -> Array:
-        return (
-            rows(x, places)
-            if initial is None
-            else chosen(places >= 0, rows(x, places), rows(initial, places + taps - 1))
-        )
+    def ending_at(places: Array) -> list[Array]:
+        """The taps - 1 places that lead up to each of these in its document."""
+        found = [places]
+        while len(found) < taps - 1:
+            links = jnp.take_along_axis(before, jnp.maximum(found[0], 0), 1, mode="promise_in_bounds")
+            found.insert(0, jnp.where(found[0] < 0, found[0] - 1, links))
+        return found
 
-    by_lag, last = sources(marks, taps)
-    return [x, *map(at, by_lag[1:])], at(last)
+    return [*map(Lookup, ending_at(before)), Shift(0, length)], Lookup(jnp.concatenate(ending_at(latest[:, -1:]), 1))
 
 
-def run(x: Array, kernel: Array, bias: Array | None, initial: Array | None, marks: Marks) -> tuple[Array, Array]:
-    """For one batch axis."""
-    wide = wide_dtype(jnp.result_type(*(y for y in (x, kernel, bias, initial) if y is not None)))
-    seen, final = _seen(x, initial, marks, len(kernel))
-    first, *rest = (y.astype(wide) * weight for y, weight in zip(seen, kernel.astype(wide)[::-1], strict=True))
-    out = sum(rest, first)
-    return chosen(marks.real, out if bias is None else out + bias).astype(x.dtype), final
+def sum_dtype(*arrays: Array | None) -> jnp.dtype:
+    return wide_dtype(jnp.result_type(*jax.tree.leaves(arrays)))
+
+
+def seen(route: Route, x: Array, initial: Array | None) -> Array:
+    own = route.read(x)
+    return own if initial is None or not initial.size else own + route.read(initial, -initial.shape[1])
+
+
+def _run(x: Array, kernel: Array, bias: Array | None, initial: Array | None, marks: Marks) -> tuple[Array, Array]:
+    (by_tap, last), weights = routes(marks, x.shape[1], len(kernel)), kernel.astype(sum_dtype(x, kernel, bias, initial))
+    out = sum(seen(route, x, initial) * weight for route, weight in zip(by_tap, weights, strict=True))
+    return chosen(marks.real, out if bias is None else out + bias).astype(x.dtype), seen(last, x, initial)
 
 
 def letters(x: Array) -> tuple[str, str, str, str]:
@@ -92,6 +120,6 @@ def causal_conv(
     def local(_: Shard, x: Array, kernel: Array, bias: Array | None, *rest: Tree) -> Tree:
         batch = Batch(x.shape[:-2])
         x, initial, documents, _ = batch.merged((x, *rest))
-        return batch.parted(run(x, kernel, bias, initial, marks_of(documents)))
+        return batch.parted(_run(x, kernel, bias, initial, marks_of(documents)))
 
     return by_shard(local, axes(x, "", letters(x)[0]), x, kernel, bias, initial, documents, None, mesh_axes=mesh_axes)
