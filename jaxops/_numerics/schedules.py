@@ -1,0 +1,77 @@
+"""How each backend cuts the slots of a mixture into tiles. A slot is one pair of a token and an expert.
+
+- A CPU loops over tiles of several heights, so that an expert's last tile has few empty rows.
+- An accelerator first gives every expert one tile of the same capacity, all in one batched product, as in GShard
+  (Lepikhin et al., 2020). It then loops over the rows that did not fit, where GShard drops them.
+- A few slots, as in decoding, are not sorted. Each gathers its own matrices.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxops._core.backend import ByBackend
+from jaxops._numerics.basics import ceil_div
+from jaxops._numerics.blocks import is_known
+
+# The heights of tiles are multiples of this.
+_UNIT = 16
+# On a CPU, a taller tile is no faster for each row.
+_TALLEST = 512
+# Up to this many slots gather their matrices on a CPU.
+_FEW = 8
+# An accelerator takes as long to copy an expert's matrices as to multiply about this many rows by them.
+_WORTH_A_COPY = 1024
+# The height of the tiles when a size is symbolic.
+_ANY = 128
+
+
+class Schedule(NamedTuple):
+    """The tiles. With no heights, each slot is a tile of its own, and all of those run at once.
+
+    Attributes:
+        heights: Those of the tiles that are looped over, in ascending order.
+        capacity: The height of the tile that each expert gets before the loops, or 0 for none.
+        widens: Whether half precision is multiplied in float32.
+    """
+
+    heights: tuple[int, ...] = ()
+    capacity: int = 0
+    widens: bool = True
+
+
+def _rounded(rows: int) -> int:
+    return _UNIT * max(ceil_div(rows, _UNIT), 1)
+
+
+def capacity(slots: int, experts: int) -> int:
+    """An even share and an eighth. Together, the capacities also hold all the slots and one more tile of a CPU."""
+    return _rounded(ceil_div(slots + slots // 8 + min(_rounded(slots), _TALLEST), max(experts, 1)))
+
+
+def _for_a_cpu(slots: int, experts: int) -> Schedule:
+    if not is_known(slots, experts):
+        return Schedule((_ANY,))
+    if slots <= _FEW:
+        return Schedule()
+    mean = min(slots // max(experts, 1), _TALLEST // 2)
+    heights = [*(mean * eighths // 8 for eighths in (4, 8, 9, 12)), max(2 * mean, 64)]
+    return Schedule(tuple(sorted({_rounded(min(height, slots)) for height in heights})))
+
+
+def _for_an_accelerator(slots: int, experts: int) -> Schedule:
+    """However skewed the routing, the loop has at most five trips for each expert."""
+    if not is_known(slots, experts):
+        return Schedule((_ANY,), widens=False)
+    if slots <= experts:
+        return Schedule(widens=False)
+    room = capacity(slots, experts)
+    return Schedule((_rounded(max(min(room, _WORTH_A_COPY), room // 4)),), room, widens=False)
+
+
+def without_loops(slots: int, experts: int) -> Schedule:
+    """The one schedule that JAX can transpose."""
+    return Schedule()
+
+
+Scheduler = Callable[[int, int], Schedule]
+SCHEDULER = ByBackend[Scheduler](cpu=_for_a_cpu, accelerator=_for_an_accelerator)
