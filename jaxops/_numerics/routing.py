@@ -5,6 +5,7 @@ tile is a run of one expert's slots. It gathers its own rows, so no sorted copy 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -22,6 +23,9 @@ from jaxops._numerics.basics import add_at, ceil_div, iota, take_clamped
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.ranking import stable_places
 from jaxops._numerics.schedules import Schedule
+
+# A row costs about half as much again in a loop as in the batched product, which so pays once it is this full.
+_FULL_ENOUGH = 2 / 3
 
 
 class Tile(NamedTuple):
@@ -48,10 +52,10 @@ class Tile(NamedTuple):
         return self.only(take_clamped(x, self.slots))
 
     def add_to_tokens(self, x: Array, rows: Array) -> Array:
-        return x.at[self.tokens].add(rows.astype(x.dtype), mode="drop", wrap_negative_indices=False)
+        return _added(x, self.tokens, rows)
 
     def add_to_slots(self, x: Array, rows: Array) -> Array:
-        return x.at[self.slots].add(rows.astype(x.dtype), mode="drop", wrap_negative_indices=False)
+        return _added(x, self.slots, rows)
 
     def load(self, store: Array) -> Array:
         assert self.start is not None
@@ -88,54 +92,52 @@ class Routes:
     dtype: np.dtype
     precision: lax.PrecisionLike
 
+    @property
+    def operands(self) -> np.dtype:
+        """The dtype in which tiles are multiplied, and in which loops carry the arrays that they write only once."""
+        return wide_dtype(self.dtype) if self.schedule.widens else self.dtype
+
     def times(self, rows: Array, matrix: Array, *, transposed: bool = False) -> Array:
-        return self._product(rows, matrix, -1, -1 if transposed else -2, self._operands)
+        return self._product(rows, matrix, -1, -1 if transposed else -2, self.operands)
 
     def outer(self, a: Array, b: Array) -> Array:
         """The sum of the outer products of a tile's rows. It is wide if a loop may go on to add to it."""
-        return self._product(a, b, -2, -2, self._operands if a.ndim > 2 else wide_dtype(self.dtype))
+        return self._product(a, b, -2, -2, self.operands if a.ndim > 2 else wide_dtype(self.dtype))
 
     def fold(self, step: Step, matrices: Tree, state: Tree, summed: Tree = None) -> Carry:
-        """Run `step` on every tile. Return the last state, and the sums of its terms, which are like `summed`."""
+        """Run `step` on every tile. Return the last state, and the sums of its terms, in the shapes of `summed`."""
         vary = partial(jax.tree.map, varying_like([self.experts]))
         state = vary(state)
 
-        def unchanged() -> Carry:
-            return state, vary(jax.tree.map(jnp.zeros_like, summed))
+        def idle() -> Carry:
+            return state, vary(jax.tree.map(lambda w: jnp.zeros(w.shape, self.operands), summed))
 
         if 0 in (self.experts.size, self.count):
-            return unchanged()
+            return idle()
         if not self.schedule.heights:
-            return self._singly(step, matrices, state, summed)
+            return self._singly(step, matrices, state)
         runs, (*lower, top) = _Runs.of(self, step, matrices), self.schedule.heights
-        carry, starts = (
-            runs.together(state, summed, unchanged) if self.schedule.capacity else (unchanged(), runs.starts)
-        )
+        carry, starts = runs.together(state, idle) if self.schedule.capacity else (idle(), runs.starts)
+        # What is left of a run after its tallest tiles takes the lowest tile that holds it.
         whole, rest = jnp.divmod(runs.ends - starts, top)
-        for below, height in zip([0, *lower], lower, strict=False):
-            carry = runs.in_turn(
-                carry, height, runs.ends - rest, ((below < rest) & (rest <= height)).astype(rest.dtype)
-            )
+        for below, height in itertools.pairwise([0, *lower]):
+            carry = runs.in_turn(carry, height, runs.ends - rest, (below < rest) & (rest <= height))
         return runs.in_turn(carry, top, starts, whole + (rest > max(lower, default=0)))
 
     def tile(self, slots: Array, live: Array, start: Array | int | None = None) -> Tile:
         slots = jnp.where(live, slots, jnp.asarray(self.experts.size, slots.dtype))
         return Tile(slots, slots // jnp.asarray(self.experts.shape[1], slots.dtype), live[..., None], start)
 
-    def _singly(self, step: Step, matrices: Tree, state: Tree, summed: Tree) -> Carry:
+    def _singly(self, step: Step, matrices: Tree, state: Tree) -> Carry:
         keys = self.experts.ravel()
         tile = self.tile(iota(keys.size)[:, None], keys[:, None] < self.count)
         state, terms = step(tile, jax.tree.map(lambda w: tile.only(take_clamped(w, keys)), matrices), state)
-        return state, jax.tree.map(lambda w, x: add_at(self.count, keys, widen(x)).astype(w.dtype), summed, terms)
-
-    @property
-    def _operands(self) -> np.dtype:
-        return wide_dtype(self.dtype) if self.schedule.widens else self.dtype
+        return state, jax.tree.map(lambda term: add_at(self.count, keys, widen(term)), terms)
 
     def _product(self, a: Array, b: Array, left: int, right: int, dtype: DTypeLike) -> Array:
         batch = tuple(range(a.ndim - 2))
         axes = ((a.ndim + left,), (b.ndim + right,)), (batch, batch)
-        return lax.dot_general(a.astype(self._operands), b.astype(self._operands), axes, self.precision, dtype)
+        return lax.dot_general(a.astype(self.operands), b.astype(self.operands), axes, self.precision, dtype)
 
 
 class _Runs(NamedTuple):
@@ -158,57 +160,63 @@ class _Runs(NamedTuple):
             order = lax.sort((keys, iota(keys.size)), num_keys=1)[1]
         return cls(routes, step, matrices, order, offsets[:-1], offsets[1:])
 
-    def together(self, state: Tree, summed: Tree, unchanged: Callable[[], Carry]) -> tuple[Carry, Array]:
-        """One tile for every expert, unless most would be empty. Also returns where the remaining slots start."""
+    def together(self, state: Tree, idle: Callable[[], Carry]) -> tuple[Carry, Array]:
+        """One tile for every expert, unless they would be too empty. Also returns where the other slots start."""
         room, (height, *_) = self.routes.schedule.capacity, self.routes.schedule.heights
         taken = jnp.minimum(self.ends - self.starts, room)
-        pays = _most((ceil_div(taken, height) * height).sum()) >= self.routes.count * room // 2
+        pays = _most((ceil_div(taken, height) * height).sum()) >= int(_FULL_ENOUGH * self.routes.count * room)
 
         def run() -> Carry:
-            places = self.starts[:, None] + iota(room)
-            tile = self.routes.tile(take_clamped(self.order, places), places < self.ends[:, None], 0)
-            found, terms = self.step(tile, self.matrices, state)
-            return found, jax.tree.map(lambda w, x: x.astype(w.dtype), summed, terms)
+            return self.step(self._tile(self.starts[:, None], self.ends[:, None], room, 0), self.matrices, state)
 
-        return lax.cond(pays, run, unchanged), self.starts + jnp.where(pays, taken, 0)
+        return lax.cond(pays, run, idle), self.starts + jnp.where(pays, taken, 0)
 
     def in_turn(self, carry: Carry, height: int, starts: Array, counts: Array) -> Carry:
         """Loop over `counts[e]` tiles of each expert e, of which the first begins at `starts[e]`.
 
-        A visit to an expert copies its matrices and adds to its sums. It takes one tile or, so that sums in half
-        precision are rounded only once, all of them.
+        A visit to an expert copies its matrices and adds to its sums. It takes one tile or, so that a sum in half
+        precision is rounded only once, all of them.
         """
-        is_nested = height == self.routes.schedule.heights[-1] and any(
-            x.dtype != wide_dtype(x.dtype) for x in jax.tree.leaves(carry[1])
-        )
-        visits = jnp.minimum(counts, 1) if is_nested else counts
-        totals = jnp.cumsum(visits, dtype=visits.dtype)
+        is_nested = any(x.dtype != wide_dtype(x.dtype) for x in jax.tree.leaves(carry[1]))
+        visits = (counts > 0 if is_nested else counts).astype(jnp.int32)
+        totals = jnp.cumsum(visits, dtype=jnp.int32)
 
         def visit(index: Array, carry: Carry) -> Carry:
-            expert = jnp.minimum((totals <= index).sum(dtype=jnp.int32), self.routes.count - 1)
+            expert = (totals <= index).sum(dtype=jnp.int32)  # `count` in a spare step
             of_expert = partial(lax.dynamic_index_in_dim, index=expert, keepdims=False, allow_negative_indices=False)
-            (state, sums), own = carry, jax.tree.map(of_expert, self.matrices)
+            # Without the barrier, XLA's CPU backend widens the half precision matrices of all experts before the loop.
+            (state, sums), matrices = carry, jax.tree.map(of_expert, _tied(self.matrices, index))
             end = jnp.where(index < totals[-1], of_expert(self.ends), 0)
 
             def run(number: Array, state: Tree) -> Carry:
                 start = of_expert(starts) + number * height
-                places, kept = start + iota(height), None if self.routes.schedule.capacity else start
-                return self.step(self.routes.tile(take_clamped(self.order, places), places < end, kept), own, state)
+                kept = None if self.routes.schedule.capacity else start
+                return self.step(self._tile(start, end, height, kept), matrices, state)
 
             def add(number: Array, carry: Carry) -> Carry:
                 state, terms = run(number, carry[0])
                 return state, jax.tree.map(jnp.add, carry[1], terms)
 
-            if is_nested:
-                wide = jax.tree.map(lambda x: of_expert(x).astype(wide_dtype(self.routes.dtype)), sums)
-                state, found = _loop(of_expert(counts), add, (state, wide))
-            else:
+            if not is_nested:
                 state, terms = run(index - of_expert(totals - visits), state)
-                found = jax.tree.map(lambda x, term: of_expert(x) + term, sums, terms)
+                return state, jax.tree.map(lambda x, term: _added(x, expert[None], term[None]), sums, terms)
+            state, found = _loop(of_expert(counts), add, (state, jax.tree.map(lambda x: widen(of_expert(x)), sums)))
             put = partial(lax.dynamic_update_index_in_dim, index=expert, axis=0, allow_negative_indices=False)
             return state, jax.tree.map(lambda x, total: put(x, total.astype(x.dtype)), sums, found)
 
         return _loop(totals[-1], visit, carry)
+
+    def _tile(self, start: Array, end: Array, height: int, kept: Array | int | None) -> Tile:
+        places = start + iota(height)
+        return self.routes.tile(take_clamped(self.order, places), places < end, kept)
+
+
+def _tied(arrays: Tree, index: Array) -> Tree:
+    return lax.optimization_barrier((arrays, index))[0]
+
+
+def _added(x: Array, places: Array, rows: Array) -> Array:
+    return x.at[places].add(rows.astype(x.dtype), mode="drop", wrap_negative_indices=False)
 
 
 def _loop(count: Array, step: Callable[[Array, Carry], Carry], carry: Carry) -> Carry:

@@ -17,6 +17,8 @@ from jaxops._numerics.blocks import is_known
 _UNIT = 16
 # On a CPU, a taller tile is no faster for each row.
 _TALLEST = 512
+# Each height is compiled apart. Many heights pay from this many multiplications in a product over all the slots.
+_WORTH_COMPILING = 2**27
 # Up to this many slots gather their matrices on a CPU.
 _FEW = 8
 # An accelerator takes as long to copy an expert's matrices as to multiply about this many rows by them.
@@ -39,8 +41,8 @@ class Schedule(NamedTuple):
     widens: bool = True
 
 
-def _rounded(rows: int) -> int:
-    return _UNIT * max(ceil_div(rows, _UNIT), 1)
+def _rounded(rows: int, unit: int = _UNIT) -> int:
+    return unit * max(ceil_div(rows, unit), 1)
 
 
 def capacity(slots: int, experts: int) -> int:
@@ -48,17 +50,18 @@ def capacity(slots: int, experts: int) -> int:
     return _rounded(ceil_div(slots + slots // 8 + min(_rounded(slots), _TALLEST), max(experts, 1)))
 
 
-def _for_a_cpu(slots: int, experts: int) -> Schedule:
-    if not is_known(slots, experts):
+def _for_a_cpu(slots: int, experts: int, size: int) -> Schedule:
+    if not is_known(slots, experts, size):
         return Schedule((_ANY,))
     if slots <= _FEW:
         return Schedule()
-    mean = min(slots // max(experts, 1), _TALLEST // 2)
-    heights = [*(mean * eighths // 8 for eighths in (4, 8, 9, 12)), max(2 * mean, 64)]
-    return Schedule(tuple(sorted({_rounded(min(height, slots)) for height in heights})))
+    mean = min(slots // max(experts, 1), _TALLEST)
+    eighths = (2, 4, 6, 8, 9, 12) if slots * size >= _WORTH_COMPILING else (4, 9)
+    unit = _UNIT if mean < _UNIT else 2 * _UNIT
+    return Schedule(tuple(sorted({min(_rounded(mean * n // 8, unit), _rounded(slots), _TALLEST) for n in eighths})))
 
 
-def _for_an_accelerator(slots: int, experts: int) -> Schedule:
+def _for_an_accelerator(slots: int, experts: int, size: int) -> Schedule:
     """However skewed the routing, the loop has at most five trips for each expert."""
     if not is_known(slots, experts):
         return Schedule((_ANY,), widens=False)
@@ -68,10 +71,11 @@ def _for_an_accelerator(slots: int, experts: int) -> Schedule:
     return Schedule((_rounded(max(min(room, _WORTH_A_COPY), room // 4)),), room, widens=False)
 
 
-def without_loops(slots: int, experts: int) -> Schedule:
+def without_loops(slots: int, experts: int, size: int) -> Schedule:
     """The one schedule that JAX can transpose."""
     return Schedule()
 
 
-Scheduler = Callable[[int, int], Schedule]
+# Takes the numbers of slots, of experts, and of elements in one matrix.
+Scheduler = Callable[[int, int, int], Schedule]
 SCHEDULER = ByBackend[Scheduler](cpu=_for_a_cpu, accelerator=_for_an_accelerator)

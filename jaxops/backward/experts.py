@@ -94,7 +94,8 @@ def _unmultiplied(routes: Routes, floats: Grouped, grad: Array, *, wanted: Group
             of_x = tile.add_to_slots(of_x, routes.times(upstream, w, transposed=True))
         return of_x, _chosen(wanted.w, routes.outer(tile.of_slots(x), upstream))
 
-    of_x, of_w = routes.fold(step, floats.w, _chosen(wanted.x, jnp.zeros_like(x)), _chosen(wanted.w, floats.w))
+    zeros = _chosen(wanted.x, jnp.zeros(x.shape, routes.operands))
+    of_x, of_w = routes.fold(step, floats.w, zeros, _chosen(wanted.w, floats.w))
     return _shaped(floats, [of_w, of_x])
 
 

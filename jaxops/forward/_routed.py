@@ -50,10 +50,10 @@ def routed(
     axes = Axes((letters[0], f"{batch}_"), letters[1], (*batch, *others), summed=True)
 
     def scheduled(shard: Shard, scheduler: Scheduler, arrays: tuple[Tree, ...], experts: Array) -> Tree:
-        count = jax.tree.leaves(arrays)[0].shape[0]
+        count, rows, columns = jax.tree.leaves(arrays)[0].shape
         own = as_rows(signed(experts)) - shard.part("e") * count
         keys = jnp.where((own >= 0) & (own < count), own, count).astype(jnp.int32)
-        schedule = scheduler(keys.size // shard.parts("e"), count)
+        schedule = scheduler(keys.size // shard.parts("e"), count, rows * columns)
         return kernel(Routes(keys, count, schedule, *options), *arrays)
 
     def on_shard(scheduler: Scheduler, shard: Shard, *operands: Tree) -> Tree:

@@ -72,12 +72,12 @@ def mixed(routes: Routes, floats: Mixture, *, keeps: bool = False) -> tuple[Arra
         return (y, list(map(tile.save, stores, hidden))), None
 
     def store(w: Array) -> Array:
-        return jnp.zeros((routes.count * capacity(routes.experts.size, routes.count), w.shape[2]), routes.dtype)
+        return jnp.zeros((routes.count * capacity(routes.experts.size, routes.count), w.shape[2]), routes.operands)
 
     zeros = jnp.zeros((x.shape[0], floats.down.shape[2]), wide_dtype(routes.dtype))
     stores = list(map(store, floats.hidden)) if keeps else []
     (y, stores), _ = routes.fold(step, (floats.hidden, floats.down), (zeros, stores))
-    return y.astype(routes.dtype).reshape(*floats.x.shape[:-1], y.shape[1]), stores
+    return y.astype(routes.dtype).reshape(*floats.x.shape[:-1], y.shape[1]), [h.astype(routes.dtype) for h in stores]
 
 
 def mixture_of_experts(
@@ -109,8 +109,8 @@ def multiplied(routes: Routes, floats: Grouped) -> Array:
     def step(tile: Tile, w: Array, y: Array) -> Tree:
         return tile.add_to_slots(y, routes.times(tile.of_slots(x), w)), None
 
-    y, _ = routes.fold(step, floats.w, jnp.zeros((x.shape[0], floats.w.shape[2]), routes.dtype))
-    return y.reshape(*floats.x.shape[:-1], y.shape[1])
+    y, _ = routes.fold(step, floats.w, jnp.zeros((x.shape[0], floats.w.shape[2]), routes.operands))
+    return y.astype(routes.dtype).reshape(*floats.x.shape[:-1], y.shape[1])
 
 
 def grouped_matmul(floats: Grouped, sizes: Array, *, options: Options, mesh_axes: list[MeshAxes] | None) -> Array:
