@@ -12,15 +12,14 @@ from jaxops._core.convert import Tree
 from jaxops._numerics.decays import lower
 from jaxops._numerics.documents import Marks
 from jaxops._numerics.spans import Inputs
-from jaxops._numerics.tiles import summed_to
-from jaxops.forward.linear_attention import Chunks, Form, Kept, Steps
+from jaxops.forward.linear_attention import Chunks, Form, Kept, Steps, updates
 
 
-def _through_states(span: Chunks, of_state: Array, inverse: Array | None, grad: Array) -> tuple[Array, Array, Array]:
+def _through_states(span: Chunks, of_state: Array, inverse: Array | None, grad: Array, scale: float) -> Tree:
     """The gradients of the span's first state, of the state after each chunk, and of the values times `beta`."""
     decay, dot = span.decay, span.dot
-    by_outputs = dot.write(span.query, decay.since_start, grad)
-    of_update = dot("ij,iv->jv", decay.pairs(span.query, span.key), grad)
+    by_outputs = dot.operand(dot.write(span.query, scale * decay.since_start, grad))
+    of_update = scale * dot("ij,iv->jv", dot.operand(decay.pairs(span.query, span.key)), grad)
 
     def adding(of_state: Array, each: Tree) -> tuple[Array, Array]:
         whole, by_outputs = each
@@ -55,29 +54,28 @@ def retreat(
 ) -> tuple[Array, Inputs]:
     span, wide = Chunks(form, Steps(*inputs.steps), marks, of_state.dtype), of_state.dtype
     key, beta, decay, dot = span.key, span.beta, span.decay, span.dot
-    before, inverse, update = jax.tree.map(lambda x: span.grouped(x.swapaxes(0, 1)), kept)
-    update, grad = span.value if update is None else update, (scale * span.cut(grad).astype(wide)).astype(dot.dtype)
+    before, inverse = jax.tree.map(lambda x: span.grouped(x.swapaxes(0, 1)), kept)
+    update = span.value if beta is None else updates(dot, before, inverse, key, span.value, beta, decay.since_start)
+    grad = span.cut(grad).astype(dot.dtype)
 
-    def reading(x: Array, grad: Array, of_pairs: Array) -> tuple[Array, Array, Array]:
+    def reading(x: Array, factor: float, grad: Array, seen: Array) -> tuple[Array, Array, Array]:
         """The gradients of what reads the state, of the keys that it meets, and of the running sums."""
-        of_x, of_key, of_sums = decay.pairs_bp(x, key, of_pairs)
-        by_state = decay.since_start * dot("iv,kv->ik", grad, before)
-        of_x = summed_to(of_x, x.shape) + summed_to(by_state, x.shape)
-        return of_x, summed_to(of_key, key.shape), of_sums + decay.gathered(x * by_state)
+        of_x, of_key, of_sums = decay.pairs_bp(x, key, jnp.where(seen, factor * dot("iv,jv->ij", grad, update), 0))
+        by_state, of_start = dot.read_bp(x, factor * decay.since_start, before, grad)
+        return dot.pooled(of_x, x) + by_state, dot.pooled(of_key, key), of_sums + of_start
 
-    of_state, of_after, of_value = _through_states(span, of_state, inverse, grad)
-    of_query, of_key, of_sums = reading(span.query, grad, dot("iv,jv->ij", grad, update))
-    by_state, is_last = decay.until_end * dot("iv,kv->ik", update, of_after), ~lower(span.size, -1)[-1:].T
-    of_key += summed_to(by_state, key.shape)
-    of_rest = jnp.where(is_last, 0, decay.gathered(key * by_state))
-    of_whole = decay.whole.mT * decay.gathered(dot.totals(of_after.astype(wide) * before).mT)
+    of_state, of_after, of_value = _through_states(span, of_state, inverse, grad, scale)
+    of_query, of_key, of_sums = reading(span.query, scale, grad, lower(span.size))
+    by_state, of_rest = dot.read_bp(key, decay.until_end, of_after, update)
+    is_last = ~lower(span.size, -1)[-1:].T
+    of_key, of_rest = of_key + by_state, jnp.where(is_last, 0, of_rest)
+    of_whole = decay.whole.mT * dot.shared(dot.totals(of_after.astype(wide) * before).mT, decay.until_end)
     of_sums += jnp.where(is_last, of_rest.sum(-2, keepdims=True) + of_whole, -of_rest)
     of_beta = None
     if beta is not None:
-        of_pairs = jnp.where(lower(span.size, -1), dot("iv,jv->ij", of_value, update), 0)
-        of_reader, of_met, of_more = reading(beta * key, of_value, of_pairs)
+        of_reader, of_met, of_more = reading(beta * key, 1, of_value, lower(span.size, -1))
         of_beta = span.joined(dot.totals(of_value.astype(wide) * span.value) - dot.totals(key * of_reader))[..., 0]
-        of_key -= of_met + summed_to(beta * of_reader, key.shape)
+        of_key -= of_met + dot.pooled(beta * of_reader, key)
         of_value, of_sums = beta * of_value, of_sums - of_more
     of_log_decay = _of_log_decay(span, marks, of_sums) if Steps(*wanted.steps).log_decay else None
     return of_state, Inputs((*map(span.joined, (of_value, of_query, of_key)), of_beta, of_log_decay))

@@ -4,6 +4,7 @@ A step adds `outer(key, update)` to the state. The update is the value, or in th
 does not yet predict of it. There the updates of a chunk depend on each other, and solve a triangular system.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,14 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backend import ByBackend
 from jaxops._core.convert import Tree
 from jaxops._core.sharding import varying_like
 from jaxops._numerics import decays
 from jaxops._numerics.basics import ceil_div
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.decays import Decay, FeatureDecay, Products
 from jaxops._numerics.documents import Marks, chosen
 from jaxops._numerics.floats import times
 from jaxops._numerics.spans import Inputs
+
+# An accelerator takes longer to launch a kernel than to pass over fewer elements than this.
+_WORTH_A_LAUNCH = 2**20
+# With fewer heads than this, a CPU's kernels take several chunks at once.
+_HEADS_IN_CACHE = 4
 
 
 class Steps(NamedTuple):
@@ -29,6 +37,10 @@ class Steps(NamedTuple):
     key: Array
     beta: Array | None
     log_decay: Array | None
+
+    @property
+    def by_feature(self) -> bool:
+        return self.log_decay is not None and self.log_decay.ndim == self.value.ndim
 
 
 def step(state: Array, inputs: Inputs, *, scale: float) -> tuple[Array, Array]:
@@ -42,7 +54,7 @@ def step(state: Array, inputs: Inputs, *, scale: float) -> tuple[Array, Array]:
     return state, scale * (query * state).sum(2)
 
 
-def inverse_by_products(matrix: Array) -> Array:
+def _inverse_by_products(matrix: Array) -> Array:
     """That of the identity plus the part below the diagonal, from those of ever larger blocks on the diagonal."""
     inverse = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
     for half, pairs in decays.corners(matrix.shape[-1]):
@@ -53,33 +65,38 @@ def inverse_by_products(matrix: Array) -> Array:
     return inverse
 
 
-def inverse_by_solver(matrix: Array) -> Array:
+def _inverse_by_solver(matrix: Array) -> Array:
     identity = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
     return lax.linalg.triangular_solve(matrix, identity, left_side=True, lower=True, unit_diagonal=True)
 
 
 class Form(NamedTuple):
-    """How a backend computes a span.
-
-    Attributes:
-        chunk: The steps in a chunk: a power of 2, up to 256.
-        chunks: The most chunks in a span.
-        half: Whether bfloat16 is multiplied as it is.
-    """
+    """How a backend computes: the steps in a chunk, a power of 2 up to 256, and the most chunks in a span."""
 
     chunk: int
     chunks: int
-    half: bool
-    inverse: Callable[[Array], Array]
-    unroll: bool = False
+    cpu: bool
+
+
+def forms(steps: Steps, devices: int) -> ByBackend[Form]:
+    """A CPU takes what fits its cache, and an accelerator as much as makes few, large kernels."""
+    *batch, length, heads, features = steps.value.shape
+    states, size = math.prod(batch) * heads, steps.key.shape[-1] * features
+    if not all(map(is_known, (length, states, size))):
+        return ByBackend(Form(32, 1, cpu=True), Form(64, 16, cpu=False))
+    light = steps.beta is None and not steps.by_feature
+    cpu = Form(64 if light else 32, max(_HEADS_IN_CACHE * devices // max(states, 1), 1), cpu=True)
+    chunk = (64 if steps.by_feature else 128) * (2 if states * size < _WORTH_A_LAUNCH * devices else 1)
+    # To cut a span out is to copy it, which would be a fifth of the time of the light form.
+    span = length if light else max(length // 8, 1024)
+    return ByBackend(cpu, Form(chunk, max(ceil_div(span, chunk), 1), cpu=False))
 
 
 class Kept(NamedTuple):
-    """For each chunk, the state before it; and in the delta rule, the inverse of its system and its updates."""
+    """For each chunk, the state before it and, in the delta rule, the inverse of its system."""
 
     state: Array
     inverse: Array | None
-    update: Array | None
 
 
 class Chunks:
@@ -87,18 +104,16 @@ class Chunks:
 
     def __init__(self, form: Form, steps: Steps, marks: Marks, wide: jnp.dtype) -> None:
         (self.batch, self.length, self.heads, _), self.groups = steps.value.shape, steps.key.shape[2]
-        self.size, self.form = min(form.chunk, 1 << (self.length - 1).bit_length()), form
+        self.size = min(form.chunk, 1 << (self.length - 1).bit_length())
         self.count = ceil_div(self.length, self.size)
-        given = jnp.result_type(steps.value, steps.query, steps.key)
-        self.dot = Products(
-            given if form.half and given == jnp.bfloat16 and wide == jnp.float32 else wide, not form.half
-        )
+        narrow = jnp.result_type(*steps[:3]) == jnp.bfloat16 and wide == jnp.float32 and not form.cpu
+        self.dot = Products(jnp.dtype(jnp.bfloat16) if narrow else wide, form.cpu)
         self.value, self.query, self.key = (self.cut(x).astype(self.dot.dtype) for x in steps[:3])
         self.beta = None if steps.beta is None else self.cut(steps.beta).astype(wide)
         log_decay = jnp.zeros((self.batch, self.length, 1)) if steps.log_decay is None else steps.log_decay
         self.log_decay = chosen(None if marks.fresh is None else ~marks.fresh, log_decay.astype(wide), -jnp.inf)
         sums = (self.summed(decays.lower(self.size), x) for x in decays.parts(self.cut(self.log_decay)))
-        self.decay = (FeatureDecay if log_decay.ndim == 4 else Decay)(tuple(sums), self.dot)
+        self.decay = (FeatureDecay if steps.by_feature else Decay)(tuple(sums), self.dot)
 
     def by_chunk(self, x: Array) -> Array:
         """(batch, length, ...) as (batch, chunks, steps, ...)."""
@@ -137,8 +152,13 @@ class Chunks:
     def scan(self, body: Callable, state: Array, each: Tree, *, reverse: bool = False) -> tuple[Array, Tree]:
         """`lax.scan` over the chunks, from a state whose heads are not in groups, to another."""
         state = varying_like(jax.tree.leaves((state, each)))(self.grouped(state))
-        state, found = lax.scan(body, state, each, reverse=reverse, unroll=self.form.unroll)
+        state, found = lax.scan(body, state, each, reverse=reverse)
         return lax.collapse(state, 1, 3), found
+
+
+def updates(dot: Products, state: Array, inverse: Array, key: Array, value: Array, beta: Array, left: Array) -> Array:
+    """Those of the delta rule, from the state before their chunk, of which each step sees as much as is `left`."""
+    return dot("ij,jv->iv", inverse, beta * (value - dot.read(key, left, state)))
 
 
 def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form, scale: float) -> tuple[Array, Array, Kept]:
@@ -151,16 +171,19 @@ def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form, scale: fl
 
     def correcting(state: Array, each: Tree) -> tuple[Array, tuple[Array, Array]]:
         key, value, beta, inverse, since_start, until_end, whole = each
-        update = dot("ij,jv->iv", inverse, beta * (value - dot.read(key, since_start, state)))
+        update = updates(dot, state, inverse, key, value, beta, since_start)
         return whole * state + dot.write(key, until_end, update), (state.astype(dot.dtype), update.astype(dot.dtype))
 
     if span.beta is None:
-        state, before = span.scan(adding, state, (decay.whole, dot.write(key, decay.until_end, span.value)))
-        kept, update = Kept(before, None, None), span.value
+        state, before = span.scan(
+            adding, state, (decay.whole, dot.operand(dot.write(key, decay.until_end, span.value)))
+        )
+        kept, update = Kept(before, None), span.value
     else:
-        inverse = form.inverse(span.beta * decay.pairs(key, key)).astype(dot.dtype)
+        invert = _inverse_by_products if form.cpu else _inverse_by_solver
+        inverse = invert(span.beta * decay.pairs(key, key, exact=True)).astype(dot.dtype)
         each = key, span.value, span.beta, inverse, decay.since_start, decay.until_end, decay.whole
         state, (before, update) = span.scan(correcting, state, each)
-        kept = Kept(before, inverse, update)
+        kept = Kept(before, inverse)
     out = dot.read(span.query, decay.since_start, before) + dot("ij,jv->iv", decay.pairs(span.query, key), update)
     return state, span.joined(scale * out), jax.tree.map(lambda x: lax.collapse(x, 2, 4).swapaxes(0, 1), kept)

@@ -52,12 +52,11 @@ class Recurrence(NamedTuple):
         return jnp.zeros((inputs.steps[0].shape[0], *self.state(inputs)), self.dtype)
 
     def by_steps(self, length: int) -> Cell:
-        """The definition as a cell. It holds about twice the root of `length` states for its gradient."""
-        return (
-            spans.nested(spans.single(self.step), math.isqrt(length) + 1)
-            if goes_by_spans(length)
-            else spans.single(self.step)
-        )
+        """The definition as a cell. For its gradient it holds three times the cube root of `length` states."""
+        if not goes_by_spans(length):
+            return spans.single(self.step)
+        root = math.ceil(math.cbrt(length))
+        return spans.nested(spans.nested(spans.single(self.step), root), root**2)
 
 
 def goes_by_spans(length: int) -> bool:
@@ -88,7 +87,7 @@ def run(recurrence: Recurrence, dtype: jnp.dtype, inputs: Inputs, initial: Array
     if 0 in (like.size, start.size):
         return (jnp.zeros(like.shape, dtype), start), None
     if not goes_by_spans(length):
-        return by(recurrence.by_steps(length), start, jnp.zeros(like.shape, dtype))
+        return by(spans.single(recurrence.step), start, jnp.zeros(like.shape, dtype))
     # The choice of a backend waits until the program is lowered, so there is room for what each cell keeps.
     forms = [
         jax.jit(lambda cell=cell: by(cell, start, jnp.zeros(like.shape, dtype)))
@@ -101,7 +100,7 @@ def run(recurrence: Recurrence, dtype: jnp.dtype, inputs: Inputs, initial: Array
         return results, (unused, kept) if backend else (kept, unused)
 
     results, kept = ByBackend(0, 1).apply(on)
-    return repaired(results, start, lambda start, spoilt: by(recurrence.by_steps(length), start, spoilt[0])[0]), kept
+    return repaired(results, start, lambda start, spoilt: by(spans.single(recurrence.step), start, spoilt[0])[0]), kept
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core import check
+from jaxops._core import check, sharding
 from jaxops._core.backend import ByBackend
 from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
@@ -21,7 +21,6 @@ from jaxops.forward.linear_attention import Form, Steps
 from jaxops.forward.sequence import Recurrence
 from jaxops.ops import _sequence
 
-FORMS = [Form(32, 1, False, forward.inverse_by_products), Form(64, 16, True, forward.inverse_by_solver)]
 _ROLES = {**dict.fromkeys(("query", "key", "value", "log_decay"), Values(FLOAT)), **_sequence.ROLES}
 
 
@@ -53,7 +52,7 @@ def _checked(steps: Steps) -> Steps:
 
 def _attend(steps: Steps, scale: object, initial: Array | None, *documents: Array | None) -> tuple[Array, Array]:
     steps, factor = _checked(steps), check.scale(scale, steps.query)
-    by_feature = steps.log_decay is not None and steps.log_decay.ndim == steps.value.ndim
+    forms = forward.forms(steps, sharding.devices(sharding.mesh_of(steps[:3])))
 
     def cell(form: Form) -> Cell:
         advance, retreat = (partial(part, form=form, scale=factor) for part in (forward.advance, backward.retreat))
@@ -61,10 +60,10 @@ def _attend(steps: Steps, scale: object, initial: Array | None, *documents: Arra
 
     recurrence = Recurrence(
         partial(forward.step, scale=factor),
-        ByBackend(*map(cell, FORMS)),
+        ByBackend(cell(forms.cpu), cell(forms.accelerator)),
         _state,
         _sequence.state_dtype(steps, initial),
-        Inputs(("hv", "gk", "gk", "h", "hk" if by_feature else "h")),
+        Inputs(("hv", "gk", "gk", "h", "hk" if steps.by_feature else "h")),
         state_letters="hkv",
         split="hg",
     )

@@ -23,6 +23,7 @@ _SIZES = {"pairwise_distances": 2**31}
 _HALF = re.compile(
     r"(log_)?softmax|gelu|silu|softplus|log_sigmoid|mish|(batch|layer|rms|group)_norm|l2_normalize"
     r"|.*cross_entropy|.*_attention|.*_pool|conv.*|gather|embedding_bag|rope|linear_(log_probs|divergence)"
+    r"|delta_rule"
 )
 # The batch axis of each array, by the op's name. By default, only the first array has one, and it is its first axis.
 _BATCHES = {
