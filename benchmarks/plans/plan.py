@@ -15,10 +15,12 @@ class Assumptions(NamedTuple):
         trips: Those of each loop whose length depends on data.
         branch: `max` takes the dearest branch of each conditional, and `min` the cheapest. See also
             `cudnn_or_dearest`.
+        nested: Those of such a loop whose body is another, and those of the inner one, if they are not `trips`.
     """
 
     trips: float = 1
     branch: Callable = max
+    nested: tuple[float, float] | None = None
 
 
 class Step(NamedTuple):
@@ -62,9 +64,11 @@ def _steps(computation: hlo.Computation, runs: float, devices: int, assumed: Ass
         if code == "while" and instruction.trips is not None:
             steps += _steps(called[1], runs * instruction.trips, devices, assumed)
         elif code == "while":
-            steps.append(Step(instruction, runs * (assumed.trips + 1), decision))
-            steps += _steps(called[0], runs * (assumed.trips + 1), devices, assumed)
-            steps += _steps(called[1], runs * assumed.trips, devices, assumed)
+            holds_one = any(part.code == "while" and part.trips is None for part in called[1].instructions)
+            trips, inner = assumed.nested if assumed.nested and holds_one else (assumed.trips,) * 2
+            steps.append(Step(instruction, runs * (trips + 1), decision))
+            steps += _steps(called[0], runs * (trips + 1), devices, assumed)
+            steps += _steps(called[1], runs * trips, devices, assumed._replace(trips=inner))
         elif code == "conditional":
             steps.append(Step(instruction, runs, decision))
             steps += assumed.branch((_steps(branch, runs, devices, assumed) for branch in called), key=_seconds)

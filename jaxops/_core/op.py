@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +87,7 @@ class Op:
     """A body, the roles of its arrays, and the programs that have been compiled from it.
 
     Attributes:
-        optional: The arrays that may be None, which are those with that default.
+        optional: The arrays that may be None, as their default or their annotation says.
         has_rule: Whether the body has called a method with a rule, which `record_ops` then logs too.
     """
 
@@ -103,7 +103,8 @@ class Op:
         self._defaults = {key: p.default for key, p in signature.parameters.items()}
         self._required = {key for key, p in signature.parameters.items() if p.default is p.empty}
         self._positional = [key for key, p in signature.parameters.items() if p.kind != p.KEYWORD_ONLY]
-        self.optional = {key for key in inputs if self._defaults[key] is None}
+        nullable = {key for key, p in signature.parameters.items() if type(None) in get_args(p.annotation)}
+        self.optional = {key for key in inputs if self._defaults[key] is None or key in nullable}
         self.has_rule = False
         self._indices = {key: role for key, role in inputs.items() if isinstance(role, Index)}
         self._programs = Programs[Hashable, Callable[..., Tree]]()

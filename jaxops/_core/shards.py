@@ -70,12 +70,14 @@ class Axes(NamedTuple):
             shards anything else moves to the first of them that it divides. If there are none, nothing moves, and the
             kernel only learns whether the program has several devices.
         summed: Whether a result that lacks one of those is a sum over it, as a gradient is.
+        firm: Letters that keep their mesh axes even if an earlier array has those elsewhere.
     """
 
     inputs: Tree
     outputs: Tree
     splits: Sequence[str]
     summed: bool = False
+    firm: str = ""
 
 
 def batch_letters(count: int) -> str:
@@ -123,6 +125,7 @@ class _Call:
     outputs: Callable[[], Sequence[str]]
     splits: Sequence[str]
     summed: bool
+    firm: str
 
     @property
     def is_split(self) -> bool:
@@ -160,6 +163,7 @@ class _Call:
             lambda: [letter + own for own in self.outputs()],
             (*self.splits, letter),
             self.summed,
+            self.firm,
         )
         moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
         results = call(moved, None)
@@ -178,7 +182,7 @@ class _Call:
         homes: dict[str, str] = {}
         for letters, spec in zip(self.inputs, specs, strict=False):
             for letter, entry in zip(letters, spec, strict=False):
-                homes |= {name: letter for name in jax.tree.leaves(entry) if name not in homes}
+                homes |= {name: letter for name in jax.tree.leaves(entry) if name not in homes or letter in self.firm}
         sizes = [pair for both in zip(self.inputs, shapes, strict=True) for pair in zip(*both, strict=True)]
         room = {split: math.gcd(*(n for letter, n in sizes if letter in split and n > 1)) or 1 for split in self.splits}
         taken: dict[str, tuple[str, ...]] = dict.fromkeys(self.splits, ())
