@@ -18,6 +18,10 @@ _PRODUCTS = _POLICIES.save_only_these_names(
     "edge_dot",
     "embedding_bag",
     "pairwise_distances",
+    "grouped_matmul",
+    "mixture_of_experts",
+    "linear_attention",
+    "delta_rule",
 )
 
 
@@ -25,9 +29,9 @@ def products_saveable(primitive: Any, *types: Any, **params: Any) -> bool:
     """Tell `jax.checkpoint` to save the results of products, those of jaxops among them.
 
     It saves what `jax.checkpoint_policies.dots_saveable` saves. That policy cannot see into an op, so this one also
-    saves the results of attention, the convolutions, the three heads, `aggregate`, `edge_dot`, `embedding_bag` and
-    `pairwise_distances`, with the statistics that their rules keep. It never saves a matrix of scores or of logits
-    that one of these ops would not hold.
+    saves the results of attention, the convolutions, the three heads, the experts, `linear_attention`, `delta_rule`,
+    `aggregate`, `edge_dot`, `embedding_bag` and `pairwise_distances`, with what their rules keep. It never saves a
+    matrix of scores or of logits that one of these ops would not hold.
 
     The results of every op carry its name as a checkpoint name. So to save just some ops, use
     `jax.checkpoint_policies.save_only_these_names("dot_product_attention")` and the like.

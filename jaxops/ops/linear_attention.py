@@ -21,7 +21,7 @@ from jaxops.forward.linear_attention import Form, Steps
 from jaxops.forward.sequence import Recurrence
 from jaxops.ops import _sequence
 
-_ROLES = {**dict.fromkeys(("query", "key", "value", "log_decay"), Values(FLOAT)), **_sequence.ROLES}
+_FLOATS = Values(FLOAT)
 
 
 def _state(inputs: Inputs) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ def _attend(steps: Steps, scale: object, initial: Array | None, *documents: Arra
     return _sequence.scan(recurrence, Inputs(tuple(steps)), initial, *documents, jnp.result_type(*steps[:3]))
 
 
-@op(**_ROLES)
+@op(query=_FLOATS, key=_FLOATS, value=_FLOATS, log_decay=_FLOATS, **_sequence.ROLES)
 def linear_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -122,7 +122,7 @@ def linear_attention(
     return _attend(Steps(value, query, key, None, log_decay), scale, initial, segment_ids, initial_id)
 
 
-@op(beta=Values(FLOAT), **_ROLES)
+@op(query=_FLOATS, key=_FLOATS, value=_FLOATS, beta=_FLOATS, log_decay=_FLOATS, **_sequence.ROLES)
 def delta_rule(
     query: ArrayLike,
     key: ArrayLike,

@@ -29,7 +29,7 @@ def test_every_op_has_a_timed_case():
 
 
 def test_every_op_is_in_the_manual():
-    names = ("ops.md", "layers.md", "heads.md", "vision.md", "linalg.md")
+    names = ("ops.md", "layers.md", "heads.md", "experts.md", "sequences.md", "vision.md", "linalg.md")
     pages = (Path(__file__).parents[2] / "docs" / name for name in names)
     manual = "".join(page.read_text("utf-8").partition("## Speed")[0] for page in pages)
     assert set(OPS) - set(re.findall(r"`(\w+)[`(]", manual)) == set()
