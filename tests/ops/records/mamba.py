@@ -43,7 +43,44 @@ def _first(reference):
 
 _IDS = np.array([[0, 0, 1, 1, 1], [2, -1, 2, 2, -1], [-1, 3, 4, 4, 4], [5, 5, 5, 5, 5]])
 
+
+def _scan(length):
+    x, dt, a = values(4, length, 3) / 2, abs(values(4, length, 3))[::-1] / 8, -abs(values(3, 2))
+    return x, dt, a, values(4, length, 2), values(4, length, 2)[::-1] / 2, values(4, 3, 2)
+
+
 RECORDS = (
+    Record(
+        "selective_scan",
+        _first(selective_scan),
+        _scan(5),
+        keywords=("initial",),
+        output=0,
+        dtypes=FLOAT,
+        bad=(
+            ({0: values(3)}, "x must have rank 2 or more"),
+            ({1: values(4, 5, 1)}, r"dt must have shape \(4, 5, 3\)"),
+            ({2: values(2, 3)}, r"a must have shape \(3, states\)"),
+            ({2: values(3)}, r"a must have shape \(3, states\)"),
+            ({3: values(4, 5, 3)}, r"b must have shape \(4, 5, 2\)"),
+            ({4: values(5, 2)}, r"c must have shape \(4, 5, 2\)"),
+            ({5: values(4, 2, 3)}, r"initial must have shape \(4, 3, 2\)"),
+        ),
+        edges=tuple(dict(enumerate(_scan(length))) for length in (1, 16, 17)),
+        split=(0, 1, 3, 4, 5),
+        smooth_at_zero=True,
+    ),
+    Record(
+        "selective_scan",
+        _first(selective_scan),
+        (*_scan(5), _IDS),
+        label="in documents",
+        keywords=("initial", "segment_ids"),
+        output=0,
+        dtypes=FLOAT,
+        split=(0, 1, 3, 4, 5, 6),
+        smooth_at_zero=True,
+    ),
     Record(
         "causal_conv",
         _first(causal_conv),
