@@ -33,7 +33,7 @@ def _pairs(devices: int) -> dict[str, Callable[[Plan], str]]:
 
 def assumed(case: Planned, comparison: Comparison) -> list[str]:
     """The assumptions that bear on a comparison."""
-    plans, (trips, branch) = [plan for plan in (comparison.ours, comparison.best) if plan], case.assumed
+    plans, (trips, branch, _) = [plan for plan in (comparison.ours, comparison.best) if plan], case.assumed
     taken = "cheapest" if branch is min else "dearest"
     if branch is cudnn_or_dearest and calls_cudnn(comparison.ours.steps):
         taken = "cuDNN's"
