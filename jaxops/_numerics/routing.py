@@ -25,7 +25,7 @@ from jaxops._numerics.ranking import stable_places
 from jaxops._numerics.schedules import Schedule
 
 # A row costs about half as much again in a loop as in the batched product, which so pays once it is this full.
-_FULL_ENOUGH = 2 / 3
+FULL_ENOUGH = 2 / 3
 
 
 class Tile(NamedTuple):
@@ -164,7 +164,7 @@ class _Runs(NamedTuple):
         """One tile for every expert, unless they would be too empty. Also returns where the other slots start."""
         room, (height, *_) = self.routes.schedule.capacity, self.routes.schedule.heights
         taken = jnp.minimum(self.ends - self.starts, room)
-        pays = _most((ceil_div(taken, height) * height).sum()) >= int(_FULL_ENOUGH * self.routes.count * room)
+        pays = _most((ceil_div(taken, height) * height).sum()) >= int(FULL_ENOUGH * self.routes.count * room)
 
         def run() -> Carry:
             return self.step(self._tile(self.starts[:, None], self.ends[:, None], room, 0), self.matrices, state)

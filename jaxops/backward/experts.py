@@ -44,7 +44,7 @@ def _unmixed(routes: Routes, floats: Mixture, grad: Array, stores: list[Array], 
 
         inner, pullback = jax.vjp(activate, [c.astype(wide) for c in closed], [h.astype(wide) for h in hidden])
         # Unweighted, it also gives the gradient of the weights, and so the experts' outputs need not be kept.
-        back = tile.only(routes.times(upstream, down, transposed=True)).astype(wide)
+        back = routes.times(upstream, down, transposed=True).astype(wide)
         terms, of_hidden = pullback(back * factors)
         of_hidden = list(map(tile.only, of_hidden))
         if of_x is not None:
@@ -58,8 +58,8 @@ def _unmixed(routes: Routes, floats: Mixture, grad: Array, stores: list[Array], 
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), _chosen(by_token, (x, weights, closed)))
     matrices = floats.hidden, floats.down
-    of_tokens, of_matrices = routes.fold(step, matrices, zeros, _chosen(by_expert, matrices))
-    return _shaped(floats, [*of_matrices, *of_tokens, [None] * len(floats.activation.others)])
+    (of_x, of_weights, of_closed), of_matrices = routes.fold(step, matrices, zeros, _chosen(by_expert, matrices))
+    return _shaped(floats, [of_x, of_weights, of_matrices, of_closed, [None] * len(floats.activation.others)])
 
 
 def mixture_of_experts_bp(
@@ -96,7 +96,7 @@ def _unmultiplied(routes: Routes, floats: Grouped, grad: Array, *, wanted: Group
 
     zeros = _chosen(wanted.x, jnp.zeros(x.shape, routes.operands))
     of_x, of_w = routes.fold(step, floats.w, zeros, _chosen(wanted.w, floats.w))
-    return _shaped(floats, [of_w, of_x])
+    return _shaped(floats, [of_x, of_w])
 
 
 def grouped_matmul_bp(

@@ -41,16 +41,17 @@ def routed(
     """Return `kernel(routes, *arrays)`, added up over the devices that share the work.
 
     Args:
-        arrays: The first is a stack of matrices, or a tree that begins with one.
-        letters: Those of the arrays and of the results, as in `shards`. The experts lie along "e".
+        arrays: The first holds the op's floats, whose attribute `w` has a matrix for each expert.
+        letters: Those of the arrays and of the results, as in `shards`. The experts lie along "e". If a mesh axis
+            splits both them and the tokens, the tokens move.
         experts: The experts of each token, along a last axis.
     """
     batch = batch_letters(experts.ndim - 1)
     others = sorted({letter for own in jax.tree.leaves(letters[0]) for letter in own if letter.islower()})
-    axes = Axes((letters[0], f"{batch}_"), letters[1], (*batch, *others), summed=True)
+    axes = Axes((letters[0], f"{batch}_"), letters[1], (*batch, *others), summed=True, firm="e")
 
     def scheduled(shard: Shard, scheduler: Scheduler, arrays: tuple[Tree, ...], experts: Array) -> Tree:
-        count, rows, columns = jax.tree.leaves(arrays)[0].shape
+        count, rows, columns = arrays[0].w.shape
         own = as_rows(signed(experts)) - shard.part("e") * count
         keys = jnp.where((own >= 0) & (own < count), own, count).astype(jnp.int32)
         schedule = scheduler(keys.size // shard.parts("e"), count, rows * columns)

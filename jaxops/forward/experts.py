@@ -22,31 +22,35 @@ from jaxops.forward._routed import Options, as_rows, routed
 
 
 class Mixture(NamedTuple):
-    """The floats of a mixture. The matrices come first, so that on a mesh the tokens go to them.
+    """The floats of a mixture.
 
     Attributes:
         hidden: The matrices `(gate, up)`, or `(up,)`.
     """
 
-    hidden: tuple[Array, ...]
-    down: Array
     x: Array
     weights: Array
+    hidden: tuple[Array, ...]
+    down: Array
     activation: Closure
+
+    @property
+    def w(self) -> Array:
+        return self.down
 
     def letters(self) -> Tree:
         rows, closed = f"{batch_letters(self.x.ndim - 1)}_", jax.tree.map(lambda x: "_" * x.ndim, self.activation)
-        return Mixture._make(("e_f", "ef_", rows, rows, closed))
+        return Mixture._make((rows, rows, "e_f", "ef_", closed))
 
 
 class Grouped(NamedTuple):
     """The floats of a grouped product."""
 
-    w: Array
     x: Array
+    w: Array
 
     def letters(self) -> Tree:
-        return Grouped._make(("ekn", f"{batch_letters(self.x.ndim - 1)}k"))
+        return Grouped._make((f"{batch_letters(self.x.ndim - 1)}k", "ekn"))
 
     def result_letters(self) -> str:
         return f"{batch_letters(self.x.ndim - 1)}n"

@@ -30,7 +30,7 @@ _GROUPED = Method(
     tangent=tangent.grouped_matmul,
     selective=True,
     precision="own",
-    batch=Batch((Grouped._make((Joins.FIXED, Joins.MAPPED)), Joins.REPEATED)),
+    batch=Batch((Grouped._make((Joins.MAPPED, Joins.FIXED)), Joins.REPEATED)),
     by_shard=True,
 )
 _MIXTURE = Method(
@@ -40,7 +40,7 @@ _MIXTURE = Method(
     residuals=True,
     selective=True,
     precision="own",
-    batch=Batch((Mixture._make((Joins.FIXED, Joins.FIXED, Joins.MAPPED, Joins.REPEATED, Joins.FIXED)), Joins.REPEATED)),
+    batch=Batch((Mixture._make((Joins.MAPPED, Joins.REPEATED, *[Joins.FIXED] * 3)), Joins.REPEATED)),
     by_shard=True,
 )
 
@@ -80,7 +80,7 @@ def grouped_matmul(x: ArrayLike, w: ArrayLike, group_sizes: ArrayLike, *, precis
         check.shape("group_sizes", group_sizes, sizes, "a size for each matrix of w")
     options = Options(jnp.result_type(x, w), check.precision(precision))
     out = Output((*x.shape[:-1], w.shape[2]), (*mesh_axes(x)[:-1], mesh_axes(w)[2]), dtype=options.dtype)
-    return _GROUPED(Grouped(w, x), jnp.broadcast_to(group_sizes, sizes), options=options, out=out)
+    return _GROUPED(Grouped(x, w), jnp.broadcast_to(group_sizes, sizes), options=options, out=out)
 
 
 def _check_matrices(name: str, w: Array, count: str, x: Array, columns: str) -> None:
@@ -89,15 +89,13 @@ def _check_matrices(name: str, w: Array, count: str, x: Array, columns: str) -> 
         raise ValueError(f"{name} must have shape {expected} for x's shape {x.shape}, got {w.shape}")
 
 
-class _ValuesOrNone(Values):
-    def accept(self, name: str, value: object) -> Tree:
-        return None if value is None else super().accept(name, value)
-
-
 def _opened(activation: object, x: Array, *matrices: Array | None) -> Closure:
     dtypes = (wide_dtype(jnp.result_type(array)) for array in (x, *matrices) if array is not None)
     dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
-    return pointwise.opened("activation", activation, {"x": dtype}, dtype, x)
+    try:
+        return pointwise.opened("activation", activation, {"x": dtype}, dtype, x)
+    except IndexError as error:  # it asked for an axis
+        raise ValueError(f"activation must be a function of one number, got {activation!r:.60}") from error
 
 
 def _opening_the_activation(call: Call, run: Run) -> Tree:
@@ -113,7 +111,7 @@ def _opening_the_activation(call: Call, run: Run) -> Tree:
     x=Values(FLOAT),
     experts=Index(),
     weights=Values(FLOAT),
-    gate=_ValuesOrNone(FLOAT),
+    gate=Values(FLOAT),
     up=Values(FLOAT),
     down=Values(FLOAT),
 )
@@ -180,4 +178,4 @@ def mixture_of_experts(
     options = Options(jnp.result_type(x, *hidden, down), check.precision(precision))
     function = activation if isinstance(activation, Closure) else _opened(activation, x, *hidden, down)
     out = Output((*x.shape[:-1], down.shape[2]), mesh_axes(x), dtype=options.dtype)
-    return _MIXTURE(Mixture(hidden, down, x, weights, function), experts, options=options, out=out)
+    return _MIXTURE(Mixture(x, weights, hidden, down, function), experts, options=options, out=out)
