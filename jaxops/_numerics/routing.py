@@ -19,13 +19,10 @@ from jax.typing import DTypeLike
 from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import varying_like
-from jaxops._numerics.basics import add_at, ceil_div, iota, take_clamped
+from jaxops._numerics.basics import add_at, iota, take_clamped
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.ranking import stable_places
 from jaxops._numerics.schedules import Schedule
-
-# A row costs about half as much again in a loop as in the batched product, which so pays once it is this full.
-FULL_ENOUGH = 2 / 3
 
 
 class Tile(NamedTuple):
@@ -98,6 +95,9 @@ class Routes:
         return wide_dtype(self.dtype) if self.schedule.widens else self.dtype
 
     def times(self, rows: Array, matrix: Array, *, transposed: bool = False) -> Array:
+        if rows.shape[-2] == 1 and not self.schedule.widens and not transposed:
+            # An accelerator then reads a gathered matrix where it is. For a product it would make a copy.
+            return (widen(rows).mT * widen(matrix)).sum(-2, keepdims=True).astype(self.operands)
         return self._product(rows, matrix, -1, -1 if transposed else -2, self.operands)
 
     def outer(self, a: Array, b: Array) -> Array:
@@ -162,14 +162,13 @@ class _Runs(NamedTuple):
 
     def together(self, state: Tree, idle: Callable[[], Carry]) -> tuple[Carry, Array]:
         """One tile for every expert, unless they would be too empty. Also returns where the other slots start."""
-        room, (height, *_) = self.routes.schedule.capacity, self.routes.schedule.heights
-        taken = jnp.minimum(self.ends - self.starts, room)
-        pays = _most((ceil_div(taken, height) * height).sum()) >= int(FULL_ENOUGH * self.routes.count * room)
+        room, sizes = self.routes.schedule.capacity, self.ends - self.starts
+        pays = _most(self.routes.schedule.pays(sizes).astype(jnp.int32)) > 0
 
         def run() -> Carry:
             return self.step(self._tile(self.starts[:, None], self.ends[:, None], room, 0), self.matrices, state)
 
-        return lax.cond(pays, run, idle), self.starts + jnp.where(pays, taken, 0)
+        return lax.cond(pays, run, idle), self.starts + jnp.where(pays, jnp.minimum(sizes, room), 0)
 
     def in_turn(self, carry: Carry, height: int, starts: Array, counts: Array) -> Carry:
         """Loop over `counts[e]` tiles of each expert e, of which the first begins at `starts[e]`.

@@ -6,8 +6,11 @@
 - A few slots, as in decoding, are not sorted. Each gathers its own matrices.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
+
+from jax import Array
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import ceil_div
@@ -21,8 +24,11 @@ _TALLEST = 512
 _WORTH_COMPILING = 2**27
 # Up to this many slots gather their matrices on a CPU.
 _FEW = 8
-# An accelerator takes as long to copy an expert's matrices as to multiply about this many rows by them.
-_WORTH_A_COPY = 1024
+# On an accelerator, a tile of fewer rows than the first takes as long as reading its matrices does. With the second,
+# its products outweigh the launches, the copies of the matrices and the additions to their gradients.
+_FREE, _AMPLE = 128, 2048
+# There, a row costs about this many times as much in a loop as in the batched product.
+_IN_A_LOOP = 1.5
 # The height of the tiles when a size is symbolic.
 _ANY = 128
 
@@ -39,6 +45,12 @@ class Schedule(NamedTuple):
     heights: tuple[int, ...] = ()
     capacity: int = 0
     widens: bool = True
+
+    def pays(self, sizes: Array) -> Array:
+        """Whether the batched product spares the loop enough tiles, given each expert's number of slots."""
+        height, rest = self.heights[-1], (sizes - self.capacity).clip(0)
+        spared = (ceil_div(sizes, height) - ceil_div(rest, height)).sum()
+        return spared >= math.ceil(len(sizes) * self.capacity / (_IN_A_LOOP * height))
 
 
 def _rounded(rows: int, unit: int = _UNIT) -> int:
@@ -68,7 +80,8 @@ def _for_an_accelerator(slots: int, experts: int, size: int) -> Schedule:
     if slots <= experts:
         return Schedule(widens=False)
     room = capacity(slots, experts)
-    return Schedule((_rounded(max(min(room, _WORTH_A_COPY), room // 4)),), room, widens=False)
+    height = max(min(slots, _FREE), min(room, _AMPLE), room // 4)
+    return Schedule((_rounded(height),), room, widens=False)
 
 
 def without_loops(slots: int, experts: int, size: int) -> Schedule:

@@ -96,7 +96,7 @@ def test_any_routing_with_nan_in_all_that_is_absent(x64, tuning, hidden_rows):
 
 
 @slow
-def test_sizes_on_both_sides_of_every_height(x64, tuning, hidden_rows, monkeypatch):
+def test_sizes_on_both_sides_of_every_height(x64, tuning, monkeypatch):
     monkeypatch.setattr(schedules, "_WORTH_COMPILING", 0)
     slots, count, rng = 16 * 256, 16, np.random.default_rng(0)
     heights, room, _ = schedules.SCHEDULER.now()(slots, count, 1)
@@ -108,7 +108,8 @@ def test_sizes_on_both_sides_of_every_height(x64, tuning, hidden_rows, monkeypat
         for others in (0, (slots - 3 * edge) // (count - 3)):
             sizes = rng.permutation([edge - 1, edge, edge + 1, *[others] * (count - 3)])
             experts = np.pad(np.repeat(np.arange(count), sizes), (0, slots - sizes.sum()), constant_values=-1)
-            test(*poisoned(*mixture(rng.permutation(experts).reshape(-1, 2), count)))
+            with alone():
+                test(*poisoned(*mixture(rng.permutation(experts).reshape(-1, 2), count)))
 
 
 @seeds(1, 12)
@@ -308,9 +309,9 @@ def test_memory_is_linear_in_the_tokens_in_every_mode():
 
     with alone():
         for function in (jaxops.mixture_of_experts, tangent):
-            few, many = (temporary_bytes(function, *_types(tokens)) for tokens in (2000, 20_000))
+            few, many = (temporary_bytes(function, *_types(tokens, 8, 32, 64)) for tokens in (2000, 20_000))
             assert many < 12 * few
-            assert many < 12 * 4 * 40_000 * 128  # a few hidden rows for each slot, and no matrix
+            assert many < 12 * 4 * 40_000 * 64  # a few hidden rows for each slot, and no matrix
 
 
 @slow

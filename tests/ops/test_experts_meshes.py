@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxops
 from benchmarks.plans import hlo
+from jaxops._core import backend
 from tests.ops.records import experts as reference
 from tests.ops.support import HURRY, assert_close, mesh, pulled, run
 
@@ -53,16 +54,15 @@ def expected():
 
 
 def _moved(function, arrays, devices, specs, expected):
-    """The kind and the shape of what each collective gives, other than a sum. The results must be as expected."""
+    """The shapes that the collectives move, other than in a sum. The results must be as expected."""
     placed = jax.device_put(arrays, [NamedSharding(devices, spec) for spec in specs])
+    # As in a training step, a gradient is sharded like its array.
+    like = [None, *(x.sharding for x in placed if x.dtype.kind == "f")]
     with jax.set_mesh(devices) if devices.explicit_axes else contextlib.nullcontext():
-        compiled = jax.jit(partial(pulled, function)).lower(*placed).compile(HURRY)
+        compiled = jax.jit(partial(pulled, function), out_shardings=like).lower(*placed).compile(HURRY)
         results = compiled(*placed)
     for pair in zip(results, expected, strict=True):
         assert_close(*pair, 2e-5)
-    for gradient, w in zip(results[1:], (x for x in placed if x.dtype.kind == "f"), strict=True):
-        if w.shape[0] == COUNT and w.sharding.spec[0]:
-            assert gradient.sharding.is_equivalent_to(w.sharding, 3)
     found = list(hlo.collectives(hlo.parse(compiled.as_text())))
     assert [instruction.name for instruction, depth in found if depth] == []
     moves = (instruction for instruction, _ in found if instruction.collective not in ("all-reduce", "reduce-scatter"))
@@ -70,11 +70,14 @@ def _moved(function, arrays, devices, specs, expected):
 
 
 @both_kinds
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_mixtures_matrices_stay_in_place(layout, axis_type, tuning, expected):
+@pytest.mark.parametrize(
+    ("layout", "kind"), [*((name, "cpu") for name in LAYOUTS), ("experts and hidden", "accelerator")]
+)
+def test_a_mixtures_matrices_stay_in_place(layout, kind, axis_type, expected):
     (sizes, tokens, experts, hidden, gathers), op = LAYOUTS[layout], jaxops.mixture_of_experts
     specs = [*[P(tokens)] * 3, *[P(experts, None, hidden)] * 2, P(experts, hidden)]
-    moved = _moved(op, _mixture(), mesh(axis_type, **sizes), specs, expected[op])
+    with backend.forced(kind):
+        moved = _moved(op, _mixture(), mesh(axis_type, **sizes), specs, expected[op])
     assert {shape[:2] for shape in moved} == ({TOKENS} if gathers else set())
 
 

@@ -18,22 +18,25 @@ from benchmarks.plain import experts as plain
 from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.h100 import AXIS
 from benchmarks.plans.plan import Assumptions
-from jaxops._numerics import routing, schedules
+from jaxops._numerics import schedules
 
 _TOKENS = 32_768
 # The width, the hidden width, the number of experts, and how many each token takes.
 _MODELS = {"Mixtral-8x7B": (4096, 14_336, 8, 2), "Qwen3-30B-A3B": (2048, 768, 128, 8)}
 # The loads of four experts, which all the others repeat, in units of an even share.
 _LOADS = {"even": (1.1, 1, 1, 0.9), "skewed": (2, 2 / 3, 2 / 3, 2 / 3), "a quarter used": (4, 0, 0, 0)}
+_LOADS["most overflow"] = 4 / 3, 4 / 3, 4 / 3, 0  # each by a little, which is about the worst
 _LEAN = Budget(memory=1)
+_SMALL = "the tokens beyond an expert's capacity go through a loop, whose tiles are small kernels for small experts"
+_LOOPING = {("Qwen3-30B-A3B", "a quarter used"): 1.2, ("Qwen3-30B-A3B", "most overflow"): 1.7}
 
 
 def _assumed(slots: int, count: int, load: str, devices: int = 1) -> Assumptions:
     """The branch and the trips of one device, of `devices` that share out the experts."""
-    sizes = np.resize(_LOADS[load], count // devices) * slots / count
-    (height,), room, _ = schedules.SCHEDULER.accelerator(slots // devices, count // devices, 1)
-    pays = np.ceil(np.minimum(sizes, room) / height).sum() * height >= routing.FULL_ENOUGH * len(sizes) * room
-    tiles = np.ceil(np.maximum(sizes - room * pays, 0) / height)
+    sizes = np.int32(np.resize(_LOADS[load], count // devices) * slots / count)
+    schedule = schedules.SCHEDULER.accelerator(slots // devices, count // devices, 1)
+    pays = schedule.pays(sizes)
+    tiles = np.ceil(np.maximum(sizes - schedule.capacity * pays, 0) / schedule.heights[0])
     trips, visits = int(tiles.sum()), np.count_nonzero(tiles)
     return Assumptions(trips, max if pays else min, (visits, trips / max(visits, 1)))
 
@@ -58,7 +61,7 @@ def _arrays(model: str, tokens: int, split: bool = False) -> list[Like]:
     return [Like((tokens, width), batch=0), *routes, *(Like(shape, split=axis) for shape in shapes)]
 
 
-def _mixture(model: str, load: str, *, split: bool = False, devices=(1,), budget: Budget = _LEAN) -> Planned:
+def _mixture(model: str, load: str, *, split: bool = False, devices=(1,)) -> Planned:
     """With `split`, 8 devices share out both the tokens and the experts. `ragged_dot` is far slower than all rivals."""
     (*_, count, top), parts = _MODELS[model], 8 if split else 1
     rivals = {
@@ -67,6 +70,7 @@ def _mixture(model: str, load: str, *, split: bool = False, devices=(1,), budget
     }
     title = f"mixture_of_experts, {model}, {load}" + ", experts split" * split
     arrays, assumed = _arrays(model, _TOKENS // parts, split), _assumed(_TOKENS * top, count, load, parts)
+    budget = Budget(_LOOPING[model, load], _SMALL, memory=1) if (model, load) in _LOOPING else _LEAN
     more = {"devices": devices, "budget": budget, "assumed": assumed}
     return Planned(title, "mixture_of_experts", arrays, jaxops.mixture_of_experts, rivals, **more)
 
@@ -90,7 +94,7 @@ def _product(model: str, load: str) -> Planned:
 def cases() -> Iterator[Planned]:
     for model in _MODELS:
         yield _mixture(model, "even", devices=(1, 8))
-        yield from (_mixture(model, load) for load in ("skewed", "a quarter used"))
+        yield from (_mixture(model, load) for load in list(_LOADS)[1:])
         yield _mixture(model, "even", split=True, devices=(8,))
         yield from (_decoding(model, tokens) for tokens in (1, 64))
         yield from (_product(model, load) for load in ("even", "skewed"))
