@@ -3,19 +3,23 @@
 A sweep gives the last state, and keeps each between its decay and its addition. In reverse the addition comes first.
 """
 
-import math
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.convert import Tree
 from jaxops._core.sharding import varying_like
-from jaxops._numerics.blocks import pad
+from jaxops._numerics.blocks import cut, paste
 
 # The steps that one kernel of an accelerator runs in its registers.
-UNROLLED = 8
+UNROLLED = 4
+# The most groups whose states one kernel passes on in turn. More go through an associative scan.
+_IN_TURN = 8
 
 
 class Terms(NamedTuple):
@@ -24,9 +28,6 @@ class Terms(NamedTuple):
     decay: Array
     left: Array
     right: Array
-
-    def each(self, function: Callable[[Array], Array]) -> "Terms":
-        return jax.tree.map(function, self)
 
     def half(self, state: Array, *, adds: bool) -> Array:
         return state + self.left * self.right if adds else state * self.decay
@@ -40,7 +41,7 @@ def looped(state: Array, terms: Terms, *, reverse: bool = False) -> tuple[Array,
             return lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False)
 
         (state, kept), t = carry, length - 1 - count if reverse else count
-        step = terms.each(present)
+        step = Terms(*map(present, terms))
         kept = lax.dynamic_update_index_in_dim(kept, step.half(state, adds=reverse), t, 0, allow_negative_indices=False)
         return step.half(present(kept), adds=not reverse), kept
 
@@ -48,26 +49,38 @@ def looped(state: Array, terms: Terms, *, reverse: bool = False) -> tuple[Array,
     return lax.fori_loop(0, length, body, (vary(state), vary(jnp.zeros_like(terms.decay))))
 
 
-def _unrolled(state: Array, terms: Terms, reverse: bool) -> tuple[Array, list[Array]]:
-    kept, order = [], slice(None, None, -1 if reverse else 1)
-    for step in list(map(Terms, *terms))[order]:
-        kept.append(step.half(state, adds=reverse))
-        state = step.half(kept[-1], adds=not reverse)
-    return state, kept[order]
+def dealt(steps: Tree) -> list[Tree]:
+    """Cut the steps into groups, and give the first of each group, the second, and so on. Zeros fill the last group."""
+    groups = jax.tree.map(lambda x: cut(x, 0, UNROLLED, 0), steps)
+    return [jax.tree.map(lambda x, i=i: x[:, i], groups) for i in range(jax.tree.leaves(groups)[0].shape[1])]
 
 
-def grouped(state: Array, terms: Terms, *, reverse: bool = False) -> tuple[Array, Array]:
-    """No loop. All groups of steps run at once: from 0, and then from the states that follow from that."""
-    length, order = len(terms.decay), slice(None, None, -1 if reverse else 1)
-    if length <= UNROLLED:
-        state, kept = _unrolled(state, terms, reverse)
-        return state, jnp.stack(kept)
-    groups = -(-length // UNROLLED)
-    rest = groups * UNROLLED - length
-    terms = Terms(*(pad(x, 0, 0, rest, fill) for x, fill in zip(terms, (1, 0, 0), strict=True)))
-    terms = terms.each(lambda x: x.reshape(groups, UNROLLED, *x.shape[1:]).swapaxes(0, 1))
-    gains, starts = _unrolled(jnp.zeros_like(terms.decay[0]), terms, reverse)[0], [state]
-    for decay, gain in list(zip(math.prod(terms.decay), gains, strict=True))[order]:
-        starts.append(starts[-1] * decay + gain)
-    kept = _unrolled(jnp.stack(starts[:-1][order]), terms, reverse)[1]
-    return starts[-1], lax.collapse(jnp.stack(kept, 1), 0, 2)[:length]
+def undealt(parts: Sequence[Array], length: int) -> Array:
+    return paste(jnp.stack(parts, 1), 0, length)
+
+
+def _starts(state: Array, decays: Array, gains: Array, reverse: bool) -> tuple[Array, Array]:
+    """The last state, and the one from which each group starts."""
+    order = slice(None, None, -1 if reverse else 1)
+    if len(gains) <= _IN_TURN:
+        pairs = list(zip(decays, gains, strict=True))[order]
+        *starts, last = itertools.accumulate(pairs, lambda state, own: state * own[0] + own[1], initial=state)
+        return last, jnp.stack(starts[order])
+    decays, gains = lax.associative_scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (decays[order], gains[order]))
+    ends = state * decays + gains
+    return ends[-1], jnp.concatenate([state[None], ends[:-1]])[order]
+
+
+def grouped(state: Array, terms: Sequence[Terms], *, reverse: bool = False) -> tuple[Array, list[Array]]:
+    """For terms that are `dealt`. All groups run at once: from 0, and then from the states that follow from that."""
+
+    def run(state: Array) -> tuple[Array, list[Array]]:
+        kept = []
+        for step in terms[order]:
+            kept.append(step.half(state, adds=reverse))
+            state = step.half(kept[-1], adds=not reverse)
+        return state, kept[order]
+
+    order, decays = slice(None, None, -1 if reverse else 1), functools.reduce(jnp.multiply, (x.decay for x in terms))
+    last, starts = _starts(state, decays, run(jnp.zeros_like(decays))[0], reverse)
+    return last, run(starts)[1]

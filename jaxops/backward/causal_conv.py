@@ -3,7 +3,7 @@
 import itertools
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.backend import ByBackend, apart
@@ -27,7 +27,9 @@ def _in_pairs(*terms: Array) -> list[Array]:
     return [total for start, stop in edges for total in fused_sums(terms[start:stop], 2)]
 
 
-def _of_kernel(by_tap: list[Route], x: Array, initial: Array | None, grad: Array, marks: Marks, wide: Tree) -> Array:
+def _of_weights(by_tap: list[Route], x: Array, initial: Array | None, grad: Array, marks: Marks, wide: Tree) -> Tree:
+    """The gradients of the kernel and of the bias."""
+
     def terms(x: Array, start: int, stop: int) -> list[Array]:
         own, present = (chosen(marks.real, y)[:, start:stop] for y in (grad, x))
         met = *(seen(route.part(start, stop), x, initial) for route in by_tap[:-1]), present
@@ -42,10 +44,16 @@ def _of_kernel(by_tap: list[Route], x: Array, initial: Array | None, grad: Array
         total = totals(with_derivatives_of(lambda *parts: [y.sum(2) for y in parts], _in_pairs)(*parts))
         return total + totals(terms(x, length - rest, length)) if rest else total
 
-    def by(steps: int | None) -> Array:
-        if steps is None or not is_known(length) or length < steps:
-            return totals(terms(x, 0, length))
-        return apart(lambda x: in_blocks(x, steps), x)  # or XLA would store what the taps meet in the forward pass
+    def by(steps: int | None) -> tuple[Array, ...]:
+        own = chosen(marks.real, grad).astype(wide)
+        if steps is None:
+            # One kernel reads the arrays for all taps. Summing the batch apart keeps its partial sums few.
+            by_row = jnp.stack(terms(x, 0, length), 2).sum(1), own.sum(1)
+            return tuple(lax.optimization_barrier(y).sum(0) for y in by_row)
+        if not is_known(length) or length < steps:
+            return totals(terms(x, 0, length)), own.sum((0, 1))
+        # Otherwise XLA would store what the taps meet in the forward pass.
+        return apart(lambda x: in_blocks(x, steps), x), own.sum((0, 1))
 
     batch, length, channels = x.shape
     return _STEPS.apply(by)
@@ -55,22 +63,21 @@ def _pulled(x: Array, kernel: Array, bias: Array | None, initial: Array | None, 
     (grad, of_final), taps = grads, len(kernel)
     grad = jnp.zeros_like(x) if grad is None else grad
     wide, (by_tap, last) = sum_dtype(x, kernel, bias, initial, grad), routes(marks, x.shape[1], taps)
-    own = chosen(marks.real, grad)
 
-    def collected(inputs: Array, first: int) -> Array:
+    def collected(grad: Array, inputs: Array, first: int) -> Array:
         """The gradient of the `inputs` at the places from `first`."""
         if not inputs.size:
             return inputs
         *earlier, present, copied = (route.inverse(first, inputs.shape[1]) for route in (*by_tap, last))
-        later = *(route.read(grad) for route in earlier), present.read(own)
+        later = *(route.read(grad) for route in earlier), present.read(chosen(marks.real, grad))
         total = sum(y * weight for y, weight in zip(later, kernel.astype(wide), strict=True))
         return (total if of_final is None or taps == 1 else total + copied.read(of_final)).astype(inputs.dtype)
 
-    of_kernel, of_bias = (
-        _of_kernel(by_tap, x, initial, grad, marks, wide),
-        None if bias is None else own.sum((0, 1), wide),
-    )
-    return collected(x, 0), of_kernel, of_bias, None if initial is None else collected(initial, 1 - taps)
+    of_kernel, of_bias = _of_weights(by_tap, x, initial, grad, marks, wide)
+    # Otherwise XLA would compute it again, and far more slowly, in the transposed operand of an earlier product's rule.
+    of_x = apart(lambda grad: collected(grad, x, 0), grad)
+    of_initial = None if initial is None else collected(grad, initial, 1 - taps)
+    return of_x, of_kernel, None if bias is None else of_bias, of_initial
 
 
 def causal_conv_bp(

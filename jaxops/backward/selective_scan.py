@@ -4,14 +4,13 @@ Nothing is divided by a decay, and no state is found as a difference, so a stron
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.convert import Tree
+from jaxops._core.backend import in_order
 from jaxops._core.sharding import varying_like
 from jaxops._numerics import spans, sweeps, tiles
 from jaxops._numerics.basics import PRECISE
@@ -19,20 +18,15 @@ from jaxops._numerics.blocks import is_known
 from jaxops._numerics.documents import Marks
 from jaxops._numerics.spans import Inputs
 from jaxops._numerics.tiles import Cut
-from jaxops.forward.selective_scan import Steps, finite, gathered, spread
+from jaxops.forward.selective_scan import LACKS, Steps, finite, gathered, ordered, spread
+
+# `sum(axis, *factors)` gives the sum of their product along one axis, which it keeps.
+Sum = Callable[..., Array]
 
 # The elements of a tile's state on a CPU. A span's decays, states and gradients then fit a core's own cache together.
 _TILE = 2048
 # The most terms of a sum that are written out.
 _WRITTEN_OUT = 32
-
-
-class _Form(NamedTuple):
-    """How a backend runs a span's states, and sums a product of two or of three arrays along an axis."""
-
-    sweep: Callable[..., tuple[Array, Array]]
-    of_two: Callable[[int, Array, Array], Array]
-    of_three: Callable[[int, Array, Array, Array], Array]
 
 
 def _fused(axis: int, first: Array, *rest: Array) -> Array:
@@ -50,33 +44,57 @@ def _written_out(axis: int, *factors: Array) -> Array:
     return sum(a * b * c for a, b, c in zip(*(lax.split(x, [1] * size, axis) for x in factors), strict=True))
 
 
-def _retreat(
-    form: _Form, of_last: Array, inputs: Inputs, marks: Marks, state: Array, grad: Array
+def _gradients(
+    of_two: Sum, of_three: Sum, steps: Steps, a: Array, grad: Array, decayed: Array, of_states: Array
+) -> tuple[Array, ...]:
+    """Those of x, dt, b, c and a, from each state after its decay, and the gradient of each after its addition."""
+    x, dt, b, _, _ = steps
+    of_added = of_two(2, of_states, b)
+    return (
+        of_added * dt,
+        of_added * x + of_three(2, of_states, decayed, finite(a)[None, None]),
+        of_two(3, of_states, dt * x),
+        of_two(3, decayed, grad) + b * of_two(3, dt * x, grad),
+        of_three(0, of_states, decayed, dt),
+    )
+
+
+def _as_inputs(of_steps: Sequence[Array], of_a: Array) -> Inputs:
+    return Inputs(tuple(map(gathered, of_steps, LACKS)), (of_a.sum((0, 1)),))
+
+
+def retreat_at_once(
+    of_last: Array, inputs: Inputs, marks: Marks, state: Array, grad: Array, _: Inputs
 ) -> tuple[Array, Inputs]:
-    steps, a = Steps.of(inputs, marks, state.dtype), inputs.weights[0].astype(state.dtype)
-    (x, dt, b, c, _), terms, grad = steps, steps.terms(a), spread(grad, 2, state.dtype)
-    decayed = form.sweep(state, terms)[1]
-    of_first, of_states = form.sweep(of_last, terms._replace(left=grad, right=c), reverse=True)
-    of_left = form.of_two(2, of_states, b)
-    of_dt = of_left * x + form.of_three(2, of_states, decayed, finite(a)[None, None])
-    of_b = form.of_two(3, of_states, terms.left)
-    of_c = form.of_two(3, decayed, grad) + b * form.of_two(3, terms.left, grad)
-    of_a = form.of_three(0, of_states, decayed, dt).sum((0, 1))
-    return of_first, Inputs(tuple(map(gathered, (of_left * dt, of_dt, of_b, of_c), (2, 2, 3, 3))), (of_a,))
-
-
-def retreat_at_once(*arrays: Tree) -> tuple[Array, Inputs]:
     """In a few large kernels, of which XLA drops those that no wanted gradient needs."""
-    return _retreat(_Form(sweeps.grouped, _fused, _fused), *arrays[:-1])
+    a = inputs.weights[0].astype(state.dtype)
+    parts = sweeps.dealt((Steps.of(ordered(inputs), marks, state.dtype), spread(in_order(grad), 2, state.dtype)))
+    decayed = sweeps.grouped(state, [steps.terms(a) for steps, _ in parts])[1]
+    back = [steps.terms(a)._replace(left=own, right=steps.c) for steps, own in parts]
+    of_first, of_states = sweeps.grouped(of_last, back, reverse=True)
+    each = zip(parts, decayed, of_states, strict=True)
+    *of_steps, of_a = zip(
+        *(_gradients(_fused, _fused, steps, a, own, *both) for (steps, own), *both in each), strict=True
+    )
+    return of_first, ordered(_as_inputs([sweeps.undealt(x, grad.shape[1]) for x in of_steps], sum(of_a[1:], of_a[0])))
+
+
+def _retreat_in_turn(of_last: Array, inputs: Inputs, marks: Marks, state: Array, grad: Array) -> tuple[Array, Inputs]:
+    steps, a = Steps.of(inputs, marks, state.dtype), inputs.weights[0].astype(state.dtype)
+    terms, grad = steps.terms(a), spread(grad, 2, state.dtype)
+    decayed = sweeps.looped(state, terms)[1]
+    of_first, of_states = sweeps.looped(of_last, terms._replace(left=grad, right=steps.c), reverse=True)
+    *of_steps, of_a = _gradients(_by_matmul, _written_out, steps, a, grad, decayed, of_states)
+    return of_first, _as_inputs(of_steps, of_a)
 
 
 def retreat_by_tiles(
     of_last: Array, inputs: Inputs, marks: Marks, state: Array, grad: Array, wanted: Inputs
 ) -> tuple[Array, Inputs]:
     """A few sequences and channels at a time."""
-    form, (batch, states, channels) = _Form(sweeps.looped, _by_matmul, _written_out), state.shape
+    batch, states, channels = state.shape
     if not is_known(*state.shape) or state.size <= _TILE:
-        return _retreat(form, of_last, inputs, marks, state, grad)
+        return _retreat_in_turn(of_last, inputs, marks, state, grad)
     cuts = {"d": Cut.even(channels, max(_TILE // states, 32))}
     cuts = {"b": Cut.even(batch, max(_TILE // (states * cuts["d"].size), 1))} | cuts
     letters = Inputs(("btd", "btd", "btn", "btn"), ("nd",))
@@ -92,7 +110,7 @@ def retreat_by_tiles(
 
         tile = tiles.tile_number(index, cuts)
         given = jax.tree.map(tile.of, (inputs, marks, state), (letters, jax.tree.map(lambda _: "bt", marks), "bnd"))
-        found = _retreat(form, own(of_last), *given, own(grad))
+        found = _retreat_in_turn(own(of_last), *given, own(grad))
         return jax.tree.map(
             lambda axes, total, part: None if total is None else tile.added(total, axes, part),
             ("bnd", letters),

@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.backend import in_order
 from jaxops._core.sharding import varying_like
 from jaxops._numerics import sweeps
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.documents import Marks
 from jaxops._numerics.spans import Inputs
+
+# The axis that each of x, dt, b and c lacks among (steps, batch, states, channels).
+LACKS = 2, 2, 3, 3
 
 
 def finite(a: Array) -> Array:
@@ -53,7 +57,7 @@ class Steps(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Inputs, marks: Marks, dtype: jnp.dtype) -> "Steps":
-        x, dt, b, c = (spread(y, lacks, dtype) for y, lacks in zip(inputs.steps, (2, 2, 3, 3), strict=True))
+        x, dt, b, c = (spread(y, lacks, dtype) for y, lacks in zip(inputs.steps, LACKS, strict=True))
         return cls(x, dt, b, c, None if marks.fresh is None else marks.fresh.T[..., None, None])
 
     def terms(self, a: Array) -> sweeps.Terms:
@@ -74,8 +78,14 @@ def advance_in_turn(state: Array, inputs: Inputs, marks: Marks) -> tuple[Array, 
     return last, gathered(out, 2), state
 
 
+def ordered(inputs: Inputs) -> Inputs:
+    """Otherwise XLA's GPU backend would put the steps first in a copy of each whole array."""
+    return inputs._replace(steps=tuple(map(in_order, inputs.steps)))
+
+
 def advance_at_once(state: Array, inputs: Inputs, marks: Marks) -> tuple[Array, Array, Array]:
     """In a few large kernels."""
-    steps = Steps.of(inputs, marks, state.dtype)
-    last, decayed = sweeps.grouped(state, terms := steps.terms(inputs.weights[0]))
-    return last, gathered(((decayed + terms.left * terms.right) * steps.c).sum(2, keepdims=True), 2), state
+    parts = sweeps.dealt(Steps.of(ordered(inputs), marks, state.dtype))
+    last, decayed = sweeps.grouped(state, [own.terms(inputs.weights[0]) for own in parts])
+    outs = [((h + dt * x * b) * c).sum(2, keepdims=True) for h, (x, dt, b, c, _) in zip(decayed, parts, strict=True)]
+    return last, in_order(gathered(sweeps.undealt(outs, inputs.steps[0].shape[1]), 2)), state

@@ -12,6 +12,7 @@ from jaxops._core.convert import ArrayLike
 from jaxops._core.dtypes import FLOAT
 from jaxops._core.op import op
 from jaxops._core.roles import Values
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.spans import Cell, Inputs
 from jaxops._numerics.sweeps import UNROLLED
 from jaxops.backward import selective_scan as backward
@@ -20,11 +21,18 @@ from jaxops.forward.sequence import Recurrence
 from jaxops.ops import _sequence
 
 # The gradient keeps one state for each span.
-_CELLS = ByBackend(
-    cpu=Cell(16, forward.advance_in_turn, backward.retreat_by_tiles, 1, "nd", jnp.matrix_transpose),
-    accelerator=Cell(64, forward.advance_at_once, backward.retreat_at_once, UNROLLED, "nd", jnp.matrix_transpose),
-)
+_CPU = Cell(16, forward.advance_in_turn, backward.retreat_by_tiles, 1, "nd", jnp.matrix_transpose)
+_ACCELERATOR = Cell(32, forward.advance_at_once, backward.retreat_at_once, UNROLLED, "nd", jnp.matrix_transpose)
+# An accelerator's spans grow until they are this few, and until their states have this many elements. Otherwise its time
+# would go on launching kernels.
+_SPANS, _ELEMENTS = 64, 2**24
 _LETTERS = Inputs(("d", "d", "n", "n"), ("nd",))
+
+
+def _cells(length: int, elements: int) -> ByBackend[Cell]:
+    """For a call whose steps' states have so many elements in all."""
+    size = max(length // _SPANS, length * _ELEMENTS // max(elements, 1)) if is_known(length, elements) else 0
+    return ByBackend(_CPU, _ACCELERATOR._replace(size=max(size, _ACCELERATOR.size)))
 
 
 def _state(inputs: Inputs) -> tuple[int, ...]:
@@ -94,6 +102,6 @@ def selective_scan(
         raise ValueError(f"a must have shape ({x.shape[-1]}, states), with a row for each channel, got {a.shape}")
     for name, given in (("b", b), ("c", c)):
         check.shape(name, given, (*x.shape[:-1], a.shape[1]), "the steps of x, and the states of a")
-    inputs = Inputs((x, dt, b, c), (a.T,))
-    recurrence = Recurrence(forward.step, _CELLS, _state, _sequence.state_dtype(inputs, initial), _LETTERS, "dn", "d")
+    inputs, cells = Inputs((x, dt, b, c), (a.T,)), _cells(x.shape[-2], x.size * a.shape[1])
+    recurrence = Recurrence(forward.step, cells, _state, _sequence.state_dtype(inputs, initial), _LETTERS, "dn", "d")
     return _sequence.scan(recurrence, inputs, initial, segment_ids, initial_id, x.dtype)

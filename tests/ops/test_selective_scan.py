@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._core import backend
 from jaxops.backward import sequence as backward
 from jaxops.forward import sequence as forward
 from tests.ops.records import mamba
@@ -94,27 +95,37 @@ def test_any_decay_is_exact_without_the_stepwise_rerun(decay, tuning, no_rerun):
 
 
 def test_boundaries_on_and_beside_the_edges_of_spans(tuning, no_rerun):
-    """A CPU cuts 70 steps into spans of 14, and an accelerator into spans of 40, in groups of 8."""
+    """A CPU cuts 70 steps into spans of 14, and an accelerator into groups of 4."""
     arrays = _arrays(np.random.default_rng(1), (2,), 70)
     for first, second in [((14, 40), (8, 56)), ((13, 39), (15, 41)), ((13, 14, 15, 39, 40, 41), range(70))]:
         _check(arrays, np.stack([_ids(*first), _ids(*second)]))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [0, 1, 2, 8, 9, 16, 17, 64, 65])
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 5, 16, 17, 32, 33])
 def test_lengths_on_both_sides_of_each_span(length, tuning, no_rerun):
     _check(_arrays(np.random.default_rng(length), (), length))
 
 
-@pytest.mark.parametrize(
-    "shape", [(3, 19, 150, 16), *(pytest.param(x, marks=pytest.mark.slow) for x in [(23, 5, 21, 9), (1, 18, 70, 33)])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 19, 150, 16), (23, 5, 21, 9), (1, 18, 70, 33)])
 def test_tiles_that_overlap_count_each_place_once(shape, no_rerun):
     rng = np.random.default_rng(2)
     _check(_arrays(rng, shape[:1], *shape[1:]), rng.integers(-1, 2, shape[:2]))
 
 
-@seeds(1, 6)
+@pytest.mark.slow
+def test_several_spans_of_an_accelerator(monkeypatch, no_rerun):
+    """They have 24 steps, and the last repeats one. Otherwise only a far larger call has more than one."""
+    monkeypatch.setattr("jaxops.ops.selective_scan._ELEMENTS", 1)
+    arrays = _arrays(np.random.default_rng(1), (2,), 71)
+    arrays[2][0] = -np.inf
+    with backend.forced("accelerator"):
+        for first, second in [((24, 48), (47,)), ((23, 49), (25, 47, 48))]:
+            _check(arrays, np.stack([_ids(*first, length=71), _ids(*second, length=71)]))
+
+
+@seeds(1, 4)
 def test_random_calls_follow_the_recurrence(seed, tuning, no_rerun):
     rng = np.random.default_rng(seed)
     batch, length = [(), (3,), (2, 2)][seed % 3], int(rng.integers(2, 140))

@@ -15,6 +15,9 @@ _SCANS = {
     "unrolled steps": partial(plain.stepwise, chunk=32, unroll=8),
 }
 _SUMS = {"slices": plain.conv_by_slices, "shifts": plain.conv_by_shifts}
+_FLOAT32_SUMS = (
+    "the taps' gradients are summed in float32, which takes a second kernel; plain JAX sums them in bfloat16"
+)
 
 
 def _scan(batch: int, length: int, channels: int, *, documents: bool = False, **more) -> Planned:
@@ -25,14 +28,15 @@ def _scan(batch: int, length: int, channels: int, *, documents: bool = False, **
     return Planned(title, "selective_scan", arrays, mamba.scan, _SCANS, **more)
 
 
-def _conv(*shape: int, documents: bool = False) -> Planned:
-    arrays = [Like(shape, batch=0), Like((4, shape[-1])), Like(shape[-1:])]
+def _conv(*shape: int, dtype: str = "bfloat16", documents: bool = False) -> Planned:
+    arrays = [Like(shape, dtype, batch=0), Like((4, shape[-1]), dtype), Like(shape[-1:], dtype)]
     arrays += [Like(shape[:-1], "int32", batch=0)] * documents
-    title = f"causal_conv, {times(*shape)}" + ", documents" * documents
+    title = f"causal_conv, {times(*shape)}, {dtype}" + ", documents" * documents
     rivals = _SUMS if documents else _SUMS | {"lax.conv": plain.conv_by_lax}
-    return Planned(title, "causal_conv", arrays, mamba.conv, rivals, budget=Budget(memory=1))
+    budget = Budget(memory=1) if dtype == "float32" else Budget(1.55, _FLOAT32_SUMS, memory=1)
+    return Planned(title, "causal_conv", arrays, mamba.conv, rivals, budget=budget)
 
 
 def cases() -> Iterator[Planned]:
     yield from (_scan(8, 2048, 5120), _scan(1, 8192, 1536, documents=True, devices=(1,)))
-    yield from (_conv(8, 2048, 5120), _conv(8, 2048, 5120, documents=True))
+    yield from (_conv(8, 2048, 5120), _conv(8, 2048, 5120, documents=True), _conv(8, 2048, 5120, dtype="float32"))
