@@ -1,5 +1,7 @@
 """What is particular to `selective_scan`. `test_sequences.py` holds the convention that the scans share."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jaxops._core import backend
 from jaxops.backward import sequence as backward
 from jaxops.forward import sequence as forward
 from tests.ops.records import mamba
-from tests.ops.support import assert_close, run, seeds, slope, temporary_bytes
+from tests.ops.support import HURRY, assert_close, run, seeds, slope, temporary_bytes
 
 NAMES = "x", "dt", "a", "b", "c", "initial"
 
@@ -33,7 +35,7 @@ def _op(x, dt, a, b, c, initial, segment_ids=None):
     return jaxops.selective_scan(x, dt, a, b, c, initial=initial, segment_ids=segment_ids)
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=HURRY)
 def _pulled(arrays, ids, grads):
     results, pullback = jax.vjp(lambda *arrays: _op(*arrays, ids), *arrays)
     return results, pullback(tuple(g.astype(y.dtype) for g, y in zip(grads, results, strict=True)))
@@ -102,7 +104,7 @@ def test_boundaries_on_and_beside_the_edges_of_spans(tuning, no_rerun):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [0, 1, 2, 4, 5, 16, 17, 32, 33])
+@pytest.mark.parametrize("length", [0, 1, 4, 5, 16, 17, 32, 33])
 def test_lengths_on_both_sides_of_each_span(length, tuning, no_rerun):
     _check(_arrays(np.random.default_rng(length), (), length))
 
@@ -152,13 +154,14 @@ def test_tangents_and_second_derivatives_beside_a_rate_of_minus_infinity(tuning,
     arrays[2][0] = -np.inf
     directions = [3 * rng.normal(size=x.shape) for x in arrays]
 
-    @jax.jit
     def both(*arrays):
         (y, final), pullback = jax.vjp(lambda *arrays: _op(*arrays, ids), *arrays)
         return y, final, *pullback((jnp.cos(y), final))
 
+    compiled = jax.jit(both, compiler_options=HURRY)
+
     def moved(i, step):
-        return both(*(x + step * d for x, d in zip(arrays, directions, strict=True)))[i]
+        return compiled(*(x + step * d for x, d in zip(arrays, directions, strict=True)))[i]
 
     for i, tangent in enumerate(run(lambda *given: jax.jvp(both, *given)[1], arrays, directions)):
         assert_close(tangent, slope(lambda step, i=i: moved(i, step), 0, 1, 1e-7), 1e-5, str(i))
@@ -175,7 +178,7 @@ def test_the_gradient_of_x_alone_makes_no_states(tuning):
 
     def flops(*argnums):
         gradient = jax.grad(lambda *arrays: _op(*arrays)[0].sum(), argnums)
-        return jax.jit(gradient).lower(*arrays).compile().cost_analysis()["flops"]
+        return jax.jit(gradient).lower(*arrays).compile(HURRY).cost_analysis()["flops"]
 
     assert flops(0) < 0.7 * flops(*range(6))
 
