@@ -76,9 +76,17 @@ def _decayed(state, total):
     return jnp.exp(total)[..., None] * state
 
 
-def _solved(key, beta, sums, right):
+def _solved(key, beta, sums, right, solver=True):
+    """Without the solver it sums a power series, which is fast, but wrong where keys repeat."""
     system, right = beta[:, None] * _pairs(key, key, sums), beta[:, None] * right
-    return jax.scipy.linalg.solve_triangular(system, right, lower=True, unit_diagonal=True).astype(key.dtype)
+    if solver:
+        return jax.scipy.linalg.solve_triangular(system, right, lower=True, unit_diagonal=True).astype(key.dtype)
+    power = -jnp.tril(system, -1)
+    inverse = jnp.eye(len(key)) + power
+    for _ in range(len(key).bit_length() - 2):
+        power @= power
+        inverse += inverse @ power
+    return (inverse @ right).astype(key.dtype)
 
 
 def _outputs(query, key, update, sums, state):
@@ -90,14 +98,14 @@ def _cut(arrays, chunk):
 
 
 @_of_heads
-def by_chunks(*arrays, chunk, checkpointed=False):
-    """A chunk at a time, which stays in a CPU's cache. With many heads, LAPACK's solver may deadlock on few cores."""
+def by_chunks(*arrays, chunk, checkpointed=False, solver=False):
+    """A chunk at a time, which stays in a CPU's cache. There, LAPACK's `solver` may deadlock under `jax.grad`."""
 
     def step(state, own):
         query, key, update, beta, log_decay = own
         sums = log_decay.cumsum(0)
         if beta is not None:
-            update = _solved(key, beta, sums, update - _read(key, sums, state))
+            update = _solved(key, beta, sums, update - _read(key, sums, state), solver)
         return _decayed(state, sums[-1]) + _written(key, sums, update), _outputs(query, key, update, sums, state)
 
     step = jax.checkpoint(step, prevent_cse=False) if checkpointed else step
@@ -129,7 +137,6 @@ def at_once(*arrays, chunk):
 
 
 def for_the_backend(*arrays):
-    """On a CPU, the sequences go one after another, so that the solver never has many heads."""
-    if jax.default_backend() != "cpu":
-        return at_once(*arrays, chunk=32)
-    return lax.map(lambda own: by_chunks(*(x[None] for x in own), chunk=32, checkpointed=True)[0], arrays)
+    if jax.default_backend() == "cpu":
+        return by_chunks(*arrays, chunk=32, checkpointed=True)
+    return at_once(*arrays, chunk=32)

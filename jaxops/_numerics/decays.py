@@ -1,7 +1,7 @@
 """What is left of one step's key at another step of the same chunk, and the products that this weighs.
 
-Arrays are (..., groups, members, steps, features), where the heads of a group share a query and a key. Every factor is
-the exponential of a sum of log decays, and none is a quotient of two, so nothing overflows however strong the decay is.
+Arrays are (..., steps, features). Every factor is the exponential of a sum of log decays, and none is a quotient of
+two, so nothing overflows however strong the decay is.
 """
 
 import dataclasses
@@ -13,74 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._numerics.tile_products import product
+from jaxops._numerics.head_products import Products
 
 # Its exponential is 0 in every dtype, and float32 adds 256 eighths of that size exactly.
-FLOOR = -4096.0
-
-
-class Products(NamedTuple):
-    """Products of the last two axes, in this dtype.
-
-    On a `cpu`, XLA has fast kernels neither for a left operand that is transposed nor for short sums.
-    """
-
-    dtype: np.dtype
-    cpu: bool
-
-    def __call__(self, axes: str, a: Array, b: Array, *, exact: bool = False) -> Array:
-        """In float32 or wider. Unless it must be `exact`, it passes through the dtype, which halves its traffic."""
-        (left, right), result = axes[:5].split(","), axes[-2:]
-        if self.cpu and left[0] not in result:
-            left, a = left[::-1], lax.optimization_barrier(a.mT)
-        if not self._shares(a, b):
-            a, b = (jnp.broadcast_to(x, (*np.maximum(a.shape[:-2], b.shape[:-2]), *x.shape[-2:])) for x in (a, b))
-            found = product(f"{left},{right}->{result}", a, b, self.dtype)
-        elif a.shape[-3] == 1:
-            found = product(f"{left},m{right}->m{result}", a.squeeze(-3), b, self.dtype)
-        else:
-            found = product(f"m{left},{right}->m{result}", a, b.squeeze(-3), self.dtype)
-        return found if exact else found.astype(self.dtype).astype(found.dtype)
-
-    def _shares(self, a: Array, b: Array) -> bool:
-        """Whether one meets all the members of the other in one product. For a few, a CPU is faster with copies."""
-        return a.shape[-3] != b.shape[-3] and (not self.cpu or max(a.shape[-3], b.shape[-3]) > 4)
-
-    def operand(self, x: Array) -> Array:
-        """`x`, stored in the dtype. XLA would keep it wide for a use that is."""
-        return x if self.cpu else lax.optimization_barrier(x.astype(self.dtype))
-
-    def totals(self, x: Array) -> Array:
-        """The sum of each row, as a column."""
-        return (x @ jnp.ones(x.shape[-1], x.dtype) if self.cpu else x.sum(-1))[..., None]
-
-    def pooled(self, terms: Array, like: Array) -> Array:
-        """Those of each member, summed if the members share the array `like`."""
-        if like.shape[-3] == terms.shape[-3]:
-            return terms
-        if self.cpu:
-            return functools.reduce(jnp.add, jnp.split(terms, terms.shape[-3], -3))
-        return terms.sum(-3, keepdims=True)
-
-    def read(self, x: Array, factor: Array, state: Array) -> Array:
-        """`(x * factor) @ state`."""
-        return factor * self("ik,kv->iv", x, state) if factor.shape[-1] == 1 else self("ik,kv->iv", x * factor, state)
-
-    def read_bp(self, x: Array, factor: Array, state: Array, grad: Array) -> tuple[Array, Array]:
-        """The gradients of `x` and of the logarithm of `factor`."""
-        if factor.shape[-1] == 1 and self._shares(x, grad):
-            of_x = product("miv,mkv->ik", factor * grad, state, self.dtype)[..., None, :, :]
-            return of_x, self.totals(grad * self.read(x, factor, state))
-        of_x = factor * self("iv,kv->ik", grad, state)
-        return self.pooled(of_x, x), self.shared(x * of_x, factor)
-
-    def shared(self, terms: Array, factor: Array) -> Array:
-        """The terms of each feature, summed if the features share one factor."""
-        return self.totals(terms) if factor.shape[-1] == 1 else terms
-
-    def write(self, x: Array, factor: Array, y: Array) -> Array:
-        """`(x * factor).mT @ y`."""
-        return self("ik,iv->kv", x, factor * y) if factor.shape[-1] == 1 else self("ik,iv->kv", x * factor, y)
+_FLOOR = -4096.0
 
 
 def lower(size: int, diagonal: int = 0) -> Array:
@@ -89,7 +25,7 @@ def lower(size: int, diagonal: int = 0) -> Array:
 
 def parts(log_decay: Array) -> tuple[Array, Array]:
     """Eighths, whose running sums are exact, and a small rest. So a strong decay costs the steps after it no digits."""
-    bounded = jnp.maximum(log_decay, FLOOR)
+    bounded = jnp.maximum(log_decay, _FLOOR)
     coarse = jnp.round(8 * lax.stop_gradient(bounded)) / 8
     return coarse, bounded - coarse
 

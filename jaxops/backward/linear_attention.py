@@ -16,7 +16,10 @@ from jaxops.forward.linear_attention import Chunks, Form, Kept, Steps, updates
 
 
 def _through_states(span: Chunks, of_state: Array, inverse: Array | None, grad: Array, scale: float) -> Tree:
-    """The gradients of the span's first state, of the state after each chunk, and of the values times `beta`."""
+    """The gradients of the span's first state, of the state after each chunk, and of the values.
+
+    In the delta rule, the last is that of `beta * value`.
+    """
     decay, dot = span.decay, span.dot
     by_outputs = dot.operand(dot.write(span.query, scale * decay.since_start, grad))
     of_update = scale * dot("ij,iv->jv", dot.operand(decay.pairs(span.query, span.key)), grad)
@@ -39,18 +42,21 @@ def _through_states(span: Chunks, of_state: Array, inverse: Array | None, grad: 
     return of_state, of_after, of_right
 
 
-def _of_log_decay(span: Chunks, marks: Marks, of_sums: Array) -> Array:
-    """Each log decay is in the running sums from its step on. Those of a later document would only add rounding."""
+def _of_log_decay(span: Chunks, marks: Marks, of_sums: Array, of_rest: Array, of_whole: Array) -> Array:
+    """Each is in the running sums from its step on, in the decays of earlier steps until the end, and in the whole.
+
+    The terms of the sums of a later document cancel, and would only add their rounding.
+    """
     later = lower(span.size).T
     if marks.fresh is not None:
-        document = span.by_chunk(marks.fresh).cumsum(2).swapaxes(0, 1)
+        document = span.cut(marks.fresh[..., None])[:, :, 0, 0, :, 0].cumsum(2)
         later &= document[..., None] == document[..., None, :]
-    found = span.joined(span.summed(later, of_sums)).reshape(span.log_decay.shape)
-    return jnp.where(jnp.exp(span.log_decay) == 0, 0, found)
+    found = span.summed(later, of_sums) + span.summed(lower(span.size, -1), of_rest) + of_whole
+    return jnp.where(jnp.exp(span.log_decay) == 0, 0, span.joined(found).reshape(span.log_decay.shape))
 
 
 def retreat(
-    of_state: Array, inputs: Inputs, marks: Marks, kept: Kept, grad: Array, wanted: Inputs, *, form: Form, scale: float
+    of_state: Array, inputs: Inputs, marks: Marks, kept: Kept, grad: Array, wanted: Inputs, *, form: Form
 ) -> tuple[Array, Inputs]:
     span, wide = Chunks(form, Steps(*inputs.steps), marks, of_state.dtype), of_state.dtype
     key, beta, decay, dot = span.key, span.beta, span.decay, span.dot
@@ -64,18 +70,16 @@ def retreat(
         by_state, of_start = dot.read_bp(x, factor * decay.since_start, before, grad)
         return dot.pooled(of_x, x) + by_state, dot.pooled(of_key, key), of_sums + of_start
 
-    of_state, of_after, of_value = _through_states(span, of_state, inverse, grad, scale)
-    of_query, of_key, of_sums = reading(span.query, scale, grad, lower(span.size))
+    of_state, of_after, of_value = _through_states(span, of_state, inverse, grad, form.scale)
+    of_query, of_key, of_sums = reading(span.query, form.scale, grad, lower(span.size))
     by_state, of_rest = dot.read_bp(key, decay.until_end, of_after, update)
-    is_last = ~lower(span.size, -1)[-1:].T
-    of_key, of_rest = of_key + by_state, jnp.where(is_last, 0, of_rest)
+    of_key += by_state
     of_whole = decay.whole.mT * dot.shared(dot.totals(of_after.astype(wide) * before).mT, decay.until_end)
-    of_sums += jnp.where(is_last, of_rest.sum(-2, keepdims=True) + of_whole, -of_rest)
     of_beta = None
     if beta is not None:
         of_reader, of_met, of_more = reading(beta * key, 1, of_value, lower(span.size, -1))
         of_beta = span.joined(dot.totals(of_value.astype(wide) * span.value) - dot.totals(key * of_reader))[..., 0]
         of_key -= of_met + dot.pooled(beta * of_reader, key)
         of_value, of_sums = beta * of_value, of_sums - of_more
-    of_log_decay = _of_log_decay(span, marks, of_sums) if Steps(*wanted.steps).log_decay else None
+    of_log_decay = _of_log_decay(span, marks, of_sums, of_rest, of_whole) if Steps(*wanted.steps).log_decay else None
     return of_state, Inputs((*map(span.joined, (of_value, of_query, of_key)), of_beta, of_log_decay))

@@ -6,6 +6,7 @@ does not yet predict of it. There the updates of a chunk depend on each other, a
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,9 +19,10 @@ from jaxops._core.sharding import varying_like
 from jaxops._numerics import decays
 from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.blocks import is_known
-from jaxops._numerics.decays import Decay, FeatureDecay, Products
+from jaxops._numerics.decays import Decay, FeatureDecay
 from jaxops._numerics.documents import Marks, chosen
 from jaxops._numerics.floats import times
+from jaxops._numerics.head_products import Products
 from jaxops._numerics.spans import Inputs
 
 # An accelerator takes longer to launch a kernel than to pass over fewer elements than this.
@@ -71,11 +73,13 @@ def _inverse_by_solver(matrix: Array) -> Array:
 
 
 class Form(NamedTuple):
-    """How a backend computes: the steps in a chunk, a power of 2 up to 256, and the most chunks in a span."""
+    """How a backend computes a call. A `chunk` of steps is a power of 2 up to 256, and a span holds some `chunks`."""
 
     chunk: int
     chunks: int
     cpu: bool
+    scale: float = 1.0
+    precision: lax.PrecisionLike = None
 
 
 def forms(steps: Steps, devices: int) -> ByBackend[Form]:
@@ -107,7 +111,7 @@ class Chunks:
         self.size = min(form.chunk, 1 << (self.length - 1).bit_length())
         self.count = ceil_div(self.length, self.size)
         narrow = jnp.result_type(*steps[:3]) == jnp.bfloat16 and wide == jnp.float32 and not form.cpu
-        self.dot = Products(jnp.dtype(jnp.bfloat16) if narrow else wide, form.cpu)
+        self.dot = Products(jnp.dtype(jnp.bfloat16) if narrow else wide, form.cpu, form.precision)
         self.value, self.query, self.key = (self.cut(x).astype(self.dot.dtype) for x in steps[:3])
         self.beta = None if steps.beta is None else self.cut(steps.beta).astype(wide)
         log_decay = jnp.zeros((self.batch, self.length, 1)) if steps.log_decay is None else steps.log_decay
@@ -115,26 +119,15 @@ class Chunks:
         sums = (self.summed(decays.lower(self.size), x) for x in decays.parts(self.cut(self.log_decay)))
         self.decay = (FeatureDecay if steps.by_feature else Decay)(tuple(sums), self.dot)
 
-    def by_chunk(self, x: Array) -> Array:
-        """(batch, length, ...) as (batch, chunks, steps, ...)."""
-        x = jnp.pad(x, [(0, 0), (0, self.count * self.size - self.length), *[(0, 0)] * (x.ndim - 2)])
-        return x.reshape(self.batch, self.count, self.size, *x.shape[2:])
-
-    def from_chunks(self, x: Array) -> Array:
-        return lax.collapse(x, 1, 3)[:, : self.length]
-
-    def by_head(self, x: Array) -> Array:
-        groups = min(self.groups, x.shape[3])
-        return x.reshape(*x.shape[:3], groups, x.shape[3] // groups, -1).transpose(1, 0, 3, 4, 2, 5)
-
-    def from_heads(self, x: Array) -> Array:
-        return lax.collapse(x.transpose(1, 0, 4, 2, 3, 5), 3, 5)
-
     def cut(self, x: Array) -> Array:
-        return self.by_head(self.by_chunk(x))
+        """An array of (batch, length, heads, ...) in this layout."""
+        x = jnp.pad(x, [(0, 0), (0, self.count * self.size - self.length), *[(0, 0)] * (x.ndim - 2)])
+        groups = min(self.groups, heads := x.shape[2])
+        return x.reshape(self.batch, self.count, self.size, groups, heads // groups, -1).transpose(1, 0, 3, 4, 2, 5)
 
     def joined(self, x: Array) -> Array:
-        return self.from_chunks(self.from_heads(x))
+        """As (batch, length, heads, features)."""
+        return lax.collapse(lax.collapse(x.transpose(1, 0, 4, 2, 3, 5), 3, 5), 1, 3)[:, : self.length]
 
     def grouped(self, x: Array) -> Array:
         """(..., heads, rows, columns) with its heads in groups."""
@@ -142,12 +135,11 @@ class Chunks:
 
     def summed(self, which: Array, x: Array) -> Array:
         """For each step, the sum of those that its row of `which` marks. All heads share that matrix."""
+        which, matmul = which.astype(x.dtype), partial(jnp.matmul, precision="highest")
         if x.shape[-1] == 1:
-            return jnp.matmul(lax.collapse(x[..., 0], 2, 4), which.mT.astype(x.dtype), precision="highest").reshape(
-                x.shape
-            )
+            return matmul(lax.collapse(x[..., 0], 2, 4), which.mT).reshape(x.shape)
         which = which if which.ndim == 2 else which[:, :, None, None]
-        return jnp.matmul(jnp.broadcast_to(which.astype(x.dtype), (*x.shape[:-1], self.size)), x, precision="highest")
+        return matmul(jnp.broadcast_to(which, (*x.shape[:-1], self.size)), x)
 
     def scan(self, body: Callable, state: Array, each: Tree, *, reverse: bool = False) -> tuple[Array, Tree]:
         """`lax.scan` over the chunks, from a state whose heads are not in groups, to another."""
@@ -161,7 +153,7 @@ def updates(dot: Products, state: Array, inverse: Array, key: Array, value: Arra
     return dot("ij,jv->iv", inverse, beta * (value - dot.read(key, left, state)))
 
 
-def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form, scale: float) -> tuple[Array, Array, Kept]:
+def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form) -> tuple[Array, Array, Kept]:
     span = Chunks(form, Steps(*inputs.steps), marks, state.dtype)
     key, decay, dot = span.key, span.decay, span.dot
 
@@ -175,9 +167,8 @@ def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form, scale: fl
         return whole * state + dot.write(key, until_end, update), (state.astype(dot.dtype), update.astype(dot.dtype))
 
     if span.beta is None:
-        state, before = span.scan(
-            adding, state, (decay.whole, dot.operand(dot.write(key, decay.until_end, span.value)))
-        )
+        added = dot.operand(dot.write(key, decay.until_end, span.value))
+        state, before = span.scan(adding, state, (decay.whole, added))
         kept, update = Kept(before, None), span.value
     else:
         invert = _inverse_by_products if form.cpu else _inverse_by_solver
@@ -186,4 +177,4 @@ def advance(state: Array, inputs: Inputs, marks: Marks, *, form: Form, scale: fl
         state, (before, update) = span.scan(correcting, state, each)
         kept = Kept(before, inverse)
     out = dot.read(span.query, decay.since_start, before) + dot("ij,jv->iv", decay.pairs(span.query, key), update)
-    return state, span.joined(scale * out), jax.tree.map(lambda x: lax.collapse(x, 2, 4).swapaxes(0, 1), kept)
+    return state, span.joined(form.scale * out), jax.tree.map(lambda x: lax.collapse(x, 2, 4).swapaxes(0, 1), kept)

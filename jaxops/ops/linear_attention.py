@@ -6,7 +6,7 @@ Attention whose memory of the past is one matrix for each head.
 from functools import partial
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core import check, sharding
 from jaxops._core.backend import ByBackend
@@ -50,12 +50,15 @@ def _checked(steps: Steps) -> Steps:
     return steps._replace(beta=beta if beta is None else _spread("beta", beta, value.shape[:-1]), log_decay=log_decay)
 
 
-def _attend(steps: Steps, scale: object, initial: Array | None, *documents: Array | None) -> tuple[Array, Array]:
+def _attend(
+    steps: Steps, scale: object, precision: object, initial: Array | None, *documents: Array | None
+) -> tuple[Array, Array]:
     steps, factor = _checked(steps), check.scale(scale, steps.query)
     forms = forward.forms(steps, sharding.devices(sharding.mesh_of(steps[:3])))
 
     def cell(form: Form) -> Cell:
-        advance, retreat = (partial(part, form=form, scale=factor) for part in (forward.advance, backward.retreat))
+        form = form._replace(scale=factor, precision=check.precision(precision))
+        advance, retreat = (partial(part, form=form) for part in (forward.advance, backward.retreat))
         return Cell(form.chunk * form.chunks, advance, retreat, unit=form.chunk, letters="_h__")
 
     recurrence = Recurrence(
@@ -81,6 +84,7 @@ def linear_attention(
     initial: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_id: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
 ) -> tuple[Array, Array]:
     """Attend through a state that decays and sums the outer products of keys and values (Katharopoulos et al., 2020).
 
@@ -100,6 +104,7 @@ def linear_attention(
             last real one. A negative id is padding: the state passes it unchanged, and its output is 0.
         initial_id: The id of the document to which `initial` belongs, for each sequence. By default, or if it is
             negative, that is the first document.
+        precision: That of the matrix products, as in `jnp.dot`. A single step has none.
 
     Returns:
         The outputs, with the shape of `value` and the common dtype of `query`, `key` and `value`; and the final state,
@@ -119,7 +124,7 @@ def linear_attention(
         >>> linear_attention_bp(ones, ones, ones, None, ones)[2].ravel().tolist()
         [3.0, 2.0, 1.0]
     """
-    return _attend(Steps(value, query, key, None, log_decay), scale, initial, segment_ids, initial_id)
+    return _attend(Steps(value, query, key, None, log_decay), scale, precision, initial, segment_ids, initial_id)
 
 
 @op(query=_FLOATS, key=_FLOATS, value=_FLOATS, beta=_FLOATS, log_decay=_FLOATS, **_sequence.ROLES)
@@ -134,6 +139,7 @@ def delta_rule(
     initial: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
     initial_id: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
 ) -> tuple[Array, Array]:
     """Attend through a state in which each key's value replaces what that key recalled (Schlag et al., 2021).
 
@@ -142,7 +148,7 @@ def delta_rule(
     and with one for each of the key's features it is that of Kimi Linear. It is otherwise like `linear_attention`.
 
     Args:
-        query, key, value, log_decay, scale, initial, segment_ids, initial_id: As in `linear_attention`.
+        query, key, value, log_decay, scale, initial, segment_ids, initial_id, precision: As in `linear_attention`.
         beta: Floats that broadcast to (..., length, heads). The state stays bounded while `beta` times the key's
             squared length is from 0 to 2, so models pass their keys through `l2_normalize`.
 
@@ -162,4 +168,4 @@ def delta_rule(
         >>> delta_rule_bp(ones, ones, value, 0.5, None, ones)[2].ravel().tolist()
         [0.875, 0.75, 0.5]
     """
-    return _attend(Steps(value, query, key, beta, log_decay), scale, initial, segment_ids, initial_id)
+    return _attend(Steps(value, query, key, beta, log_decay), scale, precision, initial, segment_ids, initial_id)

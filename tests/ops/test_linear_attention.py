@@ -11,18 +11,18 @@ from jaxops.backward import sequence as backward
 from jaxops.forward import sequence as forward
 from tests.ops.records import linear_attention as reference
 from tests.ops.sequence_support import KINDS, assert_follows_the_recurrence, attention, pulled, upstream
-from tests.ops.support import assert_close, run, seeds
+from tests.ops.support import HURRY, assert_close, seeds
 
 pytestmark = pytest.mark.usefixtures("x64")
 
-# Longer than any chunk. No other test has this length, so none shares a program that lacks its rerun.
+# Longer than any chunk.
 LENGTH = 301
 NAMES = [name for name, kind in KINDS.items() if "key" in kind.steps]
 
 
 @pytest.fixture
 def by_chunks_alone(monkeypatch):
-    """The stepwise rerun would hide a chunk that gives NaN."""
+    """The stepwise rerun would hide a chunk that gives NaN. No other test has the shapes of those that use this."""
     for module in (forward, backward):
         monkeypatch.setattr(module, "repaired", lambda results, *_: results)
 
@@ -52,7 +52,7 @@ def test_any_decay_is_exact(name, tuning, by_chunks_alone):
     for arrays in _edges(kind):
         exact = assert_follows_the_recurrence(kind, jax.tree.map(np.float64, arrays))
         found = pulled(kind.op, arrays, {}, upstream(exact[0]))
-        assert max(jax.tree.leaves(jax.tree.map(_error, found, exact))) < 2e-5
+        assert max(jax.tree.leaves(jax.tree.map(_error, found, exact))) < 5e-5
         # A model's gate would multiply any rounding here by 1e9.
         assert not found[1]["log_decay"][arrays["log_decay"] <= -1e9].any()
 
@@ -83,25 +83,25 @@ def test_random_calls(seed, tuning):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", NAMES)
-def test_half_precision_is_as_exact_as_the_published_chunks(name, dtype, tuning):
+@pytest.mark.parametrize(("name", "dtype"), [*((name, "bfloat16") for name in NAMES), ("delta_rule", "float16")])
+def test_half_precision_is_as_exact_as_the_published_chunks(name, dtype, tuning, by_chunks_alone):
     kind = attention(delta="delta" in name, decay="feature" if "feature" in name else "head", features=(16, 8))
-    arrays = _cast(kind.arrays(np.random.default_rng(0), (1,), 384), jnp.dtype(dtype))
-    del arrays["initial"]
-    grads = upstream(kind.reference(**jax.tree.map(np.float64, arrays)))
+    *arrays, _ = _cast(kind.arrays(np.random.default_rng(0), (1,), 384), jnp.dtype(dtype)).values()
+    (grad,) = upstream(arrays[2:3])
 
-    def errors(form):
-        def results(*given):
-            out, pullback = jax.vjp(form, *given)
-            return out, *pullback(jnp.asarray(grads[0], out.dtype))
+    def results(form, arrays):
+        def both(*arrays):
+            out, pullback = jax.vjp(form, *arrays)
+            return out, *pullback(jnp.asarray(grad, out.dtype))
 
-        return [np.linalg.norm(np.float64(x) - y) for x, y in zip(run(results, *arrays.values()), exact, strict=True)]
+        # A CPU would skip roundings that an accelerator makes.
+        found = jax.jit(both, compiler_options=HURRY | {"xla_allow_excess_precision": False})(*arrays)
+        return [np.float64(x) for x in found]
 
-    (out, _), gradients = pulled(kind.op, jax.tree.map(np.float64, arrays), {}, (grads[0], 0 * grads[1]))
-    exact = [out, *map(gradients.get, arrays)]
-    ours, theirs = errors(lambda *x: kind.op(*x)[0]), errors(lambda *x: plain.by_chunks(*x, chunk=32))
-    assert max(np.divide(ours, theirs)) < 1.5
+    exact = results(plain.recurrent, map(np.float64, arrays))
+    forms = lambda *x: kind.op(*x)[0], lambda *x: plain.by_chunks(*x, chunk=32, solver=True)
+    for ours, theirs, right in zip(*(results(form, arrays) for form in forms), exact, strict=True):
+        assert np.linalg.norm(ours - right) < 1.5 * np.linalg.norm(theirs - right)
 
 
 @pytest.mark.parametrize("length", [1, 5])

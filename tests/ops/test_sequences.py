@@ -81,7 +81,7 @@ def test_a_nan_reaches_no_earlier_step_and_no_other_document(kind, tuning):
         (own_out, own_final), own_gradients = pulled(kind.op, spoilt, documents, grads)
         assert np.isnan(own_out[0, 40]).all(), name
         _assert_same((own_out[:, spared], own_out[1], own_final), (out[:, spared], out[1], final))
-        _assert_same(own_gradients, gradients)
+        _assert_same(*([own[key] for key in (*kind.steps, "initial")] for own in (own_gradients, gradients)))
 
 
 @every_kind()
