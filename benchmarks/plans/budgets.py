@@ -59,6 +59,8 @@ _ORDINARY_INDEXED = [
 
 ASSUMED: dict[str, Assumptions] = {
     **dict.fromkeys(_ORDINARY_INDEXED, Assumptions(trips=0, branch=min)),
+    # These run again, step by step, only if a result is not finite.
+    **dict.fromkeys(["linear_attention", "delta_rule", "selective_scan"], Assumptions(trips=0)),
     # These branch only for a matrix that is singular, or near an end of the range of floats.
     **dict.fromkeys(["det", "slogdet"], Assumptions(branch=min)),
 }

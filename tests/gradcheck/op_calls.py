@@ -46,6 +46,7 @@ _PATTERNS = {
     "score_mod": lambda *_: lambda score, b, h, q, k: jax.numpy.tanh(score) + (q - k) / 2,
     "mask_mod": lambda *_: lambda b, h, q, k: k != 1,
 }
+_PACKED = {"segment_ids": lambda x, *_: np.arange(x.shape[1]) // 2, "initial_id": np.array([0, 1, -1, 0])}
 # The further calls of particular ops. An integer key replaces an array, as in a record's changes.
 PARTICULAR = {
     "diag": [{0: values(3)}],
@@ -88,6 +89,8 @@ PARTICULAR = {
         {1: values(3, 2) / 2, "kind": "reverse_kl", "transposed": (True, False)},
     ],
     "rope": [{"frequencies": np.array([1.0, 0.3]), "interleaved": True}],
+    **dict.fromkeys(["linear_attention", "delta_rule"], (_PACKED | {"scale": 0.5, "initial": values(4, 2, 2, 2)},)),
+    **dict.fromkeys(["causal_conv", "selective_scan"], (_PACKED,)),
     "ctc_loss": [{"log_epsilon": -30.0}],
     "max_pool": [_WINDOWS, _WINDOWS | {"ties": "first"}],
     "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}, _WINDOWS | {"divisor": 2}],

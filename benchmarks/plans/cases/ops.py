@@ -12,6 +12,7 @@ import jaxops
 from benchmarks.case import Case, times
 from benchmarks.cases import tagged
 from benchmarks.libraries import flax_norm, plain_losses
+from benchmarks.plain import linear_attention
 from benchmarks.plans import blank
 from benchmarks.plans.case import Like, Planned
 
@@ -36,7 +37,7 @@ _BATCHES = {
     r"linear_divergence": (0, None, 0, None, 0),
     r"rope": (0, 0),
     r"linear_recurrence": (1, 1, 0),
-    r".*_attention|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0),
+    r".*_attention|delta_rule|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0, 0),
 }
 # These have no batch, so the devices divide the same arrays among them, along these axes.
 _SPLITS = {
@@ -65,7 +66,8 @@ def _by_products(x, y, metric):
 
 # Further rivals, by the case's title. They take its arrays and options.
 FOR_A_GPU = {
-    r".*_attention": {"cuDNN": _cudnn},
+    r"(dot_product|flax)_attention": {"cuDNN": _cudnn},
+    r"linear_attention|delta_rule": {f"chunks of {n}": partial(linear_attention.at_once, chunk=n) for n in (64, 128)},
     r"linear_recurrence": {"associative": _associative},
     r"pairwise_distances, (euclidean|sqeuclidean|cosine)": {"products": _by_products},
     r"layer_norm": {"Flax": flax_norm("LayerNorm")},
