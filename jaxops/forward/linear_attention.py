@@ -90,9 +90,11 @@ def forms(steps: Steps, devices: int) -> ByBackend[Form]:
         return ByBackend(Form(32, 1, cpu=True), Form(64, 16, cpu=False))
     light = steps.beta is None and not steps.by_feature
     cpu = Form(64 if light else 32, max(_HEADS_IN_CACHE * devices // max(states, 1), 1), cpu=True)
-    chunk = (64 if steps.by_feature else 128) * (2 if states * size < _WORTH_A_LAUNCH * devices else 1)
-    # To cut a span out is to copy it, which would be a fifth of the time of the light form.
-    span = length if light else max(length // 8, 1024)
+    chunk = 64 if steps.by_feature else 128
+    if states * size < _WORTH_A_LAUNCH * devices:
+        chunk, span = 2 * chunk, max(length // 4, 1024)
+    else:  # To cut out a span is to copy it, which would add a fifth to the time of the light form.
+        span = length if light else length // 4
     return ByBackend(cpu, Form(chunk, max(ceil_div(span, chunk), 1), cpu=False))
 
 

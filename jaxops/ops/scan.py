@@ -103,7 +103,7 @@ def linear_recurrence(
     """Return the states `h[t] = a[t] * h[t - 1] + b[t]` along `axis`, as in linear RNNs and discounted returns.
 
     Nothing is divided, and no product of gates can overflow on its own. A gate of 0 starts afresh, even after a state
-    that is not finite.
+    that is not finite. Where the states are too many to hold, as in Mamba, use `selective_scan`.
 
     Args:
         a: The gates: floats that broadcast to the shape of `b`.
