@@ -11,6 +11,7 @@ from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype
 from jaxops._core.sharding import MeshAxes
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.routing import Routes, Tile
 from jaxops.forward._routed import Options, as_rows, routed
 from jaxops.forward.experts import Grouped, Mixture, activated, groups_of
@@ -53,7 +54,10 @@ def _unmixed(routes: Routes, floats: Mixture, grad: Array, stores: list[Array], 
         if of_weights is not None:
             of_weights = tile.add_to_slots(of_weights, (back * inner).sum(-1, keepdims=True))
         of_closed = [None if total is None else total + term for total, term in zip(of_closed, terms, strict=True)]
-        of_matrices = tuple(routes.outer(rows, g) for g in of_hidden), routes.outer(inner * factors, upstream)
+        # The weights go to the narrower side.
+        is_wider = is_known(*down.shape[-2:]) and down.shape[-2] > down.shape[-1]
+        of_down = routes.outer(inner, upstream * factors) if is_wider else routes.outer(inner * factors, upstream)
+        of_matrices = tuple(routes.outer(rows, g) for g in of_hidden), of_down
         return (of_x, of_weights, of_closed), _chosen(by_expert, of_matrices)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, wide), _chosen(by_token, (x, weights, closed)))

@@ -71,9 +71,8 @@ def mixed(routes: Routes, floats: Mixture, *, keeps: bool = False) -> tuple[Arra
     def step(tile: Tile, own: Tree, state: Tree) -> Tree:
         (matrices, down), (y, stores), rows = own, state, tile.of_tokens(x)
         hidden = [routes.times(rows, w) for w in matrices]
-        found = routes.times(activated(tile, floats.activation, hidden), down)
-        y = tile.add_to_tokens(y, found.astype(y.dtype) * tile.of_slots(weights).astype(y.dtype))
-        return (y, list(map(tile.save, stores, hidden))), None
+        inner = activated(tile, floats.activation, hidden) * tile.of_slots(weights).astype(y.dtype)
+        return (tile.add_to_tokens(y, routes.times(inner, down)), list(map(tile.save, stores, hidden))), None
 
     def store(w: Array) -> Array:
         return jnp.zeros((routes.count * capacity(routes.experts.size, routes.count), w.shape[2]), routes.operands)
