@@ -95,6 +95,7 @@ class Routes:
         return wide_dtype(self.dtype) if self.schedule.widens else self.dtype
 
     def times(self, rows: Array, matrix: Array, *, transposed: bool = False) -> Array:
+        """A tile's rows times its matrix, or times the transpose of that."""
         if rows.shape[-2] == 1 and not self.schedule.widens and not transposed:
             # An accelerator then reads a gathered matrix where it is. For a product it would make a copy.
             return (widen(rows).mT * widen(matrix)).sum(-2, keepdims=True).astype(self.operands)
@@ -184,7 +185,8 @@ class _Runs(NamedTuple):
             expert = (totals <= index).sum(dtype=jnp.int32)  # `count` in a spare step
             of_expert = partial(lax.dynamic_index_in_dim, index=expert, keepdims=False, allow_negative_indices=False)
             # Without the barrier, XLA's CPU backend widens the half precision matrices of all experts before the loop.
-            (state, sums), matrices = carry, jax.tree.map(of_expert, _tied(self.matrices, index))
+            stacks, _ = lax.optimization_barrier((self.matrices, index))
+            (state, sums), matrices = carry, jax.tree.map(of_expert, stacks)
             end = jnp.where(index < totals[-1], of_expert(self.ends), 0)
 
             def run(number: Array, state: Tree) -> Carry:
@@ -208,10 +210,6 @@ class _Runs(NamedTuple):
     def _tile(self, start: Array, end: Array, height: int, kept: Array | int | None) -> Tile:
         places = start + iota(height)
         return self.routes.tile(take_clamped(self.order, places), places < end, kept)
-
-
-def _tied(arrays: Tree, index: Array) -> Tree:
-    return lax.optimization_barrier((arrays, index))[0]
 
 
 def _added(x: Array, places: Array, rows: Array) -> Array:

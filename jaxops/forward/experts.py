@@ -36,6 +36,7 @@ class Mixture(NamedTuple):
 
     @property
     def w(self) -> Array:
+        """One matrix for each expert, of the size that all have."""
         return self.down
 
     def letters(self) -> Tree:

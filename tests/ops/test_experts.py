@@ -209,6 +209,19 @@ def test_a_half_precision_gradient_is_summed_in_float32_over_all_of_an_experts_t
 
 
 @slow
+def test_a_sum_over_many_tiles_keeps_its_digits():
+    """The terms are equal, so that their rounding does not average out."""
+    x, _, weights, *matrices = (abs(x) for x in mixture([[0, 0]], 2, 16, 16, dtype=np.float32))
+    token = x, np.zeros((1, 2), np.int32), weights, np.ones_like(x)
+    one, many = (
+        jaxops.mixture_of_experts_bp(*rows[:3], *matrices, rows[3])[2:]
+        for rows in (token, [np.repeat(x, 2**16, 0) for x in token])
+    )
+    for term, total in zip(one, many, strict=True):
+        np.testing.assert_allclose(total, 2**16 * term, rtol=2e-5)
+
+
+@slow
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32", "int64"])
 def test_any_integer_dtype(x64, dtype):
     """Neither the number of experts nor that of rows fits the narrow ones."""

@@ -31,6 +31,9 @@ def grouped_matmul(x, w, group_sizes):
 # Expert 2 gets no token, one token names expert 0 twice, and one has only padding.
 _EXPERTS = np.array([[0, 1, 3], [0, 0, -1], [4, -2, 7], [3, 1, 0]])
 _SIZES = np.array([2, 0, 2])
+_PRODUCTS = {
+    "test_long_sums_keep_their_digits": "its sums are matrix products, and that over the tiles has its own test"
+}
 
 
 def _tokens(count):
@@ -52,6 +55,7 @@ RECORDS = (
         ),
         edges=({0: values(8, 2)}, {0: values(9, 2)}, {0: values(600, 2) / 600, 2: np.array([513, 1, 80])}),
         smooth_at_zero=True,
+        exempt=_PRODUCTS,
     ),
     Record(
         "mixture_of_experts",
@@ -72,5 +76,6 @@ RECORDS = (
         padding=(4, -1),
         split=(0, 1, 2),
         smooth_at_zero=True,
+        exempt=_PRODUCTS,
     ),
 )
