@@ -91,7 +91,7 @@ def _one_token(batch: int, channels: int = 1536, states: int = 16) -> Iterator[C
         "one-token",
         lambda rng: [*_scan_arrays(rng, batch, 1, channels, states), normal(rng, batch, channels, states)],
         continued(jaxops.selective_scan),
-        plain.one_step,
+        [plain.one_step, partial(plain.one_step, product=True)],
     )
     yield fixed(
         f"causal_conv, {times(batch, channels)}",

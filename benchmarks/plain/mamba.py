@@ -71,10 +71,11 @@ def associative(x, dt, a, b, c, segment_ids=None, *, chunk=None):
     return _in_chunks(run, x, a, _by_time(x, dt, b, c, segment_ids), chunk)
 
 
-def one_step(x, dt, a, b, c, initial):
+def one_step(x, dt, a, b, c, initial, *, product=False):
     """The output and the next state, for a length of 1."""
     state = jnp.exp(dt.mT * a) * initial + (dt * x).mT * b
-    return (state * c).sum(-1)[..., None, :], state
+    out = jnp.einsum("...dn,...n->...d", state, c[..., 0, :]) if product else (state * c).sum(-1)
+    return out[..., None, :], state
 
 
 def _padded(x, before, after):

@@ -24,16 +24,23 @@ def finite(a: Array) -> Array:
     return jnp.where(a == -jnp.inf, 0, a)
 
 
+@jax.custom_jvp
 def _decay(dt: Array, a: Array) -> Array:
     """`exp(dt * a)`, in which neither a step of size 0 nor a derivative multiplies -inf by 0."""
-    return jnp.exp(jnp.where(dt != 0, jnp.where(a == -jnp.inf, -jnp.inf, 0), 0) + dt * finite(a))
+    return jnp.exp(dt * jnp.maximum(a, jnp.finfo(a.dtype).min))
+
+
+@_decay.defjvp
+def _decay_jvp(points: tuple[Array, Array], directions: tuple[Array, Array]) -> tuple[Array, Array]:
+    (dt, a), (of_dt, of_a), decay = points, directions, _decay(*points)
+    return decay, decay * (of_dt * finite(a) + dt * of_a)
 
 
 def step(state: Array, inputs: Inputs) -> tuple[Array, Array]:
     """For a state of shape (batch, channels, states)."""
     (x, dt, b, c), (a,) = inputs
     state = _decay(dt[..., None], a.T) * state + (dt * x)[..., None] * b[:, None]
-    return state, (state * c[:, None]).sum(-1)
+    return state, jnp.einsum("bdn,bn->bd", state, c, precision=PRECISE)
 
 
 def spread(x: Array, lacks: int, dtype: jnp.dtype) -> Array:

@@ -80,7 +80,7 @@ def selective_scan(
         or the widest dtype of the arguments. As the `initial` of the next call it continues the sequence.
 
     Kinks:
-        The gradient of a rate of -inf is 0, and its decay gives `dt` none.
+        A rate of -inf has the gradient 0, and its decay adds nothing to that of `dt`.
 
     Gradient:
         Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`. `grad` is that of `y`, or a pair for both
