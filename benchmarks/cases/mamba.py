@@ -34,31 +34,36 @@ def _conv_arrays(rng, *shape: int) -> list[np.ndarray]:
     return [normal(rng, *shape), normal(rng, _TAPS, shape[-1]), normal(rng, shape[-1])]
 
 
-def _peer_scan(x, dt, a, b, c):
-    state, out = 0, []
+def _peer_scan(x, dt, a, b, c, initial):
+    state, out = initial, []
     for x_t, dt_t, b_t, c_t in zip(*(y.unbind(-2) for y in (x, dt, b, c)), strict=True):
         state = (dt_t[..., None] * a).exp() * state + (dt_t * x_t)[..., None] * b_t[..., None, :]
         out.append((state @ c_t[..., None])[..., 0])
     return torch().stack(out, -2)
 
 
-def _peer_conv(x, kernel, bias):
-    out = torch().nn.functional.conv1d(x.mT, kernel.T[:, None], bias, padding=len(kernel) - 1, groups=len(bias))
-    return out[..., : x.shape[-2]].mT
+def _peer_conv(x, kernel, bias, initial):
+    return torch().nn.functional.conv1d(torch().cat([initial, x], -2).mT, kernel.T[:, None], bias, groups=len(bias)).mT
 
 
 def _ops() -> Iterator[Case]:
     def scanned(rng, elements):
-        """All the steps' states have as many elements."""
-        length = min(512, elements // 2048)
-        return _scan_arrays(rng, elements // 1024 // length, length, 64, 16), {}
+        """The states of all steps have that many elements."""
+        batch = elements // 1024 // (length := min(512, elements // 2048))
+        return [*_scan_arrays(rng, batch, length, 64, 16), normal(rng, batch, 64, 16)], {}
 
     def convolved(rng, elements):
-        length = min(512, elements // 1024)
-        return _conv_arrays(rng, elements // 512 // length, length, 512), {}
+        batch = elements // 512 // (length := min(512, elements // 1024))
+        return [*_conv_arrays(rng, batch, length, 512), normal(rng, batch, _TAPS - 1, 512)], {}
 
-    yield op("selective_scan", scanned, plain.usual, _peer_scan, output=0)
-    yield op("causal_conv", convolved, plain.conv_by_slices, _peer_conv, output=0)
+    def plain_scan(x, dt, a, b, c, initial):
+        return plain.usual(x, dt, a, b, c, initial=initial)
+
+    def plain_conv(x, kernel, bias, initial):
+        return plain.conv_continued(x, kernel, bias, initial)[0]
+
+    yield op("selective_scan", scanned, plain_scan, _peer_scan, last="initial", output=0)
+    yield op("causal_conv", convolved, plain_conv, _peer_conv, last="initial", output=0)
 
 
 def _packed(arrays: Callable, shape: tuple[int, ...], documents: bool) -> Callable:
@@ -98,7 +103,7 @@ def _one_token(batch: int, channels: int = 1536, states: int = 16) -> Iterator[C
         "one-token",
         lambda rng: [*_conv_arrays(rng, batch, 1, channels), normal(rng, batch, _TAPS - 1, channels)],
         continued(jaxops.causal_conv),
-        plain.conv_one_step,
+        plain.conv_continued,
     )
 
 

@@ -1,6 +1,6 @@
 """Mamba's selective scan and causal convolution in plain JAX. Each takes the op's arrays.
 
-Only the forms of one step give a state. The documents have no padding. A scan's state is float32, with the channels last.
+Only `one_step` and `conv_continued` give a state. The documents have no padding. A scan's state is float32, with the channels last.
 """
 
 from functools import partial
@@ -39,14 +39,15 @@ def _in_chunks(run, x, a, steps, chunk):
     return jnp.moveaxis(lax.collapse(lax.scan(jax.checkpoint(run), _zeros(x, a), chunks)[1], 0, 2), 0, -2)
 
 
-def usual(x, dt, a, b, c, segment_ids=None):
+def usual(x, dt, a, b, c, segment_ids=None, initial=None):
     """As the reference code has it: all decays and additions first, and then a scan."""
 
     def step(state, terms):
         state = terms[0] * state + terms[1]
         return state, _read(terms[2], state).astype(x.dtype)
 
-    return jnp.moveaxis(lax.scan(step, _zeros(x, a), _terms(a, _by_time(x, dt, b, c, segment_ids)))[1], 0, -2)
+    start = _zeros(x, a) if initial is None else _zeros(x, a) + initial.mT
+    return jnp.moveaxis(lax.scan(step, start, _terms(a, _by_time(x, dt, b, c, segment_ids)))[1], 0, -2)
 
 
 def stepwise(x, dt, a, b, c, segment_ids=None, *, chunk=None, unroll=1):
@@ -111,6 +112,6 @@ def conv_by_lax(x, kernel, bias):
     return lax.conv_general_dilated(x, kernel[:, None], (1,), pads, **options) + bias
 
 
-def conv_one_step(x, kernel, bias, initial):
-    seen = jnp.concatenate([initial, x], -2)
-    return sum(seen[..., i : i + 1, :] * weight for i, weight in enumerate(kernel)) + bias, seen[..., 1:, :]
+def conv_continued(x, kernel, bias, initial):
+    seen, length = jnp.concatenate([initial, x], -2), x.shape[-2]
+    return sum(seen[..., i : i + length, :] * weight for i, weight in enumerate(kernel)) + bias, seen[..., length:, :]

@@ -91,4 +91,4 @@ def causal_conv(
     documents = _sequence.documents(segment_ids, initial_id, (*batch, length))
     dtype = x.dtype if initial is None else jnp.promote_types(x.dtype, initial.dtype)
     final = Output(state, (*mesh_axes(x)[:-2], None, mesh_axes(x)[-1]), dtype=dtype)
-    return _CONV(x, kernel, bias, initial, documents, out=(Output(x.shape, mesh_axes(x), dtype=x.dtype), final))
+    return _CONV(x, kernel, bias, initial, documents, out=(Output.like(x, weak=True), final))

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 
 from tests.ops.records._record import FLOAT, Record, values
@@ -41,7 +42,10 @@ def _first(reference):
     return lambda *arrays, **options: reference(*arrays, **options)[0]
 
 
-_IDS = np.array([[0, 0, 1, 1, 1], [2, -1, 2, 2, -1], [-1, 3, 4, 4, 4], [5, 5, 5, 5, 5]])
+def _ids(x, *_):
+    """Documents of four steps, in which the second is padding."""
+    steps = np.arange(x.shape[-2]) if isinstance(x, np.ndarray) else jnp.arange(x.shape[-2], dtype="int32")
+    return (steps // 4 + 1) * (steps % 4 != 1) - 1
 
 
 def _scan(length):
@@ -73,12 +77,13 @@ RECORDS = (
     Record(
         "selective_scan",
         _first(selective_scan),
-        (*_scan(5), _IDS),
+        _scan(5),
+        {"segment_ids": _ids},
         label="in documents",
-        keywords=("initial", "segment_ids"),
+        keywords=("initial",),
         output=0,
         dtypes=FLOAT,
-        split=(0, 1, 3, 4, 5, 6),
+        split=(0, 1, 3, 4, 5),
         smooth_at_zero=True,
     ),
     Record(
@@ -102,13 +107,14 @@ RECORDS = (
     Record(
         "causal_conv",
         _first(causal_conv),
-        (values(4, 5, 6), values(3, 6), values(6), values(4, 2, 6), _IDS),
+        (values(4, 5, 6), values(3, 6), values(6), values(4, 2, 6)),
+        {"segment_ids": _ids},
         label="in documents",
-        keywords=("initial", "segment_ids"),
+        keywords=("initial",),
         output=0,
         dtypes=FLOAT,
-        bad=(({4: _IDS[:, :4]}, "segment_ids must have an id for each of 5 steps"),),
-        split=(0, 3, 4),
+        bad=(({"segment_ids": np.arange(4)}, "segment_ids must have an id for each of 5 steps"),),
+        split=(0, 3),
         fixed_sizes=(2, 3),
         smooth_at_zero=True,
     ),
