@@ -28,7 +28,7 @@ _LOADS = {"even": (1.1, 1, 1, 0.9), "skewed": (2, 2 / 3, 2 / 3, 2 / 3), "a quart
 _LOADS["most overflow"] = 4 / 3, 4 / 3, 4 / 3, 0  # each by a little, which is about the worst
 _LEAN = Budget(memory=1)
 _SMALL = "the tokens beyond an expert's capacity go through a loop, whose tiles are small kernels for small experts"
-_LOOPING = {("Qwen3-30B-A3B", "a quarter used"): 1.2, ("Qwen3-30B-A3B", "most overflow"): 1.7}
+_LOOPING = {("Qwen3-30B-A3B", "a quarter used"): 1.2, ("Qwen3-30B-A3B", "most overflow"): 1.85}
 
 
 def _assumed(slots: int, count: int, load: str, devices: int = 1) -> Assumptions:
