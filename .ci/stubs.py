@@ -42,7 +42,8 @@ def _rule(name: str) -> str:
         if parameter.kind == parameter.KEYWORD_ONLY and "*" not in parameters:
             parameters.append("*")
         optional = " | None" if parameter.default is None and not spelled[key].endswith(WITH_NONE) else ""
-        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        shown = "..." if callable(parameter.default) else repr(parameter.default)
+        default = "" if parameter.default is parameter.empty else f" = {shown}"
         parameters.append(f"{key}: {spelled[key]}{optional}{default}")
     result = re.sub(r"[\w.]+Array", "Array", inspect.formatannotation(signature.return_annotation))
     result = spelled.get("tree", result)

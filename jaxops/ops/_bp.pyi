@@ -26,6 +26,8 @@ def batch_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None,
     """Return the gradients of `x`, `scale`, `bias`, `mean` and `variance`, with None for one that is not given."""
 def broadcast_to_bp(x: ArrayLike, grad: ArrayLike, shape: Shape | None = None) -> Array:
     """Sum `grad`, whose shape is the target, over the added and the stretched axes."""
+def causal_conv_bp(x: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, initial: ArrayLike | None = None, segment_ids: ArrayLike | None = None, initial_id: ArrayLike | None = None) -> tuple[Array, Array, Array | None, Array | None]:
+    """Return the gradients of `x`, `kernel`, `bias` and `initial`. `grad` is that of `y`, or a pair for both results."""
 def clip_by_global_norm_bp(tree: Any, grad: Any, max_norm: float | Array) -> Any:
     """Return the gradient of `tree`, with its structure."""
 def conv_bp(x: ArrayLike, kernel: ArrayLike, grad: ArrayLike, strides: Steps = None, padding: Padding = 'SAME', *, dilation: Steps = None, groups: int = 1, precision: lax.PrecisionLike = None) -> tuple[Array, Array]:
@@ -44,6 +46,8 @@ def cumprod_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: b
     """Return, for each element, the sum of `grad` times the other factors over the products that hold it."""
 def cumsum_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = None, *, exclusive: bool = False, reverse: bool = False, dtype: DTypeLike | None = None) -> Array:
     """Return the running sums of `grad` in the opposite direction."""
+def delta_rule_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, beta: ArrayLike, log_decay: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, scale: float | None = None, initial: ArrayLike | None = None, segment_ids: ArrayLike | None = None, initial_id: ArrayLike | None = None, precision: lax.PrecisionLike = None) -> tuple[Array, Array, Array, Array, Array | None, Array | None]:
+    """Return the gradients of `query`, `key`, `value`, `beta`, `log_decay` and `initial`, as far as they are given."""
 def det_bp(a: ArrayLike, grad: ArrayLike) -> Array:
     """Return `grad` times the matrix of cofactors."""
 def diag_bp(x: ArrayLike, grad: ArrayLike, *, offset: int = 0) -> Array:
@@ -66,10 +70,14 @@ def gelu_bp(x: ArrayLike, grad: ArrayLike, approximate: bool = True) -> Array:
     """Return `grad * (cdf(x) + x * pdf(x))`, which is 0 at -inf and `grad` at +inf."""
 def group_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike, *, groups: int, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None]:
     """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
+def grouped_matmul_bp(x: ArrayLike, w: ArrayLike, group_sizes: ArrayLike, grad: ArrayLike, *, precision: lax.PrecisionLike = None) -> tuple[Array, Array]:
+    """Return the gradients of `x` and `w`. A group's rows add to that of its own matrix alone."""
 def l2_normalize_bp(x: ArrayLike, grad: ArrayLike, axis: Axes = -1) -> Array:
     """Return the part of `grad` that is orthogonal to `x`, divided by the norm."""
 def layer_norm_bp(x: ArrayLike, scale: ArrayLike | None, bias: ArrayLike | None, grad: ArrayLike, *, axis: Axes = -1, eps: float = 1e-06, where: ArrayLike | None = None) -> tuple[Array, Array | None, Array | None]:
     """Return the gradients of `x`, `scale` and `bias`, with None for one that is not given."""
+def linear_attention_bp(query: ArrayLike, key: ArrayLike, value: ArrayLike, log_decay: ArrayLike | None, grad: ArrayLike | tuple[ArrayLike | None, ...], *, scale: float | None = None, initial: ArrayLike | None = None, segment_ids: ArrayLike | None = None, initial_id: ArrayLike | None = None, precision: lax.PrecisionLike = None) -> tuple[Array, Array, Array, Array | None, Array | None]:
+    """Return the gradients of `query`, `key`, `value`, `log_decay` and `initial`, as far as they are given."""
 def linear_cross_entropy_bp(x: ArrayLike, w: ArrayLike, labels: ArrayLike, grad: ArrayLike, *, bias: ArrayLike | None = None, weights: ArrayLike | None = None, terms: Mapping[str, ArrayLike] | None = None, reduce: Literal['sum', 'mean'] | None = None, label_smoothing: float = 0.0, z_loss: float = 0.0, logit_cap: float | None = None, transposed: bool = False, precision: lax.PrecisionLike = None, check_indices: bool = False, return_residual: bool = False) -> tuple[Array, Array, Array | None]:
     """Return the gradients of `x`, `w` and `bias`, with None for a bias that is not given."""
 def linear_divergence_bp(x: ArrayLike, w: ArrayLike, teacher_x: ArrayLike, teacher_w: ArrayLike, grad: ArrayLike, *, kind: Literal['kl', 'reverse_kl', 'js'] = 'kl', temperature: float = 1.0, where: ArrayLike | None = None, reduce: Literal['sum', 'mean'] | None = None, transposed: bool | tuple[bool, bool] = False, precision: lax.PrecisionLike = None) -> tuple[Array, Array, Array, Array]:
@@ -96,6 +104,8 @@ def max_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], stri
     """Share `grad` evenly among the largest elements of each window, or give it to the first of them."""
 def mish_bp(x: ArrayLike, grad: ArrayLike) -> Array:
     """Return `grad` times the slope, which is 0 at -inf, 0.6 at 0 and 1 at +inf."""
+def mixture_of_experts_bp(x: ArrayLike, experts: ArrayLike, weights: ArrayLike, gate: ArrayLike | None, up: ArrayLike, down: ArrayLike, grad: ArrayLike, *, activation: Callable[[Array], Array] = ..., precision: lax.PrecisionLike = None, check_indices: bool = False) -> tuple[Array, Array, Array | None, Array, Array]:
+    """Return the gradients of `x`, `weights`, `gate`, `up` and `down`, with None for a gate that is None."""
 def pairwise_distances_bp(x: ArrayLike, y: ArrayLike | None, grad: ArrayLike, metric: Metric = 'euclidean') -> tuple[Array, Array | None]:
     """Return the gradients of `x` and `y`, with None for a `y` that is not given."""
 def pnorm_pool_bp(x: ArrayLike, grad: ArrayLike, window_shape: Sequence[int], strides: Steps = None, padding: Padding = 'VALID', p: float = 2, *, dilation: Steps = None) -> Array:
@@ -184,6 +194,8 @@ def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num
     """Return, for each row, `grad` of its segment; 0 for padding."""
 def segment_variance_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, ddof: int = 0, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `2 * grad * (row - mean) / (n - ddof)` of its segment."""
+def selective_scan_bp(x: ArrayLike, dt: ArrayLike, a: ArrayLike, b: ArrayLike, c: ArrayLike, grad: ArrayLike | tuple[ArrayLike | None, ...], *, initial: ArrayLike | None = None, segment_ids: ArrayLike | None = None, initial_id: ArrayLike | None = None) -> tuple[Array, Array, Array, Array, Array, Array | None]:
+    """Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`. `grad` is that of `y`, or a pair for both"""
 def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
     """Return the gradients of `logits` and of float `labels`."""
 def silu_bp(x: ArrayLike, grad: ArrayLike) -> Array:

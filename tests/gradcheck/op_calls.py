@@ -91,6 +91,7 @@ PARTICULAR = {
     "rope": [{"frequencies": np.array([1.0, 0.3]), "interleaved": True}],
     **dict.fromkeys(["linear_attention", "delta_rule"], (_PACKED | {"scale": 0.5, "initial": values(4, 2, 2, 2)},)),
     **dict.fromkeys(["causal_conv", "selective_scan"], (_PACKED,)),
+    "mixture_of_experts": [{"activation": lambda *_: jax.numpy.tanh}],
     "ctc_loss": [{"log_epsilon": -30.0}],
     "max_pool": [_WINDOWS, _WINDOWS | {"ties": "first"}],
     "avg_pool": [_WINDOWS | {"padding": "SAME", "count_include_pad": True}, _WINDOWS | {"divisor": 2}],

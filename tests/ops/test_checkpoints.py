@@ -12,6 +12,7 @@ named = jax.checkpoint_policies.save_only_these_names
 PRODUCTS = {"dot_product_attention", "flax_attention", "linear_cross_entropy", "pairwise_distances"}
 PRODUCTS |= {"linear_log_probs", "linear_divergence"}
 PRODUCTS |= {"conv", "conv_transpose", "conv_general_dilated", "aggregate", "edge_dot", "embedding_bag"}
+PRODUCTS |= {"grouped_matmul", "mixture_of_experts", "linear_attention", "delta_rule"}
 
 
 def equations(jaxpr):

@@ -28,6 +28,12 @@ def _one_row(row_p, col_p, *rest):
     return np.int32([0] + [len(col_p)] * EMPTY), col_p % 3, *rest
 
 
+def _decaying(*arrays):
+    """A log decay is the last of the arrays that have steps."""
+    last = 3 if len(arrays) == 4 else 4
+    return *arrays[:last], -arrays[last], *arrays[last + 1 :]
+
+
 _ROWS = [{8: TERMS, 4: EMPTY}]
 _CELLS = [{8: TERMS, (0, 0): EMPTY}]
 _SEGMENTS = [{8: TERMS, "num_segments": EMPTY}]
@@ -39,6 +45,7 @@ _WINDOWS = [
     {5: 400, 3: 400, 4: 1, "window_shape": (400, 400), "padding": "VALID"},
 ]
 _IMAGES = [{4: TERMS // 8}, {5: TERMS + 1, 4: 1}, {(0, 1): 512, (0, 2): 512, 4: 1}]
+_STEPS = [{3: TERMS // 4, 4: 1, "arrays": _decaying}]
 _BATCH = {4: 32, (0, 1): 130, (0, 2): 64, (0, 3): 8, (1, 2): 8, (1, 3): 8}
 CASES = {
     **{f"scatter_{name}": _ROWS for name in ("add", "sub", "max", "min")},
@@ -61,6 +68,7 @@ CASES = {
     "linear_cross_entropy": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
     "linear_log_probs": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
     "linear_divergence": [{2: 16, 3: 16, 4: 16, size: TERMS} for size in (3, 4)],
+    **dict.fromkeys(["linear_attention", "delta_rule"], _STEPS),
     "ctc_loss": [{(0, 2): TERMS}],
     "conv dense": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {(1, 3): TERMS // 4, 4: 1}, _BATCH],
     "conv pointwise": [*_IMAGES, {(0, 3): TERMS // 4, (1, 2): TERMS // 4, 4: 1}, {5: TERMS, (1, 3): 1}],

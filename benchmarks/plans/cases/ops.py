@@ -24,7 +24,7 @@ _SIZES = {"pairwise_distances": 2**31}
 _HALF = re.compile(
     r"(log_)?softmax|gelu|silu|softplus|log_sigmoid|mish|(batch|layer|rms|group)_norm|l2_normalize"
     r"|.*cross_entropy|.*_attention|.*_pool|conv.*|gather|embedding_bag|rope|linear_(log_probs|divergence)"
-    r"|delta_rule"
+    r"|delta_rule|causal_conv|grouped_matmul|mixture_of_experts"
 )
 # The batch axis of each array, by the op's name. By default, only the first array has one, and it is its first axis.
 _BATCHES = {
@@ -36,6 +36,8 @@ _BATCHES = {
     r"linear_(cross_entropy|log_probs)": (0, None, 0),
     r"linear_divergence": (0, None, 0, None, 0),
     r"rope": (0, 0),
+    r"mixture_of_experts": (0, 0, 0),
+    r"selective_scan": (0, 0, None, 0, 0),
     r"linear_recurrence": (1, 1, 0),
     r".*_attention|delta_rule|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0, 0),
 }

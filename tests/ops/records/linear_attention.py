@@ -57,6 +57,7 @@ def _record(reference, gates, label="", **more):
         bad=(({len(given): values(4, 2, 2)}, r"initial must have shape \(4, 2, 2, 2\)"),) if more else _BAD,
         edges=() if more else (long(1), long(300)),
         split=tuple(range(len(given) + len(more))),
+        fixed_sizes=(2,),
         smooth_at_zero=True,
     )
 
