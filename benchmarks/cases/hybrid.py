@@ -11,18 +11,18 @@ from benchmarks.models import hybrid, stack
 _TOLERANCE = 0.1
 
 
-def step(title: str, batch: int, length: int, sizes: hybrid.Sizes, way: Callable = stack.scanned) -> Case:
+def _step(note: str, batch: int, length: int, sizes: hybrid.Sizes, way: Callable = stack.scanned) -> Case:
     """`way` is how every form runs its layers."""
     forms = (hybrid.OURS, hybrid.PLAIN, hybrid.TUNED)
     ours, plain, best = (partial(hybrid.loss, layers._replace(stack=way), sizes) for layers in forms)
     arrays = partial(hybrid.arguments, batch=batch, length=length, sizes=sizes)
-    title = f"hybrid, {times(batch, length)} tokens, top {sizes.top} of {sizes.experts}{title}"
+    title = f"hybrid, {times(batch, length)} tokens, top {sizes.top} of {sizes.experts}{note}"
     return fixed(title, "hybrid", arrays, ours, plain, tuned=best, tolerance=_TOLERANCE)
 
 
 def cases() -> Iterator[Case]:
     """No batch has one sequence: beside an axis of size 1, XLA's CPU backend slows the plain forms' sums down."""
-    yield step("", 2, 1024, hybrid.Sizes())
-    # The naive form's work grows with the number of experts, and would take a minute for each call.
+    yield _step("", 2, 512, hybrid.Sizes())
+    # The naive form's work grows with the number of experts, so it is left out here.
     fine = hybrid.Sizes(experts=64, hidden=64, top=8)
-    yield replace(step(", checkpointed, tuned only", 2, 2048, fine, stack.checkpointed), plain=None)
+    yield replace(_step(", checkpointed, tuned only", 2, 2048, fine, stack.checkpointed), plain=None)

@@ -30,11 +30,6 @@ def _shifted_conv(x, kernel):
     return sum(tap * seen[:, i : i + x.shape[1]] for i, tap in enumerate(kernel))
 
 
-def _padded(x, chosen, weights, *matrices):
-    """The fastest blocks hold about half of an expert's even share."""
-    return experts.padded(x, chosen, weights, *matrices, block=chosen.size // len(matrices[0]) // 2)
-
-
 class Layers(NamedTuple):
     norm: Callable
     unit: Callable
@@ -70,7 +65,7 @@ PLAIN = Layers(
 TUNED = PLAIN._replace(
     delta_rule=linear_attention.for_the_backend,
     attend=tuned.attention,
-    mix=_padded,
+    mix=experts.padded,
     head_loss=partial(tuned.head_loss, transposed=True),
 )
 
