@@ -1,6 +1,7 @@
 """Mamba's selective scan and causal convolution in plain JAX. Each takes the op's arrays.
 
-Only `one_step` and `conv_continued` give a state. The documents have no padding. A scan's state is float32, with the channels last.
+Only `one_step` and `conv_continued` give a state. The documents have no padding. A scan's state is float32, with
+the channels last.
 """
 
 from functools import partial

@@ -13,7 +13,7 @@ from jaxops._core.shards import Shard, by_shard
 from jaxops._numerics.basics import fused_sums
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.documents import Documents, Marks, chosen, marks_of
-from jaxops.forward.causal_conv import Route, axes, letters, routes, seen, sum_dtype
+from jaxops.forward.causal_conv import Route, axes, letters, routes, seen, sum_dtype, weighed
 from jaxops.forward.sequence import Batch
 
 # XLA's CPU backend stores the terms of a plain sum. It fuses a sum of two arrays at once, and runs that on vectors of
@@ -70,7 +70,7 @@ def _pulled(x: Array, kernel: Array, bias: Array | None, initial: Array | None, 
             return inputs
         *earlier, present, copied = (route.inverse(first, inputs.shape[1]) for route in (*by_tap, last))
         later = *(route.read(grad) for route in earlier), present.read(chosen(marks.real, grad))
-        total = sum(y * weight for y, weight in zip(later, kernel.astype(wide), strict=True))
+        total = weighed(later, kernel.astype(wide))
         return (total if of_final is None or taps == 1 else total + copied.read(of_final)).astype(inputs.dtype)
 
     of_kernel, of_bias = _of_weights(by_tap, x, initial, grad, marks, wide)

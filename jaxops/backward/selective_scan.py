@@ -8,17 +8,16 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core.backend import in_order
 from jaxops._core.sharding import varying_like
 from jaxops._numerics import spans, sweeps, tiles
-from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.documents import Marks
 from jaxops._numerics.spans import Inputs
 from jaxops._numerics.tiles import Cut
-from jaxops.forward.selective_scan import LACKS, Steps, finite, gathered, ordered, spread
+from jaxops.forward.selective_scan import LACKS, Steps, contracted, finite, gathered, ordered, spread
 
 # `sum(axis, *factors)` gives the sum of their product along one axis, which it keeps.
 Sum = Callable[..., Array]
@@ -33,15 +32,12 @@ def _fused(axis: int, first: Array, *rest: Array) -> Array:
     return math.prod(rest, start=first).sum(axis, keepdims=True)
 
 
-def _by_matmul(axis: int, states: Array, vector: Array) -> Array:
-    return jnp.matmul(*((vector.mT, states) if axis == 2 else (states, vector.mT)), precision=PRECISE)
-
-
 def _written_out(axis: int, *factors: Array) -> Array:
     """XLA's CPU backend makes one loop over the channels of this, where it would store the terms of a reduction."""
     if not is_known(size := factors[0].shape[axis]) or size > _WRITTEN_OUT:
         return _fused(axis, *factors)
-    return sum(a * b * c for a, b, c in zip(*(lax.split(x, [1] * size, axis) for x in factors), strict=True))
+    first, *rest = (a * b * c for a, b, c in zip(*(jnp.split(x, size, axis) for x in factors), strict=True))
+    return sum(rest, first)
 
 
 def _gradients(
@@ -49,12 +45,12 @@ def _gradients(
 ) -> tuple[Array, ...]:
     """Those of x, dt, b, c and a, from each state after its decay, and the gradient of each after its addition."""
     x, dt, b, _, _ = steps
-    of_added = of_two(2, of_states, b)
+    of_added = of_two(-2, of_states, b)
     return (
         of_added * dt,
-        of_added * x + of_three(2, of_states, decayed, finite(a)[None, None]),
-        of_two(3, of_states, dt * x),
-        of_two(3, decayed, grad) + b * of_two(3, dt * x, grad),
+        of_added * x + of_three(-2, of_states, decayed, finite(a)[None, None]),
+        of_two(-1, of_states, dt * x),
+        of_two(-1, decayed, grad) + b * of_two(-1, dt * x, grad),
         of_three(0, of_states, decayed, dt),
     )
 
@@ -84,7 +80,7 @@ def _retreat_in_turn(of_last: Array, inputs: Inputs, marks: Marks, state: Array,
     terms, grad = steps.terms(a), spread(grad, 2, state.dtype)
     decayed = sweeps.looped(state, terms)[1]
     of_first, of_states = sweeps.looped(of_last, terms._replace(left=grad, right=steps.c), reverse=True)
-    *of_steps, of_a = _gradients(_by_matmul, _written_out, steps, a, grad, decayed, of_states)
+    *of_steps, of_a = _gradients(contracted, _written_out, steps, a, grad, decayed, of_states)
     return of_first, _as_inputs(of_steps, of_a)
 
 
@@ -95,8 +91,8 @@ def retreat_by_tiles(
     batch, states, channels = state.shape
     if not is_known(*state.shape) or state.size <= _TILE:
         return _retreat_in_turn(of_last, inputs, marks, state, grad)
-    cuts = {"d": Cut.even(channels, max(_TILE // states, 32))}
-    cuts = {"b": Cut.even(batch, max(_TILE // (states * cuts["d"].size), 1))} | cuts
+    across = Cut.even(channels, max(_TILE // states, 32))
+    cuts: dict[str | int, Cut] = {"b": Cut.even(batch, max(_TILE // (states * across.size), 1)), "d": across}
     letters = Inputs(("btd", "btd", "btn", "btn"), ("nd",))
 
     def add_tile(index: Array, totals: tuple[Array, Inputs]) -> tuple[Array, Inputs]:
@@ -109,8 +105,8 @@ def retreat_by_tiles(
             return x
 
         tile = tiles.tile_number(index, cuts)
-        given = jax.tree.map(tile.of, (inputs, marks, state), (letters, jax.tree.map(lambda _: "bt", marks), "bnd"))
-        found = _retreat_in_turn(own(of_last), *given, own(grad))
+        part, marked = jax.tree.map(tile.of, inputs, letters), jax.tree.map(lambda x: tile.of(x, "bt"), marks)
+        found = _retreat_in_turn(own(of_last), part, marked, tile.of(state, "bnd"), own(grad))
         return jax.tree.map(
             lambda axes, total, part: None if total is None else tile.added(total, axes, part),
             ("bnd", letters),

@@ -4,6 +4,7 @@ The steps have the places 0 to length - 1, and the rows of the initial state tho
 holds 0. Each tap, and the final state, reads them by a route: a shift, or among documents a look-up.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -90,9 +91,14 @@ def seen(route: Route, x: Array, initial: Array | None) -> Array:
     return own if initial is None or not initial.size else own + route.read(initial, -initial.shape[1])
 
 
+def weighed(by_tap: Sequence[Array], kernel: Array) -> Array:
+    first, *rest = (x * weight for x, weight in zip(by_tap, kernel, strict=True))
+    return sum(rest, first)
+
+
 def _run(x: Array, kernel: Array, bias: Array | None, initial: Array | None, marks: Marks) -> tuple[Array, Array]:
     (by_tap, last), weights = routes(marks, x.shape[1], len(kernel)), kernel.astype(sum_dtype(x, kernel, bias, initial))
-    out = sum(seen(route, x, initial) * weight for route, weight in zip(by_tap, weights, strict=True))
+    out = weighed([seen(route, x, initial) for route in by_tap], weights)
     return chosen(marks.real, out if bias is None else out + bias).astype(x.dtype), seen(last, x, initial)
 
 

@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from jaxops._core.backend import in_order
 from jaxops._core.sharding import varying_like
-from jaxops._numerics import sweeps
+from jaxops._numerics import dots, sweeps
 from jaxops._numerics.basics import PRECISE
+from jaxops._numerics.blocks import is_known
+from jaxops._numerics.carries import LONG
 from jaxops._numerics.documents import Marks
 from jaxops._numerics.spans import Inputs
 
@@ -36,11 +38,18 @@ def _decay_jvp(points: tuple[Array, Array], directions: tuple[Array, Array]) -> 
     return decay, decay * (of_dt * finite(a) + dt * of_a)
 
 
+def contracted(axis: int, matrices: Array, vectors: Array) -> Array:
+    """The sum of their product along axis -1 or -2, which it keeps. Only a short one is a matrix product."""
+    if not is_known(terms := matrices.shape[axis]) or terms > LONG:
+        return dots.times(matrices, vectors, terms).sum(axis, keepdims=True)
+    return jnp.matmul(*((vectors.mT, matrices) if axis == -2 else (matrices, vectors.mT)), precision=PRECISE)
+
+
 def step(state: Array, inputs: Inputs) -> tuple[Array, Array]:
     """For a state of shape (batch, channels, states)."""
     (x, dt, b, c), (a,) = inputs
     state = _decay(dt[..., None], a.T) * state + (dt * x)[..., None] * b[:, None]
-    return state, jnp.einsum("bdn,bn->bd", state, c, precision=PRECISE)
+    return state, contracted(-1, state, c[:, None])[..., 0]
 
 
 def spread(x: Array, lacks: int, dtype: jnp.dtype) -> Array:
@@ -78,7 +87,7 @@ def advance_in_turn(state: Array, inputs: Inputs, marks: Marks) -> tuple[Array, 
     def body(state: Array, own: Steps) -> tuple[Array, Array]:
         decay, left, right = own.terms(inputs.weights[0])
         state = decay * state + left * right
-        return state, jnp.matmul(own.c.mT, state, precision=PRECISE)
+        return state, contracted(-2, state, own.c)
 
     steps = Steps.of(inputs, marks, state.dtype)
     last, out = lax.scan(body, varying_like(jax.tree.leaves((inputs, marks)))(state), steps)

@@ -23,8 +23,8 @@ from jaxops.ops import _sequence
 # The gradient keeps one state for each span.
 _CPU = Cell(16, forward.advance_in_turn, backward.retreat_by_tiles, 1, "nd", jnp.matrix_transpose)
 _ACCELERATOR = Cell(32, forward.advance_at_once, backward.retreat_at_once, UNROLLED, "nd", jnp.matrix_transpose)
-# An accelerator's spans grow until they are this few, and until their states have this many elements. Otherwise its time
-# would go on launching kernels.
+# An accelerator's spans grow until they are this few, and until their states have this many elements. Otherwise its
+# time would go on launching kernels.
 _SPANS, _ELEMENTS = 64, 2**24
 _LETTERS = Inputs(("d", "d", "n", "n"), ("nd",))
 
