@@ -87,7 +87,7 @@ def selective_scan(
         results.
 
     Examples:
-        >>> x, ones, a = [[8.0], [0.0], [1.0]], np.ones((3, 1)), [[np.log(0.5)]]
+        >>> x, ones, a = [[8.0], [0.0], [1.0]], jnp.ones((3, 1)), jnp.log(jnp.array([[0.5]]))
         >>> y, final = selective_scan(x, ones, a, ones, ones)
         >>> y.round(4).tolist(), final.round(4).tolist()
         ([[8.0], [4.0], [3.0]], [[3.0]])

@@ -78,6 +78,11 @@ CASES = {
     "aggregate": [_EDGES | {"num_nodes": EMPTY}, {(0, 2): TERMS}],
     "edge_dot": [_EDGES | {(1, 0): EMPTY}, {(0, 2): TERMS, (1, 2): TERMS}],
     "embedding_bag": [{4: TERMS, 5: EMPTY}, {2: TERMS, 3: 64}, {3: TERMS}],
+    "selective_scan": [
+        *({4: 1, size: TERMS} for size in (2, 3)),
+        {4: TERMS},
+        {4: 1, 5: TERMS // 16, "arrays": lambda x, dt, a, *rest: (x, dt, -a, *rest)},
+    ],
     "pairwise_distances euclidean within": [{3: TERMS}],
 }
 # The terms of some gradients nearly cancel, which magnifies even the rounding of a short sum.
