@@ -40,7 +40,6 @@ BUDGETS: dict[str, Budget | dict[int, Budget]] = {
     "pairwise_distances, euclidean": Budget(1.35, _DIFFERENCES),
     "pairwise_distances, sqeuclidean": Budget(1.2, _DIFFERENCES),
     "pairwise_distances, cosine": Budget(3.6, _DIFFERENCES),
-    "causal_conv": Budget(1.55, "the taps' gradients are summed in float32, where plain JAX sums them in bfloat16"),
     "pnorm_pool": Budget(1.25, "the gradient reads norms in float32, and scales by them so that no power overflows"),
     "reduce_norm": Budget(1.35, "a pass finds the largest element first, so that no power overflows"),
     "reduce_stdev": Budget(1.4, "the mean and the squares take a pass each, and XLA fuses only those of plain JAX"),

@@ -37,7 +37,8 @@ _BATCHES = {
     r"linear_divergence": (0, None, 0, None, 0),
     r"rope": (0, 0),
     r"mixture_of_experts": (0, 0, 0),
-    r"selective_scan": (0, 0, None, 0, 0),
+    r"selective_scan": (0, 0, None, 0, 0, 0),
+    r"causal_conv": (0, None, None, 0),
     r"linear_recurrence": (1, 1, 0),
     r".*_attention|delta_rule|ctc_loss|barnes_gains|cell_contains": (0, 0, 0, 0, 0),
 }

@@ -117,5 +117,6 @@ RECORDS = (
         split=(0, 3),
         fixed_sizes=(2, 3),
         smooth_at_zero=True,
+        exempt={"test_no_collective_stands_inside_a_loop": "it has no loop, and its taps cannot grow like its state"},
     ),
 )
