@@ -25,4 +25,4 @@ def cases() -> Iterator[Case]:
     yield _step("", 2, 512, hybrid.Sizes())
     # The naive form's work grows with the number of experts, so it is left out here.
     fine = hybrid.Sizes(experts=64, hidden=64, top=8)
-    yield replace(_step(", checkpointed, tuned only", 2, 2048, fine, stack.checkpointed), plain=None)
+    yield replace(_step(", checkpointed, tuned only", 2, 1024, fine, stack.checkpointed), plain=None)

@@ -17,12 +17,12 @@ from benchmarks.plans.plan import Assumptions
 _SIZES = hybrid.Sizes(words=32_768, width=2048, head=128, experts=128, hidden=768, top=8)
 
 
-def _plain(chunk: int, block: int, weights: list, tokens, labels):
-    """Left to the compiler, the experts would sort the tokens of all devices together."""
+def _plain(weights: list, tokens, labels):
+    """Each device runs the model by itself, or the experts would sort the tokens of all devices together."""
     layers = hybrid.PLAIN._replace(
-        delta_rule=partial(linear_attention.at_once, chunk=chunk),
+        delta_rule=partial(linear_attention.at_once, chunk=128),
         attend=partial(jax.nn.dot_product_attention, implementation="cudnn"),
-        mix=partial(experts.padded, block=block),
+        mix=partial(experts.padded, block=1024),
         stack=stack.checkpointed,
     )
 
@@ -40,7 +40,7 @@ def cases() -> Iterator[Planned]:
         "causal_conv delta_rule mixture_of_experts dot_product_attention linear_cross_entropy",
         [blank.like(weights, "bfloat16"), *blank.like(batch, "bfloat16", batch=0)],
         partial(hybrid.loss, hybrid.OURS._replace(stack=stack.checkpointed), _SIZES),
-        {f"chunks of {c}, blocks of {b:,}": partial(_plain, c, b) for c, b in [(128, 1024)]},
+        {"cuDNN, chunks of 128, blocks of 1,024": _plain},
         gradients=[0],
         budget=Budget(memory=1, depth=1),
         # The balance loss keeps the loads even, so no expert's tokens overflow into its loop. No chunk needs a repair.
