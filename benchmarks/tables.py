@@ -147,7 +147,7 @@ TABLES = (
     Table("heads", "layers", "heads", STEP, 2),
     Table("losses", "layers", "loss", _SEQUENCE, 2),
     Table("hybrid", "sequences", "hybrid", STEP, 4),
-    Table("experts", "sequences", "experts", STEP, 2),
+    Table("experts", "sequences", "experts", STEP, 8),
     Table("selective-scan", "sequences", "mamba", STEP, 2),
     Table("linear-attention", "sequences", "linear-attention", STEP, 2),
     Table("one-token", "sequences", "one-token", _ONE_TOKEN, mode="value"),
