@@ -111,17 +111,21 @@ def retreated(
     like = inputs.steps[0]
     cut, wanted = cell.cut(like.shape[1]), jax.tree.map(lambda _, x: x is not None, inputs, into)
 
-    def body(carry: tuple[Array, Inputs], span: Span, kept: Tree) -> tuple[tuple[Array, Inputs], None]:
-        (of_state, so_far), (own, own_marks) = carry, _read(cut, span, inputs, marks)
+    def body(carry: Tree, span: Span, kept: Tree) -> tuple[Tree, None]:
+        (of_state, so_far, excess), (own, own_marks) = carry, _read(cut, span, inputs, marks)
         of_out = jnp.zeros_like(own.steps[0]) if grad is None else chosen(own_marks.real, _of(span, grad))
         of_state, found = cell.retreat(of_state, own, own_marks, kept, of_out, wanted)
         pairs = zip(so_far.steps, found.steps, strict=True)
         steps = (x if x is None else _written(cut, span, x, y, own_marks) for x, y in pairs)
-        weights = (x if x is None else x + y for x, y in zip(so_far.weights, found.weights, strict=True))
-        return (of_state, Inputs(tuple(steps), tuple(weights))), None
+        # Kahan's sum: the next term makes up for what rounding has added.
+        terms = tuple(x if x is None else y - x for x, y in zip(excess, found.weights, strict=True))
+        weights = jax.tree.map(jnp.add, so_far.weights, terms)
+        excess = jax.tree.map(lambda new, old, y: jnp.nan_to_num(new - old - y), weights, so_far.weights, terms)
+        return (of_state, Inputs(tuple(steps), weights), excess), None
 
-    start = cell.layout(of_state), into._replace(weights=jax.tree.map(jnp.zeros_like, into.weights))
-    (of_state, found), _ = _loop(cut, body, start, kept, reverse=True, beside=(inputs, marks, grad))
+    zeros = jax.tree.map(jnp.zeros_like, into.weights)
+    start = cell.layout(of_state), into._replace(weights=zeros), zeros
+    (of_state, found, _), _ = _loop(cut, body, start, kept, reverse=True, beside=(inputs, marks, grad))
     return cell.layout(of_state), found
 
 

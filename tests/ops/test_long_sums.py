@@ -81,7 +81,7 @@ CASES = {
     "selective_scan": [
         *({4: 1, size: TERMS} for size in (2, 3)),
         {4: TERMS},
-        {4: 1, 5: TERMS // 16, "arrays": lambda x, dt, a, *rest: (x, dt, -a, *rest)},
+        {4: 1, 5: TERMS, "arrays": lambda x, dt, a, *rest: (x, dt, -a, *rest)},
     ],
     "pairwise_distances euclidean within": [{3: TERMS}],
 }
