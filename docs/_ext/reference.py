@@ -144,7 +144,7 @@ def signature_of(function):
 
     def shown(parameter):
         default = parameter.default
-        if default is not parameter.empty and inspect.isclass(default):
+        if default is not parameter.empty and callable(default):
             default = _Verbatim(default.__name__)
         elif isinstance(default, tsne.Schedule) and default == tsne.Schedule():
             default = _Verbatim("Schedule()")

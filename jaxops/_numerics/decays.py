@@ -6,7 +6,7 @@ two, so nothing overflows however strong the decay is.
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -34,16 +34,20 @@ def parts(log_decay: Array) -> tuple[Array, Array]:
 class Decay:
     """One decay for all the features of a head, from the running sums of both its `parts`."""
 
-    sums: tuple[Array, Array]
+    sums: tuple[Array, ...]
     dot: Products
+
+    def _joined(self, difference: Callable[[Array], Array]) -> Array:
+        """A difference of the running sums, taken in each part before those are added."""
+        return jnp.add(*map(difference, self.sums))
 
     @functools.cached_property
     def since_start(self) -> Array:
-        return jnp.exp(self.sums[0] + self.sums[1])
+        return jnp.exp(self._joined(lambda x: x))
 
     @functools.cached_property
     def until_end(self) -> Array:
-        return jnp.exp(sum(x[..., -1:, :] - x for x in self.sums))
+        return jnp.exp(self._joined(lambda x: x[..., -1:, :] - x))
 
     @property
     def whole(self) -> Array:
@@ -51,7 +55,7 @@ class Decay:
         return self.since_start[..., -1:, :].mT
 
     def _between(self) -> Array:
-        gaps = sum(x - x.mT for x in self.sums)
+        gaps = self._joined(lambda x: x - x.mT)
         return jnp.exp(jnp.where(lower(gaps.shape[-1]), gaps, -jnp.inf))
 
     def pairs(self, x: Array, key: Array, *, exact: bool = False) -> Array:
@@ -81,15 +85,17 @@ def corners(size: int) -> Iterator[tuple[int, np.ndarray]]:
         yield int(half), (i // half == j // half + 1) & (i // half % 2 == 1)
 
 
+def _from_middles(half: int, sums: Array) -> Array:
+    blocks = sums.reshape(*sums.shape[:-2], sums.shape[-2] // (2 * half), 2 * half, sums.shape[-1])
+    return (blocks - blocks[..., half - 1 : half, :]).reshape(sums.shape)
+
+
 class FeatureDecay(Decay):
     """A decay for each feature. The decay of a pair is split at a step between the two, which many pairs share."""
 
     def _halvings(self) -> Iterator[Halving]:
-        *leading, size, features = shape = self.sums[0].shape
-        for half, pairs in corners(size):
-            blocks = (x.reshape(*leading, size // (2 * half), 2 * half, features) for x in self.sums)
-            gaps = sum(x - x[..., half - 1 : half, :] for x in blocks).reshape(shape)
-            later = pairs.any(1, keepdims=True)
+        for half, pairs in corners(self.sums[0].shape[-2]):
+            gaps, later = self._joined(functools.partial(_from_middles, half)), np.reshape(pairs.any(1), (-1, 1))
             yield Halving(pairs, later, jnp.exp(jnp.where(later, gaps, -gaps)))
 
     def pairs(self, x: Array, key: Array, *, exact: bool = False) -> Array:

@@ -195,7 +195,7 @@ def segment_sum_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num
 def segment_variance_bp(data: ArrayLike, segment_ids: ArrayLike, grad: ArrayLike, num_segments: int | None = None, *, ddof: int = 0, fill_value: float | None = None, indices_are_sorted: bool = False, check_indices: bool = False) -> Array:
     """Return, for each row, `2 * grad * (row - mean) / (n - ddof)` of its segment."""
 def selective_scan_bp(x: ArrayLike, dt: ArrayLike, a: ArrayLike, b: ArrayLike, c: ArrayLike, grad: ArrayLike | tuple[ArrayLike | None, ...], *, initial: ArrayLike | None = None, segment_ids: ArrayLike | None = None, initial_id: ArrayLike | None = None) -> tuple[Array, Array, Array, Array, Array, Array | None]:
-    """Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`. `grad` is that of `y`, or a pair for both"""
+    """Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`."""
 def sigmoid_cross_entropy_bp(logits: ArrayLike, labels: ArrayLike, grad: ArrayLike) -> tuple[Array, Array]:
     """Return the gradients of `logits` and of float `labels`."""
 def silu_bp(x: ArrayLike, grad: ArrayLike) -> Array:

@@ -152,6 +152,7 @@ def mixture_of_experts(
 
     Gradient:
         Return the gradients of `x`, `weights`, `gate`, `up` and `down`, with None for a gate that is None.
+
         `jax.grad` also gives those of the arrays of `activation`.
 
     Examples:

@@ -51,14 +51,19 @@ def _checked(steps: Steps) -> Steps:
 
 
 def _attend(
-    steps: Steps, scale: object, precision: object, initial: Array | None, *documents: Array | None
+    steps: Steps,
+    scale: object,
+    precision: object,
+    initial: Array | None,
+    segment_ids: Array | None,
+    initial_id: Array | None,
 ) -> tuple[Array, Array]:
     steps, factor = _checked(steps), check.scale(scale, steps.query)
     forms = forward.forms(steps, sharding.devices(sharding.mesh_of(steps[:3])))
 
     def cell(form: Form) -> Cell:
         form = form._replace(scale=factor, precision=check.precision(precision))
-        advance, retreat = (partial(part, form=form) for part in (forward.advance, backward.retreat))
+        advance, retreat = partial(forward.advance, form=form), partial(backward.retreat, form=form)
         return Cell(form.chunk * form.chunks, advance, retreat, unit=form.chunk, letters="_h__")
 
     recurrence = Recurrence(
@@ -70,7 +75,9 @@ def _attend(
         state_letters="hkv",
         split="hg",
     )
-    return _sequence.scan(recurrence, Inputs(tuple(steps)), initial, *documents, jnp.result_type(*steps[:3]))
+    return _sequence.scan(
+        recurrence, Inputs(tuple(steps)), initial, segment_ids, initial_id, jnp.result_type(*steps[:3])
+    )
 
 
 @op(query=_FLOATS, key=_FLOATS, value=_FLOATS, log_decay=_FLOATS, **_sequence.ROLES)
@@ -112,6 +119,8 @@ def linear_attention(
 
     Gradient:
         Return the gradients of `query`, `key`, `value`, `log_decay` and `initial`, as far as they are given.
+
+        `grad` is that of the outputs, or a pair for both results.
 
     Kinks:
         A log decay whose exponential is 0 has the gradient 0.
@@ -157,6 +166,8 @@ def delta_rule(
 
     Gradient:
         Return the gradients of `query`, `key`, `value`, `beta`, `log_decay` and `initial`, as far as they are given.
+
+        `grad` is that of the outputs, or a pair for both results.
 
     Kinks:
         A log decay whose exponential is 0 has the gradient 0.

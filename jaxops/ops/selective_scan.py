@@ -83,8 +83,9 @@ def selective_scan(
         A rate of -inf has the gradient 0, and its decay adds nothing to that of `dt`.
 
     Gradient:
-        Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`. `grad` is that of `y`, or a pair for both
-        results.
+        Return the gradients of `x`, `dt`, `a`, `b`, `c` and `initial`.
+
+        `grad` is that of `y`, or a pair for both results.
 
     Examples:
         >>> x, ones, a = [[8.0], [0.0], [1.0]], jnp.ones((3, 1)), jnp.log(jnp.array([[0.5]]))

@@ -1,5 +1,7 @@
 """The tangents of every op that carries a state along a sequence. They run along with it, and nothing is kept."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -30,7 +32,8 @@ def scan(
         batch = Batch.of(layout, inputs)
         inputs, initial, documents, directions = batch.merged((inputs, initial, documents, directions))
         (points, tree), marks = jax.tree.flatten((inputs, initial)), marks_of(documents)
-        moving = {i: t.astype(points[i].dtype) for i, t in enumerate(tree.flatten_up_to(directions)) if t is not None}
+        tangents = cast(Tree, tree).flatten_up_to(directions)
+        moving = {i: t.astype(points[i].dtype) for i, t in enumerate(tangents) if t is not None}
 
         def results(*points: Array) -> Tree:
             inputs, initial = jax.tree.unflatten(tree, points)
