@@ -20,6 +20,11 @@ POLICY = jax.checkpoint_policies.save_from_both_policies(
 )
 
 
+def normalising(norm):
+    """`norm` without a batch axis of size 1, beside which XLA's CPU backend sums a weight's gradient very slowly."""
+    return lambda x, *weights: norm(x[0], *weights)[None] if len(x) == 1 else norm(x, *weights)
+
+
 def _runs(most: int, *arrays):
     """The arrays cut into equal runs along a new first axis."""
     size = next(size for size in range(most, 0, -1) if len(arrays[0]) % size == 0)

@@ -49,7 +49,9 @@ PLAIN = Layers(
     jax.nn.silu,
     lambda x, w, labels: plain_losses(x @ w.T, labels).mean(),
 )
-TUNED = PLAIN._replace(attend=tuned.attention, head_loss=partial(tuned.head_loss, transposed=True))
+TUNED = PLAIN._replace(
+    norm=tuned.normalising(PLAIN.norm), attend=tuned.attention, head_loss=partial(tuned.head_loss, transposed=True)
+)
 PEERS = []
 
 

@@ -35,7 +35,7 @@ PLAIN = Layers(
     jax.nn.gelu,
     lambda x, w, labels: plain_losses(x @ w, labels).mean(),
 )
-TUNED = PLAIN._replace(attend=tuned.attention, head_loss=tuned.head_loss)
+TUNED = PLAIN._replace(norm=tuned.normalising(PLAIN.norm), attend=tuned.attention, head_loss=tuned.head_loss)
 PEERS = [
     Layers(
         lambda x, scale, bias: functional().layer_norm(x, scale.shape, scale, bias, 1e-6),
