@@ -32,7 +32,7 @@ def _flat(gradients):
     return jnp.concatenate([g.ravel() for g in jax.tree.leaves(gradients)])
 
 
-@for_each(RECORDS)
+@for_each(RECORDS, quick=[record.title for record in RECORDS if "documents" not in record.label])
 def test_the_value_the_rule_and_forward_mode_under_strict_promotion(record):
     def results(x):
         if not record.differentiable:

@@ -20,9 +20,9 @@ IN_ONE = {"segment_ids": np.zeros((2, LENGTH), int), "initial_id": np.zeros(2, i
 
 
 def every_kind(quick=()):
-    cases = (
+    cases = [
         pytest.param(kind, id=name, marks=[pytest.mark.slow] * (name not in quick)) for name, kind in KINDS.items()
-    )
+    ]
     return pytest.mark.parametrize("kind", cases)
 
 

@@ -45,7 +45,7 @@ def _first(reference):
 def _ids(x, *_):
     """Documents of four steps, in which the second is padding."""
     steps = np.arange(x.shape[-2]) if isinstance(x, np.ndarray) else jnp.arange(x.shape[-2], dtype="int32")
-    return (steps // 4 + 1) * (steps % 4 != 1) - 1
+    return (steps // 4 + 1) * (steps % 4 != 1).astype("int32") - 1
 
 
 def _scan(length):
