@@ -3,6 +3,7 @@
 import os
 
 import jax
+import numpy as np
 import pytest
 
 import jaxops
@@ -31,5 +32,6 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _public_names(doctest_namespace):
-    """An op's examples also call its `_bp`, which is derived and so has no name in the op's module."""
+    """An op's examples also call its `_bp`, which has neither a name in the op's module nor that module's imports."""
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, np=np)
     doctest_namespace.update({name: getattr(jaxops, name) for name in jaxops.__all__ if name.endswith("_bp")})

@@ -1,5 +1,8 @@
 """Every public callable is documented in full, and is in the API reference. A failure lists all that are not."""
 
+import ast
+import builtins
+import doctest
 import functools
 import importlib
 import inspect
@@ -134,6 +137,20 @@ def test_a_bp_is_described_by_derivation():
     assert "aggregate(" not in sections["Examples"]
     assert "only floats" in entries_of(_sections(jaxops.gather_bp)["Args"])["x"]
     assert "`logabsdet`" in entries_of(_sections(jaxops.slogdet_bp)["Args"])["grad"]
+
+
+def test_the_examples_of_a_bp_define_the_names_that_they_use():
+    undefined = {}
+    for name in (name for name in jaxops.__all__ if name.endswith("_bp")):
+        examples = doctest.DocTestParser().get_examples(getattr(jaxops, name).__doc__)
+        nodes = list(ast.walk(ast.parse("".join(example.source for example in examples))))
+        names = [node for node in nodes if isinstance(node, ast.Name)]
+        known = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+        known |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        if missing := {node.id for node in names} - known - {"jax", "jnp", "np", *jaxops.__all__, *vars(builtins)}:
+            undefined[name] = missing
+    assert undefined == {}
+    assert "selective_scan(" not in _sections(jaxops.selective_scan_bp)["Examples"]
 
 
 def test_each_is_in_the_reference_once(reference):

@@ -13,6 +13,7 @@ from jaxops._core.roles import Labels, Values
 _SECTION = re.compile(r"^(\w+):\n((?: .*\n|\n)+)", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([\w*, ]+): (.*(?:\n .*)*)", re.MULTILINE)
 _EXAMPLE = re.compile(r"^>>> .*(?:\n(?!>>>).+)*", re.MULTILINE)
+_ASSIGNMENT = re.compile(r">>> ([\w, ]+) = ")
 _WIDTH = 106  # of derived text, which with its indent and the name of an argument then fits 120 columns
 
 
@@ -50,7 +51,7 @@ def of_bp(core: Op, signature: inspect.Signature, implied: Iterable[str], doc: s
         "Args": "\n".join(f"{key}: {arguments[key]}" for key in signature.parameters if key in arguments),
         "Returns": _wrapped(_returned(values, core.optional)),
         "Kinks": sections.get("Kinks"),
-        "Examples": "\n".join(text for text in _EXAMPLE.findall(sections["Examples"]) if f"{name}_bp" in text),
+        "Examples": _examples_of(f"{name}_bp", sections["Examples"]),
     }
     paragraphs.append(f"This is the rule of `{name}`. All but `grad` are the arguments of the call to differentiate.")
     leading = itertools.takewhile(lambda key: key != "grad", signature.parameters)
@@ -58,6 +59,17 @@ def of_bp(core: Op, signature: inspect.Signature, implied: Iterable[str], doc: s
         paragraphs[-1] += "\nGive None for an array before `grad` that the call leaves out."
     paragraphs += [f"{title}:\n{textwrap.indent(text, '    ')}" for title, text in derived.items() if text]
     return "\n\n".join(paragraphs)
+
+
+def _examples_of(name: str, section: str) -> str:
+    """The examples that use `name`, after the assignments that they need."""
+    kept: list[str] = []
+    for text in reversed(_EXAMPLE.findall(section)):
+        assigned = _ASSIGNMENT.match(text)
+        used = set(re.findall(r"\w+", " ".join(kept)))
+        if name in text or (assigned and used.intersection(assigned[1].split(", "))):
+            kept.insert(0, text)
+    return "\n".join(kept)
 
 
 def _returned(values: Mapping[str, Values], may_be_none: set[str]) -> str:
