@@ -38,6 +38,11 @@ def _cast(tree, dtype):
     return jax.tree.map(lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
+def _rounded(tree, dtype):
+    """Round as a CPU or TPU does, which unlike NumPy flushes what is subnormal in float32 to 0."""
+    return _cast(jax.tree.map(lambda x: np.where(abs(x) < np.finfo(np.float32).tiny, 0, x), tree), dtype)
+
+
 def _errors(found, exact):
     pairs = zip(_cast(jax.device_get(found), float), exact, strict=True)
     return np.array([np.linalg.norm(np.where(x == y, 0, x - y)) for x, y in pairs])
@@ -58,7 +63,7 @@ def test_inputs_that_share_an_offset_cost_at_most_three_times_the_error_of_plain
         with jax.enable_x64():
             exact = jax.device_get(ours(*_cast(arguments, float)))  # which other tests hold to NumPy's
         with np.errstate(all="ignore"):
-            allowed = _errors(_cast(exact, dtype), exact)
+            allowed = _errors(_rounded(exact, dtype), exact)
             if not np.isfinite(allowed).all():  # as in a long product
                 continue
             with contextlib.suppress(NotImplementedError, ValueError):
