@@ -1,5 +1,6 @@
 """Settings that must be in place before JAX starts, for the tests and the doctests alike."""
 
+import gc
 import os
 
 import jax
@@ -12,6 +13,8 @@ import jaxops
 jax.config.update("jax_num_cpu_devices", 4)
 # Parallel test workers share one accelerator, so none of them may claim its memory up front.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# JAX's caches hold many long-lived objects, which the collector would otherwise search again and again.
+gc.set_threshold(100_000)
 
 pytest_plugins = ["tests.plugins.budget", "tests.plugins.peers"]
 
