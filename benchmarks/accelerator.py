@@ -1,11 +1,11 @@
 """All that matters on an accelerator, in one run and one report.
 
-    python -m benchmarks.accelerator [--output FILE] [--minutes M] [--elements N] [--points N] [--only REGEX]
+    python -m benchmarks.accelerator [--output FILE] [--minutes M] [--points N] [--only REGEX]
 
-On an NVIDIA GPU it first checks attention through cuDNN. Then it times attention and the head in bfloat16, beside
-plain JAX. After that it compares every op's value and gradient on the device with the CPU's, runs the gradient checker
-and a whole t-SNE, and times the ops and some training steps. On a CPU, the formulations for accelerators stand in for
-the device in the comparison.
+On an NVIDIA GPU it first checks attention through cuDNN. Then it compares every op's value and gradient on the device
+with the CPU's, and runs the gradient checker and a whole t-SNE. Last, it times the models, layers and ops that are
+planned for an H100, beside the best plain JAX; the largest need 60 GB. On a CPU, the formulations for accelerators
+stand in for the device in the comparison, and nothing is timed but the t-SNE.
 
 Nothing new starts once the time is up, a failure does not stop the run, and the report is rewritten after every row.
 The exit status is 1 unless every row ran and passed.
@@ -13,12 +13,11 @@ The exit status is 1 unless every row ran and passed.
 
 import argparse
 import contextlib
-import dataclasses
 import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -33,15 +32,18 @@ import jaxops
 from benchmarks import cudnn, machine, markdown
 from benchmarks.case import Case
 from benchmarks.cases import tagged
-from benchmarks.measure import Race, difference, upstream, with_gradients
-from benchmarks.tables import OP, STEP, Column
+from benchmarks.measure import difference, upstream, with_gradients
+from benchmarks.plans import timing
+from benchmarks.plans.case import Planned
+from benchmarks.plans.cases import CASES, zoo
+from benchmarks.zoo.models import FOR_GPU
 from jaxops import _files
 from jaxops._core import backend
 
 # Beside the largest element. It allows for another order of summation.
 OP_TOLERANCE = 1e-4
 SMALL, LARGE = 2**13, 2**16  # the elements of what is compared
-SECONDS = 0.1  # for each timing
+SECONDS = 0.2  # for each timing
 
 Cells = Sequence[object]
 Row = Callable[[], "Cells | Row"]
@@ -50,7 +52,7 @@ Row = Callable[[], "Cells | Row"]
 class Section(NamedTuple):
     """A table. Each row is a function that gives its cells, or raises.
 
-    Several rows run at once. One that times something only prepares, and gives another function, which runs alone.
+    Several rows run at once. One that needs the device to itself only prepares, and gives a function that runs alone.
 
     Attributes:
         footer: Gives the text below the table, from its cells.
@@ -114,42 +116,36 @@ def step_agreement(case: Case) -> list[str]:
         return [difference(*steps, OP_TOLERANCE)]
 
 
-def speeds(title: str, tag: str, columns: Sequence[Column], elements: int) -> Section:
-    def prepare(case: Case) -> Row:
-        race = Race(dataclasses.replace(case, tolerance=None), elements, {column.library for column in columns})
-        return lambda: race.run(SECONDS) or [column.cell(race) for column in columns]
-
+def speeds(title: str, cases: Iterable[Planned]) -> Section:
     def footer(rows: dict[str, Cells]) -> str:
-        whole = {name: cells for name, cells in rows.items() if len(cells) > 1}
-        ratios = {c.over: {name: cells[i] for name, cells in whole.items()} for i, c in enumerate(columns) if c.over}
-        return "\n".join(markdown.summary(*pair) for pair in ratios.items()).strip()
+        return markdown.summary("the best plain JAX", {name: cells[1] for name, cells in rows.items() if cells[1:]})
 
-    rows = {case.title: partial(prepare, case) for case in tagged(tag)}
-    return Section(f"{title}, {elements:,} elements", ["work", *(column.title for column in columns)], rows, footer)
+    rows = {case.title: partial(timing.prepared, case, SECONDS) for case in cases if 1 in case.devices}
+    return Section(title, timing.COLUMNS, rows, footer)
 
 
-def sections(elements: int, points: int) -> Iterator[Section]:
-    """In the order of their importance."""
+def sections(points: int) -> Iterator[Section]:
+    """What must be right comes first, and then what must be fast."""
     if machine.is_nvidia():
-        yield Section("Attention through cuDNN beside the tiles", ["call", *cudnn.SPOILT], cudnn.rows())
-    yield speeds("Attention", "half-attention", STEP, elements)
-    yield speeds("The head", "half-head", STEP, elements)
+        yield Section("Attention through cuDNN beside the tiles", ["Call", *cudnn.SPOILT], cudnn.rows())
     sizes = {"small": SMALL, "large": LARGE}
     ops = {f"{case.title}, {size}": partial(agreement, case, n) for size, n in sizes.items() for case in tagged("op")}
-    yield Section("Values and gradients beside the CPU's", ["op", "difference"], ops)
+    yield Section("Values and gradients beside the CPU's", ["Op", "Difference"], ops)
     models = {f"{case.title}, float64": partial(step_agreement, case) for case in tagged("model")}
-    yield Section("Training steps beside plain JAX's", ["model", "difference"], models)
+    yield Section("Training steps beside plain JAX's", ["Model", "Difference"], models)
     checks = {
-        "softmax": partial(verdict, jaxops.softmax, "pass"),
-        "reduce_prod": partial(verdict, partial(jaxops.reduce_prod, axis=1), "pass"),
+        "a right softmax": partial(verdict, jaxops.softmax, "pass"),
+        "a right product": partial(verdict, partial(jaxops.reduce_prod, axis=1), "pass"),
         "a planted bug": partial(verdict, planted_bug, "fail"),
     }
-    yield Section("The gradient checker", ["function", "verdict"], checks)
-    columns = ["run", "first, s", "again, s", "KL divergence", "neighbours in their cluster"]
+    yield Section("The gradient checker", ["Function", "Verdict"], checks)
+    columns = ["Run", "First, s", "Again, s", "KL divergence", "Neighbours in their cluster"]
     yield Section("t-SNE", columns, {f"t-SNE of {points:,} points": lambda: partial(tsne, points)})
-    yield speeds("Training steps", "model", STEP, elements)
-    yield speeds("A training step in bfloat16", "half-step", STEP, elements)
-    yield speeds("Ops with their gradients", "op", OP, elements)
+    if jax.default_backend() != "cpu":  # these have the sizes of real models
+        names = {case.title for case in tagged("op")}
+        yield speeds("Optimized models", (zoo.optimized(model) for model in FOR_GPU if model.is_installed()))
+        yield speeds("Steps and layers", (c for c in CASES if c.title not in names and not c.steps))
+        yield speeds("Ops", (case for case in CASES if case.title in names))
 
 
 def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
@@ -157,8 +153,8 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
     start, device, cores = time.perf_counter(), jax.devices()[0], os.cpu_count() or 1
     results = [dict.fromkeys(section.rows, ("NOT RUN",)) for section in chosen]
 
-    def attempt(row: Row) -> Cells | Row:
-        if time.perf_counter() - start >= seconds:
+    def attempt(row: Row, finish: bool = False) -> Cells | Row:
+        if time.perf_counter() - start >= seconds and not finish:
             return ("NOT RUN",)
         try:
             return row()
@@ -182,12 +178,12 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
 
     write()
     for section, found in zip(chosen, results, strict=True):
-        for first in range(0, len(found), 2 * cores):
-            names = list(found)[first : first + 2 * cores]
+        for first in range(0, len(found), 3 * cores):
+            names = list(found)[first : first + 3 * cores]
             with ThreadPoolExecutor(cores) as pool:
                 prepared = list(pool.map(attempt, map(section.rows.get, names)))
             for name, cells in zip(names, prepared, strict=True):
-                found[name] = attempt(cells) if callable(cells) else cells
+                found[name] = attempt(cells, finish=True) if callable(cells) else cells
                 write()
         print(f"{section.title}: done at {time.perf_counter() - start:.0f} s", flush=True)
     print(f"{(outcome := write())}; see {output}")
@@ -198,16 +194,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("accelerator.md"), help="the report")
-    parser.add_argument("--minutes", type=float, default=9, help="start nothing after this long")
-    parser.add_argument("--elements", type=int, default=2**22 if on_cpu else 2**25, help="the size of what is timed")
+    parser.add_argument("--minutes", type=float, default=20, help="start nothing after this long")
     parser.add_argument("--points", type=int, default=10_000 if on_cpu else 70_000, help="the size of the t-SNE")
     parser.add_argument("--only", default="", help="run only the rows whose name matches")
     args = parser.parse_args(argv)
-    if args.elements < 10_000 or args.points < 1000:
-        parser.error("--elements must be at least 10000, and --points 1000")
+    if args.points < 1000:
+        parser.error(f"--points must be at least 1000, got {args.points}")
     chosen = [
         section._replace(rows=rows)
-        for section in sections(args.elements, args.points)
+        for section in sections(args.points)
         if (rows := {name: row for name, row in section.rows.items() if re.search(args.only, name)})
     ]
     if not chosen:

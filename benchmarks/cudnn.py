@@ -50,8 +50,11 @@ def _spoilt(x: np.ndarray, changes: list) -> np.ndarray:
     return x
 
 
-def agreement(options: dict, key_heads: int, dtype: str) -> list[str]:
-    """How far the value and the gradients are from the tiles', for each kind of input. NaN must stand alike in both."""
+def agreement(options: dict, key_heads: int, dtype: str) -> Callable[[], list[str]]:
+    """Compile both forms, and give a function that compares them on each kind of input. NaN must stand alike in both.
+
+    That function must run alone: XLA fails to load cuDNN's kernels while another thread uses the card.
+    """
     rng = np.random.default_rng(0)
     shapes = [(BATCH, LENGTH, heads, FEATURES) for heads in (HEADS, HEADS, key_heads, key_heads)]
     grad, *arrays = (rng.standard_normal(shape).astype(jnp.dtype(dtype)) for shape in shapes)
@@ -59,11 +62,11 @@ def agreement(options: dict, key_heads: int, dtype: str) -> list[str]:
     kernel, tiles = (jax.jit(with_gradients(form)).lower(grad, *arrays).compile() for form in forms)
     if KERNEL not in kernel.as_text():
         raise AssertionError("the call did not take cuDNN")
-    inputs = ([grad, *map(_spoilt, arrays, changes)] for changes in SPOILT.values())
-    return [difference(kernel(*given), tiles(*given), TOLERANCE[dtype]) for given in inputs]
+    inputs = [[grad, *map(_spoilt, arrays, changes)] for changes in SPOILT.values()]
+    return lambda: [difference(kernel(*given), tiles(*given), TOLERANCE[dtype]) for given in inputs]
 
 
-def rows() -> dict[str, Callable[[], list[str]]]:
+def rows() -> dict[str, Callable]:
     return {
         f"cuDNN, {name}, {dtype}": partial(agreement, *call, dtype)
         for dtype in TOLERANCE

@@ -14,7 +14,9 @@ import jaxops
 from benchmarks import __main__ as command
 from benchmarks import accelerator, cudnn, machine, markdown, report, tables, tuned
 from benchmarks.cases import CASES, tagged
-from benchmarks.measure import difference, upstream, with_gradients
+from benchmarks.measure import difference, with_gradients
+from benchmarks.plans import draws
+from benchmarks.plans.case import Like, Planned
 from benchmarks.revision import ROOT, Revision
 from tests.ops.records import record_of
 from tests.ops.support import assert_close, run
@@ -38,8 +40,7 @@ def test_the_benchmarks_import_nothing_from_the_tests():
 def test_every_case_has_its_own_title_and_is_measured_by_some_command():
     assert len({case.title for case in CASES}) == len(CASES)
     tags = {tag for case in CASES for tag in case.tags.split()}
-    accelerators = {"model", "half-attention", "half-head", "half-step"}
-    assert tags == {table.tag for table in tables.TABLES} | accelerators
+    assert tags == {table.tag for table in tables.TABLES} | {"model"}
 
 
 @pytest.mark.parametrize("table", tables.TABLES, ids=lambda table: table.name)
@@ -85,17 +86,6 @@ def test_the_forms_of_a_step_have_the_same_value_and_gradients(case, short_runs)
 def test_the_forms_of_a_step_have_the_same_value_and_gradients_in_float64(case, short_runs, x64):
     """`jax.nn`'s attention takes its softmax in float32 even so."""
     _assert_forms_agree(case, np.float64, 1e-5 if case.title.startswith(("transformer", "Llama")) else 1e-9)
-
-
-@pytest.mark.slow
-@each([case for case in CASES if case.tags.startswith("half")])
-def test_the_forms_in_bfloat16_do_the_same_work(case):
-    arrays, forms = case.build(2**10)
-    grad = upstream(*forms["ours"], arrays)
-    ours, *others = (run(with_gradients(form), grad, *arrays) for own in forms.values() for form in own)
-    assert others
-    for other in others:
-        difference(ours, other, 0.1)
 
 
 @pytest.mark.parametrize(("actual", "expected"), [(np.nan, 1.0), (1.0, np.nan), (np.inf, -np.inf)])
@@ -186,22 +176,31 @@ def test_a_revision_has_its_own_jaxops_and_is_timed_beside_the_present_one():
 
 def test_the_report_of_one_op(tmp_path):
     report = tmp_path / "report.md"
-    assert accelerator.main(["--only", "^trace", "--elements", "10000", "--output", str(report)]) == 0
-    assert "3 passed, 0 failed, 0 not run" in report.read_text()
-    assert "at worst" in report.read_text()
+    assert accelerator.main(["--only", "^trace, ", "--output", str(report)]) == 0
+    assert "2 passed, 0 failed, 0 not run" in report.read_text()
 
 
-def test_on_an_nvidia_gpu_cudnn_is_checked_first_and_then_attention_and_the_head_are_timed(monkeypatch):
+def test_on_an_nvidia_gpu_cudnn_is_checked_first(monkeypatch):
     monkeypatch.setattr(machine, "is_nvidia", lambda: True)
-    firsts = [next(iter(section.rows)).split()[0] for section in accelerator.sections(10_000, 1000)]
-    assert firsts[:3] == ["cuDNN,", "attention", "head"]
+    assert next(iter(next(accelerator.sections(1000)).rows)).startswith("cuDNN,")
+
+
+@pytest.mark.parametrize("drawn", [True, False])
+def test_a_planned_case_is_timed_beside_its_rivals_and_compared_with_the_first(tmp_path, drawn):
+    likes = [Like((8, 4), "float32"), Like((5,), "int32", draw=draws.between(0, 8))]
+    values = None if drawn else lambda: [np.ones((8, 4)), np.arange(5)]
+    rivals = {"twice": lambda x, i: 2 * x[i], "plain": lambda x, i: x[i]}
+    case, report = Planned("gather", "gather", likes, jaxops.gather, rivals, values=values), tmp_path / "report.md"
+    assert accelerator.run([accelerator.speeds("Ops", [case])], report, 60)
+    _, _, best, _, apart = markdown.rows_of(report.read_text())["gather"]
+    assert (best in rivals, apart, "at worst" in report.read_text()) == (True, "5e-01", True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("row", cudnn.rows())
 def test_the_check_of_cudnn_passes_with_a_stand_in_for_the_kernel(row, calls, monkeypatch):  # noqa: F811
     monkeypatch.setattr(cudnn, "KERNEL", "")
-    assert len(cudnn.rows()[row]()) == len(cudnn.SPOILT)
+    assert len(cudnn.rows()[row]()()) == len(cudnn.SPOILT)
     assert calls
 
 
@@ -218,7 +217,7 @@ def test_the_check_of_cudnn_fails_without_the_kernel_and_without_the_guarantees(
     monkeypatch.setattr(cudnn, "KERNEL", "")
     monkeypatch.setattr(jaxops, "dot_product_attention", attend)
     with pytest.raises(AssertionError, match="differs by nan"):
-        row()
+        row()()
 
 
 def test_a_failure_and_a_lack_of_time_are_reported(tmp_path):

@@ -7,7 +7,6 @@ from benchmarks.cases import (
     distances,
     experts,
     graphs,
-    half,
     heads,
     hybrid,
     images,
@@ -23,7 +22,7 @@ from benchmarks.cases import (
 
 _OPS = (arrays, indexed, layers, sequences, attention, heads, images, graphs, distances, linalg)
 _OPS += (experts, mamba, linear_attention)
-CASES = tuple(case for module in (*_OPS, steps, hybrid, half, zoo) for case in module.cases())
+CASES = tuple(case for module in (*_OPS, steps, hybrid, zoo) for case in module.cases())
 
 
 def tagged(tag: str) -> list[Case]:

@@ -50,8 +50,8 @@ class Generator:
         return _blank(size, np.int64)
 
 
-def like(arrays: object, dtype: str, **axis: int | None) -> object:
+def like(arrays: object, dtype: str, **more: object) -> object:
     """A tree of arrays as one of `Like`, with its floats in `dtype`."""
     return jax.tree.map(
-        lambda x: Like(x.shape, dtype if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype, **axis), arrays
+        lambda x: Like(x.shape, dtype if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype, **more), arrays
     )

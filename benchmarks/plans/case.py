@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.plans import h100
+from benchmarks.plans import draws, h100
 from benchmarks.plans.plan import Assumptions, Plan
 
 LEVEL = 1.15  # the most time that is still level with plain JAX's
@@ -20,6 +20,7 @@ class Like:
     Attributes:
         batch: An axis of which each device has this much, so that it grows with their number.
         split: An axis that is divided among the devices.
+        draw: What gives its values on a real card.
     """
 
     shape: tuple[int, ...]
@@ -27,6 +28,7 @@ class Like:
     _: dataclasses.KW_ONLY
     batch: int | None = None
     split: int | None = None
+    draw: draws.Draw = draws.normal
 
     def on(self, devices: int) -> jax.ShapeDtypeStruct:
         shape = [size * devices if axis == self.batch else size for axis, size in enumerate(self.shape)]
@@ -81,8 +83,9 @@ class Planned:
 
     Attributes:
         name: The ops that it calls, by which a change to one of them finds it.
-        arrays: Trees of `Like`, or a function that gives them.
+        arrays: Trees of `Like`. Without them, they are those of `values`.
         rivals: The forms in plain JAX, by name.
+        values: Gives the arrays for a real card, if they are not drawn there.
         gradients: The arguments whose floats get one; by default, all. With none, the value alone is planned.
         steps: Whether the forms take their own gradients, and are planned as they are.
         budget: One for any number of devices, or one for each.
@@ -90,10 +93,11 @@ class Planned:
 
     title: str
     name: str
-    arrays: Sequence | Callable[[], Sequence]
+    arrays: Sequence | None
     ours: Callable
     rivals: Mapping[str, Callable]
     _: dataclasses.KW_ONLY
+    values: Callable[[], Sequence] | None = None
     gradients: Sequence[int] | None = None
     steps: bool = False
     devices: Sequence[int] = (1, 8)
@@ -105,14 +109,23 @@ class Planned:
 
     def plan(self, form: Callable, devices: int = 1) -> Plan:
         arrays, results = self._on(devices), self._results(form, devices)
-        wanted = range(len(arrays)) if self.gradients is None else self.gradients
-        floats = {i: arrays[i] for i in wanted if all(map(_is_float, jax.tree.leaves(arrays[i])))}
-        if self.steps or not floats:
-            function, given, outputs = form, arrays, results
-        else:
-            function, given, outputs = _with_gradients(form, list(floats)), [results, *arrays], (results, floats)
+        floats = self.differentiated(arrays)
+        given, outputs = ([results, *arrays], (results, floats)) if floats else (arrays, results)
         shardings = jax.tree.map(lambda x: x.sharding, outputs)
-        return h100.plan(function, *given, assumed=self.assumed, out_shardings=shardings)
+        return h100.plan(self.with_gradients(form, arrays), *given, assumed=self.assumed, out_shardings=shardings)
+
+    def differentiated(self, arrays: Sequence) -> dict[int, object]:
+        """Those that get a gradient, by their places."""
+        wanted = () if self.steps else range(len(arrays)) if self.gradients is None else self.gradients
+        return {i: arrays[i] for i in wanted if all(map(_is_float, jax.tree.leaves(arrays[i])))}
+
+    def with_gradients(self, form: Callable, arrays: Sequence) -> Callable:
+        return _with_gradients(form, list(floats)) if (floats := self.differentiated(arrays)) else form
+
+    def likes(self, values: Sequence | None = None) -> list:
+        if self.arrays is not None:
+            return list(self.arrays)
+        return jax.tree.map(lambda x: Like(x.shape, x.dtype), list(values or self.values()))
 
     def compare(self, devices: int = 1) -> Comparison:
         plans = {name: self.plan(form, devices) for name, form in self.rivals.items()}
@@ -120,8 +133,7 @@ class Planned:
         return Comparison(self.plan(self.ours, devices), *best)
 
     def _on(self, devices: int) -> list:
-        arrays = self.arrays() if callable(self.arrays) else self.arrays
-        return jax.tree.map(lambda like: like.on(devices), list(arrays))
+        return jax.tree.map(lambda like: like.on(devices), self.likes())
 
     def _results(self, form: Callable, devices: int) -> object:
         def placed(one: jax.ShapeDtypeStruct, all_: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -144,6 +156,6 @@ def _with_gradients(form: Callable, argnums: Sequence[int]) -> Callable:
             return form(*(some.get(i, x) for i, x in enumerate(arrays)))
 
         result, pullback = jax.vjp(of_some, {i: arrays[i] for i in argnums})
-        return result, *pullback(grad)
+        return result, *pullback(jax.tree.map(lambda g, y: g.astype(y.dtype), grad, result))
 
     return run

@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
-import functools
 import importlib
 import re
+import threading
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -39,6 +40,13 @@ class Model:
     size: Text | Images | Graph = dataclasses.field(default_factory=Text)
     flags: tuple[str, ...] = ()
 
+    def is_installed(self) -> bool:
+        try:
+            _library(self)
+        except ImportError:
+            return False
+        return True
+
     def build(self) -> Built:
         return _built(self)
 
@@ -53,11 +61,19 @@ class Model:
         return dataclasses.replace(self, title=title, size=self.size.for_gpu()._replace(dtype=dtype))
 
 
-@functools.lru_cache(maxsize=1)
+_LAST = threading.local()  # each thread keeps the model that it built last
+
+
+def _library(model: Model) -> ModuleType:
+    return importlib.import_module(f"benchmarks.zoo.libraries.{model.builder.split('.')[0]}")
+
+
 def _built(model: Model) -> Built:
-    module, name = model.builder.split(".")
-    builder = getattr(importlib.import_module(f"benchmarks.zoo.libraries.{module}"), name)
-    return Built(*builder(model.size, **dict.fromkeys(model.flags, True)))
+    if getattr(_LAST, "model", None) != model:
+        builder = getattr(_library(model), model.builder.split(".")[1])
+        with jax.default_device(jax.devices("cpu")[0]):  # a card would compile a kernel for each initialiser
+            _LAST.built, _LAST.model = Built(*builder(model.size, **dict.fromkeys(model.flags, True))), model
+    return _LAST.built
 
 
 def chosen(models: Sequence[Model], only: str, parser: argparse.ArgumentParser) -> list[Model]:

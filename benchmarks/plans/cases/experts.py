@@ -15,6 +15,7 @@ from jax import P, lax
 import jaxops
 from benchmarks.case import times
 from benchmarks.plain import experts as plain
+from benchmarks.plans import draws
 from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.h100 import AXIS
 from benchmarks.plans.plan import Assumptions
@@ -31,9 +32,13 @@ _SMALL = "the tokens beyond an expert's capacity go through a loop, whose tiles 
 _LOOPING = {("Qwen3-30B-A3B", "a quarter used"): 1.2, ("Qwen3-30B-A3B", "most overflow"): 1.85}
 
 
+def _sizes(slots: int, count: int, load: str) -> np.ndarray:
+    return np.int32(np.resize(_LOADS[load], count) * slots / count)
+
+
 def _assumed(slots: int, count: int, load: str, devices: int = 1) -> Assumptions:
     """The branch and the trips of one device, of `devices` that share out the experts."""
-    sizes = np.int32(np.resize(_LOADS[load], count // devices) * slots / count)
+    sizes = _sizes(slots, count, load)[: count // devices]
     schedule = schedules.SCHEDULER.accelerator(slots // devices, count // devices, 1)
     pays = schedule.pays(sizes)
     tiles = np.ceil(np.maximum(sizes - schedule.capacity * pays, 0) / schedule.heights[0])
@@ -54,11 +59,13 @@ def _on_each_device(form, *arrays, split: bool):
     return jax.shard_map(with_all_tokens if split else form, mesh=mesh, in_specs=specs, out_specs=P(AXIS))(*arrays)
 
 
-def _arrays(model: str, tokens: int, split: bool = False) -> list[Like]:
+def _arrays(model: str, tokens: int, split: bool = False, load: str = "even") -> list[Like]:
     (width, hidden, count, top), axis = _MODELS[model], 0 if split else None
-    routes = (Like((tokens, top), dtype, batch=0) for dtype in ("int32", "float32"))
+    experts = Like((tokens, top), "int32", batch=0, draw=draws.among(np.resize(_LOADS[load], count)))
+    weights = Like((tokens, top), "float32", batch=0, draw=draws.between(0.0, 1.0))
     shapes = [(count, width, hidden)] * 2 + [(count, hidden, width)]
-    return [Like((tokens, width), batch=0), *routes, *(Like(shape, split=axis) for shape in shapes)]
+    matrices = (Like(shape, split=axis, draw=draws.scaled(shape[1])) for shape in shapes)
+    return [Like((tokens, width), batch=0), experts, weights, *matrices]
 
 
 def _mixture(model: str, load: str, *, split: bool = False, devices=(1,)) -> Planned:
@@ -69,7 +76,7 @@ def _mixture(model: str, load: str, *, split: bool = False, devices=(1,)) -> Pla
         for block in (512, 1024, 2048)
     }
     title = f"mixture_of_experts, {model}, {load}" + ", experts split" * split
-    arrays, assumed = _arrays(model, _TOKENS // parts, split), _assumed(_TOKENS * top, count, load, parts)
+    arrays, assumed = _arrays(model, _TOKENS // parts, split, load), _assumed(_TOKENS * top, count, load, parts)
     budget = Budget(_LOOPING[model, load], _SMALL, memory=1) if (model, load) in _LOOPING else _LEAN
     more = {"devices": devices, "budget": budget, "assumed": assumed}
     return Planned(title, "mixture_of_experts", arrays, jaxops.mixture_of_experts, rivals, **more)
@@ -84,7 +91,8 @@ def _decoding(model: str, tokens: int) -> Planned:
 
 def _product(model: str, load: str) -> Planned:
     width, hidden, count, top = _MODELS[model]
-    arrays = [Like((_TOKENS * top, width)), Like((count, width, hidden)), Like((count,), "int32")]
+    sizes = Like((count,), "int32", draw=draws.given(_sizes(_TOKENS * top, count, load)))
+    arrays = [Like((_TOKENS * top, width)), Like((count, width, hidden), draw=draws.scaled(width)), sizes]
     rivals = {f"blocks of {block:,}": partial(plain.padded_product, block=block) for block in (512, 1024, 2048)}
     title = f"grouped_matmul, {count} groups, {times(_TOKENS * top, width, hidden)}, {load}"
     more = {"devices": (1,), "budget": _LEAN, "assumed": _assumed(_TOKENS * top, count, load)}

@@ -6,6 +6,7 @@ from functools import partial
 import jaxops
 from benchmarks.case import times
 from benchmarks.cases import heads
+from benchmarks.plans import draws
 from benchmarks.plans.case import Budget, Like, Planned
 
 _ROWS, _WIDTH, _WORDS = (8, 4096), 4096, 131_072
@@ -16,14 +17,20 @@ _TWICE = "a divergence for each row computes the logits of both layers twice"
 
 def _layer(rows: tuple[int, int], width: int, split: bool) -> list[Like]:
     """Either the rows grow with the devices, or the classes are `split` among them."""
-    return [Like((*rows, width), batch=None if split else 0), Like((width, _WORDS), split=1 if split else None)]
+    return [
+        Like((*rows, width), batch=None if split else 0),
+        Like((width, _WORDS), split=1 if split else None, draw=draws.scaled(width)),
+    ]
 
 
 def _log_probs(label: str, *, entropy: bool, split: bool = False, **more) -> Planned:
     def used(form):
         return partial(heads.objective, form, entropy=entropy)
 
-    arrays = [*_layer(_ROWS, _WIDTH, split), Like(_ROWS, "int32", batch=None if split else 0)]
+    arrays = [
+        *_layer(_ROWS, _WIDTH, split),
+        Like(_ROWS, "int32", batch=None if split else 0, draw=draws.between(0, _WORDS)),
+    ]
     title = f"linear_log_probs, {label}, {times(_ROWS[0] * _ROWS[1], _WIDTH, _WORDS)}"
     rivals = {name: used(form) for name, form in heads.PLAIN_LOG_PROBS.items()}
     return Planned(title, "linear_log_probs", arrays, used(jaxops.linear_log_probs), rivals, **more)
@@ -43,7 +50,10 @@ def _divergence(label: str, kind: str = "kl", *, reduce: str | None = "mean", sp
 
 
 def cases() -> Iterator[Planned]:
-    arrays, rivals = [Like((*_ROWS, 32, 128), batch=0), Like(_ROWS, "int32", batch=0)], {"plain": heads.plain_rope}
+    arrays, rivals = (
+        [Like((*_ROWS, 32, 128), batch=0), Like(_ROWS, "int32", batch=0, draw=draws.places())],
+        {"plain": heads.plain_rope},
+    )
     yield Planned(
         f"rope, {times(*arrays[0].shape)}", "rope", arrays, jaxops.rope, rivals | {"table": heads.rope_by_table}
     )

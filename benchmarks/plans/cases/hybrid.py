@@ -8,7 +8,7 @@ from jax import P, lax
 
 from benchmarks.models import hybrid, stack
 from benchmarks.plain import experts, linear_attention
-from benchmarks.plans import blank
+from benchmarks.plans import blank, draws
 from benchmarks.plans.case import Budget, Planned
 from benchmarks.plans.h100 import AXIS
 from benchmarks.plans.plan import Assumptions
@@ -38,7 +38,10 @@ def cases() -> Iterator[Planned]:
     yield Planned(
         "step of 4 hybrid layers, checkpointed",
         "causal_conv delta_rule mixture_of_experts dot_product_attention linear_cross_entropy",
-        [blank.like(weights, "bfloat16"), *blank.like(batch, "bfloat16", batch=0)],
+        [
+            blank.like(weights, "bfloat16", draw=draws.scaled(_SIZES.width)),
+            *blank.like(batch, "bfloat16", batch=0, draw=draws.between(0, _SIZES.words)),
+        ],
         partial(hybrid.loss, hybrid.OURS._replace(stack=stack.checkpointed), _SIZES),
         {"cuDNN, chunks of 128, blocks of 1,024": _plain},
         gradients=[0],

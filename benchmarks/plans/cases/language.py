@@ -5,12 +5,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxops
 from benchmarks.case import times
 from benchmarks.cases.attention import alibi, by_einsum
 from benchmarks.libraries import plain_losses
-from benchmarks.plans import h100
+from benchmarks.plans import draws, h100
 from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.plan import Assumptions
 
@@ -51,7 +52,8 @@ def _by_default() -> Iterator[Planned]:
     causal, budget = {"is_causal": True}, Budget(1.5, _CLEANING)
     yield _attention("causal", _heads(_LARGE), None, "cudnn", causal, budget=budget)
     yield _attention("8 key heads", _heads(_LARGE, key_heads=8), None, "cudnn", causal, budget=budget)
-    yield _attention("padded", [*_heads(_LARGE), Like((8,), "int32", batch=0)], None, "cudnn", {}, budget=budget)
+    lengths = Like((8,), "int32", batch=0, draw=draws.between(2048, 4096))
+    yield _attention("padded", [*_heads(_LARGE), lengths], None, "cudnn", {}, budget=budget)
     window = causal | {"local_window_size": (4095, 0)}
     yield _attention("window of 4,096", _heads((2, 16_384, 32, 128), "float16"), None, "cudnn", window, budget=budget)
     yield _attention("causal", _heads(_SMALL), None, "cudnn", causal, budget=Budget(2.3, _CLEANING))
@@ -67,7 +69,7 @@ def _by_default() -> Iterator[Planned]:
     yield Planned(
         f"attention with its projections, {times(*_SMALL)}",
         "flax_attention",
-        [Like((*_SMALL[:2], width), batch=0), Like((width, 3 * width)), Like((width, width))],
+        [Like((*_SMALL[:2], width), batch=0), *(Like((width, n * width), draw=draws.scaled(width)) for n in (3, 1))],
         partial(_layer, jaxops.flax_attention),
         {"cuDNN": partial(_layer, partial(jax.nn.dot_product_attention, implementation="cudnn"))},
         budget=budget,
@@ -80,7 +82,11 @@ def _masked() -> Iterator[Planned]:
 
     batch, length, heads, _ = _SMALL
     for label, extra, options in [
-        ("causal, with a mask of keys", Like((batch, 1, 1, length), "bool", batch=0), {"is_causal": True}),
+        (
+            "causal, with a mask of keys",
+            Like((batch, 1, 1, length), "bool", batch=0, draw=draws.given(np.arange(length) < 900)),
+            {"is_causal": True},
+        ),
         ("learnt bias", Like((1, heads, length, length)), {}),
     ]:
         yield Planned(
@@ -162,7 +168,7 @@ def _caches() -> Iterator[Planned]:
         yield Planned(
             f"attention, decoding at an offset, {label}, {times(*cache.shape)}",
             "dot_product_attention",
-            [Like((16, 1, 32, 128), batch=0), cache, cache, Like((), "int32")],
+            [Like((16, 1, 32, 128), batch=0), cache, cache, Like((), "int32", draw=draws.given(2048 * trips - 1))],
             ours,
             {"einsum": by_einsum},
             gradients=(),
@@ -183,8 +189,8 @@ def _head(
     by_rows = None if split == 1 else 0
     arrays = [
         Like((batch, length, width), dtype, batch=by_rows),
-        Like((width, words), dtype, split=split),
-        Like((batch, length), "int32", batch=by_rows),
+        Like((width, words), dtype, split=split, draw=draws.scaled(width)),
+        Like((batch, length), "int32", batch=by_rows, draw=draws.between(0, words)),
     ]
     ours = partial(jaxops.linear_cross_entropy, reduce=reduce)
     title = f"linear_cross_entropy, {label}, {times(batch * length, width, words)}"

@@ -7,6 +7,7 @@ import jaxops
 from benchmarks.case import times
 from benchmarks.cases.linear_attention import KINDS, outputs
 from benchmarks.plain import linear_attention as plain
+from benchmarks.plans import draws
 from benchmarks.plans.case import Budget, Like, Planned
 from benchmarks.plans.plan import Assumptions
 
@@ -14,13 +15,14 @@ from benchmarks.plans.plan import Assumptions
 def _layer(kind: str, shape: tuple[int, ...], groups: int, features: int, devices: tuple[int, ...] = (1,)) -> Planned:
     """`shape` is that of the values, and `features` are those of the keys. The gates are float32."""
     function, by_feature, _ = KINDS[kind]
-    key, gates = Like((*shape[:2], groups, features), batch=0), [shape[:3] + (features,) * by_feature]
-    gates = [shape[:3]] * (function is jaxops.delta_rule) + gates
+    key = Like((*shape[:2], groups, features), batch=0, draw=draws.scaled(features))
+    beta = [Like(shape[:3], "float32", batch=0, draw=draws.between(0.0, 1.0))] * (function is jaxops.delta_rule)
+    log_decay = Like(shape[:3] + (features,) * by_feature, "float32", batch=0, draw=draws.between(-0.1, 0.0))
     chunks = (32, 64) if by_feature else (128, 256)
     return Planned(
         f"{kind}, {times(*shape)}, keys of {times(groups, features)}",
         function.__name__,
-        [key, key, Like(shape, batch=0), *(Like(gate, "float32", batch=0) for gate in gates)],
+        [key, key, Like(shape, batch=0), *beta, log_decay],
         outputs(function),
         {f"chunks of {chunk}": partial(plain.at_once, chunk=chunk) for chunk in chunks},
         devices=devices,

@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxops
@@ -13,7 +14,7 @@ from benchmarks.case import Case, times
 from benchmarks.cases import tagged
 from benchmarks.libraries import flax_norm, plain_losses
 from benchmarks.plain import linear_attention
-from benchmarks.plans import blank
+from benchmarks.plans import blank, draws
 from benchmarks.plans.case import Like, Planned
 
 ELEMENTS = 2**26  # of a device's largest array
@@ -86,26 +87,30 @@ def _lookup(table: Mapping, name: str, default: object) -> object:
 
 def _of(case: Case) -> Planned:
     dtype = "bfloat16" if _HALF.fullmatch(case.op) else "float32"
-    arrays, options = case.inputs(blank.Generator(), _SIZES.get(case.op, ELEMENTS))
+    elements = _SIZES.get(case.op, ELEMENTS)
+    arrays, options = case.inputs(blank.Generator(), elements)
     splits = _lookup(_SPLITS, case.op, None)
     kind, axes = ("split", splits) if splits else ("batch", _lookup(_BATCHES, case.op, (0,)))
     likes = [blank.like(x, dtype, **{kind: dict(enumerate(axes)).get(i)}) for i, x in enumerate(arrays)]
     forms = {**case.named("plain"), **case.named("tuned"), **_lookup(FOR_A_GPU, case.title, {})}
     rivals = {name: partial(form, **options) for name, form in forms.items()}
-    gradients = None if case.differentiable and case.autodiff else ()
-    return Planned(case.title, case.op, likes, partial(case.ours, **options), rivals, gradients=gradients)
+    more = {
+        "gradients": None if case.differentiable and case.autodiff else (),
+        "values": lambda: case.inputs(np.random.default_rng(0), elements)[0],
+    }
+    return Planned(case.title, case.op, likes, partial(case.ours, **options), rivals, **more)
 
 
 def _at_a_models_size(batch: int = 8, length: int = 4096, width: int = 4096, words: int = 131_072) -> Iterator[Planned]:
     x, vector = Like((batch, length, width), batch=0), Like((width,))
-    tokens = Like((batch, length), "int32", batch=0)
+    tokens = Like((batch, length), "int32", batch=0, draw=draws.between(0, words))
     plain = {case.op: case.named("plain") for case in tagged("op")}
     for name, arrays in {"rms_norm": [x, vector], "layer_norm": [x, vector, vector]}.items():
         rivals = plain[name] | FOR_A_GPU[name]
         yield Planned(f"{name}, {times(*x.shape)}", name, arrays, getattr(jaxops, name), rivals)
     title = f"gather, {batch * length:,} rows of {times(words, width)}"
     yield Planned(title, "gather", [Like((words, width)), tokens], jaxops.gather, {"plain": lambda x, i: x[i]})
-    arrays = [Like((length, words), batch=0), Like((length,), "int32", batch=0)]
+    arrays = [Like((length, words), batch=0), Like((length,), "int32", batch=0, draw=tokens.draw)]
     title = f"cross_entropy, {times(length, words)}"
     yield Planned(title, "cross_entropy", arrays, jaxops.cross_entropy, {"plain": plain_losses})
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import jax
-
-from benchmarks.plans.case import Budget, Like, Planned
+from benchmarks.plans.case import Budget, Planned
 from benchmarks.plans.plan import Assumptions, cudnn_or_dearest
 from benchmarks.zoo.data import Graph
 from benchmarks.zoo.model import Model
@@ -14,18 +12,18 @@ from benchmarks.zoo.models import BY_TITLE
 
 def planned(model: Model) -> Planned:
     """On one device."""
-
-    def arrays():
-        return jax.tree.map(lambda x: Like(x.shape, x.dtype), model.build()[1:])
-
     # A graph's sums branch, and loop, only for crowded indices.
     assumed = Assumptions(0, min) if isinstance(model.size, Graph) else Assumptions(branch=cudnn_or_dearest)
-    rivals = {"original": model.original}
-    return Planned(model.title, "", arrays, model.optimized, rivals, steps=True, devices=(1,), assumed=assumed)
+    more = {"values": lambda: model.build()[1:], "steps": True, "devices": (1,), "assumed": assumed}
+    return Planned(model.title, "", None, model.optimized, {"original": model.original}, **more)
+
+
+def optimized(model: Model) -> Planned:
+    return replace(planned(model), title=f"optimize, {model.title}")
 
 
 def _budgeted(model: Model, name: str, memory: float) -> Planned:
-    return replace(planned(model), title=f"optimize, {model.title}", name=name, budget=Budget(1.05, memory=memory))
+    return replace(optimized(model), name=name, budget=Budget(1.05, memory=memory))
 
 
 def cases() -> Iterator[Planned]:
