@@ -43,7 +43,7 @@ class Model:
     def is_installed(self) -> bool:
         try:
             _library(self)
-        except ImportError:
+        except (ImportError, AttributeError):  # a later transformers lacks the classes of Flax
             return False
         return True
 
