@@ -1,11 +1,12 @@
 """Walks a jaxpr. The checker, the rewriter and the functions that run on tiles each say what an equation then does."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.extend import core, source_info_util
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxops._core import sealed
 from jaxops._core.sharding import varying_like
@@ -52,6 +53,18 @@ def callee(equation: Equation) -> Trace | None:
     """The jaxpr that gives the values of an equation, if that is only a call."""
     key = _CALLS.get(equation.primitive.name)
     return None if key is None else equation.params.get(key)
+
+
+def pruned(trace: Trace, outputs: Collection[int]) -> Trace:
+    """A closed jaxpr with the same arguments, which computes only the results at the positions in `outputs`."""
+    jaxpr, consts = opened(trace)
+    used = [i in outputs for i in range(len(jaxpr.outvars))]
+    return core.ClosedJaxpr(dce_jaxpr(jaxpr, used, instantiate=True)[0], consts)
+
+
+def evaluated(trace: Trace, consts: Sequence[Any], *arrays: Any) -> list[Array]:
+    """The results of a jaxpr for these constants and arguments. Its equations keep their source lines."""
+    return jax.core.eval_jaxpr(opened(trace)[0], consts, *arrays)
 
 
 def traces_in(value: object) -> Iterator[Trace]:

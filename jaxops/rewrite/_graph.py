@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +51,6 @@ _COMPARED = {"dot_general", "gather", "reduce_sum", "reduce_max", "exp", "tanh"}
 _PARAMETERS |= dict.fromkeys(("scatter-add", "scatter-max", "scatter-min"), _SCATTER)
 _DEFAULTS = {"num_streams": 1}
 
-JAX = f"{Path(jax.__file__).parent}{os.sep}"
 # Functions whose custom rule is just the derivative of their code, by package and name.
 _PLAIN_RULES = {("jax", "_softmax"), ("jax", "_logsumexp_impl"), ("optax", "weighted_logsoftmax")}
 

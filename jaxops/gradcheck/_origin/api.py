@@ -1,0 +1,133 @@
+"""The public entry point, and the order in which the ways to run a step are tried."""
+
+import contextlib
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.gradcheck._origin import elements
+from jaxops.gradcheck._origin.describe import origin_of
+from jaxops.gradcheck._origin.follow import Follower, Scope
+from jaxops.gradcheck._origin.program import Program, Replay
+from jaxops.gradcheck._origin.report import Origin, number
+from jaxops.gradcheck._origin.subject import Subject
+from jaxops.gradcheck._progress import Progress
+from jaxops.gradcheck._select import leaf_paths, select
+
+
+def locate_nan(
+    f: Callable[..., Any],
+    /,
+    *args: Any,
+    has_aux: bool = False,
+    argnums: int | Sequence[int] | None = None,
+    wrt: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Origin | None:
+    """Find the op at which the NaN or infinity in the value or the gradient of `f` at `args` was born.
+
+    The value and the gradient run once, compiled and in their own dtypes. If an element is not finite, it is followed
+    back through calls, loops, branches and custom rules. A NaN that never reaches the result is passed over, and one
+    that was made from an overflow is traced to the overflow.
+
+    Args:
+        f: A pure function from pytrees to pytrees that works under `jax.jit`. The gradient is that of the sum of its
+            floating-point results. If it has no reverse mode, as with `lax.while_loop`, only the value is examined.
+        *args: Its arguments. Floating-point and complex leaves are differentiated; all others are held fixed.
+        has_aux: `f` returns a pair, whose second item may be anything and is ignored.
+        argnums: The positions of the arguments to differentiate, as in `check_gradients`.
+        wrt: The leaves to differentiate among those, as in `check_gradients`.
+        kwargs: Keyword arguments for `f`, held fixed.
+
+    Returns:
+        None if the value and the gradient are finite, and otherwise an `Origin`, which explains itself when printed.
+
+    Raises:
+        TypeError: If an option has the wrong type, an argument is traced, or `f` does not work under `jax.jit`.
+        ValueError: If an option has an invalid value, or the result holds no floating-point array.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from jaxops.gradcheck import locate_nan
+        >>> origin = locate_nan(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum(), jnp.array([4.0, 0.0]))
+        >>> origin.direction, origin.derivative_of, origin.index
+        ('backward', 'sqrt', (1,))
+        >>> locate_nan(jnp.sqrt, jnp.array([4.0, 1.0])) is None
+        True
+    """
+    if not callable(f):
+        raise TypeError(f"locate_nan: f must be callable, got {type(f).__name__}")
+    if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
+        raise TypeError(f"locate_nan: kwargs must map names to values, got {type(kwargs).__name__}")
+    paths, positions = leaf_paths(f, args), _positions(f, argnums, len(args))
+    try:
+        chosen = select(args, paths, positions, wrt)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("check_gradients:", "locate_nan:")) from None
+    with (
+        np.errstate(all="ignore"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),  # A replay draws the same numbers again.
+        jax.transfer_guard("allow"),  # Elements are looked at on the host.
+        _mesh_of(args),
+        Progress("locate_nan") as progress,
+    ):
+        progress("tracing")
+        return _search(Subject(f, args, kwargs or {}, paths, chosen, has_aux), progress)
+
+
+def _search(subject: Subject, progress: Progress) -> Origin | None:
+    progress("compiling and running the step")
+    notes: list[str] = []
+    if (fault := subject.first_fault(compiled=True)) is None:
+        return None
+    position, index, value = fault
+    # The value alone is less to replay. But the forward half of a custom rule runs only in the step.
+    traces = [subject.value, subject.step] if position < len(subject.value.out_avals) else [subject.step]
+    programs = [Program(trace, [position]) for trace in traces]
+    for fused in (False, True):
+        for program in programs:
+            replay = Replay(program, subject.arrays, fused, lambda *counts: progress("replaying op", *counts))
+            if (found := elements.first_fault(replay.outputs[0])) is not None:
+                reaches = _reaches(subject, position, found, np.asarray(replay.outputs[0])[found])
+                follower = Follower(progress)
+                follower.trail.is_fused = fused
+                end = follower.settled(follower.through(program, replay, found, Scope()))
+                return origin_of(subject, end, follower.trail, reaches, notes)
+            del replay
+    return Origin(
+        "jit",
+        "forward" if len(traces) > 1 else "backward",
+        "unknown",
+        index,
+        elements.as_number(value),
+        value.dtype.name,
+        _reaches(subject, position, index, value),
+        notes=("It appears only when the step is compiled whole, and goes away when the results of its ops are kept.",),
+    )
+
+
+def _reaches(subject: Subject, position: int, index: elements.Index, value: Any) -> str:
+    return f"{subject.results[position]}{list(index) or ''} = {number(elements.as_number(value))}"
+
+
+def _positions(f: Callable[..., Any], argnums: int | Sequence[int] | None, count: int) -> list[int]:
+    if argnums is None:
+        return [i for i in range(count) if i not in getattr(f, "nondiff_argnums", ())]
+    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+    if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in chosen):
+        raise TypeError(f"locate_nan: argnums must be an integer or a sequence of integers, got {argnums!r}")
+    if not all(-count <= i < count for i in chosen):
+        raise ValueError(f"locate_nan: argnums={argnums!r} is out of range for {count} positional argument(s)")
+    return [i % count for i in chosen]
+
+
+def _mesh_of(args: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
+    """Enters the explicit mesh of the arguments, unless a mesh is set."""
+    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(args)]
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
+    return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
