@@ -34,8 +34,9 @@ def overflowing_silu(x):
 
 
 def rooted_silu(x):
-    root = jnp.sqrt(8 - x)  # planted
-    return jax.nn.silu(x) + jnp.where(x < 8, root, 0) / 1000
+    room = jnp.maximum(8 - x, 0)
+    root = jnp.sqrt(room)  # planted
+    return jax.nn.silu(x) + root / 1000
 
 
 @jax.custom_vjp
