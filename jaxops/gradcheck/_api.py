@@ -3,13 +3,18 @@
 import contextlib
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.gradcheck._blame._guard import with_culprits
+from jaxops.gradcheck._blame._search import NOT_FINITE
 from jaxops.gradcheck._function import FlatFunction, Mode
+from jaxops.gradcheck._origin.api import locate_nan
+from jaxops.gradcheck._progress import Progress
 from jaxops.gradcheck._report import GradientReport
 from jaxops.gradcheck._run import Options, Run
 from jaxops.gradcheck._select import leaf_paths, select
@@ -43,6 +48,14 @@ def check_gradients(
     The differences are taken in float64, with steps that suit the data and an estimate of their own error. The rule is
     judged in float64 and in the precision that it was given. At a kink, any valid subgradient is accepted. JAX's
     settings are left as they were.
+
+    If the check fails, each `custom_vjp` and `custom_jvp` inside `f` is checked alone, at the inputs that it met. The
+    wrong ones are named in `report.culprits`, and so is a `stop_gradient` that explains a failure. If the value or the
+    gradient is not finite, `report.origin` says where that began.
+
+    A large model (from about a million elements in a hundred leaves, or ten million in one) has its rules checked
+    first. If that finds a culprit, or the gradient is not finite, the check ends there, and the report says so. A long
+    check shows its progress when stderr is a terminal.
 
     An exception from `f` itself propagates; one from differentiating it is reported as a failure.
 
@@ -107,14 +120,29 @@ def check_gradients(
     forward, float64 = forward or not reverse, float64 and jax.default_backend() != "tpu"
     options = Options(int(seed), probe, order, mode, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
 
-    def flatten(name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> FlatFunction:
+    run = Run(options)
+
+    def called(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             result = function(*arguments, **(kwargs or {}))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"check_gradients: with has_aux, {name} must return a pair (value, aux)")
             return result[0] if has_aux else result
 
-        return FlatFunction(call, arguments, paths, chosen)
+        return call
+
+    def check() -> GradientReport:
+        function = FlatFunction(called("f", f), args, paths, chosen)
+        if not reverse and function.inputs.size**order > _MOST_TANGENTS:
+            raise ValueError(
+                f"check_gradients: with reverse=False at order {order}, {function.inputs.size:,} elements need more "
+                f"than {_MOST_TANGENTS:,} tangents; pick fewer with wrt or argnums, or use a smaller input"
+            )
+        if reference is None:
+            return run.report(function, [])
+        # Traced in half precision, the reference would have its constants rounded.
+        forms = jax.tree.map(_single, args), args
+        return run.report(function, [FlatFunction(called("reference", reference), x, paths, chosen) for x in forms])
 
     with (
         jax.default_matmul_precision("highest"),  # Accelerators round float32 products further, by no fault of a rule.
@@ -125,15 +153,16 @@ def check_gradients(
         jax.transfer_guard("allow"),  # The differences are taken on the host.
         _mesh_of(args),
     ):
-        function = flatten("f", f, args)
-        if not reverse and function.inputs.size**order > _MOST_TANGENTS:
-            raise ValueError(
-                f"check_gradients: with reverse=False at order {order}, {function.inputs.size:,} elements need more "
-                f"than {_MOST_TANGENTS:,} tangents; pick fewer with wrt or argnums, or use a smaller input"
-            )
-        # Traced in half precision, the reference would have its constants rounded.
-        forms = [flatten("reference", reference, x) for x in (jax.tree.map(_single, args), args)] if reference else []
-        return Run(options).report(function, forms)
+        with Progress("check_gradients") as progress:
+            report = with_culprits(check, called("f", f), args, paths, chosen, options, progress)
+        if NOT_FINITE not in report.unresolved and not run.met_non_finite:
+            return report
+        try:
+            origin = locate_nan(f, *args, has_aux=has_aux, argnums=argnums, wrt=wrt, kwargs=kwargs)
+        except Exception as error:  # The verdict stands without it.
+            note = f"locate_nan could not follow what is not finite: it raised {type(error).__name__}"
+            return replace(report, notes=(*report.notes, note))
+        return replace(report, origin=origin)
 
 
 def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> GradientReport:

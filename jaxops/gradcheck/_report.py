@@ -3,12 +3,14 @@
 import html
 import textwrap
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from jaxops.gradcheck._layout import element_name
+from jaxops.gradcheck._origin.report import Origin
 
 Status = Literal["pass", "fail", "inconclusive"]
 LISTED = 6  # names in one message
+_NAMED = 2  # leaves on the one line that a culprit gives to all that it explains
 _WIDTH, _LABEL_WIDTH = 110, 12
 
 
@@ -58,10 +60,21 @@ class Failure:
     point: str = ""
 
     def __str__(self) -> str:
-        element = None if self.path is None else element_name(self.path, self.index or (), self.part)
+        heading = self.check + (f", {self._element}" if self._element else "")
+        return "\n".join([_wrap(f"{heading}: {self.message}", "", "  "), *(_row(*row) for row in self._rows())])
+
+    @property
+    def _element(self) -> str | None:
+        return None if self.path is None else element_name(self.path, self.index or (), self.part)
+
+    @property
+    def _derivative(self) -> str:
+        return f"d {self.output or '(randomly weighted outputs)'} / d {self._element}"
+
+    def _rows(self) -> list[tuple[str, str]]:
         rows = []
-        if element is not None:
-            rows.append(("derivative", f"d {self.output or '(randomly weighted outputs)'} / d {element}"))
+        if (element := self._element) is not None:
+            rows.append(("derivative", self._derivative))
             rows.append(("input", f"{element} = {self.input:.9g}"))
         elif self.output is not None:
             rows.append(("value", self.output))
@@ -72,8 +85,67 @@ class Failure:
             rows.append(("found", self.where))
         if self.point:
             rows.append(("point", self.point))
-        heading = self.check + (f", {element}" if element else "")
-        return "\n".join([_wrap(f"{heading}: {self.message}", "", "  "), *(_row(*row) for row in rows)])
+        return rows
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A wrong rule in a model, or a `stop_gradient` that explains a failure: an item of `GradientReport.culprits`.
+
+    A rule that the model calls in many layers is one culprit. `str(culprit)` explains it.
+
+    Attributes:
+        kind: "custom_vjp", "custom_jvp" or "stop_gradient".
+        name: The name of the rule's function, or "stop_gradient".
+        source: Where the model calls it, as "path/file.py:line". For a rule, this is a call at which it is wrong.
+        defined: Where the backward or the tangent rule is written. For a `stop_gradient`, this is `source`.
+        message: The fault in words.
+        failures: What a check of the rule alone found, at the inputs of that call. Their paths name its arguments.
+        iterations: The iteration of each loop around that call, outermost first. In a scan, it is the index into `xs`.
+        calls: How many calls of it were examined, in all layers and iterations.
+        explains: Those of the report's failures that only culprits cause, and this one among them.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from jaxops.gradcheck import check_gradients
+        >>> @jax.custom_jvp
+        ... def square(x):
+        ...     return x**2
+        >>> _ = square.defjvp(lambda primals, tangents: (square(*primals), primals[0] * tangents[0]))
+        >>> [culprit] = check_gradients(lambda w, b: square(w + b).sum(), jnp.array([1.0, 2.0]), 0.5).culprits
+        >>> culprit.kind, culprit.name, culprit.message
+        ('custom_jvp', 'square', 'the rule is off by a constant factor of 0.5')
+        >>> [failure.path for failure in culprit.explains]
+        ['w', 'b']
+    """
+
+    kind: str
+    name: str
+    source: str
+    defined: str
+    message: str
+    failures: tuple[Failure, ...] = ()
+    iterations: tuple[int, ...] = ()
+    calls: int = 1
+    explains: tuple[Failure, ...] = ()
+
+    def __str__(self) -> str:
+        rows = [("defined", self.defined)] if self.failures else []
+        if self.failures and self.calls > 1:
+            loops = f", in iteration {' > '.join(map(str, self.iterations))}" if self.iterations else ""
+            rows.append(("call", f"the worst of {self.calls:,}{loops}"))
+        for number, failure in enumerate(self.failures):
+            rows += [("also", f"{failure.path}: {failure.message}")] if number else failure._rows()
+        leaves = [failure.path for failure in self.explains if failure.path]
+        if len(leaves) == len(self.explains) == 1 and (only := self.explains[0]).actual is not None:
+            rows.append(("explains", f"{only._derivative}, which is {only.actual:.7g} and not {only.expected:.7g}"))
+        elif leaves:
+            more = f" and {len(leaves) - _NAMED:,} more" if len(leaves) > _NAMED else ""
+            rows.append(("explains", f"the failure of {', '.join(leaves[:_NAMED])}{more}"))
+        check = self.failures[0].check if self.failures else "gradient"
+        heading = f"{self.kind} {self.name}" if self.failures else self.kind
+        heading += f" at {self.source}: " + ("" if check == "gradient" else f"{check}: ") + self.message
+        return "\n".join([_wrap(heading, "", "  "), *(_row(*row) for row in rows)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,6 +163,10 @@ class GradientReport:
             if there is no such ratio, as for a gradient of zero.
         kinks: How many of the points that were checked lie on a kink.
         seed: The seed that reproduces this run.
+        culprits: A `Culprit` for each wrong custom rule inside `f`, and then for each `stop_gradient` that explains a
+            failure. When printed, they come first, and stand for the failures that they explain.
+        origin: Where the NaN or infinity was born, as `locate_nan` finds it, if one in the value or the gradient kept
+            the check from passing. Otherwise it is None.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -109,16 +185,21 @@ class GradientReport:
     resolution: float | None
     kinks: int
     seed: int
+    culprits: tuple[Any, ...] = ()  # of `Culprit`, which `jaxops.gradcheck` has yet to export
+    origin: Origin | None = None
 
     def __bool__(self) -> bool:
         return self.status == "pass"
 
     def __str__(self) -> str:
         blocks = [f"Gradient check: {self.status.upper()} (seed {self.seed})"]
-        blocks += [textwrap.indent(str(failure), "  ") for failure in self.failures]
+        # Where `f` is itself the rule, its failures say all.
+        culprits = [culprit for culprit in self.culprits if culprit.explains or culprit.failures != self.failures]
+        rest = [failure for failure in self.failures if not any(failure in culprit.explains for culprit in culprits)]
+        blocks += [textwrap.indent(str(item), "  ") for item in (*culprits, self.origin, *rest) if item]
         groups = {"unresolved": self.unresolved, "covered": self.covered, "note": self.notes}
         rows = [_row(label, line) for label, lines in groups.items() for line in lines]
-        return ("\n\n" if self.failures else "\n").join([*blocks, "\n".join(rows)]).rstrip()
+        return ("\n\n" if blocks[1:] else "\n").join([*blocks, "\n".join(rows)]).rstrip()
 
     __repr__ = __str__
 
@@ -140,4 +221,5 @@ def _row(label: str, text: str) -> str:
 
 
 def _wrap(text: str, first: str, rest: str) -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False)
+    """A path stays whole, so that it can be clicked."""
+    return textwrap.TextWrapper(_WIDTH, first, rest, break_long_words=False, break_on_hyphens=False).fill(text)

@@ -48,6 +48,16 @@ class Run:
         self._covered: list[str] = []
         self._reference_dtype: str | None = None
         self._resolution: float | None = None
+        self._site: Site | None = None
+
+    @property
+    def met_non_finite(self) -> bool:
+        """Whether a NaN or an infinity at the given input may be why the check did not pass."""
+        if (site := self._site) is None or self._found.clean:
+            return False
+        value, gradient = site.subject.given_pullback(site.point, site.cotangents[0])
+        is_masked = not self._found.unresolved and not np.isnan(value).any()  # Infinite logits hinder no verdict.
+        return not (np.isfinite(gradient).all() and (is_masked or np.isfinite(value).all()))
 
     def report(self, function: FlatFunction, references: Sequence[FlatFunction]) -> GradientReport:
         """`references` are forms of one reference, of which the first that runs is used."""
@@ -55,6 +65,7 @@ class Run:
         if function.skipped:
             found.notes.append(f"skipped, being empty or not floating point: {some(function.skipped)}")
         if site := self._prepare(function, references, "gradient"):
+            self._site = site
             self._check(site)
         status: Status = "fail" if found.failures else "inconclusive" if found.unresolved else "pass"
         lists = tuple(found.failures), tuple(found.unresolved), tuple(self._covered), tuple(found.notes)

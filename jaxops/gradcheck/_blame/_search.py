@@ -1,0 +1,206 @@
+"""Names the suspects that are wrong and that reach the gradient, and the failures that each of them explains."""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxops._core import walk
+from jaxops.gradcheck._blame._mend import Workshop, mended
+from jaxops.gradcheck._blame._model import Model
+from jaxops.gradcheck._blame._names import identify, line_of
+from jaxops.gradcheck._blame._screen import AGREED
+from jaxops.gradcheck._blame._suspects import Suspect, gather
+from jaxops.gradcheck._blame._visits import suspects_in
+from jaxops.gradcheck._function import FlatFunction
+from jaxops.gradcheck._report import Culprit, Failure, GradientReport, count, some
+from jaxops.gradcheck._run import Options, Run
+
+NOT_FINITE = "the value or the gradient is not finite"
+_STOPPED = "it hides a dependence that finite differences see; if that is intended, leave its leaves out with wrt"
+
+
+class Search:
+    """One search of one model. `show` is told of each step."""
+
+    def __init__(self, model: Model, options: Options, show: Callable[[str], None]) -> None:
+        self._model, self._options, self._show = model, options, show
+        self._rng = np.random.default_rng(options.seed)
+        self._reached: dict[Suspect, Collection[str]] = {}  # the leaves that each culprit changes
+        self._unmended: set[str] = set()  # those that a rule reaches which JAX cannot stand in for
+
+    def after(self, report: GradientReport) -> GradientReport:
+        """The report of a failed check, with its culprits."""
+        if (rule := self._only_rule()) is not None:
+            identity = identify(rule, source := line_of([rule]))
+            culprit = Culprit(*identity[:2], source, identity.defined, report.failures[0].message, report.failures)
+            return replace(report, culprits=(culprit,))
+        self._start(loud=True)
+        doubted = [x for x in self._suspects if x.doubt > AGREED or not x.is_rule]
+        self._convict(doubted, report.failures)
+        if not self._reached:  # The screen sees only the first derivative, and only at the given input.
+            self._convict([x for x in self._suspects if x not in doubted], report.failures)
+        explained = self._explained(report.failures)
+        notes = self._gaps() if len(set().union(*explained.values())) < len(report.failures) else []
+        return replace(report, culprits=self._culprits(explained), notes=(*report.notes, *notes))
+
+    def before(self) -> GradientReport | None:
+        """A verdict without finite differences of the whole model, if its rules or a NaN settle the matter."""
+        self._start(loud=False)
+        self._convict([x for x in self._suspects if x.doubt > AGREED or not x.is_rule], None)
+        size = count(sum(x.size for x in self._model.arrays), "element")
+        skipped = f"with {size}, the model is large, so the check ended before any finite differences of the whole"
+        report = GradientReport("fail", (), (), (), (skipped, *self._gaps()), None, None, 0, self._options.seed)
+        if not self._workshop.is_finite():
+            report = replace(report, unresolved=(NOT_FINITE,))
+        if not self._reached:
+            return replace(report, status="inconclusive") if report.unresolved else None
+
+        explained = {x: [f for f in x.failures if f.check == "forward rule"] for x in self._reached}
+        failures = [failure for found in explained.values() for failure in found]
+        for failure in self._leaf_failures():
+            failures.append(failure)
+            for suspect in (x for x, leaves in self._reached.items() if failure.path in leaves):
+                explained[suspect].append(failure)
+        rules = [x for x in self._suspects if x.is_rule]
+        covered = [
+            f"{count(sum(x.calls for x in rules), 'call')} of {count(len(rules), 'custom rule')}, against JAX's own "
+            "derivative of each function; where they differ, the worst calls against finite differences",
+            "the gradient of each leaf, against the one that JAX computes without the culprits",
+        ]
+        covered = covered[not rules :]
+        return replace(report, failures=tuple(failures), covered=tuple(covered), culprits=self._culprits(explained))
+
+    def _only_rule(self) -> walk.Equation | None:
+        """The rule that `f` is, which the check has then examined already."""
+        equations = walk.opened(self._model.trace)[0].eqns
+        is_alone = len(equations) == 1 and suspects_in(equations[0]) == equations
+        return equations[0] if is_alone and walk.callee(equations[0]) is not None else None
+
+    def _start(self, *, loud: bool) -> None:
+        self._suspects: list[Suspect] = []
+        self._tour = None
+        if any(map(suspects_in, walk.opened(self._model.trace)[0].eqns)):
+            self._suspects, self._tour = gather(self._model, self._rng, self._show)
+        self._workshop = Workshop(self._model, self._options.mode, self._rng, loud=loud)
+
+    def _convict(self, suspects: Sequence[Suspect], failures: Sequence[Failure] | None) -> None:
+        """Examines these suspects, and keeps what matters. `failures` are the model's, if it was checked."""
+        for suspect in suspects:
+            if suspect.is_rule and (suspect.shield is None or suspect.shield.failures):
+                self._show(f"finite differences of {suspect.identity.name}")
+                suspect.examine(self._options_for(failures or ()))
+        wrong = [x for x in suspects if x.failures]
+        wrong = [x for x in wrong if x.is_blamed_alone or not any(x in other.around for other in wrong)]
+        stops = [x for x in suspects if not x.is_rule and x.shield is None]
+        # In the order of the backward pass, so that one which passes nothing on does not hide those before it.
+        ordered = sorted((x for x in reversed(suspects) if x in wrong or x in stops), key=lambda x: len(x.around))
+        changed = {suspect: self._repair(suspect) for suspect in ordered}
+        self._changes = self._workshop.changes()
+        failed = self._changes.keys() if failures is None else {failure.path for failure in failures}
+        for suspect, leaves in changed.items():
+            leaves = [path for path in leaves if path in self._changes]
+            if failures is None:
+                shows = any(own.check == "forward rule" for own in suspect.failures)
+            else:
+                shows = any(_alike(own, failure) for own in suspect.failures for failure in failures)
+            if shows or any(suspect.is_rule or path in failed for path in leaves):
+                self._reached[suspect] = leaves
+        if failures and wrong and not self._reached and (cured := self._cured(failures, proven=True)):
+            self._reached = {x: [f.path for f in cured if f.path] for x in wrong}  # by less than rounding can show
+
+    def _options_for(self, failures: Sequence[Failure]) -> Options:
+        """A rule gets those further checks that the model failed."""
+        checks, probe = {failure.check for failure in failures}, any("prob" in failure.where for failure in failures)
+        options, order = self._options, 1 + ("second order" in checks)
+        forward = options.mode == "forward" or "forward mode" in checks
+        return replace(options, probe=probe, order=order, forward=forward, jit="jit" in checks, vmap="vmap" in checks)
+
+    def _repair(self, suspect: Suspect) -> Collection[str]:
+        self._show(f"the gradient without {suspect.identity.name}")
+        with contextlib.suppress(Exception):  # The model's own gradient raises, so there is nothing to compare.
+            if (leaves := self._workshop.try_out(suspect.removed())) is not None:
+                return leaves
+            if suspect.is_rule:
+                self._unmended.update(leaves := self._workshop.try_out(suspect.cut_off()) or [])
+                return leaves
+            suspect.undecided = "the model has no finite gradient without it"
+        return ()
+
+    def _cured(self, failures: Sequence[Failure], *, proven: bool = False) -> list[Failure]:
+        """The failures that a check of the repaired model does not repeat. `proven` wants a verdict on every leaf."""
+        paths, model = {failure.path for failure in failures}, self._model
+        if not any(chosen := [path in paths for path in model.paths]):
+            return []
+        self._show("the model without its culprits")
+        function = FlatFunction(mended(model.trace, self._workshop.repairs), model.arrays, model.paths, chosen)
+        again = Run(self._options_for(failures)).report(function, [])
+        left = {failure.path for failure in again.failures}
+        return [] if None in left or (proven and again.unresolved) else [f for f in failures if f.path not in left]
+
+    def _explained(self, failures: Sequence[Failure]) -> dict[Suspect, list[Failure]]:
+        touched = {
+            suspect: [f for f in failures if f.path in leaves or any(_alike(own, f) for own in suspect.failures)]
+            for suspect, leaves in self._reached.items()
+        }
+        testable = [f for f in failures if f.path and f.path not in self._unmended]
+        testable = [f for f in testable if any(f in found for found in touched.values())]
+        left = set(testable) - set(self._cured(testable))
+        return {suspect: [f for f in found if f not in left] for suspect, found in touched.items()}
+
+    def _leaf_failures(self) -> list[Failure]:
+        failures = []
+        for path, array in zip(self._model.paths, self._model.arrays, strict=True):
+            if not any(path in leaves for leaves in self._reached.values()):
+                continue
+            position, before, after = self._changes[path]
+            index = tuple(map(int, np.unravel_index(position, array.shape)))
+            part = "imag" if abs((before - after).imag) > abs((before - after).real) else "real"
+            value, actual, expected = (getattr(x, part) for x in (array[index].item(), before, after))
+            output = "output" if sum(y.size for y in self._model.trace.out_avals) == 1 else None
+            message, pattern = (
+                "the gradient differs from the one without the culprits",
+                None if np.isfinite(actual) else "nan",
+            )
+            failure = Failure("gradient", pattern, message, path, index, part * np.iscomplexobj(array), value, output)
+            if path in self._unmended:
+                failures.append(replace(failure, message="a wrong rule's result reaches this gradient"))
+            else:
+                failures.append(replace(failure, actual=actual, expected=expected))
+        return failures
+
+    def _culprits(self, explained: dict[Suspect, list[Failure]]) -> tuple[Culprit, ...]:
+        """Rules first, and among them the innermost, and then those that explain most."""
+        ranked = sorted(explained, key=lambda x: (not x.is_rule, -len(x.around), -len(explained[x])))
+        culprits: dict[object, Culprit] = {}
+        for x in ranked:
+            (kind, name, defined), message = x.identity, x.failures[0].message if x.is_rule else _STOPPED
+            found = Culprit(
+                kind, name, x.source, defined, message, x.failures, x.visit.place.iterations * x.is_rule, x.calls
+            )
+            first = culprits.get(x.identity, found)  # One rule may be met both inside another and outside it.
+            culprits[x.identity] = replace(first, explains=tuple(dict.fromkeys((*first.explains, *explained[x]))))
+        return tuple(culprits.values())
+
+    def _gaps(self) -> list[str]:
+        """What the search could not examine."""
+        notes = [
+            f"{x.identity.name} at {x.source} could not be judged alone: {x.undecided}"
+            for x in self._suspects
+            if x.undecided
+        ]
+        if self._tour and self._tour.closed:
+            notes.append(f"custom rules inside {some(sorted(self._tour.closed))} were not examined singly")
+        if self._tour and self._tour.skipped:
+            notes.append(f"custom rules were not examined in {count(self._tour.skipped, 'iteration')} of long loops")
+        return notes
+
+
+def _alike(own: Failure, failure: Failure) -> bool:
+    """Whether a rule fails as the model does, in a way that need not show in the gradient at the given input."""
+    if "error" in (own.pattern, failure.pattern):
+        return own.message.partition(":")[0] == failure.message.partition(":")[0]
+    if own.check != failure.check:
+        return False
+    return own.check in ("forward rule", "second order", "forward mode", "jit", "vmap") or "prob" in failure.where
