@@ -57,7 +57,7 @@ def test_few_modules_touch_the_extension_api():
     """Beside the engine, only those that compare or replay the traces of a caller's functions need it."""
     extension = ("jax.extend", "jax.interpreters", "jax._src")
     users = {path.name for path in ROOT.rglob("*.py") if any(name.startswith(extension) for name in _imports(path))}
-    assert users == {"autodiff.py", "sealed.py", "fingerprint.py", "walk.py", "_widen.py"}
+    assert users == {"autodiff.py", "sealed.py", "fingerprint.py", "walk.py", "rules.py", "_widen.py"}
 
 
 def test_importing_has_no_side_effects():

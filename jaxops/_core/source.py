@@ -15,10 +15,10 @@ from jaxops._core.walk import Equation
 Frame = Any
 
 JAX = f"{Path(jax.__file__).parent}{os.sep}"
-_JAXOPS = f"{Path(__file__).parents[1]}{os.sep}"
+JAXOPS = f"{Path(__file__).parents[1]}{os.sep}"
 # These only trace and replay their caller's function, so no equation comes from them.
-_REWRITER, _CHECKER = (f"{_JAXOPS}{folder}{os.sep}" for folder in ("rewrite", "gradcheck"))
-_LIBRARIES = (_JAXOPS, sysconfig.get_path("stdlib"), "<frozen")
+_REWRITER, _CHECKER = (f"{JAXOPS}{folder}{os.sep}" for folder in ("rewrite", "gradcheck"))
+_LIBRARIES = (JAXOPS, sysconfig.get_path("stdlib"), "<frozen")
 
 
 def frames_of(calls: Sequence[Equation]) -> list[Frame]:

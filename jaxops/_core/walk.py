@@ -1,6 +1,7 @@
 """Walks a jaxpr. The checker, the rewriter and the functions that run on tiles each say what an equation then does."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -95,10 +96,15 @@ def bound_anywhere(equation: Equation, operands: Sequence[Array], **changes: obj
     return bound(equation.primitive, parameters | changes, *map(varying_like(operands), operands))
 
 
+def at_line_of(equation: Equation, names: Any = None) -> AbstractContextManager[None]:
+    """Gives what is traced in it the source line of an equation, and its stack of names or else `names`."""
+    stack = source_info_util.current_name_stack() + (equation.source_info.name_stack if names is None else names)
+    return source_info_util.user_context(equation.source_info.traceback, name_stack=stack)
+
+
 def as_written(equation: Equation, names: Any, function: Callable[[], T]) -> T:
     """Call `function` with the source line and the settings of an equation, and under a stack of `names`."""
-    stack = source_info_util.current_name_stack() + names
-    with source_info_util.user_context(equation.source_info.traceback, name_stack=stack), equation.ctx.manager:
+    with at_line_of(equation, names), equation.ctx.manager:
         return function()
 
 

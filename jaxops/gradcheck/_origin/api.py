@@ -11,6 +11,7 @@ import numpy as np
 from jaxops.gradcheck._origin import elements
 from jaxops.gradcheck._origin.describe import origin_of
 from jaxops.gradcheck._origin.follow import Follower, Scope
+from jaxops.gradcheck._origin.hiding import may_hide
 from jaxops.gradcheck._origin.program import Program, Replay
 from jaxops.gradcheck._origin.report import Origin, number
 from jaxops.gradcheck._origin.subject import Subject
@@ -84,25 +85,29 @@ def _search(subject: Subject, progress: Progress) -> Origin | None:
     progress("compiling and running the step")
     notes: list[str] = []
     if (fault := subject.first_fault(compiled=True)) is None:
-        return None
+        if not may_hide(subject.value, subject.step):
+            return None
+        progress("running the step op by op")
+        if (fault := subject.first_fault(compiled=False)) is None:
+            return None
+        notes.append("It appears only op by op. Under jax.jit, XLA skips a rounding or rewrites an op, which hides it.")
     position, index, value = fault
     # The value alone is less to replay. But the forward half of a custom rule runs only in the step.
     traces = [subject.value, subject.step] if position < len(subject.value.out_avals) else [subject.step]
     programs = [Program(trace, [position]) for trace in traces]
-    for fused in (False, True):
-        for program in programs:
-            replay = Replay(program, subject.arrays, fused, lambda *counts: progress("replaying op", *counts))
-            if (found := elements.first_fault(replay.outputs[0])) is not None:
-                reaches = _reaches(subject, position, found, np.asarray(replay.outputs[0])[found])
-                follower = Follower(progress)
-                follower.trail.is_fused = fused
-                end = follower.settled(follower.through(program, replay, found, Scope()))
-                return origin_of(subject, end, follower.trail, reaches, notes)
-            del replay
+    attempts = [(program, form) for program in programs for form in program.forms]
+    for program, form in sorted(attempts, key=lambda attempt: attempt[1] == "fused"):
+        replay = Replay(program, subject.arrays, form, lambda *counts: progress("replaying op", *counts))
+        if (found := elements.first_fault(replay.outputs[0])) is not None:
+            reaches = _reaches(subject, position, found, np.asarray(replay.outputs[0])[found])
+            follower = Follower(progress, is_fused=form == "fused")
+            end = follower.settled(follower.through(program, replay, found, Scope()))
+            return origin_of(subject, end, follower.trail, reaches, notes)
+        del replay
     return Origin(
         "jit",
         "forward" if len(traces) > 1 else "backward",
-        "unknown",
+        subject.defined,
         index,
         elements.as_number(value),
         value.dtype.name,

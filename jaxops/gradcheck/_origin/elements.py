@@ -57,9 +57,9 @@ def first_fault(array: Any) -> Index | None:
     return _first(np.isnan(values) if np.isnan(values).any() else np.isinf(values))
 
 
-def regions(step: Step, operands: Sequence[np.ndarray | None], index: Index) -> list[Region | None] | None:
+def regions(step: Step, operands: Sequence[Any], index: Index) -> list[Region] | None:
     """What the element at `index` reads of each operand, or None if there is no rule for the primitive."""
-    name, options, shapes = step.name, step.equation.params, [np.shape(x) for x in operands]  # type: ignore[arg-type]
+    name, options, shapes = step.name, step.equation.params, [np.shape(x) for x in operands]
     if name in _ELEMENTWISE:
         return [tuple(i if size > 1 else 0 for i, size in zip(index, shape, strict=False)) for shape in shapes]
     if name in _REDUCTIONS:
@@ -86,22 +86,20 @@ def regions(step: Step, operands: Sequence[np.ndarray | None], index: Index) -> 
     return None
 
 
-def read(operand: np.ndarray | None, region: Region | None) -> Number | None:
-    """The element in a region. Of several, it is the one of the largest magnitude."""
-    if operand is None or (part := np.asarray(operand[region or ...])).size == 0:
+def largest(part: np.ndarray | None) -> Number | None:
+    """The element of the largest magnitude, if there is any."""
+    if part is None or part.size == 0:
         return None
-    return as_number(part.flat[np.argmax(np.abs(part)) if part.size > 1 and part.dtype != bool else 0])
+    return as_number(part.flat[np.argmax(np.abs(part)) if part.size > 1 else 0])
 
 
 def as_number(element: Any) -> Number:
     return element.item() if element.dtype.kind in "biuc" else float(element)
 
 
-def cause_in(
-    parts: Sequence[Region | None], operands: Sequence[Any], order: Sequence[int], result: Any
-) -> Place | None:
+def cause_in(parts: Sequence[Region], operands: Sequence[Any], order: Sequence[int], result: Any) -> Place | None:
     """The element in these regions that best explains `result`. Among equals, the operand first in `order` has it."""
-    views = {i: np.asarray(operands[i][parts[i]]) for i in order if parts[i] is not None and operands[i] is not None}
+    views = {i: np.asarray(operands[i][parts[i]]) for i in order if operands[i] is not None}
     floats = {i: view for i, view in views.items() if is_float(view)}
     # An infinity of the result's own sign is the one that a maximum took. One of -inf is most often a harmless mask.
     tests = [(floats, test) for test in (np.isnan, lambda x: np.isinf(x) & (x == result), _is_plus_inf, np.isinf)]
@@ -112,7 +110,7 @@ def cause_in(
         for i, view in candidates.items():
             if (found := np.asarray(test(view))).any():
                 inner = iter(_first(found))
-                return Place(i, tuple(next(inner) if isinstance(at, slice) else at for at in parts[i] or ()))
+                return Place(i, tuple(next(inner) if isinstance(at, slice) else at for at in parts[i]))
     return None
 
 

@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxops._core import sealed
 from jaxops._core.walk import Equation, Trace
-from jaxops.gradcheck._origin import elements
+from jaxops.gradcheck._origin import elements, shards
 from jaxops.gradcheck._origin.elements import Index, Number, Place
 from jaxops.gradcheck._origin.loops import Loop
 from jaxops.gradcheck._origin.program import Program, Replay, Step
@@ -35,10 +36,7 @@ class Hop(NamedTuple):
     element: Index
     result: Any
     operands: tuple[Number | None, ...]
-
-    @property
-    def calls(self) -> tuple[Equation, ...]:
-        return self.scope.calls + self.step.calls
+    reads_many: bool
 
 
 class End(NamedTuple):
@@ -73,8 +71,8 @@ class Trail:
 class Follower:
     """Each method takes an element of a result. It gives the element of an argument that it came from, or an `End`."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.trail, self._progress = Trail(), progress
+    def __init__(self, progress: Progress, *, is_fused: bool) -> None:
+        self.trail, self._progress = Trail(is_fused=is_fused), progress
         self._programs: dict[tuple[int, int], tuple[Trace, Program]] = {}
         self._chooser: Hop | None = None  # a `where` that chose a constant NaN, while its condition is being followed
 
@@ -91,37 +89,37 @@ class Follower:
             slot, index = step.reads[found.position], found.element
         if slot not in program.fixed:
             return Place(slot, index)
-        return End("constant") if slot in program.constants else End("array", program.fixed[slot], index)
+        return End("constant" if slot in program.constants else "array", program.fixed[slot], index)
 
     def settled(self, found: Place | End) -> Place | End:
         """The end of the whole trail. A condition that led to no NaN leaves the blame with its `where`."""
         if self._chooser is None:
             return found
         self.trail.last = self._chooser
-        return End("constant")
+        return End("constant", self._chooser.result)
 
     def _step(
         self, program: Program, step: Step, operands: list[Any], results: list[Any], place: Place, scope: Scope
     ) -> Place | End:
         result = np.asarray(results[place.position])[place.element]
         inside = scope._replace(calls=scope.calls + step.calls)
-        if step.name in ("scan", "while", "cond"):
-            found = (self._branch if step.name == "cond" else self._loop)(step, operands, place, inside)
-            if found is None:
-                self.trail.last = Hop(scope, program, step, place.element, result, ())
-            return found or End("call")
+        opener = {"scan": self._loop, "while": self._loop, "cond": self._branch, "shard_map": self._shards}
+        if step.name in opener and (found := opener[step.name](step, operands, place, inside)) is not None:
+            return found
 
-        arrays = list(map(elements.on_host, operands))
+        arrays: list[Any] = list(map(elements.on_host, operands))
         parts = elements.regions(step, arrays, place.element)
         # The oldest operand is the shortest way back, as along a residual stream. A constant is the last to be blamed.
         order = sorted(range(len(arrays)), key=lambda i: (step.reads[i] in program.constants, step.reads[i]))
-        numbers = tuple(map(elements.read, arrays, parts or [None] * len(arrays)))
-        hop = Hop(scope, program, step, place.element, result, numbers)
+        views = [x if x is None or parts is None else x[parts[i]] for i, x in enumerate(arrays)]
+        reads_many = any(x is not None and x.size > 1 for x in views)
+        hop = Hop(scope, program, step, place.element, result, tuple(map(elements.largest, views)), reads_many)
         if step.name == "select_n":
-            chosen = 1 + int(numbers[0])  # type: ignore[arg-type]
-            if step.reads[chosen] in program.constants and result != result and arrays[0].dtype == bool:  # type: ignore[union-attr]
+            chosen = 1 + int(views[0])
+            # Some functions find a NaN in their input, and write their own in its place.
+            if step.reads[chosen] in program.constants and cmath.isnan(result) and views[0].dtype == bool:
                 self._chooser = hop
-                return Place(0, parts[0])  # type: ignore[index, arg-type]
+                return Place(0, place.element[: arrays[0].ndim])
             order = [chosen]
         elif result.dtype == bool:
             order = [i for i in order if step.reads[i] not in program.constants]
@@ -129,10 +127,10 @@ class Follower:
             cause = elements.cause_in(parts, arrays, order, result)
         else:
             cause = None if result.dtype == bool else elements.cause_by_experiment(step, operands, order, place)
-        self._note(hop, None if cause is None else arrays[cause.position][cause.element])  # type: ignore[index]
+        self._note(hop, None if cause is None else arrays[cause.position][cause.element])
         if cause is None and result.dtype != bool and (contents := sealed.contents(step.equation)) is not None:
             return self._enter(contents, operands, place, inside) or End("call")
-        return cause or End("op")
+        return cause or End("call" if step.name in ("scan", "while", "cond") else "op")
 
     def _note(self, hop: Hop, cause: Any) -> None:
         if cause is not None and cause.dtype != bool:
@@ -155,18 +153,26 @@ class Follower:
         if key not in self._programs:
             self._programs[key] = trace, Program(trace, [place.position])
         program = self._programs[key][1]
-        forms = (True, False) if turns * len(program.steps) > _MOST_DISPATCHED else (False, True)
-        for fused in forms:
-            replay = Replay(program, arguments, fused)
+        is_long = turns * len(program.steps) > _MOST_DISPATCHED
+        for form in reversed(program.forms) if is_long else program.forms:
+            replay = Replay(program, arguments, form)
             result = np.asarray(replay.outputs[0])[place.element]
             if result.dtype == bool or not np.isfinite(result):
-                self.trail.is_fused |= fused and not forms[0]
+                self.trail.is_fused |= form == "fused" and not is_long
                 return self.through(program, replay, place.element, scope)
         return None
 
     def _branch(self, step: Step, operands: list[Any], place: Place, scope: Scope) -> Place | End | None:
         found = self._enter(step.equation.params["branches"][int(operands[0])], operands[1:], place, scope)
         return found._replace(position=found.position + 1) if isinstance(found, Place) else found
+
+    def _shards(self, step: Step, operands: list[Any], place: Place, scope: Scope) -> Place | End | None:
+        with jax.set_mesh(None):
+            try:
+                trace = shards.unmapped(step.equation)
+            except Exception:  # `vmap` cannot stand for the mesh in every collective, so the call stays closed.
+                return None
+            return self._enter(trace, list(map(shards.gathered, operands)), place, scope)
 
     def _loop(self, step: Step, operands: list[Any], place: Place, scope: Scope) -> Place | End | None:
         loop = Loop(step.equation, operands)

@@ -4,9 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxops._core import walk
 from jaxops._core.walk import Equation, Trace
@@ -18,13 +19,23 @@ _STRETCH_BYTES = 2**26
 _OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
 _SPREADS = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "copy", "stop_gradient", "pvary"}
 
+# How to replay: compiled, or op by op, or op by op but for a product with a boolean mask. XLA makes that a selection,
+# which hides a NaN, even within one call of `jnp.multiply`.
+Form = Literal["fused", "plain", "selecting"]
+
 
 class Step(NamedTuple):
-    """An equation, with the slots of its operands and results. `calls` ends with it, after those that hold it."""
+    """An equation, with the slots of its operands and results.
+
+    Attributes:
+        calls: The equation, after those that hold it.
+        mask: If it multiplies by booleans of its own shape, the position of that operand.
+    """
 
     calls: tuple[Equation, ...]
     reads: list[int]
     writes: list[int]
+    mask: int | None
 
     @property
     def equation(self) -> Equation:
@@ -57,6 +68,8 @@ class Program:
         self._slots = itertools.count(len(trace.in_avals))
         self.outputs = self._inline(trace, range(len(trace.in_avals)), ())
         self.stretches = self._stretches()
+        self.has_masks = any(step.mask is not None for step in self.steps)
+        self.forms: list[Form] = ["selecting", "plain", "fused"] if self.has_masks else ["plain", "fused"]
 
     def maker(self, slot: int) -> Step | None:
         return self.steps[self.makers[slot]] if slot in self.makers else None
@@ -73,13 +86,20 @@ class Program:
             writes = [next(self._slots) for _ in equation.outvars]
             if name not in _OBSERVERS:
                 self.makers |= dict.fromkeys(writes, len(self.steps))
-                self.steps.append(Step(calls, reads, writes))
+                self.steps.append(Step(calls, reads, writes, self._mask(equation, reads)))
             if name in _SPREADS and self.constants.issuperset(reads):
                 self.constants.update(writes)
             return writes
 
         jaxpr, consts = walk.opened(trace)
         return walk.walk(jaxpr, [*map(self._fix, consts), *slots], apply, lambda atom, _: self._fix(atom.val))
+
+    def _mask(self, equation: Any, reads: list[int]) -> int | None:
+        for i, maker in enumerate(map(self.maker, reads if equation.primitive.name == "mul" else ())):
+            cast: Any = maker.equation.invars[0].aval if maker and maker.name == "convert_element_type" else None
+            if cast is not None and (cast.dtype, cast.shape) == (bool, equation.outvars[0].aval.shape):
+                return i
+        return None
 
     def _fix(self, value: Any) -> int:
         slot = next(self._slots)
@@ -110,27 +130,30 @@ class Stretch:
         self.positions, self._steps = positions, steps
         writes = {slot for step in steps for slot in step.writes}
         self.reads, self.kept = {slot for step in steps for slot in step.reads} - writes, writes & later
+        self._compiled: Callable[[dict[int, Any]], dict[int, Any]] | None = None
 
-    def run(self, given: dict[int, Any], constants: dict[int, Any]) -> dict[int, Any]:
+    def run(self, given: dict[int, Any], constants: dict[int, Any], *, selects: bool = False) -> dict[int, Any]:
         """All the results, by slot."""
         values = given | constants
         for step in self._steps:
             values.update(zip(step.writes, step(*(values[slot] for slot in step.reads)), strict=True))
+            if selects and step.mask is not None:
+                values[step.writes[0]] = jnp.where(values[step.reads[step.mask]] == 0, 0, values[step.writes[0]])
         return {slot: value for slot, value in values.items() if slot not in self.reads}
 
     def compiled(self, constants: dict[int, Any]) -> Callable[[dict[int, Any]], dict[int, Any]]:
-        if not hasattr(self, "_compiled"):
+        if self._compiled is None:
             self._compiled = jax.jit(functools.partial(self.run, constants=constants))
         return self._compiled
 
 
 class Replay:
-    """Runs a program op by op, or compiled if `fused`. Ask for the values of its steps from last to first."""
+    """Runs a program once. Ask for the values of its steps from last to first."""
 
     def __init__(
-        self, program: Program, arguments: Sequence[Any], fused: bool, tell: Callable[[int, int], None] | None = None
+        self, program: Program, arguments: Sequence[Any], form: Form, tell: Callable[[int, int], None] | None = None
     ) -> None:
-        self._program, self._fused = program, fused
+        self._program, self._form = program, form
         self._kept = dict(enumerate(arguments)) | program.fixed
         for stretch in program.stretches:
             if tell is not None:
@@ -152,7 +175,10 @@ class Replay:
         program, given = self._program, {slot: self._kept[slot] for slot in stretch.reads}
         # The compiler must see the numbers of the source, as it did in the user's program.
         constants = {slot: given.pop(slot) for slot in stretch.reads & program.constants if slot in program.fixed}
-        self._held = stretch.compiled(constants)(given) if self._fused else stretch.run(given, constants)
+        if self._form == "fused":
+            self._held = stretch.compiled(constants)(given)
+        else:
+            self._held = stretch.run(given, constants, selects=self._form == "selecting")
 
 
 def _bytes(aval: Any) -> int:

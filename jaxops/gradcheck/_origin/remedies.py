@@ -11,13 +11,18 @@ from jaxops.gradcheck._origin.follow import Hop, Trail
 SINGULAR = {
     **dict.fromkeys(("sqrt", "rsqrt", "log"), "x > 0"),
     **dict.fromkeys(("asin", "acos", "atanh", "erf_inv"), "abs(x) < 1"),
-    **dict.fromkeys(("div", "integer_pow", "cbrt", "atan2"), "x != 0"),
+    **dict.fromkeys(("div", "integer_pow", "cbrt"), "x != 0"),
     "pow": "x > 0",
     "log1p": "x > -1",
     "acosh": "x > 1",
 }
+_SPELLINGS = {"div": "y / x", "pow": "A fractional power of x", "integer_pow": "A negative power of x"}
+_SQUARES = ("mul", "square", "integer_pow")
+_ARITHMETIC = {"add", "add_any", "sub", "div", "convert_element_type", "reduce_sum", "reduce_prod", "dot_general"}
+_ARITHMETIC |= {"cumsum", "cumprod", "conv_general_dilated", "scatter-add", *_SQUARES}
 _EXPONENTIALS = {"exp", "exp2", "expm1", "sinh", "cosh"}
 _MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose", "stop_gradient", "max", "abs"}
+_MOVES |= {"select_n"}
 
 ARGUMENT = (
     "Mend the data or the step that wrote this array. If the element is padding, replace it before any arithmetic with "
@@ -49,8 +54,8 @@ _EMPTY_MEAN = (
     "where= to jaxops.reduce_mean or jaxops.softmax."
 )
 _MASKED = (
-    "A where, a maximum or a mask hides this element from the value, but the gradient multiplies it by 0, which gives "
-    "NaN. Guard the operand as well as the result: jnp.where(ok, f(jnp.where(ok, x, safe)), 0){condition}."
+    "The gradient meets a factor of 0 here, as it does where a jnp.where or a maximum discards an element, and a 0 "
+    "cancels no NaN or infinity. Guard the operand as well as the result: jnp.where(ok, f(jnp.where(ok, x, safe)), 0)."
 )
 _MULTIPLIED = "Multiplying by 0 does not mask a NaN or an infinity. Select with jnp.where, on the operand too."
 _OVERFLOW = "The result is beyond {limit:.5g}, the largest {dtype}. {advice}"
@@ -73,15 +78,13 @@ def is_empty_softmax(hop: Hop) -> bool:
 
 
 def remedy_for(hop: Hop, trail: Trail, derivative_of: str | None, within: str | None, in_gradient: bool) -> str | None:
-    """The cause's own remedy, after that for a mask which failed to hide it."""
+    """The cause's own remedy, and then that for a mask which failed to hide it."""
     name = derivative_of or hop.step.name
     own = _of_cause(hop, trail, name, within or "")
-    if trail.zeroed is None or own in (_NORM, _SPREAD, _EMPTY_SOFTMAX, _TIES):
+    is_masked = trail.zeroed is not None and (in_gradient or trail.zeroed.step.name == "mul")
+    if not is_masked or own in (_NORM, _SPREAD, _EMPTY_SOFTMAX, _TIES):
         return own
-    if not in_gradient:
-        return own if trail.zeroed is hop and hop.step.name == "div" else f"{_MULTIPLIED} {own or ''}".strip()
-    condition = f", with ok = {SINGULAR[name]}" if name in SINGULAR else ""
-    return f"{_MASKED.format(condition=condition)} {own or ''}".strip()
+    return " ".join(filter(None, (own, _MASKED if in_gradient else _MULTIPLIED)))
 
 
 def _of_cause(hop: Hop, trail: Trail, name: str, within: str) -> str | None:
@@ -114,13 +117,8 @@ def _of_cause(hop: Hop, trail: Trail, name: str, within: str) -> str | None:
         )
         return _OVERFLOW.format(limit=float(jnp.finfo(dtype).max), dtype=dtype.name, advice=advice)
     if name in SINGULAR:
-        return f"Keep the {'divisor' if name == 'div' else 'operand'} of {name} where {SINGULAR[name]}, by a margin."
+        return f"{_SPELLINGS.get(name, f'{name}(x)')} and its derivative are finite only where {SINGULAR[name]}."
     return None
-
-
-_SQUARES = ("mul", "square", "integer_pow")
-_ARITHMETIC = {"add", "add_any", "sub", "div", "convert_element_type", "reduce_sum", "reduce_prod", "dot_general"}
-_ARITHMETIC |= {"cumsum", "cumprod", "conv_general_dilated", "scatter-add", *_SQUARES}
 
 
 def _before(hop: Hop) -> list[str]:
@@ -130,5 +128,5 @@ def _before(hop: Hop) -> list[str]:
     while step is not None and step.reads and len(found) < 4 and not {*_SQUARES} & {*found}:
         if step.name not in _MOVES:
             found.append(step.name)
-        step = hop.program.maker(step.reads[0])
+        step = hop.program.maker(step.reads[-1 if step.name == "select_n" else 0])
     return found

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import walk
+from jaxops._core import sealed, walk
 from jaxops._core.walk import Equation, Trace
 from jaxops.gradcheck._origin import elements
+from jaxops.gradcheck._origin.rules import CALLS, Rules
 
 # JAX has no reverse mode for these, unless a custom rule is around them.
 _WITHOUT_GRADIENT = {"while", "pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call"}
@@ -31,6 +32,7 @@ class Subject:
         paths: The name of each of `arrays`.
         value: Gives the floating-point leaves of the result.
         step: Gives those, and then the gradient of their sum by each chosen leaf, if JAX has one.
+        rules: The calls of the user's custom rules.
         results: The name of each result of `step`.
     """
 
@@ -63,7 +65,7 @@ class Subject:
             floats = {name: x for name, x in _named("value", result[0] if has_aux else result) if _is_float(x)}
             if not floats:
                 raise ValueError("locate_nan: f must return at least one floating-point array")
-            self.results += floats
+            self.results = self.results or list(floats)
             return list(map(jnp.asarray, floats.values()))
 
         try:
@@ -73,22 +75,35 @@ class Subject:
                 "locate_nan: f must work under jax.jit, but it needs the value of a traced array. If that is an "
                 "option, pass it in kwargs as a Python number"
             ) from error
+        self.rules = Rules()
         moving = [at for at, i in enumerate(slots) if i in wanted]
+        # Differentiating the jaxpr gives each equation of a derivative the traceback of the one that it comes from.
+        marked = functools.partial(walk.evaluated, self.rules.marked(self.value), self.value.consts)
+        self._eagerly: Callable[..., list[jax.Array]] = functools.partial(_with_gradient, value, moving)
         try:
-            self.step: Trace = jax.make_jaxpr(functools.partial(self._with_gradient, moving))(*self.arrays)
+            self.step: Trace = jax.make_jaxpr(functools.partial(_with_gradient, marked, moving))(*self.arrays)
             self.results += [f"gradient of {self.paths[at]}" for at in moving]
         except (ValueError, NotImplementedError, AssertionError):
-            if not any(equation.primitive.name in _WITHOUT_GRADIENT for equation in _differentiated(self.value)):
+            if self.rules.error or not _WITHOUT_GRADIENT & {x.primitive.name for x in _differentiated(self.value)}:
                 raise
-            self.step = self.value
+            self.step, self._eagerly = self.value, value
 
     def first_fault(self, *, compiled: bool) -> tuple[int, elements.Index, Any] | None:
         """Run the step. Give the position of the first result that is not finite, with such an index and element."""
-        run = functools.partial(walk.evaluated, self.step)
-        for position, result in enumerate((jax.jit(run) if compiled else run)(self.step.consts, *self.arrays)):
+        if compiled:
+            results = jax.jit(functools.partial(walk.evaluated, self.step))(self.step.consts, *self.arrays)
+        else:
+            results = self._eagerly(*self.arrays)
+        for position, result in enumerate(results):
             if (index := elements.first_fault(result)) is not None:
                 return position, index, np.asarray(result)[index]
         return None
+
+    @property
+    def defined(self) -> str:
+        """The line of `f` itself, for what has no line of its own."""
+        code = getattr(inspect.unwrap(getattr(self._f, "func", self._f)), "__code__", None)
+        return "unknown" if code is None else f"{code.co_filename}:{code.co_firstlineno}"
 
     def name_of(self, array: np.ndarray) -> str:
         """What `f` calls an array that it closes over, as far as Python can tell."""
@@ -99,21 +114,17 @@ class Subject:
                         return name
         return f"(a closed-over array of shape {array.shape})"
 
-    def _with_gradient(self, moving: Sequence[int], *arrays: jax.Array) -> list[jax.Array]:
-        # Differentiating the jaxpr gives each equation of a derivative the traceback of the one that it comes from.
-        def value(*values: jax.Array) -> list[jax.Array]:
-            given = dict(zip(moving, values, strict=True))
-            return walk.evaluated(self.value, self.value.consts, *(given.get(i, x) for i, x in enumerate(arrays)))
 
-        results, pullback = jax.vjp(value, *(arrays[i] for i in moving))
-        return [*results, *pullback([jnp.ones_like(x) for x in results])]
+def _with_gradient(value: sealed.Flat, moving: Sequence[int], *arrays: jax.Array) -> list[jax.Array]:
+    results, pullback = jax.vjp(sealed.of_only(moving, value, arrays), *(arrays[i] for i in moving))
+    return [*results, *pullback([jnp.ones_like(x) for x in results])]
 
 
 def _differentiated(trace: Trace) -> Iterator[Equation]:
     """The equations at any depth that no custom rule stands in for."""
     for equation in walk.opened(trace)[0].eqns:
         yield equation
-        if not equation.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        if equation.primitive.name not in CALLS:
             for inner in walk.traces_in(tuple(equation.params.values())):
                 yield from _differentiated(inner)
 
