@@ -183,6 +183,8 @@ def run(chosen: Sequence[Section], output: Path, seconds: float) -> bool:
             with ThreadPoolExecutor(cores) as pool:
                 prepared = list(pool.map(attempt, map(section.rows.get, names)))
             for name, cells in zip(names, prepared, strict=True):
+                if not callable(cells) and "RESOURCE_EXHAUSTED" in str(cells[0]):  # alone, it has all the memory
+                    cells = attempt(section.rows[name], finish=True)
                 found[name] = attempt(cells, finish=True) if callable(cells) else cells
                 write()
         print(f"{section.title}: done at {time.perf_counter() - start:.0f} s", flush=True)

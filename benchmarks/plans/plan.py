@@ -12,7 +12,7 @@ class Assumptions(NamedTuple):
     """What a program's text leaves open.
 
     Attributes:
-        trips: Those of each loop whose length depends on data.
+        trips: Those of each loop whose length depends on data. One in the scope "repair" is for rare data, and has none.
         branch: `max` takes the dearest branch of each conditional, and `min` the cheapest. See also
             `cudnn_or_dearest`.
         nested: Those of such a loop whose body is another, and those of the inner one, if they are not `trips`.
@@ -54,6 +54,10 @@ def cudnn_or_dearest(branches: Iterable[list[Step]], key: Callable) -> list[Step
     return max(branches, key=lambda steps: (calls_cudnn(steps), key(steps)))
 
 
+def _is_repair(instruction: hlo.Instruction) -> bool:
+    return instruction.code == "while" and '/repair/while"' in instruction.attributes
+
+
 def _steps(computation: hlo.Computation, runs: float, devices: int, assumed: Assumptions) -> list[Step]:
     """The host reads the predicate of a conditional, or of a loop of unknown length. That counts as a launch."""
     steps, decision = [], roofline.Cost(0, 0, roofline.LAUNCH)
@@ -63,6 +67,8 @@ def _steps(computation: hlo.Computation, runs: float, devices: int, assumed: Ass
             continue
         if code == "while" and instruction.trips is not None:
             steps += _steps(called[1], runs * instruction.trips, devices, assumed)
+        elif _is_repair(instruction):
+            steps.append(Step(instruction, runs, decision))
         elif code == "while":
             holds_one = any(part.code == "while" and part.trips is None for part in called[1].instructions)
             trips, inner = assumed.nested if assumed.nested and holds_one else (assumed.trips,) * 2
@@ -125,7 +131,7 @@ class Plan:
 
     def has(self, code: str) -> bool:
         """Whether data steers one of its "while" loops or "conditional" instructions."""
-        return any(step.instruction.code == code for step in self.steps)
+        return any(step.instruction.code == code and not _is_repair(step.instruction) for step in self.steps)
 
     def kernels(self, most: int = 12) -> str:
         """The dearest ones, a line for each."""

@@ -14,7 +14,7 @@ from jaxops._core.sharding import vary_like
 from jaxops._numerics import carries, dots, meshes, powers, tiles
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments
-from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, inner, square_limits
+from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, inner, rescaled, square_limits
 
 Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 
@@ -112,7 +112,7 @@ def angle(x: Array, y: Array, *, axis: int) -> Angle:
     shape = jnp.broadcast_shapes(of_x.squares.shape, of_y.squares.shape)
 
     def scaled(x: Array, y: Array, x_scale: Array, y_scale: Array) -> Array:
-        return contracted(x * x_scale, y * y_scale, shape)
+        return contracted(rescaled(x, x_scale), rescaled(y, y_scale), shape)
 
     def fastest(x: Array, y: Array, x_scale: Array, y_scale: Array) -> Array:
         def run(together: bool) -> Array:

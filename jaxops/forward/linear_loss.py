@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import backend
+from jaxops._core.autodiff import with_derivatives_of
 from jaxops._core.convert import Tree
 from jaxops._core.dtypes import wide_dtype, widen
 from jaxops._core.sharding import MeshAxes
@@ -21,7 +22,7 @@ from jaxops._numerics import tile_products
 from jaxops._numerics.blocks import is_known
 from jaxops._numerics.floats import times
 from jaxops._numerics.tiles import Tile
-from jaxops.forward import _logits, _runs, _slopes, _sweep
+from jaxops.forward import _guess, _logits, _runs, _slopes, _sweep
 from jaxops.forward._logits import TILING, Gradients, Head, Inputs, Options, Tiling, log_total, logsumexp
 from jaxops.forward._slopes import Slopes
 from jaxops.forward._sweep import Pulls
@@ -30,6 +31,8 @@ from jaxops.forward.loss import Row, in_range
 # For three products, a CPU holds a half precision `w` and its gradient in float32. From this many rows for each feature
 # on, those take at most half the memory of all the logits.
 _ROWS_FOR_A_FEATURE = 4
+# An accelerator guesses the peaks from this many of its smallest tiles on.
+_GUESSED_TILES = 16
 
 
 class Terms(NamedTuple):
@@ -190,14 +193,17 @@ def _are_terms(head: Head, factors: Terms) -> bool:
     return options.cap is None and head.shard.parts("c") == 1 and suits_backend
 
 
-def _from_terms_as_slopes(head: Head, row: Row, pulls: Pulls, start: Gradients, terms: Array) -> Gradients:
+def _from_terms_as_slopes(
+    head: Head, row: Row, pulls: Pulls, start: Gradients, terms: Array, unit: Array | float = 1.0
+) -> Gradients:
     """The gradients of a plain loss, whose terms are the slopes but for the label and each row's factor.
 
     The label is put in its place, and the factor meets `x` instead. That saves an accelerator a pass over the tile.
+    The terms are multiples of the `unit`.
     """
-    factor = jnp.where(row.is_absent(), 0, pulls.label / row.sums().divisor())[:, 0]
+    factor = jnp.where(row.is_absent(), 0, pulls.label / (row.sums().divisor() * unit))[:, 0]
     places = jnp.where(head.present, head.places, head.length).ravel()
-    flat, at_label = lax.collapse(terms, -2).astype(head.operands), -row.others.ravel().astype(head.operands)
+    flat, at_label = lax.collapse(terms, -2).astype(head.operands), -(row.others * unit).ravel().astype(head.operands)
     flat = flat.at[lax.iota(jnp.int32, len(flat)), places].set(at_label, mode="drop", unique_indices=True)
     of_x, of_w, _ = _slopes.from_stored(head.but(x=head.x * factor), flat, 1.0, start.w)
     assert of_x is not None
@@ -288,8 +294,34 @@ def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> t
     return Saved(row, shortfall, sums._replace(x=of_x)), best
 
 
+def _in_guessed_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> Saved:
+    """As `_in_runs` for a plain loss, with one pass over each run's logits in place of two."""
+
+    def step(part: Inputs, factors: Terms, sums: Gradients) -> tuple[Gradients, Tree]:
+        head = Head(whole.shard, part, whole.options, whole.tiling).in_one_tile()
+        row, terms, unit = _guess.guessed(head)
+        found = _from_terms_as_slopes(head, row, pulls_of(factors, row, whole.options), sums, terms[:, None], unit)
+        return found._replace(x=None), (row, found.x)
+
+    start = _slopes.zeros(Head(whole.shard, inputs, whole.options, whole.tiling), x=False, wide=not runs.narrow)
+    sums, (row, of_x) = runs.over(inputs, factors, step, start)
+    return Saved(row, None, sums._replace(x=of_x))
+
+
+def _guesses(head: Head, factors: Terms) -> bool:
+    """The check of a guess waits for the host, which only a large run makes up for."""
+    is_plain = _are_terms(head, factors) and not head.options.with_statistics and not head.options.with_mean
+    return head.tiling.half and is_plain and head.present.size * head.length >= _GUESSED_TILES * head.tiling.logits[0]
+
+
 def _one_sum(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array | None]:
-    if runs := _runs.to_store(whole):
+    if runs := _runs.to_store(whole, longer=whole.tiling.half):
+        if _guesses(whole, factors):
+
+            def exact(inputs: Inputs, factors: Terms) -> Saved:
+                return _in_runs(Head(whole.shard, inputs, whole.options, whole.tiling), inputs, factors, runs)[0]
+
+            return with_derivatives_of(exact, partial(_in_guessed_runs, whole, runs=runs))(inputs, factors), None
         if whole.tiling.half or inputs.w.dtype.itemsize > 2:
             return _in_runs(whole, inputs, factors, runs)
         if is_known(features := inputs.x.shape[-1]) and inputs.labels.size >= _ROWS_FOR_A_FEATURE * features:

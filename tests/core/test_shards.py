@@ -45,6 +45,7 @@ def test_a_mesh_axis_stays_where_it_is_or_moves_where_it_fits(spec, local, axis_
     assert seen == [local, 1]
 
 
+@pytest.mark.skipif(jax.device_count() == 1, reason="With one accelerator, ops look for no mesh that they cannot see.")
 def test_shardings_that_only_jit_is_given_and_those_of_a_vmap():
     op, devices = _doubling(seen := []), mesh(x=2, y=2)
     np.testing.assert_array_equal(jax.jit(op, in_shardings=NamedSharding(devices, P("x")))(X), _expected(X))
@@ -76,7 +77,7 @@ def test_a_program_may_have_two_meshes():
 def test_where_the_compiler_cannot_call_back_the_kernel_has_the_whole_arrays():
     op, devices = _doubling(seen := []), mesh(x=2, y=2)
     x = jax.device_put(X, NamedSharding(devices, P("x", "y")))
-    np.testing.assert_array_equal(jax.export.export(jax.jit(op))(x).call(x), _expected(X))
+    np.testing.assert_array_equal(jax.export.export(jax.jit(op), platforms=["cpu"])(x).call(x), _expected(X))
     assert seen == [X.shape, 4]
     assert "CustomSPMD" not in jax.jit(op).trace(x).lower(lowering_platforms=("tpu",)).as_text()
     abstract = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=NamedSharding(AbstractMesh((4,), ("x",)), P("x")))

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxops.forward import _logits, _slopes
+from jaxops.forward import _guess, _logits, _slopes
 
 
 @pytest.fixture
@@ -12,3 +12,4 @@ def small_head_tiles(monkeypatch):
     for name, size in [("_FEWEST_CLASSES", 16), ("_MOST_WEIGHTS", 16), ("_NARROW", 4)]:
         monkeypatch.setattr(_logits, name, size)
     monkeypatch.setattr(_slopes, "_ROWS_FOR_A_SLAB", 8)
+    monkeypatch.setattr(_guess, "_SAMPLE", 4)

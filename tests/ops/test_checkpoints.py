@@ -42,7 +42,8 @@ def test_a_scan_over_layers_saves_the_products_once_and_nothing_else(dtype):
     def loss(policy):
         def layer(x, w):
             heads = (jaxops.rms_norm(x) @ w).reshape(24, 2, 8)
-            return x + jaxops.gelu(jaxops.dot_product_attention(heads, heads, heads)).reshape(24, 16), None
+            mixed = jaxops.dot_product_attention(heads, heads, heads, implementation="xla")
+            return x + jaxops.gelu(mixed).reshape(24, 16), None
 
         step = layer if policy is None else jax.checkpoint(layer, policy=policy)
         return lambda ws, x: jax.lax.scan(step, x, ws)[0].astype("float32").sum()

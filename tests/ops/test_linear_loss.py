@@ -13,6 +13,7 @@ from numpy import inf, nan
 
 import jaxops
 from jaxops._core import backend
+from jaxops.forward import _guess
 from tests.ops.support import (
     PRECISIONS,
     assert_close,
@@ -83,6 +84,57 @@ def test_a_plain_sum_without_a_bias(transposed):
     out, of_x, of_w, *_ = summed(ours, x, w, labels, WEIGHTS + 1)
     assert np.isnan([out, *of_x[0, 0], *of_w.ravel()]).all()
     assert np.isfinite(of_x[1:]).all()
+
+
+def _lifted(classes, lift, offset=0):
+    """A head in which the classes past the sample that guesses the peak lie higher by `lift`."""
+    x, w, labels, bias = _head(classes)
+    return [
+        x,
+        w,
+        np.where(labels >= 0, np.maximum(labels, 4), labels),
+        bias + offset + lift * (np.arange(classes) >= 4),
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_head_tiles")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("lift", "offset"), [(-200, 0), (0, -100), (0, 100), (25, 0), (38, 0), (80, 0), (200, -200)])
+def test_an_accelerator_is_right_wherever_the_peak_lies_from_its_guess(lift, offset, dtype):
+    with backend.forced("accelerator"):
+        assert_like(partial(_ours, reduce="mean"), partial(_plain, reduce="mean"), _lifted(61, lift, offset), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_head_tiles")
+@pytest.mark.parametrize("offset", [0, -200])
+def test_an_accelerator_is_right_if_all_that_it_guesses_from_is_ruled_out(offset):
+    x, w, labels, bias = _lifted(61, 0, offset)
+    bias[:4] = -inf
+    with backend.forced("accelerator"):
+        out, of_x, of_w, _ = summed(partial(_ours, reduce="sum"), x, w, labels, bias)[:4]
+    expected = summed(partial(_plain, reduce="sum"), x, w[:, 4:], labels - 4, bias[4:] - offset)
+    jax.tree.map(partial(assert_close, tolerance=1e-4), [out, of_x, of_w[:, 4:]], list(expected[:3]))
+
+
+@pytest.mark.usefixtures("small_head_tiles")
+def test_an_accelerator_looks_for_the_true_peak_only_if_it_is_far_above_the_guess(monkeypatch):
+    exact = _guess.exact
+    monkeypatch.setattr(_guess, "exact", lambda head: exact(head.but(x=head.x * nan)))
+    with backend.forced("accelerator"):
+        near, far = (_ours(*_lifted(63, lift), reduce="mean") for lift in (20, 60))
+    assert_close(near, _plain(*_lifted(63, 20), reduce="mean"), 1e-5)
+    assert np.isnan(far)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_head_tiles")
+def test_a_small_loss_keeps_its_digits_beside_a_guessed_peak():
+    x, w, labels = np.ones((24, 1), np.float32), np.float32(30 * (np.arange(65) == 9))[None], np.full(24, 9)
+    with backend.forced("accelerator"):
+        out, of_x, *_ = summed(partial(_ours, bias=None, reduce="mean"), x, w, labels)
+    np.testing.assert_allclose([out, *of_x[0]], 64 * np.exp(-30) * np.array([1, -30 / 24]), rtol=1e-5)
 
 
 @pytest.mark.slow

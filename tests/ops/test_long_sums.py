@@ -172,6 +172,7 @@ def test_every_record_has_a_long_case_or_a_reason():
     assert {*CASES, *NO_LONG_SUM, *CANCELLING} - {*BY_NAME, *(record.name for record in WITH_VALUES)} == set()
 
 
+@pytest.mark.usefixtures("repeatable")  # on a GPU, the sum is cuDNN's
 def test_the_gradient_of_a_depthwise_kernel_over_a_million_places():
     x = np.full((1, 1024, 1024, 2), 0.1, np.float32)
     _, of_kernel = jaxops.conv_bp(x, np.ones((1, 1, 1, 2), np.float32), np.ones_like(x), groups=2)

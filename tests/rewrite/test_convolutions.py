@@ -35,6 +35,7 @@ def drawn(rng, form):
 
 
 @seeds(1, 30)
+@pytest.mark.usefixtures("repeatable")  # XLA's GPU backend fails on some of the originals
 def test_random_convolutions(seed):
     form = FORMS[seed % 5]
     call = drawn(np.random.default_rng(seed), form)

@@ -226,6 +226,7 @@ def test_half_precision_rows_are_summed_in_the_dtype_of_the_original():
     assert jaxops.optimize(layer, always=True)(*call).tolist() == [[257, 257]]
 
 
+@pytest.mark.usefixtures("repeatable")  # it pays only on a CPU
 def test_a_small_graph_is_left_alone_and_a_large_one_is_not():
     def call(nodes):
         return mean, jax.ShapeDtypeStruct((nodes, 64), "float32"), *[jax.ShapeDtypeStruct((20 * nodes,), "int32")] * 2

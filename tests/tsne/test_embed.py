@@ -163,6 +163,7 @@ def test_exaggerated_groups_do_not_fly_apart(exaggeration, most):
     assert np.linalg.norm(y, axis=1).max() < most
 
 
+@pytest.mark.usefixtures("repeatable")
 def test_an_explicit_schedule_is_followed():
     schedule = tsne.Schedule(early_iterations=20, iterations=60)
     before, after = (embed(schedule=schedule, callback=lambda _: True, callback_every=n) for n in (40, 43))

@@ -25,6 +25,7 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator pads its arrays with a program.")
 def test_a_table_of_another_size_compiles_nothing(fitted, compiled):
     x = BLOBS[:111, :19].astype(float)
     result = embed(x)

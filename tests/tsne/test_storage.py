@@ -48,6 +48,7 @@ def test_pickles_of_each_release_open(name):
     assert_intact(longer.embedding)
 
 
+@pytest.mark.usefixtures("repeatable")
 def test_a_pickle_and_a_file_of_one_run_resume_alike():
     pickled, saved = unpickled("format_2")["result"], tsne.load(HERE / "format_2.npz")
     assert (pickled.iteration, pickled.schedule) == (150, saved.schedule)
