@@ -12,7 +12,7 @@ class Assumptions(NamedTuple):
     """What a program's text leaves open.
 
     Attributes:
-        trips: Those of each loop whose length depends on data. One in the scope "repair" is for rare data, and has none.
+        trips: Those of each loop whose length depends on data. One in the scope "repair" is rare, and has none.
         branch: `max` takes the dearest branch of each conditional, and `min` the cheapest. See also
             `cudnn_or_dearest`.
         nested: Those of such a loop whose body is another, and those of the inner one, if they are not `trips`.

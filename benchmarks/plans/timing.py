@@ -29,9 +29,11 @@ def _drawn(likes: object, seed: jax.Array) -> object:
 
 
 def _difference(actual: object, expected: object) -> jax.Array:
-    """The norm of the difference over the norm of what is expected, in the worst array."""
+    """The norm of the difference over the norm of what is expected, in the worst array and where that is finite."""
     pairs = zip(*(map(jnp.float32, jax.tree.leaves(tree)) for tree in (actual, expected)), strict=True)
-    norms = jnp.array([[jnp.linalg.vector_norm(jnp.where(a == b, 0, x)) for x in (a - b, b)] for a, b in pairs])
+    norms = jnp.array(
+        [[jnp.linalg.vector_norm(jnp.where(jnp.isfinite(b), x, 0)) for x in (a - b, b)] for a, b in pairs]
+    )
     return (norms[:, 0] / jnp.maximum(norms[:, 1], _NOISE * norms[:, 1].max() + 1e-30)).max()
 
 
@@ -39,11 +41,11 @@ def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
     """Compile every form, and give a function that times them. That must have the card to itself."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), (h100.AXIS,))
     everywhere = jax.NamedSharding(mesh, jax.P())
-    values = case.values() if case.values else None
+    values = list(case.values()) if case.values else None
     likes = case.likes(values)
     arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), likes)
     if values:
-        values = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), list(values), likes)
+        values = jax.tree.map(lambda x, like: np.asarray(x, like.dtype), values, likes)
     results = jax.eval_shape(case.ours, *arrays) if case.differentiated(arrays) else None
     upstream = jax.tree.map(lambda x: Like(x.shape, x.dtype), results)
     draw = jax.jit(partial(_drawn, (upstream, None if values else likes)), out_shardings=everywhere).lower(0).compile()

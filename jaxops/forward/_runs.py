@@ -78,7 +78,7 @@ def enough(head: Head, rows: int) -> int:
 def to_store(head: Head, most: int = FEW, *, longer: bool = False) -> Runs | None:
     """Runs whose logits can be stored, if there are any. If the classes are split, there are at `most` so many.
 
-    `longer` ones have up to twice the rows and twice a tile's logits, while there remain a `FEW` of them.
+    `longer` ones have up to twice the rows, while their logits fit one tile and there remain a `FEW` of them.
     """
     count, tiling = head.present.size, head.tiling
     if head.shard.devices > 1 or not is_known(count * head.length) or not count:
@@ -89,7 +89,7 @@ def to_store(head: Head, most: int = FEW, *, longer: bool = False) -> Runs | Non
         size = enough(head, max(ceil_div(count, runs), tiling.stored // 2))
         return Runs(size, unrolled=True, narrow=is_half and runs == FEW) if runs <= most else None
     few = max(ceil_div(count, FEW), tiling.stored // 2)
-    rows = max(tiling.stored, min(few, 2 * tiling.stored, 2 * tiling.logits[1] // head.length) * longer)
+    rows = max(tiling.stored, min(few, 2 * tiling.stored, tiling.logits[1] // head.length) * longer)
     # A stored logit takes 6 bytes, and a wide gradient 4 for each feature of its class.
     narrow = is_half and 6 * few <= 6 * rows + 4 * head.x.shape[-1]
     return Runs(enough(head, few if narrow else rows), narrow=narrow)

@@ -33,7 +33,8 @@ _LOOPING = {("Qwen3-30B-A3B", "a quarter used"): 1.2, ("Qwen3-30B-A3B", "most ov
 
 
 def _sizes(slots: int, count: int, load: str) -> np.ndarray:
-    return np.int32(np.resize(_LOADS[load], count) * slots / count)
+    ends = np.round(np.cumsum(np.resize(_LOADS[load], count)) * slots / count)
+    return np.int32(np.diff(ends, prepend=0))
 
 
 def _assumed(slots: int, count: int, load: str, devices: int = 1) -> Assumptions:
