@@ -18,6 +18,10 @@ JAX = f"{Path(jax.__file__).parent}{os.sep}"
 JAXOPS = f"{Path(__file__).parents[1]}{os.sep}"
 # These only trace and replay their caller's function, so no equation comes from them.
 _REWRITER, _CHECKER = (f"{JAXOPS}{folder}{os.sep}" for folder in ("rewrite", "gradcheck"))
+# The spine is the same for every op, so its lines tell nothing.
+_SILENT = (JAX, _REWRITER, f"{JAXOPS}_core{os.sep}")
+# JAX's jitted functions that run one of the user's. They are traced anew for each.
+_HIGHER_ORDER = {"_odeint_wrapper", "_piecewise"}
 _LIBRARIES = (JAXOPS, sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -25,9 +29,9 @@ def frames_of(calls: Sequence[Equation]) -> list[Frame]:
     """The frames outside JAX that made the last of `calls`, the innermost first. Each equation holds the next."""
     frames: list[Frame] = []
     for equation in calls:
-        frames = [x for x in own_frames(equation) if not x.file_name.startswith((JAX, _REWRITER))] + frames
+        frames = [x for x in own_frames(equation) if not x.file_name.startswith(_SILENT)] + frames
         # JAX traces its own functions once, so their equations have the lines of whoever called them first.
-        if is_of_jax(equation):
+        if is_of_jax(equation) and equation.params["name"] not in _HIGHER_ORDER:
             break
     return frames
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.ode import odeint
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -202,6 +203,22 @@ def test_a_birth_inside_one_of_our_ops():
 
 
 @slow
+def test_a_backward_rule_of_ours_and_a_label_out_of_range():
+    origin = locate_nan(lambda x: jaxops.rms_norm(x)[0] * 6e4, X.astype(np.float16) / 100)
+    assert (origin.direction, origin.within, origin.derivative_of) == ("backward", "jaxops.rms_norm_bp", None)
+    assert "label beyond" in locate_nan(jaxops.cross_entropy, X, 3).remedy
+
+
+@slow
+def test_a_function_of_the_user_inside_one_of_jax():
+    def slope(y, _):
+        return jnp.sqrt(y)  # @slope
+
+    origin = locate_nan(lambda y: odeint(slope, y, jnp.array([0, 1.0]))[-1], X)
+    assert origin.source == line("slope")
+
+
+@slow
 def test_the_user_comes_before_the_library():
     optax = pytest.importorskip("optax")
     origin = locate_nan(lambda x: optax.cosine_similarity(x, x + 1), X * 0)  # @optax
@@ -256,6 +273,7 @@ def test_other_arrays_that_already_hold_one():
     table = {"scale": np.array([1, np.inf, 1], np.float32)}
     assert locate_nan(lambda x: x + table["scale"], X).argument == "table['scale']"
     assert locate_nan(lambda x, y: x + y, X, kwargs={"y": table["scale"]}).argument == "y"
+    assert locate_nan(lambda x, y: x + y, X, np.nan, argnums=0).argument == "y"
     assert locate_nan(lambda x: x, table["scale"]).index == (1,)
     assert locate_nan(lambda x: jnp.nan, X).primitive == "constant"
 
@@ -280,6 +298,7 @@ CAUSES = {
     "deviation": (jnp.std, ZERO, "reduce_stdev", lambda op, x: op(x)),
     "standardised": (lambda x: (x - x.mean()) / x.std(), ZERO, "layer_norm", lambda op, x: op(x)),
     "logsumexp": (lambda x: jnp.log(jnp.exp(x).sum()), LARGE, "reduce_logsumexp", lambda op, x: op(x)),
+    "underflow": (lambda x: jnp.log(jnp.exp(x).sum()), X - 200, "reduce_logsumexp", lambda op, x: op(x)),
     "softplus": (lambda x: jnp.log1p(jnp.exp(x)), LARGE, "softplus", lambda op, x: op(x)),
     "log of softmax": (lambda x: jnp.log(jax.nn.softmax(x)), LARGE, "log_softmax", lambda op, x: op(x)),
     "empty": (lambda x: jax.nn.softmax(jnp.where(NONE, x, -np.inf)), X, "softmax", lambda op, x: op(x, where=NONE)),

@@ -140,6 +140,8 @@ def _derivative(subject: Subject, calls: Sequence[Equation]) -> tuple[bool, Equa
     needed = _written_with(equation, walk.pruned(subject.step, range(len(subject.value.out_avals))))
     if not is_transposed and _signature(equation) in map(_signature, primals + needed):
         return False, None
+    if equation.primitive.name == "jaxops":
+        return True, None
     # One call of `jax.numpy` may be several equations. Those that have singular points matter.
     likely = [x for x in primals if x.primitive.name in rules.CALLS]
     likely = likely or [x for x in primals if x.primitive.name in remedies.SINGULAR] or primals

@@ -49,6 +49,14 @@ _LOG = (
     "If this is a probability that rounded to 0, work from the logits with jaxops.log_softmax, jaxops.cross_entropy or "
     "jaxops.sigmoid_cross_entropy. For p * log(p), use jax.scipy.special.xlogy."
 )
+_EMPTY_SUM = (
+    "Every exponential in this sum is 0. If they underflowed, use jaxops.reduce_logsumexp. If a mask hides the whole "
+    "row, leave that row out."
+)
+_REFUSED = (
+    "The op gives NaN on purpose for an input that it cannot take, such as a label beyond the last class. Within "
+    "jaxops.checking(), an index out of range raises an error that names it."
+)
 _EMPTY_MEAN = (
     "This divides by a sum of 0, as in a mean over nothing. Divide by jnp.maximum(count, 1), or pass the mask as "
     "where= to jaxops.reduce_mean or jaxops.softmax."
@@ -106,7 +114,9 @@ def _of_cause(hop: Hop, trail: Trail, name: str, within: str) -> str | None:
         if within.endswith("norm") or before[-2:] in (["reduce_sum", x] for x in _SQUARES):
             return _NORM
     if is_zero and name == "log":
-        return _LOG
+        return _EMPTY_SUM if before[:2] == ["reduce_sum", "exp"] else _LOG
+    if within.startswith("jaxops.") and hop.step.name == "select_n" and cmath.isnan(hop.result):
+        return _REFUSED
     if is_zero and name == hop.step.name == "div" and before[:1] == ["reduce_sum"]:
         return _EMPTY_MEAN
     finite = [x for x in hop.operands if x is not None and cmath.isfinite(x)]

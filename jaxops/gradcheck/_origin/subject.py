@@ -1,5 +1,6 @@
 """A function's value and gradient at given arguments, traced once."""
 
+import cmath
 import contextlib
 import functools
 import inspect
@@ -52,7 +53,7 @@ class Subject:
             if isinstance(leaf, jax.core.Tracer):
                 raise TypeError(f"locate_nan: {path} is a tracer; call it outside jit, vmap and grad")
         wanted = {i for i, is_chosen in enumerate(chosen) if is_chosen}
-        slots = [i for i, x in enumerate(leaves) if _is_float(x) and (i in wanted or hasattr(x, "dtype"))]
+        slots = [i for i, x in enumerate(leaves) if _is_float(x) and (i in wanted or not _is_option(x))]
         self.arrays, self.paths = [jnp.asarray(leaves[i]) for i in slots], [paths[i] for i in slots]
         self.results: list[str] = []
 
@@ -150,6 +151,11 @@ def _is_float(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array | np.ndarray | np.generic):
         return bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
     return isinstance(leaf, float | complex)
+
+
+def _is_option(leaf: Any) -> bool:
+    """A Python number that is not differentiated stays one, so that `f` may branch on it. A NaN is data."""
+    return not hasattr(leaf, "dtype") and not cmath.isnan(leaf)
 
 
 def _indexable(leaf: Any) -> Any:
