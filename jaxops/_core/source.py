@@ -20,8 +20,6 @@ JAXOPS = f"{Path(__file__).parents[1]}{os.sep}"
 _REWRITER, _CHECKER = (f"{JAXOPS}{folder}{os.sep}" for folder in ("rewrite", "gradcheck"))
 # The spine is the same for every op, so its lines tell nothing.
 _SILENT = (JAX, _REWRITER, f"{JAXOPS}_core{os.sep}")
-# JAX's jitted functions that run one of the user's. They are traced anew for each.
-_HIGHER_ORDER = {"_odeint_wrapper", "_piecewise"}
 _LIBRARIES = (JAXOPS, sysconfig.get_path("stdlib"), "<frozen")
 
 
@@ -31,7 +29,7 @@ def frames_of(calls: Sequence[Equation]) -> list[Frame]:
     for equation in calls:
         frames = [x for x in own_frames(equation) if not x.file_name.startswith(_SILENT)] + frames
         # JAX traces its own functions once, so their equations have the lines of whoever called them first.
-        if is_of_jax(equation) and equation.params["name"] not in _HIGHER_ORDER:
+        if is_of_jax(equation):
             break
     return frames
 

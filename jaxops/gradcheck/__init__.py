@@ -3,6 +3,6 @@
 from jaxops.gradcheck._api import assert_gradients, check_gradients
 from jaxops.gradcheck._origin.api import locate_nan
 from jaxops.gradcheck._origin.report import Origin
-from jaxops.gradcheck._report import Failure, GradientReport
+from jaxops.gradcheck._report import Culprit, Failure, GradientReport
 
-__all__ = ["Failure", "GradientReport", "Origin", "assert_gradients", "check_gradients", "locate_nan"]
+__all__ = ["Culprit", "Failure", "GradientReport", "Origin", "assert_gradients", "check_gradients", "locate_nan"]

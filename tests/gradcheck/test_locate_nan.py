@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.ode import odeint
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -207,15 +206,6 @@ def test_a_backward_rule_of_ours_and_a_label_out_of_range():
     origin = locate_nan(lambda x: jaxops.rms_norm(x)[0] * 6e4, X.astype(np.float16) / 100)
     assert (origin.direction, origin.within, origin.derivative_of) == ("backward", "jaxops.rms_norm_bp", None)
     assert "label beyond" in locate_nan(jaxops.cross_entropy, X, 3).remedy
-
-
-@slow
-def test_a_function_of_the_user_inside_one_of_jax():
-    def slope(y, _):
-        return jnp.sqrt(y)  # @slope
-
-    origin = locate_nan(lambda y: odeint(slope, y, jnp.array([0, 1.0]))[-1], X)
-    assert origin.source == line("slope")
 
 
 @slow

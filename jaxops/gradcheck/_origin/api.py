@@ -32,7 +32,8 @@ def locate_nan(
 
     The value and the gradient run once, compiled and in their own dtypes. If an element is not finite, it is followed
     back through calls, loops, branches and custom rules. A NaN that never reaches the result is passed over, and one
-    that was made from an overflow is traced to the overflow.
+    that was made from an overflow is traced to the overflow. A finite step in which XLA could have hidden a NaN, such
+    as one in half precision, also runs op by op, unless `f` is jitted.
 
     Args:
         f: A pure function from pytrees to pytrees that works under `jax.jit`. The gradient is that of the sum of its
