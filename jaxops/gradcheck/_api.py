@@ -54,8 +54,9 @@ def check_gradients(
     gradient is not finite, `report.origin` says where that began.
 
     A large model (from about a million elements in a hundred leaves, or ten million in one) has its rules checked
-    first. If that finds a culprit, or the gradient is not finite, the check ends there, and the report says so. A long
-    check shows its progress when stderr is a terminal.
+    first, unless it has a `reference`. The check ends there if that finds a culprit. It also ends, as inconclusive, if
+    the gradient is not finite, or if finite differences of all the leaves would not fit in memory. The report says what
+    was left out. A long check shows its progress when stderr is a terminal.
 
     An exception from `f` itself propagates; one from differentiating it is reported as a failure.
 
@@ -154,7 +155,8 @@ def check_gradients(
         _mesh_of(args),
     ):
         with Progress("check_gradients") as progress:
-            report = with_culprits(check, called("f", f), args, paths, chosen, options, progress)
+            model, is_held = called("f", f), reference is not None
+            report = with_culprits(check, model, args, paths, chosen, options, progress, has_reference=is_held)
         if NOT_FINITE not in report.unresolved and not run.met_non_finite:
             return report
         try:

@@ -2,7 +2,11 @@
 
 import functools
 import inspect
+import io
+import sys
+import time
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +15,7 @@ from jax import lax
 
 import jaxops
 from benchmarks.gradcheck.cases import with_rule
-from jaxops.gradcheck import check_gradients
+from jaxops.gradcheck import _progress, _run, check_gradients
 from jaxops.gradcheck._blame import _confirm, _guard, _search, _visits
 
 slow = pytest.mark.slow
@@ -94,6 +98,7 @@ def test_a_rule_that_is_checked_directly_is_reported_as_before():
     assert str(report).splitlines()[2].startswith("  gradient, x[")
 
 
+@slow
 def test_a_rule_that_is_wrong_in_one_iteration_only():
     def model(w):
         return lax.scan(lambda h, shift: (w * wrong_when_large(h + shift), None), X, np.float32([0, 1, 7, 0]))[0]
@@ -347,7 +352,7 @@ def test_a_large_model_stops_at_its_culprit_and_lists_each_wrong_leaf(large):
         lambda x: softmax(jax.nn.relu(x * (x > 0))) * jaxops.silu(x),
         lambda x: halved(with_rule(lambda x: x, lambda x, g: 2 * g)(x)),
         lambda x: x + jnp.where(x > 100, halved(x), 0),
-        lambda x: jnp.where(x > 0, x, -jnp.inf),
+        lambda x: jnp.log(x**2 * np.float32([1, 1, 1])) + np.float32([0, -np.inf, 0]),
     ],
     ids=["right", "faults that cancel", "masked fault", "masked logits"],
 )
@@ -395,3 +400,86 @@ def test_a_function_that_cannot_be_traced_keeps_its_verdict():
     report = check_gradients(lambda x: halved(x) + masked_root(x) if x[0] > 0 else x, X)
     assert (named(report), report.origin) == ([], None)
     assert "f cannot be traced" in report.notes[-2]
+
+
+@slow
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_rounding_does_not_convict_the_maximum_of_a_softmax(dtype):
+    def model(logits, shift, gain):  # The shift has no gradient but for rounding.
+        return (softmax(logits * gain + shift) * jnp.cos(jnp.arange(40)).astype(dtype)).sum()
+
+    options = _run.Options(0, False, 1, "reverse", False, False, False, True, None, 1024, True)
+    for logits in np.random.default_rng(0).normal(size=(12, 3, 40)):
+        args = [jnp.asarray(x, dtype) for x in (logits, 0.3, 2.0)]
+        assert _search.Search(_guard.Model(model, args, "abc", [True] * 3), options, len).before(None) is None
+
+
+@slow
+def test_a_model_too_large_for_finite_differences_is_inconclusive(large, monkeypatch):
+    monkeypatch.setattr(_guard, "_memory", lambda: 100)
+    report = check_gradients(lambda x: jax.nn.softplus(2 * x), X)
+    assert (report.status, report.origin) == ("inconclusive", None)
+    assert "pick some with wrt" in report.unresolved[0]
+    assert report.covered[0].startswith("1 call of 1 custom rule")
+    assert named(check_gradients(lambda x: halved(2 * x), X)) == ["halved"]
+
+
+@slow
+def test_a_rule_made_by_equinox_is_named_by_the_callers_function():
+    @eqx.filter_custom_vjp
+    def cube(x):
+        return x**3
+
+    cube.def_fwd(lambda _, x: (cube(x), x))
+    cube.def_bwd(lambda saved, grad, *_: grad * saved**2)
+    (culprit,) = check_gradients(lambda x: cube(2 * x), X).culprits
+    assert (culprit.name, culprit.defined.rpartition(":")[0], culprit.failures[0].pattern) == (
+        "cube",
+        __file__,
+        "factor",
+    )
+
+
+@jax.custom_vjp
+def normalised(x):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True))
+
+
+normalised.defvjp(lambda x: (normalised(x), x), lambda x, grad: (grad * lax.rsqrt((x * x).mean(-1, keepdims=True)),))
+
+
+def transformer(weights, x):
+    for query, value, up, down in weights:
+        x = x + jax.nn.softmax(x @ query @ x.T) @ x @ value
+        x = x + jax.nn.relu(normalised(x) @ up) @ down
+    return (x**2).mean()
+
+
+@slow
+def test_a_two_layer_transformer():
+    rng = np.random.default_rng(0)
+    weights = [list(layer) for layer in rng.normal(0, 0.3, (2, 4, 4, 4)).astype(np.float32)]
+    report = check_gradients(transformer, weights, rng.normal(size=(3, 4)), argnums=0)
+    (culprit,) = report.culprits
+    assert (culprit.name, culprit.source) == ("normalised", line(transformer, "normalised"))
+    assert culprit.explains == report.failures
+    assert len(report.failures) == 6
+    assert "the failure of weights[0][0], weights[0][1] and 4 more\n" in str(report)
+
+
+@slow
+def test_progress_shows_at_a_terminal(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def backward(x, grad):
+        time.sleep(0.05)
+        return -grad
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(_progress, "_PATIENCE", 0)
+    monkeypatch.setattr(_progress, "_PERIOD", 0.01)
+    check_gradients(lambda x: with_rule(lambda x: x, backward)(2 * x), X)
+    assert "check_gradients [" in sys.stderr.getvalue()
+    assert "finite differences of <lambda>" in sys.stderr.getvalue()

@@ -14,27 +14,25 @@ from jaxops.gradcheck._function import FlatFunction
 from jaxops.gradcheck._report import Failure, GradientReport, count
 from jaxops.gradcheck._run import Options, Run
 
-_WHOLE = (
-    2**17
-)  # elements of a call, above which the checker's many float64 copies cost seconds, and a window is checked
+_WHOLE = 2**17  # elements of a call; above it, float64 copies cost seconds, so only a window of them is checked
+_HEAVY = 2**23  # elements; above it, one run takes tenths of a second, so a window has one element of each operand
 _INPUTS = 3  # elements of each operand in a window: enough to tell a constant factor from a coincidence
 _OUTPUTS = 512  # elements of each result in a window: those that the inputs move most
 _NUDGE = 0.1  # a relative move that even bfloat16 shows
 _ELEMENTWISE = 64  # A larger call is projected, which finds the same faults sooner.
-_GENERAL = ("factor", "sign", "zero", "nonlinear", "nan", "precision", "error")  # patterns that a window can show
+# The patterns that one element can show, and those that need a few.
+_OF_ONE, _OF_SEVERAL = ("nonlinear", "nan", "precision", "error"), ("factor", "sign", "zero")
 
 
 def confirm(visit: Visit, look: Look, options: Options) -> GradientReport:
     function, arrays = as_function(visit.equation, visit.operands, visit.moving), visit.arrays
     names = [operand_names(visit.equation)[i] for i in visit.moving]
     options = replace(options, max_elements=min(options.max_elements, _ELEMENTWISE))
-    if sum(x.size for x in (*arrays, *visit.types)) <= _WHOLE:
+    if (size := sum(x.size for x in (*arrays, *visit.types))) <= _WHOLE:
         return Run(options).report(FlatFunction(_unpacked(function), arrays, names, [True] * len(names)), [])
 
-    rng = np.random.default_rng(options.seed)
-    places = {
-        i: np.unique([worst, *rng.integers(arrays[i].size, size=_INPUTS - 1)]) for i, worst in look.inputs.items()
-    }
+    rng, others = np.random.default_rng(options.seed), 0 if size > _HEAVY else _INPUTS - 1
+    places = {i: np.unique([worst, *rng.integers(arrays[i].size, size=others)]) for i, worst in look.inputs.items()}
     start = [arrays[i].ravel()[positions] for i, positions in places.items()]
 
     def placed(*values: jax.Array) -> list[jax.Array]:
@@ -57,7 +55,7 @@ def confirm(visit: Visit, look: Look, options: Options) -> GradientReport:
         i = names.index(failure.path)
         index = tuple(map(int, np.unravel_index(places[i][failure.index[0]], arrays[i].shape)))
         where = f"in a sample of {count(places[i].size, 'element')} of {failure.path}, which has {arrays[i].size:,}"
-        if failure.pattern not in _GENERAL:
+        if failure.pattern not in _OF_ONE + _OF_SEVERAL * (places[i].size > 1):
             failure = replace(failure, pattern=None, message="the rule disagrees with finite differences")
         output = "(one element of the output)" if failure.output else None
         return replace(failure, index=index, output=output, where=failure.where or where, point="")

@@ -22,6 +22,8 @@ Repairs = Mapping[int, Collection[int]]
 _CHANGED = 5e-5  # of a leaf's largest element; the check's own tolerance in float32
 _REDRAWN = 1.37  # times the cotangent: not a power of 2, so that every product of the backward pass rounds afresh
 _MARGIN = 8  # on the largest rounding error that one such draw shows
+_FEW, _DRAWS = 32, 4  # A leaf of so few elements may round well by chance, so it gets this many draws.
+_FAINT = 1e-5  # of the model's largest gradient. A leaf that has no true gradient may change this much by rounding.
 _COMPILED = 1000  # equations; a longer program is unrolled, and its layers run sooner than they would compile
 
 
@@ -55,11 +57,12 @@ def mended(trace: Trace, repairs: Repairs) -> Callable[..., list[jax.Array]]:
 
 
 class Change(NamedTuple):
-    """The element of a leaf's gradient that a repair changed most."""
+    """The element of a leaf's gradient that a repair changed most, and whether the change is tiny for the model."""
 
     position: int
     before: complex
     after: complex
+    is_faint: bool
 
 
 class _State(NamedTuple):
@@ -73,14 +76,22 @@ class Workshop:
     def __init__(self, model: Model, mode: Mode, rng: np.random.Generator, *, loud: bool) -> None:
         self._model, self._mode = model, mode
         self._weights = [w if w.size > 1 else np.ones_like(w) for w in weights_like(model.trace.out_avals, rng)]
-        self._gain = LOUD if loud else 1.0
-        self._is_short = sum(1 for _ in walk.equations(model.trace)) <= _COMPILED
+        equations = list(walk.equations(model.trace))
+        overflows = any(getattr(x.aval, "dtype", None) == jnp.float16 for each in equations for x in each.outvars)
+        self._gain, self._is_short = LOUD if loud and not overflows else 1.0, len(equations) <= _COMPILED
         self.repairs: dict[int, Collection[int]] = {}
         self._latest: _State | None = None
+        self._total: dict[str, Change] = {}
 
     @functools.cached_property
     def _original(self) -> _State:
-        return self._differentiated({})(self._gain)
+        state = (run := self._differentiated({}))(self._gain)
+        finite = [np.isfinite(y) for y in state.values]
+        if all(map(np.all, finite)):
+            return state
+        self._weights = [w * kept for w, kept in zip(self._weights, finite, strict=True)]  # as for masked logits
+        del state
+        return run(self._gain)
 
     def is_finite(self) -> bool:
         """Outputs may be infinite beside finite ones, as masked logits are."""
@@ -101,20 +112,28 @@ class Workshop:
         changed = self._changes(before, after, run)
         self.repairs.update(repairs)
         if changed:
-            self._latest, self._run = after, run
+            self._total = changed if self._latest is None else self._changes(self._original, after, run)
+            self._latest = after
         return list(changed)
 
     def changes(self) -> dict[str, Change]:
         """What all the repairs do together, which may be nothing: two faults can be made to cancel."""
-        return {} if self._latest is None else self._changes(self._original, self._latest, self._run)
+        return self._total
 
     def _changes(self, before: _State, after: _State, run: Callable[[float], _State]) -> dict[str, Change]:
         found = [jax.device_get(_worst(*pair, 1.0)) for pair in zip(before.gradients, after.gradients, strict=True)]
-        if not (changed := [i for i, (gap, size, *_) in enumerate(found) if gap > _CHANGED * size]):
-            return {}
-        again = run(self._gain * _REDRAWN).gradients
-        changed = [i for i in changed if found[i][0] > _MARGIN * _worst(again[i], after.gradients[i], _REDRAWN)[0]]
-        return {self._model.paths[i]: Change(int(found[i][2]), *(x.item() for x in found[i][3:])) for i in changed}
+        changed = {i: gap for i, (gap, size, *_) in enumerate(found) if gap > _CHANGED * size}
+        for draw in range(_DRAWS):
+            if any(draw == 0 or after.gradients[i].size < _FEW for i in changed):
+                gain = _REDRAWN ** (draw + 1)
+                pairs = zip(run(self._gain * gain).gradients, after.gradients, strict=True)
+                noise = [_worst(*pair, gain)[0] for pair in pairs]
+                changed = {i: gap for i, gap in changed.items() if gap > _MARGIN * noise[i]}
+        faint = _FAINT * max(size for _, size, *_ in found)
+        return {
+            self._model.paths[i]: Change(int(found[i][2]), found[i][3].item(), found[i][4].item(), gap <= faint)
+            for i, gap in changed.items()
+        }
 
     def _differentiated(self, repairs: Repairs) -> Callable[[float], _State]:
         arrays, function = self._model.arrays, mended(self._model.trace, repairs)

@@ -14,11 +14,11 @@ from jaxops.gradcheck._blame._screen import AGREED
 from jaxops.gradcheck._blame._suspects import Suspect, gather
 from jaxops.gradcheck._blame._visits import suspects_in
 from jaxops.gradcheck._function import FlatFunction
-from jaxops.gradcheck._report import Culprit, Failure, GradientReport, count, some
+from jaxops.gradcheck._report import Culprit, Failure, GradientReport, Status, count, some
 from jaxops.gradcheck._run import Options, Run
 
 NOT_FINITE = "the value or the gradient is not finite"
-_STOPPED = "it hides a dependence that finite differences see; if that is intended, leave its leaves out with wrt"
+_STOPPED = "the value depends on what it stops; if that is intended, leave those leaves out with wrt"
 
 
 class Search:
@@ -33,8 +33,9 @@ class Search:
     def after(self, report: GradientReport) -> GradientReport:
         """The report of a failed check, with its culprits."""
         if (rule := self._only_rule()) is not None:
-            identity = identify(rule, source := line_of([rule]))
-            culprit = Culprit(*identity[:2], source, identity.defined, report.failures[0].message, report.failures)
+            kind, name, defined = identify(rule, source := line_of([rule]))
+            source = defined if source == "unknown" else source
+            culprit = Culprit(kind, name, source, defined, report.failures[0].message, report.failures)
             return replace(report, culprits=(culprit,))
         self._start(loud=True)
         doubted = [x for x in self._suspects if x.doubt > AGREED or not x.is_rule]
@@ -45,32 +46,40 @@ class Search:
         notes = self._gaps() if len(set().union(*explained.values())) < len(report.failures) else []
         return replace(report, culprits=self._culprits(explained), notes=(*report.notes, *notes))
 
-    def before(self) -> GradientReport | None:
-        """A verdict without finite differences of the whole model, if its rules or a NaN settle the matter."""
+    def before(self, obstacle: str | None) -> GradientReport | None:
+        """A verdict without finite differences of the whole model, or None if those are to follow.
+
+        Args:
+            obstacle: Why they cannot follow, if so.
+        """
+        if obstacle is None and self._only_rule() is not None:
+            return None
         self._start(loud=False)
         self._convict([x for x in self._suspects if x.doubt > AGREED or not x.is_rule], None)
-        size = count(sum(x.size for x in self._model.arrays), "element")
-        skipped = f"with {size}, the model is large, so the check ended before any finite differences of the whole"
-        report = GradientReport("fail", (), (), (), (skipped, *self._gaps()), None, None, 0, self._options.seed)
-        if not self._workshop.is_finite():
-            report = replace(report, unresolved=(NOT_FINITE,))
-        if not self._reached:
-            return replace(report, status="inconclusive") if report.unresolved else None
+        unresolved = [] if self._workshop.is_finite() else [NOT_FINITE]
+        if not (self._reached or unresolved):
+            if obstacle is None:
+                return None
+            unresolved = [f"no culprit was found, but {obstacle}"]
 
+        leaves = self._leaf_failures()
         explained = {x: [f for f in x.failures if f.check == "forward rule"] for x in self._reached}
-        failures = [failure for found in explained.values() for failure in found]
-        for failure in self._leaf_failures():
-            failures.append(failure)
-            for suspect in (x for x, leaves in self._reached.items() if failure.path in leaves):
-                explained[suspect].append(failure)
-        rules = [x for x in self._suspects if x.is_rule]
-        covered = [
-            f"{count(sum(x.calls for x in rules), 'call')} of {count(len(rules), 'custom rule')}, against JAX's own "
-            "derivative of each function; where they differ, the worst calls against finite differences",
-            "the gradient of each leaf, against the one that JAX computes without the culprits",
-        ]
-        covered = covered[not rules :]
-        return replace(report, failures=tuple(failures), covered=tuple(covered), culprits=self._culprits(explained))
+        failures = [*(failure for found in explained.values() for failure in found), *leaves]
+        for suspect, paths in self._reached.items():
+            explained[suspect] += [failure for failure in leaves if failure.path in paths]
+        covered = []
+        if rules := [x for x in self._suspects if x.is_rule]:
+            calls = f"{count(sum(x.calls for x in rules), 'call')} of {count(len(rules), 'custom rule')}"
+            how = (
+                "against JAX's own derivative of each function; where they differ, the worst against finite differences"
+            )
+            covered.append(f"{calls}, {how}")
+        if self._workshop.repairs:
+            covered.append("the gradient of each leaf, with and without each wrong rule and each stop_gradient")
+        notes = "the model is large, so the check ended before any finite differences of the whole", *self._gaps()
+        lists = tuple(failures), tuple(unresolved), tuple(covered), notes
+        status: Status = "fail" if failures else "inconclusive"
+        return GradientReport(status, *lists, None, None, 0, self._options.seed, self._culprits(explained))
 
     def _only_rule(self) -> walk.Equation | None:
         """The rule that `f` is, which the check has then examined already."""
@@ -98,14 +107,15 @@ class Search:
         ordered = sorted((x for x in reversed(suspects) if x in wrong or x in stops), key=lambda x: len(x.around))
         changed = {suspect: self._repair(suspect) for suspect in ordered}
         self._changes = self._workshop.changes()
-        failed = self._changes.keys() if failures is None else {failure.path for failure in failures}
         for suspect, leaves in changed.items():
             leaves = [path for path in leaves if path in self._changes]
             if failures is None:
                 shows = any(own.check == "forward rule" for own in suspect.failures)
+                counts = [path for path in leaves if not self._changes[path].is_faint]
             else:
                 shows = any(_alike(own, failure) for own in suspect.failures for failure in failures)
-            if shows or any(suspect.is_rule or path in failed for path in leaves):
+                counts = [path for path in leaves if suspect.is_rule or any(f.path == path for f in failures)]
+            if shows or counts:
                 self._reached[suspect] = leaves
         if failures and wrong and not self._reached and (cured := self._cured(failures, proven=True)):
             self._reached = {x: [f.path for f in cured if f.path] for x in wrong}  # by less than rounding can show
@@ -154,7 +164,7 @@ class Search:
         for path, array in zip(self._model.paths, self._model.arrays, strict=True):
             if not any(path in leaves for leaves in self._reached.values()):
                 continue
-            position, before, after = self._changes[path]
+            position, before, after, _ = self._changes[path]
             index = tuple(map(int, np.unravel_index(position, array.shape)))
             part = "imag" if abs((before - after).imag) > abs((before - after).real) else "real"
             value, actual, expected = (getattr(x, part) for x in (array[index].item(), before, after))
