@@ -483,3 +483,41 @@ def test_progress_shows_at_a_terminal(monkeypatch):
     check_gradients(lambda x: with_rule(lambda x: x, backward)(2 * x), X)
     assert "check_gradients [" in sys.stderr.getvalue()
     assert "finite differences of <lambda>" in sys.stderr.getvalue()
+
+
+@slow
+def test_a_rule_that_reads_from_a_ref():
+    def model(x):
+        ref = jax.new_ref(jnp.zeros(3))
+        ref[...] = 2 * x
+        return halved(ref[...])
+
+    assert named(check_gradients(model, X)) == ["halved"]
+
+
+@slow
+def test_a_right_rule_that_cannot_run_alone_is_not_blamed_and_hides_no_other():
+    def model(x):
+        mask = x > 0
+        return halved(with_rule(lambda x: x * mask, lambda x, g: g * mask)(x))
+
+    (culprit,) = check_gradients(model, X).culprits
+    assert (culprit.name, paths(culprit.explains)) == ("halved", ["x"])
+
+
+@slow
+@pytest.mark.parametrize("whole", [0, 100])
+def test_on_an_explicit_mesh(monkeypatch, whole):
+    monkeypatch.setattr(_confirm, "_WHOLE", whole)
+    size = min(2, jax.device_count())
+    mesh = jax.make_mesh((size,), ("i",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:size])
+    x = jax.device_put(np.float32([0.3, -1.2, 0.8, 0.5]), jax.NamedSharding(mesh, jax.P("i")))
+    (culprit,) = check_gradients(lambda x: halved(2 * x) * x, x).culprits
+    assert (culprit.name, paths(culprit.explains)) == ("halved", ["x"])
+
+
+@slow
+def test_the_report_says_that_it_did_not_look_into_a_shard_map():
+    mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:1])
+    report = check_gradients(jax.shard_map(halved, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")), X)
+    assert (named(report), report.notes) == ([], ("custom rules inside shard_map were not examined singly",))

@@ -1,5 +1,6 @@
 """The function under test as a jaxpr of its chosen leaves, which stay where they are and in their own dtypes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import walk
-from jaxops.gradcheck._function import _as_argument
+from jaxops.gradcheck._blame._names import is_users_rule
+from jaxops.gradcheck._function import _as_argument, _replicated
 
 
 class Model:
@@ -27,12 +29,17 @@ class Model:
         def flat(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(slots, arrays, strict=True))
             arguments = [given[i] if i in given else _as_argument(leaf) for i, leaf in enumerate(leaves)]
-            return [jnp.asarray(y) for y in jax.tree.leaves(f(*jax.tree.unflatten(tree, arguments))) if floats_in(y)]
+            results = jax.tree.leaves(f(*jax.tree.unflatten(tree, arguments)))
+            return [_replicated(jnp.asarray(y)) for y in results if floats_in(y)]
 
-        try:  # A rule may close over an array that the model makes, which must then outlive the trace.
-            self.trace: walk.Trace = jax.make_jaxpr(jax.ensure_compile_time_eval()(flat))(*self.arrays)
-        except Exception:  # Pallas, for one, needs all of a kernel traced.
-            self.trace = jax.make_jaxpr(flat)(*self.arrays)
+        self.trace: walk.Trace = jax.make_jaxpr(flat)(*self.arrays)
+        # A rule may close over an array that the model makes, which outlives the trace only if it is computed at once.
+        # But a ref would then be read before it is written.
+        equations = list(walk.equations(self.trace))
+        has_refs = any(isinstance(x.aval, jax.ref.AbstractRef) for each in equations for x in each.invars)
+        if not has_refs and any(map(is_users_rule, equations)):
+            with contextlib.suppress(Exception):
+                self.trace = jax.make_jaxpr(jax.ensure_compile_time_eval()(flat))(*self.arrays)
 
 
 def floats_in(leaf: Any) -> int:
@@ -55,4 +62,5 @@ def largest(x: jax.Array) -> jax.Array:
 
 def gaps(got: jax.Array, expected: jax.Array) -> jax.Array:
     """How far each element is off, as a vector. Where `expected` is not finite it proves nothing, and so gives 0."""
+    got, expected = _replicated(got), _replicated(expected)
     return jnp.where(jnp.isfinite(expected), jnp.where(jnp.isfinite(got), jnp.abs(got - expected), jnp.inf), 0).ravel()

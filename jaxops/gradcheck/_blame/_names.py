@@ -40,6 +40,10 @@ def is_ours(equation: Equation) -> bool:
     return kind_of(equation) in ("custom_vjp", "custom_jvp") and _rule(equation).file.startswith(_OURS)
 
 
+def is_users_rule(equation: Equation) -> bool:
+    return kind_of(equation) in ("custom_vjp", "custom_jvp") and not is_ours(equation) and not _is_of_jax(equation)
+
+
 def identify(equation: Equation, source: str) -> Identity:
     """A library may wrap the caller's functions in its own, so the first that the caller wrote stands for the rule."""
     kind = _KINDS[equation.primitive.name]
@@ -65,6 +69,12 @@ def operand_names(equation: Equation) -> list[str]:
         (x for x in kept if len(set(x)) == len(x) == count - closed), [f"args[{i}]" for i in range(count - closed)]
     )
     return [*(f"closure[{i}]" for i in range(closed)), *names]
+
+
+def _is_of_jax(equation: Equation) -> bool:
+    """The caller's function gets JAX's wrapper for its rule from `defjvps`, and for itself from `custom_gradient`."""
+    function = _code(walk.opened(walk.callee(equation))[0].debug_info)
+    return function.file.startswith(JAX) and _first_called(equation) is None
 
 
 def _rule(equation: Equation) -> _Code:

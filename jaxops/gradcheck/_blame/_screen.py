@@ -4,6 +4,7 @@ The rule is held against JAX's own derivative of its function. A difference prov
 reason for the rule, or another subgradient. But where the two agree, any fault lies further inside.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -75,7 +76,7 @@ class Screen:
         return self._weights[key]
 
     def _run(self, measure: Callable[..., Any], visit: Visit, *more: Any) -> list[np.ndarray] | None:
-        """None if JAX cannot trace this measure of the call."""
+        """None if JAX cannot run this measure of the call."""
         key, arguments = (measure, id(visit.equation), visit.moving), (list(visit.operands), *more)
         if key not in self._programs:
             try:
@@ -86,8 +87,11 @@ class Screen:
                 jaxpr, consts = walk.opened(traced)
                 run = jax.jit(functools.partial(walk.evaluated, jaxpr))
                 self._programs[key] = functools.partial(self._compiled.setdefault(fingerprint(jaxpr)[0], run), consts)
-        program = self._programs[key]
-        return None if program is None else jax.device_get(program(*jax.tree.leaves(arguments)))
+        if program := self._programs[key]:
+            with contextlib.suppress(Exception):
+                return jax.device_get(program(*jax.tree.leaves(arguments)))
+        self._programs[key] = None
+        return None
 
 
 @jax.jit

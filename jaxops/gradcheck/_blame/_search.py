@@ -100,6 +100,8 @@ class Search:
             if suspect.is_rule and (suspect.shield is None or suspect.shield.failures):
                 self._show(f"finite differences of {suspect.identity.name}")
                 suspect.examine(self._options_for(failures or ()))
+            if suspect.leaks:  # No copy of the model can run this rule, so JAX's derivative stands in for it.
+                self._workshop.repairs.update(suspect.removed())
         wrong = [x for x in suspects if x.failures]
         wrong = [x for x in wrong if x.is_blamed_alone or not any(x in other.around for other in wrong)]
         stops = [x for x in suspects if not x.is_rule and x.shield is None]
@@ -167,7 +169,7 @@ class Search:
             position, before, after, _ = self._changes[path]
             index = tuple(map(int, np.unravel_index(position, array.shape)))
             part = "imag" if abs((before - after).imag) > abs((before - after).real) else "real"
-            value, actual, expected = (getattr(x, part) for x in (array[index].item(), before, after))
+            value, actual, expected = (getattr(x, part) for x in (np.asarray(array)[index].item(), before, after))
             output = "output" if sum(y.size for y in self._model.trace.out_avals) == 1 else None
             message, pattern = (
                 "the gradient differs from the one without the culprits",

@@ -29,6 +29,7 @@ class Suspect:
         doubt: The largest that any call raised.
         failures: What finite differences found.
         undecided: Why they could not tell, if they could not.
+        leaks: Whether it closes over a tracer, and so cannot run once the model has been traced.
     """
 
     identity: Identity
@@ -39,6 +40,7 @@ class Suspect:
     doubt: float = 0.0
     failures: tuple[Failure, ...] = ()
     undecided: str = ""
+    leaks: bool = False
     _sites: dict[int, Visit] = field(default_factory=dict)
     _worst: dict[str, tuple[float, Visit, Look]] = field(default_factory=dict)
 
@@ -74,6 +76,9 @@ class Suspect:
             except Exception as error:
                 self.undecided = f"checking it alone raised {type(error).__name__}"
                 continue
+            if any("UnexpectedTracerError" in failure.message for failure in report.failures):
+                self.leaks, self.undecided = True, "it closes over an array that depends on the leaves"
+                return
             self.undecided = self.undecided or "".join(report.unresolved[:1])
             if report.failures:
                 self.visit, self.failures, self.undecided = visit, report.failures, ""

@@ -13,6 +13,7 @@ from jaxops._core import walk
 from jaxops._core.walk import Equation, Trace
 from jaxops.gradcheck._blame._model import floats_in
 from jaxops.gradcheck._blame._names import is_ours, kind_of
+from jaxops.gradcheck._function import _replicated
 from jaxops.gradcheck._origin.loops import Loop
 
 _STEPS = 2048  # iterations that are examined in a nest of loops; each takes milliseconds, and the others run compiled
@@ -37,7 +38,7 @@ class Visit:
 
     @property
     def arrays(self) -> list[jax.Array]:
-        return [self.operands[i] for i in self.moving]
+        return [_replicated(self.operands[i]) for i in self.moving]
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -53,12 +54,19 @@ def as_function(
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(moving, arrays, strict=True))
-        inputs = [given.get(i, x) for i, x in enumerate(operands)]
+        inputs = [_placed_like(given[i], x) if i in given else x for i, x in enumerate(operands)]
         if with_rule:
-            return list(filter(floats_in, walk.bound(equation.primitive, equation.params, *inputs)))
-        return list(filter(floats_in, map(jnp.asarray, walk.evaluated(*walk.opened(walk.callee(equation)), *inputs))))
+            results = walk.bound(equation.primitive, equation.params, *inputs)
+        else:
+            results = walk.evaluated(*walk.opened(walk.callee(equation)), *inputs)
+        return [_replicated(jnp.asarray(y)) for y in results if floats_in(y)]
 
     return function
+
+
+def _placed_like(array: jax.Array, operand: jax.Array) -> jax.Array:
+    sharding = jax.typeof(operand).sharding
+    return jax.reshard(array, sharding) if any(sharding.spec) else array
 
 
 def suspects_in(equation: Equation) -> list[Equation]:
