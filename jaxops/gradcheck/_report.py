@@ -3,7 +3,7 @@
 import html
 import textwrap
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from jaxops.gradcheck._layout import element_name
 from jaxops.gradcheck._origin.report import Origin
@@ -185,7 +185,7 @@ class GradientReport:
     resolution: float | None
     kinks: int
     seed: int
-    culprits: tuple[Any, ...] = ()  # of `Culprit`, which `jaxops.gradcheck` has yet to export
+    culprits: tuple[Culprit, ...] = ()
     origin: Origin | None = None
 
     def __bool__(self) -> bool:
