@@ -8,6 +8,7 @@ import numpy as np
 from jaxops.gradcheck._layout import peak
 from jaxops.gradcheck._precision import DRAWS
 from jaxops.gradcheck._slopes import NOISE_MARGIN, Ladder, Site, Slope
+from jaxops.gradcheck._solvers import may_be_the_solver
 from jaxops.gradcheck._subject import EPS64, ByPrecision
 
 SLACK = 5e-5  # of the leaf's largest element: a float32 rule's constants are no better, and terms may cancel
@@ -20,6 +21,7 @@ _BLURRED = 1e-4  # A slope with more noise than this share is worth longer steps
 _CHAOTIC = 0.03  # With noise of this share of the value, neighbouring floats give unrelated values.
 _LONG_STEP = 0.01  # of the element; beyond it, the noise at the step's end may differ
 _RESCALING = ByPrecision(64, 64, 2)  # units in the last place: enough for fresh rounding, too few for curvature
+_RESCALING_BESIDE = ByPrecision(64, 64, 16)  # A reference's gradient takes out the curvature, so coarser steps show.
 _RESCALINGS = 6  # Twice their range covers the rounding. Beside a reference, the range of more draws is sharper.
 _MAGNIFICATION = 1e3  # the most by which cancellation is taken to magnify a constant's rounding
 _SHAKES, _SHAKE_MARGIN, _HOPELESS = 3, 1.5, 100  # compilations to try, their margin, and an excess that none will reach
@@ -32,7 +34,7 @@ class Reading:
     position: int
     slope: Slope
     wrong: bool = False
-    doubtful: bool = False  # beyond the tolerance, but perhaps by rounding
+    doubtful: bool = False  # beyond the tolerance, but perhaps by rounding or a solver's tolerance
 
 
 class Judge:
@@ -108,11 +110,11 @@ class Judge:
             return Reading(position, slope, doubtful=self.subject.reference is not None)
         if self._excused(ladder, slope, excess):
             return Reading(position, slope)
-        # A series that stops at the given precision drops terms that are tiny, though their slopes may not be.
-        site, step = self.site, _LONG_STEP * self.site.scales[position]
-        near, far = (site.cotangents @ site.central(ladder.positions, np.ones(1), h) for h in (step, 2 * step))
-        agrees = np.abs((4 * near - far) / 3 - claimed) <= np.minimum(excess, self.tolerance(slope.magnitude, largest))
-        doubtful = self.subject.iterative and self.subject.given_eps > self.subject.eps and bool(agrees.all())
+        if not self.subject.may_iterate or any(reading.wrong for reading in self.readings.values()):
+            return Reading(position, slope, wrong=True)
+        row = int(np.argmax(excess / np.abs(self.site.cotangents).max(axis=1)))
+        gap, tolerance = abs(claimed - slope.value)[row], self.tolerance(slope.magnitude, largest)[row]
+        doubtful = may_be_the_solver(self.site, position, row, gap, tolerance)
         return Reading(position, slope, wrong=not doubtful, doubtful=doubtful)
 
     def _excess(self, claimed: np.ndarray, slope: Slope, position: int) -> np.ndarray:
@@ -149,7 +151,8 @@ class Judge:
         """The rule's own rounding error: its scatter when everything is scaled in the last bits, which keeps ties."""
         subject, site = self.subject, self.site
         draws = DRAWS if subject.reference else _RESCALINGS
-        factors = 1 + subject.rule_eps * subject.rng.uniform(1, _RESCALING.at(subject.rule_eps), draws)
+        rescaling = _RESCALING_BESIDE if subject.reference and subject.reference.mode != "none" else _RESCALING
+        factors = 1 + subject.rule_eps * subject.rng.uniform(1, rescaling.at(subject.rule_eps), draws)
 
         def sample(point: np.ndarray, cotangent: np.ndarray) -> np.ndarray:
             if not subject.reference:

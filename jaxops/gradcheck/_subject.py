@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops.gradcheck._function import ArrayFunction, FlatFunction, Mode, value_and_vjp
 from jaxops.gradcheck._layout import Layout, join
-from jaxops.gradcheck._widen import Program, Replay, RoundedReplay, ShakenReplay, narrowest, trace
+from jaxops.gradcheck._widen import NarrowedReplay, Program, Replay, RoundedReplay, ShakenReplay, narrowest, trace
 
 # (point, cotangent) -> (value, gradient)
 Pullback = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -30,6 +30,7 @@ class ByPrecision(NamedTuple):
 
 
 _RTOL = ByPrecision(1e-6, 5e-5, 2**-6)  # well above the rounding of a rule's constants, as low as a solver allows
+_BIAS = 0.75 * 2**-7  # between half a step of bfloat16, which a constant may be off, and the whole step to 1.01
 _SMALL, _BATCH = 4096, 8  # Calling so small a function costs more than running it, so one call takes several points.
 
 
@@ -46,6 +47,7 @@ class Subject:
         reference: the subject that supplies `values`, if it is another.
         eps, rule_eps: the relative rounding of `values` and of `pullback`.
         pullback, given_pullback: the rule as chosen, and in the dtypes that it was given.
+        iterative, may_iterate: whether the function or its rule runs until it converges, and whether it might.
         batch: how many points the function is evaluated at in one call.
     """
 
@@ -62,12 +64,15 @@ class Subject:
             return
         self.dtypes = [leaf.dtype for leaf in (*self.inputs.leaves, *self.outputs.leaves)]
         self.dtype = narrowest(self._forward.dtypes if self._forward else self.dtypes)
-        self.iterative, self.opaque = (self._forward.iterative, self._forward.opaque) if self._forward else (True, True)
+        self.opaque = self._forward is None or self._forward.opaque
 
         self._ones = np.ones(self.outputs.size)
         self.value_and_vjp = value_and_vjp(function, count, mode)
         self._backward = trace(self.value_and_vjp, arrays + self.outputs.split(self._ones))
         self.traceable = self._forward is not None and self._backward is not None
+        programs = (self._forward, self._backward)
+        self.iterative = any(program is None or program.iterative for program in programs)
+        self.may_iterate = self.iterative or any(p and (p.selective or p.opaque) for p in programs)
         self.batch = _BATCH if self.traceable and self.inputs.size + self.outputs.size <= _SMALL else 1
         # One program gives the plain value too, which saves a compilation.
         self._given = self._compile(lambda *arrays: [*self.value_and_vjp(*arrays), *function(*arrays[:count])])
@@ -108,6 +113,11 @@ class Subject:
     def rtol(self) -> float:
         usual = _RTOL.at(self.given_eps)
         return self._rtol or (usual if self.given_eps <= EPS32 else min(usual, 2 * self.given_eps))
+
+    @property
+    def bias_tolerance(self) -> float:
+        """The relative error that may remain once rounding has been averaged away."""
+        return self._rtol or min(self.rtol, _BIAS)
 
     @property
     def given_eps(self) -> float:
@@ -162,6 +172,15 @@ class Subject:
             replay = RoundedReplay(dtype, rng, bits) if draw is None else ShakenReplay(dtype, rng)
             self._variants[draw] = self.as_pullback(self._replay(replay, self._backward), self.wide)
         return self._variants[draw]
+
+    def narrowed_pullback(self, narrow: np.dtype) -> Pullback:
+        """The replayed rule, with its constants rounded to `narrow`."""
+        return self.as_pullback(self._replay(NarrowedReplay(self.reference_dtype, narrow), self._backward), self.wide)
+
+    def in_float32(self) -> ArrayFunction:
+        """The replayed function, which has no custom rules left."""
+        assert self._forward
+        return Replay(FLOAT32).compile(self._forward.traced)
 
     def _in_batches(self, function: ArrayFunction) -> ArrayFunction:
         # A loop, unlike vmap, works for every primitive and gives every row the same rounding.

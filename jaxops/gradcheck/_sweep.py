@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops.gradcheck._judge import Judge, Reading
 from jaxops.gradcheck._layout import descend
-from jaxops.gradcheck._slopes import Ladder, Slope, norm
+from jaxops.gradcheck._slopes import Ladder, Site, Slope, norm
 
 _ENOUGH_WRONG = 24  # elements of one leaf; more would not sharpen the diagnosis
 _SPLITS = 160  # projections that one leaf may spend beyond its first ones
@@ -58,7 +58,7 @@ def sweep_blocks(judge: Judge, positions: np.ndarray, *, kinks_expected: bool, s
     site, rng = judge.site, judge.subject.rng
     scale = judge.peaks[:, positions[0]]
     result = Sweep(scale=float(scale[0]))
-    queue = deque(_blocks(judge, positions))
+    queue = deque(blocks(site, positions, judge.vouched[positions]))
     if judge.subject.reference and judge.disputes[positions].any():
         queue.appendleft(positions[[judge.disputes[positions].argmax()]])
     budget = len(queue) + _SPLITS
@@ -118,9 +118,8 @@ def _record(judge: Judge, result: Sweep, reading: Reading, scale: np.ndarray) ->
         result.error = max(result.error, slope.error[0])
 
 
-def _blocks(judge: Judge, positions: np.ndarray) -> list[np.ndarray]:
+def blocks(site: Site, positions: np.ndarray, apart: np.ndarray | bool = False) -> list[np.ndarray]:
     """Groups of elements that are alike in size, to share a step, and in gradient, so that none drowns the others."""
-    site = judge.site
 
     def classes(values: np.ndarray, bits: int) -> np.ndarray:
         exponents = np.frexp(values)[1]
@@ -129,7 +128,7 @@ def _blocks(judge: Judge, positions: np.ndarray) -> list[np.ndarray]:
     sizes = np.where(site.point[positions] == 0, 0, site.scales[positions])
     slopes = np.abs(site.gradients[0, positions])
     keys = classes(sizes, _SIZE_BITS) * _SLOPE_CLASSES + np.minimum(classes(slopes, _SLOPE_BITS), _SLOPE_CLASSES - 1)
-    keys = 2 * keys + judge.vouched[positions]
+    keys = 2 * keys + apart
     return [positions[keys == key] for key in np.flatnonzero(np.bincount(keys))]
 
 

@@ -10,6 +10,7 @@ from jaxops.gradcheck._layout import descend, join, peak
 from jaxops.gradcheck._precision import Rounding
 from jaxops.gradcheck._report import Failure
 from jaxops.gradcheck._slopes import NOISE_MARGIN, ULPS, Site
+from jaxops.gradcheck._solvers import LOOSEST
 
 _NOISE_SHARE, _RESIDUE = 1e-6, 1e-13  # what cancellation may leave: of the gradient, and of the cotangent beside a 0
 _COMPLAINTS = {
@@ -19,11 +20,13 @@ _COMPLAINTS = {
 
 
 def check_value(judge: Judge, value: np.ndarray, check: str, *, noise: bool = True) -> Failure | None:
-    """Holds another way to the value against the site's. `noise` allows for its rounding in the given precision."""
+    """Holds another way to the value against the site's. `noise` allows for rounding and a solver's tolerance."""
     site, subject = judge.site, judge.subject
     expected = np.where(np.isnan(site.value), value, site.value) if subject.reference else site.value
     tolerance = subject.rtol * np.abs(expected) + noise * NOISE_MARGIN * site.given_noise
     tolerance += (judge.rounding + ULPS * subject.eps) * subject.outputs.per_leaf(expected, peak)
+    if noise and subject.reference and subject.iterative:
+        tolerance += LOOSEST.at(subject.given_eps) * subject.outputs.per_leaf(expected, peak)
     same = (value == expected) | (np.isnan(value) & np.isnan(expected))
     wrong = ~same & ~(np.abs(value - expected) <= np.where(site.finite, tolerance, 0))
     if not wrong.any():

@@ -4,14 +4,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxops.gradcheck._bias import Survey
 from jaxops.gradcheck._diagnose import diagnose, failure_at, measured, weighted
+from jaxops.gradcheck._exact import exact_gradient
 from jaxops.gradcheck._judge import Judge, Reading
 from jaxops.gradcheck._kinks import Neighbourhood, check_subgradient
 from jaxops.gradcheck._layout import Leaf, peak
 from jaxops.gradcheck._precision import Rounding
 from jaxops.gradcheck._probes import nudge
-from jaxops.gradcheck._report import Failure, count
+from jaxops.gradcheck._report import Failure, count, some
 from jaxops.gradcheck._slopes import Ladder, Site
+from jaxops.gradcheck._subject import EPS32
 from jaxops.gradcheck._sweep import Sweep, sweep_blocks, sweep_elements
 
 _NEARBY = 1e-3  # a relative move: far beyond float64's steps, and too short to reach another kind of point
@@ -56,6 +59,8 @@ def verify(judge: Judge, *, elementwise: bool, interior_only: bool) -> Findings:
     if findings.kinked and findings.clean and (failure := check_subgradient(around)):
         findings.failures.append(failure)
         _excuse_if_singular(site, findings, torn=around.tears())
+    if not findings.failures and not interior_only:
+        _check_bias(judge, findings)
     return findings
 
 
@@ -80,6 +85,26 @@ def verify_precision(rounding: Rounding, findings: Findings) -> None:
     elif (lost := np.flatnonzero(~np.isfinite(gradient))).size:
         dtype = subject.inputs.leaf_at(lost[0]).dtype
         findings.unresolved.append(f"the gradient for {subject.inputs.name(lost[0])} is too large for {dtype}")
+
+
+def _check_bias(judge: Judge, findings: Findings) -> None:
+    """So far, half precision and references had room for rounding, in which a small factor or a term can hide."""
+    site, subject = judge.site, judge.subject
+    half = subject.given_eps > EPS32
+    if not (half or subject.reference) or subject.eps > EPS32 or (exact := exact_gradient(site)) is None:
+        return
+    survey = Survey(site, exact)
+    for bias in survey.biases():
+        values, pattern = measured(site, judge.read(bias.position)), "factor" if bias.factor else None
+        findings.failures.append(failure_at(site, bias.position, "gradient", pattern, bias.message, **values))
+    if findings.failures:
+        findings.unresolved.clear()
+    elif half and findings.clean and not exact.known.all():
+        why = "to look for a small error in so large an input, the checker needs a reference that JAX can differentiate"
+        findings.unresolved.append(f"{why}; or try a smaller input")
+    elif half and findings.clean and (blurred := survey.blurred()):
+        noisy = f"the gradient for {some([leaf.path for leaf in blurred])} is too noisy"
+        findings.unresolved.append(f"{noisy} to show an error of {subject.bias_tolerance:.1%}; raise rtol to accept it")
 
 
 def _excuse_if_singular(site: Site, findings: Findings, *, torn: bool = False) -> None:
@@ -195,7 +220,9 @@ def _why_unresolved(site: Site, reading: Reading) -> str:
     slope, at = reading.slope, f"{site.subject.inputs.name(reading.position)} = {site.point[reading.position]:.9g}"
     figures = "{expected:.6g} +/- {error:.2g}, and the rule gives {actual:.6g}".format(**measured(site, reading))
     if reading.doubtful:
-        return f"at {at}, the slope is {figures}; rounding may explain that, so raise rtol if it is expected"
+        solves = site.subject.iterative or not site.subject.reference
+        cause = "rounding or a solver's tolerance" if solves else "rounding"
+        return f"at {at}, the slope is {figures}; {cause} may explain that, so raise rtol if it is expected"
     if slope.noise_limited and np.isfinite(slope.error).all():
         return f"at {at}, rounding of values as large as {peak(site.value):.3g} hides the slope: it is {figures}"
     return f"at {at}, finite differences do not converge; the function jumps, is infinitely steep or is not defined"

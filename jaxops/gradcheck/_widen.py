@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
@@ -26,10 +26,12 @@ _FIXED = {"pure_callback", "io_callback", "buffer_callback", "ffi_call", "bitcas
 _APPROXIMATED = {"tanh", "logistic", "erf", "erfc", "exp", "expm1", "sin", "cos", "pow", "rsqrt"}
 # Primitives that give the exact answer for a matrix within rounding of theirs, which may break its ties.
 _FACTORIZATIONS = {"svd", "eigh", "eig", "qr", "geqrf", "geqp3", "lu", "cholesky", "schur"}
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "max", "min", "clamp", "select_n"}
+_TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
+_COMPARISONS = _TESTS | {"max", "min", "clamp", "select_n"}
 # Primitives that only print or assert, and should not do so thousands of times. All other effects are replayed.
 _OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
 _EXPONENT_BITS = 11  # those of float64, so that imitated rounding keeps the whole range
+_LOOSEST_TOLERANCE = 1e-3  # A loop that compares a float with a larger constant is taken to be no solver.
 _ROUND_NUMBERS = 8  # A constant whose mantissa is a multiple of 1/8, such as 1, 0.5 or 6, was not rounded.
 
 
@@ -38,7 +40,8 @@ class Program(NamedTuple):
 
     traced: ClosedJaxpr
     dtypes: list[np.dtype]  # of floats
-    iterative: bool  # whether a loop decides when to stop
+    iterative: bool  # whether a loop stops when floats have converged
+    selective: bool  # whether a loop compares floats at all, as bisection with a fixed count does
     opaque: bool  # whether a float passes through code that the replay cannot see into, such as a callback or a kernel
 
 
@@ -51,7 +54,9 @@ def trace(function: Callable[..., Any], arrays: Sequence[np.ndarray]) -> Program
     atoms = [*traced.jaxpr.invars, *(atom for eqn in needed for atom in (*eqn.invars, *eqn.outvars))]
     opaque = any(_is_float(_dtype(atom.aval)) for eqn in filter(_is_fixed, needed) for atom in eqn.invars)
     dtypes = list(filter(_is_float, {_dtype(atom.aval) for atom in atoms}))
-    return Program(traced, dtypes, any(eqn.primitive.name == "while" for eqn in needed), opaque)
+    loops = [eqn for eqn in needed if eqn.primitive.name in ("while", "scan")]
+    selective = any(_float_tests(*walk.traces_in(tuple(loop.params.values()))) for loop in loops)
+    return Program(traced, dtypes, any(map(_converges, loops)), selective, opaque)
 
 
 class Replay:
@@ -180,8 +185,42 @@ class ShakenReplay(Replay):
         return np.where(was_exact, value, value * (1 + shift * float(jnp.finfo(dtype).eps))).astype(value.dtype)
 
 
+class NarrowedReplay(Replay):
+    """Rounds each constant to `narrow`, as tracing the function in that dtype would have."""
+
+    def __init__(self, dtype: np.dtype, narrow: np.dtype) -> None:
+        super().__init__(dtype)
+        self._narrow = narrow
+
+    def recall(self, value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        if np.iscomplexobj(value):
+            return value
+        rounded = value.astype(self._narrow).astype(value.dtype)
+        return np.where(np.isfinite(rounded) & (rounded != 0), rounded, value)
+
+
 def narrowest(dtypes: Sequence[np.dtype]) -> np.dtype:
     return np.dtype(max((jnp.finfo(dtype) for dtype in dtypes), key=lambda info: float(info.eps)).dtype)
+
+
+def _converges(loop: Any) -> bool:
+    """Whether a `while` ends on a comparison of floats, or a `scan` compares one with a tolerance."""
+    if loop.primitive.name == "scan":
+        atoms = (atom for test in _float_tests(loop.params["jaxpr"]) for atom in test.invars)
+        return any(isinstance(atom, Literal) and 0 < atom.val <= _LOOSEST_TOLERANCE for atom in atoms)
+    condition, read = dce_jaxpr(walk.opened(loop.params["cond_jaxpr"])[0], [True])
+    carried = read[loop.params["cond_nconsts"] :]
+    while True:  # The condition depends on what it reads, and on what that was computed from in earlier steps.
+        body, read = dce_jaxpr(walk.opened(loop.params["body_jaxpr"])[0], carried)
+        wider = [a or b for a, b in zip(carried, read[loop.params["body_nconsts"] :], strict=True)]
+        if wider == carried:
+            return bool(_float_tests(condition, body))
+        carried = wider
+
+
+def _float_tests(*traces: Any) -> list[Any]:
+    tests = (eqn for trace in traces for eqn in walk.equations(trace) if eqn.primitive.name in _TESTS)
+    return [eqn for eqn in tests if _is_float(_dtype(eqn.invars[0].aval))]
 
 
 def _is_fixed(eqn: Any) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gradcheck.cases import with_rule
-from benchmarks.gradcheck.kernels import attention, pallas, verdicts
+from benchmarks.gradcheck.kernels import attention, pallas
 from jaxops.gradcheck import assert_gradients, check_gradients
 
 slow = pytest.mark.slow
@@ -76,8 +76,11 @@ def test_the_rule_may_be_right_where_the_reference_has_nan_or_another_subgradien
 
 @slow
 def test_terms_that_cancel_do_not_widen_the_tolerance_and_rtol_narrows_it():
-    assert verdicts(attention, attention, (3, 64, 32), 2, 1, 0.005) == "2 pass"
-    assert "pass" not in verdicts(attention, attention, (3, 64, 32), 2, 1.02, 0.005)
+    def scaled(factor):
+        return with_rule(pallas(attention), pallas(lambda x, g: factor * jax.vjp(attention, x)[1](g)[0]))
+
+    assert_gradients(scaled(1), draw(3, 64, 32), reference=attention, rtol=0.005)
+    assert not check_gradients(scaled(1.02), draw(3, 64, 32), reference=attention, rtol=0.005)
 
 
 @slow
