@@ -81,6 +81,6 @@ def test_the_command_writes_its_table(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "PAGE", page)
     monkeypatch.setattr(command, "MODELS", ["integrator"])
     monkeypatch.setattr(command, "FAULTS", ["The logarithm of zero"])
-    assert command.main([], tmp_path) == 0
+    assert command.main(["--jobs", "1"], tmp_path) == 0
     rows = markdown.rows_of(markdown.around(page, command.NAME)[1])
     assert rows["The logarithm of zero"][:2] == rows["**All**"][:2] == ["1", "1"]

@@ -2,11 +2,14 @@
 
 import argparse
 import itertools
+import multiprocessing
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,7 +17,7 @@ import jax
 from benchmarks import machine, markdown, report
 from benchmarks.gradcheck.planted import score
 from benchmarks.gradcheck.planted.faults import FAULTS
-from benchmarks.gradcheck.planted.planting import MODELS, plant
+from benchmarks.gradcheck.planted.planting import MODELS
 
 NAME, PAGE = "gradcheck.planted", report.PAGES / "debugging.md"
 
@@ -26,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--ours", action="store_true", help="run neither jax_debug_nans nor checkify")
     parser.add_argument("--print", action="store_true", help="write no page; --only and --ours write none either")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the planted programs there")
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="processes (%(default)s)")
     return parser
 
 
@@ -37,8 +41,9 @@ def _caption(seed: int) -> str:
 def main(argv: Sequence[str], scratch: Path) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
-    if args.seed < 0:
-        parser.error(f"--seed must be 0 or more, got {args.seed}")
+    for name, least in (("seed", 0), ("jobs", 1)):
+        if getattr(args, name) < least:
+            parser.error(f"--{name} must be {least} or more, got {getattr(args, name)}")
     try:
         chosen = [pair for pair in itertools.product(FAULTS, MODELS) if re.search(args.only, " in ".join(pair))]
         (folder := (args.keep or scratch).resolve()).mkdir(parents=True, exist_ok=True)
@@ -47,12 +52,12 @@ def main(argv: Sequence[str], scratch: Path) -> int:
     if not chosen:
         parser.error(f"--only matches no trial, got {args.only!r}. The kinds are {list(FAULTS)}, in {list(MODELS)}")
     scores = []
-    for kind, model in chosen:
-        trial = plant(kind, model, args.seed, folder)
-        scores.append(result := score.judge(trial, kind, peers=not args.ours))
-        right = ", ".join(name for name in ("ours", "debug_nans", "checkify") if getattr(result, name)) or "none"
-        title = f"{kind} in {model} ({trial.place}; {trial.dtype})"
-        print(f"{title}. Right: {right}", *result.complaints, sep="\n", flush=True)
+    attempt = partial(score.attempt, seed=args.seed, folder=folder, peers=not args.ours)
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        for title, result in pool.map(attempt, chosen):
+            right = ", ".join(name for name in ("ours", "debug_nans", "checkify") if getattr(result, name)) or "none"
+            print(f"{title}. Right: {right}", *result.complaints, sep="\n", flush=True)
+            scores.append(result)
     rows = score.rows(scores)
     print(f"\n{score.HEAD}", *(markdown.row([title, *cells]) for title, cells in rows.items()), sep="\n")
     if not (args.print or args.only or args.ours):
@@ -60,16 +65,19 @@ def main(argv: Sequence[str], scratch: Path) -> int:
     return int(any(result.complaints for result in scores))
 
 
-def _compile_quickly(cache: Path) -> None:
-    """Nearly all the time goes on compiling tiny programs, and none is timed."""
+def _settings(cache: Path) -> dict[str, str]:
+    """Nearly all the time goes on compiling tiny programs, and none is timed. The processes share an accelerator."""
     flags = ["--xla_backend_optimization_level=0"]
     flags += ["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []
-    os.environ.setdefault("XLA_FLAGS", " ".join(flags))
-    jax.config.update("jax_compilation_cache_dir", str(cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return {
+        "XLA_FLAGS": " ".join(flags),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        _compile_quickly(Path(temporary, "cache"))
+        os.environ.update(_settings(Path(temporary, "cache")) | os.environ)
         sys.exit(main(sys.argv[1:], Path(temporary)))

@@ -1,6 +1,7 @@
 """Judges the tools on one planted fault, and counts their scores."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax
 from benchmarks import markdown
 from benchmarks.gradcheck.planted import tools
 from benchmarks.gradcheck.planted.faults import NAN
-from benchmarks.gradcheck.planted.planting import Program, Trial
+from benchmarks.gradcheck.planted.planting import Program, Trial, plant
 
 HEAD = markdown.head(["Fault", "Planted", "jaxops", "`jax_debug_nans`", "checkify", "No alarm when mended"])
 
@@ -50,6 +51,13 @@ def judge(trial: Trial, kind: str, *, peers: bool = True) -> Score:
         for peer in (tools.debug_nans, tools.checkified)
     )
     return Score(kind, trial.masked, right, *others, not alarm, complaints)
+
+
+def attempt(pair: tuple[str, str], seed: int, folder: Path, peers: bool) -> tuple[str, Score]:
+    """Plant a kind of fault in a model. Return what was drawn, and the score."""
+    kind, model = pair
+    trial = plant(kind, model, seed, folder)
+    return f"{kind} in {model} ({trial.place}; {trial.dtype})", judge(trial, kind, peers=peers)
 
 
 def cells(scores: list[Score]) -> list[str]:
