@@ -47,9 +47,10 @@ def _of_weights(by_tap: list[Route], x: Array, initial: Array | None, grad: Arra
     def by(steps: int | None) -> tuple[Array, ...]:
         own = chosen(marks.real, grad).astype(wide)
         if steps is None:
-            # One kernel reads the arrays for all taps. Summing the batch apart keeps its partial sums few.
-            by_row = jnp.stack(terms(x, 0, length), 2).sum(1), own.sum(1)
-            return tuple(lax.optimization_barrier(y).sum(0) for y in by_row)
+            # Summing the batch apart keeps the partial sums few.
+            by_row = jnp.stack([y.sum(1) for y in (*terms(x, 0, length), own)], 1)
+            sums = lax.optimization_barrier(by_row).sum(0)
+            return sums[:-1], sums[-1]
         if not is_known(length) or length < steps:
             return totals(terms(x, 0, length)), own.sum((0, 1))
         # Otherwise XLA would store what the taps meet in the forward pass.

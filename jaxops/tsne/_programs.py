@@ -24,7 +24,12 @@ _SMALL = (144, 288, 576, 1152, 1664, 2304, 3328, 4608)
 _HUGE = 2**20
 # What pads, cuts and joins arrays. On a CPU, NumPy does it without a program for each size.
 COPIER = ByBackend(cpu=np, accelerator=jnp)
-_QUICK_COMPILE = ByBackend[dict[str, Any] | None](cpu={"xla_cpu_use_fusion_emitters": False}, accelerator=None)
+# JAX 0.10 has two code generators for the CPU. The older takes half as long, and its code is as fast. On a GPU, trying
+# out kernels takes far longer than a whole run.
+_QUICK_COMPILE = ByBackend[dict[str, Any] | None](
+    cpu={"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None,
+    accelerator={"xla_gpu_autotune_level": 0},
+)
 
 # Starts to compile a jitted function for arrays or their shapes, and returns the shapes of its results.
 Ahead = Callable[..., Any]
@@ -54,14 +59,9 @@ def shaped(*shape: int, dtype: type = np.float32) -> Any:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def _options() -> dict[str, Any] | None:
-    """JAX 0.10 has two code generators for the CPU. The older takes half as long, and its code is as fast."""
-    return _QUICK_COMPILE.now() if jax.__version_info__ < (0, 11) else None
-
-
 def compiled(function: Any, *args: object, **static: object) -> Callable[..., Any]:
     """The program of a jitted function for such arguments. JAX keeps it, or waits if it is being compiled."""
-    return function.lower(*args, **static).compile(_options())
+    return function.lower(*args, **static).compile(_QUICK_COMPILE.now())
 
 
 def call(function: Any, *args: object, **static: object) -> Any:
@@ -75,7 +75,7 @@ def compiler() -> Iterator[Ahead]:
     def ahead(function: Any, *args: object, **static: object) -> Any:
         # Lowered here, since JAX's settings belong to the thread. A failure shows when the function is called.
         lowered = function.lower(*args, **static)
-        pool.submit(lowered.compile, _options())
+        pool.submit(lowered.compile, _QUICK_COMPILE.now())
         return jax.tree.map(lambda x: shaped(*x.shape, dtype=x.dtype), lowered.out_info)
 
     pool = ThreadPoolExecutor(1)
