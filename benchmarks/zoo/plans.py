@@ -1,4 +1,4 @@
-"""Plan a step of each model of the zoo for an H100, with `optimize` and without, and write the table of the manual."""
+"""Plan a step of each model of the zoo for an H100, with `optimize` and without."""
 
 import argparse
 import sys
@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 import jax
 
-from benchmarks import markdown, report
+from benchmarks import markdown
 from benchmarks.plans import h100, table
 from benchmarks.plans.cases.zoo import planned
 from benchmarks.plans.plan import calls_cudnn
 from benchmarks.zoo.model import Model, chosen
 from benchmarks.zoo.models import FOR_GPU
 
-NAME, PAGE = "zoo-plans", "optimize.md"
 _HEAD = markdown.head(["Work", "Estimate, ms", "Times as fast", "MB", "Times as lean", "cuDNN's attention", "Notes"])
 
 
@@ -35,14 +34,13 @@ def _cells(model: Model, kernels: bool) -> list[str]:
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.zoo.plans", description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", default="", metavar="REGEX", help="plan only the rows that match")
-    parser.add_argument("--print", action="store_true", help="write no page")
     parser.add_argument("--kernels", action="store_true", help="also print the dearest kernels of each plan")
     args = parser.parse_args(argv)
     models = chosen(FOR_GPU, args.only, parser)
     if lacking := h100.lacking():
         parser.error(lacking)
     words = f"Planned by `python -m benchmarks.zoo.plans` for one H100, with JAX {jax.__version__}. Nothing was timed."
-    print(f"\n## {NAME}\n\n{words}\n\n{_HEAD}", flush=True)
+    print(f"{words}\n\n{_HEAD}", flush=True)
     rows = {}
     for model in models:
         try:
@@ -50,9 +48,6 @@ def main(argv: Sequence[str]) -> int:
         except Exception as error:
             rows[model.title] = [markdown.failure(error)]
         print(markdown.row([model.title, *rows[model.title]]), flush=True)
-    if not args.print:
-        titles = dict.fromkeys(model.title for model in FOR_GPU)
-        report.publish(report.PAGES / PAGE, NAME, words, _HEAD, titles | rows, lambda rows: "")
     return int(not all(cells[1:] for cells in rows.values()))
 
 
