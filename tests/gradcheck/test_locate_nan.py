@@ -357,6 +357,20 @@ def test_one_that_only_the_compiled_program_has():
     assert "only in compiled code" in origin.notes[0]
 
 
+@slow
+@pytest.mark.parametrize(("bad_runs", "blamed"), [(1, "jit"), (2, "scan")])
+def test_one_that_no_replay_repeats_is_still_reported(bad_runs, blamed):
+    runs = []
+
+    def flaky(x):
+        runs.append(1)
+        return np.float32("nan" if len(runs) <= bad_runs else 1)
+
+    origin = locate_nan(lambda x: lax.map(lambda x: jax.pure_callback(flaky, x, x), x), X[:1])
+    assert origin.primitive == blamed
+    assert "does not give the same result each time" in origin.notes[-1]
+
+
 def test_a_finite_step_runs_once():
     runs = []
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxops.gradcheck._origin import elements
-from jaxops.gradcheck._origin.describe import origin_of
+from jaxops.gradcheck._origin.describe import NOT_REPEATED, origin_of
 from jaxops.gradcheck._origin.follow import Follower, Scope
 from jaxops.gradcheck._origin.hiding import may_hide
 from jaxops.gradcheck._origin.program import Program, Replay
@@ -113,7 +113,7 @@ def _search(subject: Subject, progress: Progress) -> Origin | None:
         elements.as_number(value),
         value.dtype.name,
         _reaches(subject, position, index, value),
-        notes=("It appears only when the step is compiled whole, and goes away when the results of its ops are kept.",),
+        notes=(NOT_REPEATED,),
     )
 
 

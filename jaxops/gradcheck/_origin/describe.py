@@ -14,7 +14,14 @@ from jaxops.gradcheck._origin.follow import End, Hop, Trail
 from jaxops.gradcheck._origin.report import Origin, number
 from jaxops.gradcheck._origin.subject import Subject
 
-_COMPILED_ONLY = "It appears only in compiled code, where XLA fuses ops and may skip a rounding"
+NOT_REPEATED = (
+    "No op inside this call makes it when the call is replayed. Either it needs the call to be compiled whole, or the "
+    "function does not give the same result each time."
+)
+_FUSED = (
+    "It appears only in compiled code, where XLA fuses ops and may skip a rounding. The operands shown may differ from "
+    "those that the op used in their last bits."
+)
 _OPAQUE = dict.fromkeys(("pure_callback", "io_callback", "buffer_callback"), "a callback")
 _OPAQUE |= dict.fromkeys(("get", "swap", "freeze"), "a jax.Ref") | {"ffi_call": "a foreign function"}
 
@@ -22,12 +29,10 @@ _OPAQUE |= dict.fromkeys(("get", "swap", "freeze"), "a jax.Ref") | {"ffi_call": 
 def origin_of(subject: Subject, end: Place | End, trail: Trail, reaches: str, notes: Sequence[str]) -> Origin:
     hop, turn, notes = trail.last, trail.turn, list(notes)
     kind = "argument" if isinstance(end, Place) else end.kind
-    if kind == "call":
-        notes.append(f"{_COMPILED_ONLY}. No op inside this call makes it on its own.")
-    elif trail.is_fused:
-        notes.append(f"{_COMPILED_ONLY}. The operands shown are rounded, and may differ from those that it used.")
+    if kind == "call" or trail.is_fused:
+        notes.append(NOT_REPEATED if kind == "call" else _FUSED)
     name, value = None, None
-    if kind != "op" and kind != "call":
+    if kind not in ("op", "call"):
         array = np.asarray(subject.arrays[end.position] if isinstance(end, Place) else end.array)
         value = array[end.element]
         if kind != "constant":
