@@ -27,6 +27,9 @@ def pytest_itemcollected(item):
 
 def pytest_configure(config):
     """Compiling is most of what the tests cost, so workers and later runs share it. `--cache-clear` starts afresh."""
+    # JAX 0.10 still has an older code generator, which compiles far faster. The slow tests keep to the default one.
+    if jax.__version_info__ < (0, 11) and config.option.markexpr.startswith("not slow"):
+        os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
         os.environ["XDG_CACHE_HOME"] = str(config.cache.mkdir("home"))

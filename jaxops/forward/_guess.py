@@ -49,8 +49,8 @@ def guessed(head: Head) -> Terms:
     peak = jnp.maximum(own, guess + jnp.log(terms.max(-1, keepdims=True)))
     serves = ~head.present | ((peak - guess >= -1) & (peak - guess <= _REACH) & ~head.unknown)
     unit = jnp.where(head.present, jnp.exp(peak - guess), 1)
-    sums = peak, own, terms.sum(-1, keepdims=True) / unit
-    row = Row(*(jnp.where(head.present, x, 0) for x in sums), head.present, None)
+    peak, own, others = (jnp.where(head.present, x, 0) for x in (peak, own, terms.sum(-1, keepdims=True) / unit))
+    row = Row(peak, own, others, head.present, None)
     found, varying = Terms(row, lax.collapse(terms, -2).astype(head.operands), unit), varying_like([terms])
 
     def again(state: tuple[Array, Terms]) -> tuple[Array, Terms]:

@@ -18,7 +18,8 @@ _SCANS = {
 }
 _SUMS = {"slices": plain.conv_by_slices, "shifts": plain.conv_by_shifts}
 _FLOAT32_SUMS = (
-    "the taps' gradients are summed in float32, which takes a second kernel; plain JAX sums them in bfloat16"
+    "the taps' gradients are summed in float32, and plain JAX's in bfloat16; one kernel for all taps plans better, but "
+    "is slower on the card"
 )
 
 
@@ -40,7 +41,7 @@ def _conv(*shape: int, dtype: str = "bfloat16", documents: bool = False) -> Plan
     arrays += [_documents(*shape[:-1])] * documents
     title = f"causal_conv, {times(*shape)}, {dtype}" + ", documents" * documents
     rivals = _SUMS if documents else _SUMS | {"lax.conv": plain.conv_by_lax}
-    budget = Budget(memory=1) if dtype == "float32" else Budget(1.55, _FLOAT32_SUMS, memory=1)
+    budget = Budget(memory=1) if dtype == "float32" else Budget(2.05, _FLOAT32_SUMS, memory=1)
     return Planned(title, "causal_conv", arrays, mamba.conv, rivals, budget=budget)
 
 
