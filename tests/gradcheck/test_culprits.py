@@ -521,3 +521,12 @@ def test_the_report_says_that_it_did_not_look_into_a_shard_map():
     mesh = jax.make_mesh((1,), ("i",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:1])
     report = check_gradients(jax.shard_map(halved, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")), X)
     assert (named(report), report.notes) == ([], ("custom rules inside shard_map were not examined singly",))
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "factor"), [(jnp.bfloat16, 1.05), (jnp.float16, 1.02), (jnp.float32, 1.001)])
+def test_a_slightly_wrong_rule_in_each_precision(dtype, factor):
+    rule = with_rule(jnp.sin, lambda x, g: (factor * g * jnp.cos(x.astype(jnp.float32))).astype(dtype))
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(8, 16)), dtype)
+    (culprit,) = check_gradients(lambda x: softmax(rule(jax.nn.softplus(x))), x).culprits
+    assert (culprit.kind, paths(culprit.explains)) == ("custom_vjp", ["x"])

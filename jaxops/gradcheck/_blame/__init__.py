@@ -2,5 +2,5 @@
 
 `_visits` runs the model and stops at each of them. `_screen` picks the calls of a rule that look worst, and `_confirm`
 holds the rule against finite differences there. `_mend` then takes each suspect out of the model, to see which leaves
-it spoils. `_search` joins those steps.
+it spoils. `_suspects` groups the calls by rule, `_search` joins the steps, and `_guard` says when they run.
 """

@@ -36,8 +36,9 @@ def confirm(visit: Visit, look: Look, options: Options) -> GradientReport:
     start = [arrays[i].ravel()[positions] for i, positions in places.items()]
 
     def placed(*values: jax.Array) -> list[jax.Array]:
-        changed = {i: arrays[i].ravel().at[places[i]].set(x) for i, x in zip(places, values, strict=True)}
-        results = function(*(changed[i].reshape(x.shape) if i in changed else x for i, x in enumerate(arrays)))
+        whole = jax.lax.optimization_barrier(arrays)  # XLA would take seconds to fold such constants.
+        changed = {i: whole[i].ravel().at[places[i]].set(x) for i, x in zip(places, values, strict=True)}
+        results = function(*(changed[i].reshape(x.shape) if i in changed else x for i, x in enumerate(whole)))
         return [y.ravel() for y in results]
 
     moved = placed(*(x + _NUDGE * jnp.where(x == 0, 1, x) for x in start))

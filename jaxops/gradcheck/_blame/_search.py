@@ -18,7 +18,7 @@ from jaxops.gradcheck._report import Culprit, Failure, GradientReport, Status, c
 from jaxops.gradcheck._run import Options, Run
 
 NOT_FINITE = "the value or the gradient is not finite"
-_STOPPED = "the value depends on what it stops; if that is intended, leave those leaves out with wrt"
+_STOPPED = "it hides a dependence that finite differences see; if that is intended, leave its leaves out with wrt"
 
 
 class Search:
