@@ -29,7 +29,7 @@ class Rounding:
     def __init__(self, site: Site) -> None:
         self.site, self.subject = site, site.subject
         self.value, self.gradient = self.subject.pullback(site.point, site.cotangents[0])
-        self._rtol = max(2 * self.subject.rtol, ULPS * self.subject.given_eps)
+        self._rtol = max(2 * self.subject.rtol, ULPS * self.subject.given_eps, self.subject.solver_error)
 
     def mismatch(self) -> str | None:
         """How the value that the user gets differs from the one that is measured, if rounding does not explain it."""

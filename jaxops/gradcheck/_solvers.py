@@ -11,10 +11,9 @@ import numpy as np
 
 from jaxops.gradcheck._layout import peak
 from jaxops.gradcheck._slopes import Site
-from jaxops.gradcheck._subject import ByPrecision
+from jaxops.gradcheck._subject import LOOSEST
 
 _STEPS = 0.3 / 3.0 ** np.arange(7)[::-1]  # as shares of the element, or of a typical one if that is larger
-LOOSEST = ByPrecision(3e-4, 1.5e-3, 2e-2)  # relative error of a solver; a slow one stops at many times its tolerance
 _AGREEING, _SPREAD = 3, 2  # A fault shows at this many steps in a row, with sizes within this factor.
 _QUADRATURE_MARGIN = 3  # on the distance between two Gauss rules, which kinks on the way make large
 _VANISHED = 0.25  # the share of a gap that may remain over a long step, if a solver is to explain it

@@ -31,6 +31,7 @@ class ByPrecision(NamedTuple):
 
 _RTOL = ByPrecision(1e-6, 5e-5, 2**-6)  # well above the rounding of a rule's constants, as low as a solver allows
 _BIAS = 0.75 * 2**-7  # between half a step of bfloat16, which a constant may be off, and the whole step to 1.01
+LOOSEST = ByPrecision(3e-4, 1.5e-3, 2e-2)  # relative error of a solver; a slow one stops at many times its tolerance
 _SMALL, _BATCH = 4096, 8  # Calling so small a function costs more than running it, so one call takes several points.
 
 
@@ -118,6 +119,11 @@ class Subject:
     def bias_tolerance(self) -> float:
         """The relative error that may remain once rounding has been averaged away."""
         return self._rtol or min(self.rtol, _BIAS)
+
+    @property
+    def solver_error(self) -> float:
+        """How far two runs may differ because a loop is seen to stop at a tolerance, or else 0."""
+        return LOOSEST.at(self.given_eps) if self.iterative and self.traceable else 0.0
 
     @property
     def given_eps(self) -> float:

@@ -10,7 +10,6 @@ from jaxops.gradcheck._layout import descend, join, peak
 from jaxops.gradcheck._precision import Rounding
 from jaxops.gradcheck._report import Failure
 from jaxops.gradcheck._slopes import NOISE_MARGIN, ULPS, Site
-from jaxops.gradcheck._solvers import LOOSEST
 
 _NOISE_SHARE, _RESIDUE = 1e-6, 1e-13  # what cancellation may leave: of the gradient, and of the cotangent beside a 0
 _COMPLAINTS = {
@@ -24,9 +23,8 @@ def check_value(judge: Judge, value: np.ndarray, check: str, *, noise: bool = Tr
     site, subject = judge.site, judge.subject
     expected = np.where(np.isnan(site.value), value, site.value) if subject.reference else site.value
     tolerance = subject.rtol * np.abs(expected) + noise * NOISE_MARGIN * site.given_noise
-    tolerance += (judge.rounding + ULPS * subject.eps) * subject.outputs.per_leaf(expected, peak)
-    if noise and subject.reference and subject.iterative:
-        tolerance += LOOSEST.at(subject.given_eps) * subject.outputs.per_leaf(expected, peak)
+    share = judge.rounding + ULPS * subject.eps + noise * subject.solver_error
+    tolerance += share * subject.outputs.per_leaf(expected, peak)
     same = (value == expected) | (np.isnan(value) & np.isnan(expected))
     wrong = ~same & ~(np.abs(value - expected) <= np.where(site.finite, tolerance, 0))
     if not wrong.any():
@@ -59,6 +57,7 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
     for position in everything.tolist() if elementwise else [descend(everything, total, discrepancy)]:
         column = push(np.array([position])) / tangent[position]
         tolerance = judge.tolerance(np.abs(cotangent) @ np.abs(column), judge.peaks[0, position])
+        tolerance += subject.solver_error * judge.peaks[0, position]
         tolerance += min(floor[position], _NOISE_SHARE * peak(gradient) or np.inf)
         tolerance += judge.rule_noise[0, position] + (0 if column.any() and gradient[position] else residue)
         if not abs(cotangent @ column - gradient[position]) <= tolerance:
@@ -67,7 +66,8 @@ def check_forward_mode(judge: Judge, elementwise: bool) -> Failure | None:
             return failure_at(site, position, "forward mode", pattern, "jvp disagrees with the gradient", **values)
     # A rule that mixes its tangent's elements non-linearly can be right for each of them alone.
     size = np.abs(cotangent) @ np.abs(push(everything)) + np.abs(gradient * tangent)[everything].sum()
-    if not abs(total) <= ULPS * subject.rtol * size + np.sum(floor + residue) + 2 * judge.rule_noise[0].sum():
+    share = ULPS * subject.rtol + subject.solver_error
+    if not abs(total) <= share * size + np.sum(floor + residue) + 2 * judge.rule_noise[0].sum():
         return Failure("forward mode", "nonlinear", "jvp is not linear in its tangent", where=site.where)
     return None
 

@@ -95,8 +95,12 @@ def _check_bias(judge: Judge, findings: Findings) -> None:
         return
     survey = Survey(site, exact)
     for bias in survey.biases():
-        values, pattern = measured(site, judge.read(bias.position)), "factor" if bias.factor else None
-        findings.failures.append(failure_at(site, bias.position, "gradient", pattern, bias.message, **values))
+        if subject.solver_error:
+            where = subject.inputs.name(bias.position)
+            findings.unresolved.append(f"at {where}, {bias.message}; the solver's tolerance may be the cause")
+        else:
+            values, pattern = measured(site, judge.read(bias.position)), "factor" if bias.factor else None
+            findings.failures.append(failure_at(site, bias.position, "gradient", pattern, bias.message, **values))
     if findings.failures:
         findings.unresolved.clear()
     elif half and findings.clean and not exact.known.all():

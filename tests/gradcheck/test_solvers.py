@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.gradcheck.cases import with_rule
-from benchmarks.gradcheck.solvers import SOLVERS, bisection, equilibrium, masked_newton, verdict
+from benchmarks.gradcheck.solvers import SOLVERS, bisection, conjugate_gradients, equilibrium, masked_newton, verdict
 from jaxops import tsne
 from jaxops.gradcheck import check_gradients
 
@@ -37,6 +37,13 @@ def test_the_same_holds_for_projections(solver):
 def test_a_tolerance_is_no_fault_beside_a_tighter_reference():
     assert verdict(bisection, 1e-4, 1, seed=0, reference=masked_newton(1e-12)) != "fail"
     assert verdict(bisection, 1e-4, 1.1, seed=0, reference=masked_newton(1e-12)) == "fail"
+    assert verdict(equilibrium, 3e-4, 1, seed=0, reference=equilibrium(1e-7)) != "fail"
+
+
+@slow
+def test_a_tolerance_is_no_fault_under_the_other_checks():
+    options = {"forward": True, "jit": True, "vmap": True, "probe": True}
+    assert verdict(conjugate_gradients, 1e-4, 1, seed=0, **options) != "fail"
 
 
 @slow
