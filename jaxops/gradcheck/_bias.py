@@ -139,6 +139,11 @@ class _Tally:
         allowed = tolerance * np.maximum(np.abs(each.size), _ONE_CONSTANT * each.spread / self._move)
         return scores | {"element": np.abs(each.error) / (allowed + _SCATTERS * each.scatter() + self._floor)}
 
+    def lower(self, scores: dict[str, np.ndarray], margin: float = 1) -> None:
+        """Lowers the scores from other draws to these, so that only what shows in both remains."""
+        for name, own in self.scores().items():
+            scores[name] = np.minimum(scores[name], margin * own)
+
 
 class Survey:
     """Compares a site's rule with an exact gradient, over draws around the site."""
@@ -162,13 +167,11 @@ class Survey:
         scores = [tally.scores() for tally in self._tallies]
         if _any_above_one(scores):
             for leaf, tally in zip(scores, self._tally(self.exact.pullback, _WIDER), strict=True):
-                leaf.update({name: np.minimum(leaf[name], new) for name, new in tally.scores().items()})
+                tally.lower(leaf)
         if _any_above_one(scores) and (narrowed := self.exact.with_rounded_constants()):
             for leaf, tally in zip(scores, self._tally(narrowed), strict=True):
                 if leaf["leaf"] <= _INEXCUSABLE:
-                    leaf.update(
-                        {name: np.minimum(leaf[name], new / _ONE_CONSTANT) for name, new in tally.scores().items()}
-                    )
+                    tally.lower(leaf, margin=1 / _ONE_CONSTANT)
         return list(filter(None, map(_described, self._tallies, scores)))
 
     def _exact_at(self, point: np.ndarray) -> np.ndarray:
@@ -193,11 +196,10 @@ class Survey:
         shared = subject.inputs.per_leaf(site.point, lambda _: rng.uniform(-reach, reach))
         move, weight = _JITTER * (shared + rng.uniform(-1, 1, shared.size)), 2 ** rng.uniform(-1, 0)
         cotangent = weight * self._cotangent * (1 + _JITTER * rng.uniform(-1, 1, site.value.size))
-        cotangent, start = (
-            subject.outputs.round(cotangent),
-            np.where(site.point == 0, _OFF_ZERO * site.scales, site.point),
-        )
-        for stretch in (move, -np.abs(move), np.abs(move)):  # At the edge of the domain, only one side exists.
+        cotangent = subject.outputs.round(cotangent)
+        start = np.where(site.point == 0, _OFF_ZERO * site.scales, site.point)
+        # Near the edge of the domain, only one side may exist, or only a short move.
+        for stretch in (move, -np.abs(move), np.abs(move), _JITTER * move, 0):
             with contextlib.suppress(Exception):
                 value, gradient = exact(point := subject.inputs.round(start * (1 + stretch)), cotangent)
                 if np.isfinite(value[site.finite]).all():

@@ -41,7 +41,8 @@ def exact_gradient(site: Site) -> Exact | None:
         None if the rule is itself exact, or if nothing more exact can be had.
     """
     subject, size = site.subject, site.point.size
-    if (point := nudge(site, _OFF_KINKS)) is None or (not subject.reference and _is_exact(subject, point)):
+    point = site.point if (nudged := nudge(site, _OFF_KINKS)) is None else nudged
+    if not subject.reference and _is_exact(subject, point):
         return None
     plain = subject.reference
     if plain is None or not _is_exact(plain, point):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.experimental.pallas.ops.gpu import attention, layer_norm, rms_norm
 
 import jaxops
 from benchmarks.gradcheck import kernels
@@ -122,6 +121,19 @@ def test_a_numpy_reference_finds_one_percent_but_vouches_only_for_small_inputs()
 
 
 @slow
+def test_one_percent_fails_between_two_edges_of_the_domain():
+    def f(x):
+        return jnp.log(x - 1) + jnp.log(1.25 - x)
+
+    def rule(factor):
+        return with_rule(pallas(f), pallas(lambda x, g: factor * g * (1 / (x - 1) - 1 / (1.25 - x))))
+
+    x = jnp.linspace(1.03, 1.22, 200).astype(jnp.bfloat16)
+    assert check_gradients(rule(1), x, reference=f).status != "fail"
+    assert check_gradients(rule(1.01), x, reference=f).status == "fail"
+
+
+@slow
 def test_rtol_accepts_a_known_error():
     assert check(RMS_NORM, 64, partial(scaled, 0.01), rtol=0.02).status == "pass"
 
@@ -155,6 +167,10 @@ def test_a_log_sum_exp_that_is_kept_in_bfloat16_passes():
 @slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_the_kernels_that_come_with_jax_pass(dtype):
+    attention, layer_norm, rms_norm = (
+        pytest.importorskip(f"jax.experimental.pallas.ops.gpu.{name}", reason="this JAX does not ship the kernel")
+        for name in ("attention", "layer_norm", "rms_norm")
+    )
     x, weight, bias = draw(2, 4, 1024, dtype=dtype), 1 + draw(1024, scale=0.2, dtype=dtype), draw(1024, dtype=dtype)
     assert_gradients(partial(rms_norm.rms_norm, interpret=True), x, weight, bias, reference=rms_norm.rms_norm_reference)
     kernel = partial(layer_norm.layer_norm, interpret=True)
