@@ -101,6 +101,7 @@ class Culprit:
         defined: Where the backward or the tangent rule is written. For a `stop_gradient`, this is `source`.
         message: The fault in words.
         failures: What a check of the rule alone found, at the inputs of that call. Their paths name its arguments.
+            If `f` is the rule, or has a `reference` and one kernel for its only rule, they are the report's own.
         iterations: The iteration of each loop around that call, outermost first. In a scan, it is the index into `xs`.
         calls: How many calls of it were examined, in all layers and iterations.
         explains: Those of the report's failures that only culprits cause, and this one among them.

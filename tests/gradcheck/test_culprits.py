@@ -530,3 +530,17 @@ def test_a_slightly_wrong_rule_in_each_precision(dtype, factor):
     x = jnp.asarray(np.random.default_rng(0).normal(size=(8, 16)), dtype)
     (culprit,) = check_gradients(lambda x: softmax(rule(jax.nn.softplus(x))), x).culprits
     assert (culprit.kind, paths(culprit.explains)) == ("custom_vjp", ["x"])
+
+
+@slow
+def test_the_only_kernel_of_a_model_is_judged_by_the_models_reference():
+    kernel = with_rule(_called_back, lambda x, g: (1.05 * g * jnp.cos(x.astype(jnp.float32))).astype(x.dtype))
+
+    def model(x):
+        return 2 * kernel(x)
+
+    x = jnp.linspace(-1, 1, 64, dtype=jnp.bfloat16)
+    report = check_gradients(model, x, reference=lambda x: 2 * jnp.sin(x))
+    (culprit,) = report.culprits
+    assert (culprit.source, culprit.explains) == (line(model, "kernel"), report.failures)
+    assert culprit.source in str(report)

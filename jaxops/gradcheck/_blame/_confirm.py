@@ -37,7 +37,8 @@ def confirm(visit: Visit, look: Look, options: Options) -> GradientReport:
 
     def placed(*values: jax.Array) -> list[jax.Array]:
         whole = jax.lax.optimization_barrier(arrays)  # XLA would take seconds to fold such constants.
-        changed = {i: whole[i].ravel().at[places[i]].set(x) for i, x in zip(places, values, strict=True)}
+        given = zip(places, values, strict=True)
+        changed = {i: whole[i].astype(x.dtype).ravel().at[places[i]].set(x) for i, x in given}
         results = function(*(changed[i].reshape(x.shape) if i in changed else x for i, x in enumerate(whole)))
         return [y.ravel() for y in results]
 

@@ -53,7 +53,7 @@ def with_culprits(
     if all(failure.check == "value" for failure in report.failures):
         return report
     try:
-        return search().after(report)
+        return search().after(report, has_reference=has_reference)
     except jax.errors.JAXTypeError:
         why = "f cannot be traced"
     except Exception as error:

@@ -7,9 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxops._core import walk
+from jaxops._core.source import is_of_jax
 from jaxops.gradcheck._blame._mend import Workshop, mended
 from jaxops.gradcheck._blame._model import Model
-from jaxops.gradcheck._blame._names import identify, line_of
+from jaxops.gradcheck._blame._names import identify, kind_of, line_of
 from jaxops.gradcheck._blame._screen import AGREED
 from jaxops.gradcheck._blame._suspects import Suspect, gather
 from jaxops.gradcheck._blame._visits import suspects_in
@@ -18,6 +19,7 @@ from jaxops.gradcheck._report import Culprit, Failure, GradientReport, Status, c
 from jaxops.gradcheck._run import Options, Run
 
 NOT_FINITE = "the value or the gradient is not finite"
+_KERNELS = ("pallas_call", "ffi_call", "pure_callback")
 _STOPPED = "it hides a dependence that finite differences see; if that is intended, leave its leaves out with wrt"
 
 
@@ -30,13 +32,14 @@ class Search:
         self._reached: dict[Suspect, Collection[str]] = {}  # the leaves that each culprit changes
         self._unmended: set[str] = set()  # those that a rule reaches which JAX cannot stand in for
 
-    def after(self, report: GradientReport) -> GradientReport:
+    def after(self, report: GradientReport, *, has_reference: bool) -> GradientReport:
         """The report of a failed check, with its culprits."""
-        if (rule := self._only_rule()) is not None:
-            kind, name, defined = identify(rule, source := line_of([rule]))
-            source = defined if source == "unknown" else source
-            culprit = Culprit(kind, name, source, defined, report.failures[0].message, report.failures)
-            return replace(report, culprits=(culprit,))
+        failures, rule = report.failures, self._only_rule()
+        is_slope = all(failure.check == "gradient" and failure.pattern not in ("nan", "error") for failure in failures)
+        if only := rule or (self._only_rule(of_kernel=True) if has_reference and is_slope else None):
+            kind, name, defined = identify(only, source := line_of([only]))
+            culprit = Culprit(kind, name, defined if source == "unknown" else source, defined, failures[0].message)
+            return replace(report, culprits=(replace(culprit, failures=failures, explains=() if rule else failures),))
         self._start(loud=True)
         doubted = [x for x in self._suspects if x.doubt > AGREED or not x.is_rule]
         self._convict(doubted, report.failures)
@@ -81,11 +84,20 @@ class Search:
         status: Status = "fail" if failures else "inconclusive"
         return GradientReport(status, *lists, None, None, 0, self._options.seed, self._culprits(explained))
 
-    def _only_rule(self) -> walk.Equation | None:
-        """The rule that `f` is, which the check has then examined already."""
+    def _only_rule(self, *, of_kernel: bool = False) -> walk.Equation | None:
+        """The rule that the check has examined already, if nothing else can be to blame.
+
+        Args:
+            of_kernel: It need not be all of `f`, if it is around a kernel. Only a reference can judge that sharply.
+        """
         equations = walk.opened(self._model.trace)[0].eqns
-        is_alone = len(equations) == 1 and suspects_in(equations[0]) == equations
-        return equations[0] if is_alone and walk.callee(equations[0]) is not None else None
+        holders = [each for each in equations if suspects_in(each) and not is_of_jax(each)]
+        if len(holders) != 1 or not kind_of(rule := holders[0]) or (body := walk.callee(rule)) is None:
+            return None
+        if any(each.primitive.name in _KERNELS for each in walk.equations(body)):
+            return rule if of_kernel or len(equations) == 1 else None
+        has_inner = any(suspects_in(each) and not is_of_jax(each) for each in walk.opened(body)[0].eqns)
+        return rule if len(equations) == 1 and not has_inner else None
 
     def _start(self, *, loud: bool) -> None:
         self._suspects: list[Suspect] = []

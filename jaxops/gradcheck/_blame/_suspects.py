@@ -50,7 +50,8 @@ class Suspect:
 
     @property
     def source(self) -> str:
-        return _source(self.visit)
+        """Where `f` is itself the rule, no line of the model calls it."""
+        return source if (source := _source(self.visit)) != "unknown" else self.identity.defined
 
     @property
     def is_blamed_alone(self) -> bool:
