@@ -14,7 +14,7 @@ from benchmarks import machine, markdown, report
 from benchmarks.revision import ROOT, Revision
 from benchmarks.tables import TABLES
 
-_GRADCHECK = ("audit", "compare", "findings", "kernels", "planted", "planted.scale", "scale")
+_GRADCHECK = ("audit", "compare", "findings", "kernels", "planted", "planted.scale", "scale", "solvers")
 _MODULES = ("accelerator", "plans", "reader", "zoo.plans", *(f"gradcheck.{name}" for name in _GRADCHECK))
 OTHERS = {name: ["-m", f"benchmarks.{name}"] for name in _MODULES}
 OTHERS |= {f"tsne.{name}": [str(ROOT / f"benchmarks/tsne/{name}.py")] for name in ("compare", "continuous", "stages")}

@@ -80,7 +80,8 @@ def check_gradients(
         forward_rule: Check that `f` returns the same value when it is differentiated, as it does not if the forward
             half of a custom rule is wrong.
         rtol: The relative error to allow in each element. The default follows the narrowest dtype in `f`: 1e-6 for
-            float64, 5e-5 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16.
+            float64, 5e-5 for float32, 2e-3 for float16 and 1.6e-2 for bfloat16. In half precision, an error that lasts
+            over nearby inputs may only be 2e-3 in float16 and 6e-3 in bfloat16, or `rtol` if that is given.
         max_elements: Inputs up to this size are checked element by element, larger ones by projections and bisection.
         float64: False does without float64, as happens on a TPU; the differences are then taken in float32.
 

@@ -30,7 +30,7 @@ class FlatFunction:
         for path, leaf in zip(paths, leaves, strict=True):
             if isinstance(leaf, jax.core.Tracer):
                 raise TypeError(f"check_gradients: {path} is a tracer; call the checker outside jit, vmap and grad")
-        self._leaves = [_as_argument(leaf) for leaf in leaves]
+        self._leaves = [as_argument(leaf) for leaf in leaves]
         floats = {i: jnp.asarray(leaf) for i, leaf in enumerate(leaves) if chosen[i] and _is_inexact(leaf)}
         self._slots = [i for i, array in floats.items() if array.size]
         self.skipped = [path for i, path in enumerate(paths) if chosen[i] and not (i in floats and floats[i].size)]
@@ -44,7 +44,7 @@ class FlatFunction:
             leaves[slot] = _sharded(array, getattr(leaves[slot], "sharding", None))
         result = self._f(*jax.tree.unflatten(self._tree, leaves))
         outputs = [
-            (self._result + jax.tree_util.keystr(keys), _replicated(jnp.asarray(leaf)))
+            (self._result + jax.tree_util.keystr(keys), replicated(jnp.asarray(leaf)))
             for keys, leaf in jax.tree.leaves_with_path(result)
             if _is_inexact(leaf)
         ]
@@ -91,7 +91,7 @@ def _sharded(array: jax.Array, sharding: Any) -> jax.Array:
     return place(array, sharding)
 
 
-def _replicated(array: jax.Array) -> jax.Array:
+def replicated(array: jax.Array) -> jax.Array:
     """Without the sharding in its type, which a cotangent would have to match."""
     sharding = jax.typeof(array).sharding
     return jax.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
@@ -103,7 +103,7 @@ def _is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
-def _as_argument(leaf: Any) -> Any:
+def as_argument(leaf: Any) -> Any:
     """NumPy arrays become JAX arrays, so that `.at` works, unless that would wrap an integer around."""
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "OSUMm":
         return leaf

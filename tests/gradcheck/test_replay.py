@@ -180,7 +180,7 @@ def test_rounding_that_ties_keep_constant_is_no_fault():
     ],
 )
 def test_arguments_keep_their_shardings(kind, enter):
-    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices()[:2])
+    mesh = jax.make_mesh((2,), ("d",), (kind,), devices=jax.devices("cpu")[:2])
     x, w, bias = (jax.device_put(np.float32([0.3, -1.2, 0.8, 2]) + i, NamedSharding(mesh, P("d"))) for i in range(3))
 
     def sharded(sin):

@@ -14,7 +14,7 @@ from jaxops.gradcheck._blame._model import Model, gaps, largest, weights_like
 from jaxops.gradcheck._blame._names import kind_of
 from jaxops.gradcheck._blame._screen import LOUD
 from jaxops.gradcheck._blame._visits import suspects_in
-from jaxops.gradcheck._function import ArrayFunction, Mode, _replicated, value_and_vjp
+from jaxops.gradcheck._function import ArrayFunction, Mode, replicated, value_and_vjp
 
 # For the `id` of an equation, the operands to which it passes no gradient. With none, JAX differentiates its body.
 Repairs = Mapping[int, Collection[int]]
@@ -159,7 +159,7 @@ def _spoiled(before: jax.Array, after: jax.Array) -> jax.Array:
 @jax.jit
 def _worst(got: jax.Array, expected: jax.Array, gain: float) -> tuple[jax.Array, ...]:
     """The largest gap, the largest element, and the place and the two sides of that gap."""
-    got, expected = (_replicated(x).astype(jnp.result_type(x.dtype, jnp.float32)).ravel() for x in (got, expected))
+    got, expected = (replicated(x).astype(jnp.result_type(x.dtype, jnp.float32)).ravel() for x in (got, expected))
     position = gaps(got / gain, expected).argmax()
     return (
         gaps(got[position] / gain, expected[position])[0],

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxops._core import walk
 from jaxops.gradcheck._blame._names import is_users_rule
-from jaxops.gradcheck._function import _as_argument, _replicated
+from jaxops.gradcheck._function import as_argument, replicated
 
 
 class Model:
@@ -28,9 +28,9 @@ class Model:
 
         def flat(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(slots, arrays, strict=True))
-            arguments = [given[i] if i in given else _as_argument(leaf) for i, leaf in enumerate(leaves)]
+            arguments = [given[i] if i in given else as_argument(leaf) for i, leaf in enumerate(leaves)]
             results = jax.tree.leaves(f(*jax.tree.unflatten(tree, arguments)))
-            return [_replicated(jnp.asarray(y)) for y in results if floats_in(y)]
+            return [replicated(jnp.asarray(y)) for y in results if floats_in(y)]
 
         self.trace: walk.Trace = jax.make_jaxpr(flat)(*self.arrays)
         # A rule may close over an array that the model makes, which outlives the trace only if it is computed at once.
@@ -62,5 +62,5 @@ def largest(x: jax.Array) -> jax.Array:
 
 def gaps(got: jax.Array, expected: jax.Array) -> jax.Array:
     """How far each element is off, as a vector. Where `expected` is not finite it proves nothing, and so gives 0."""
-    got, expected = _replicated(got), _replicated(expected)
+    got, expected = replicated(got), replicated(expected)
     return jnp.where(jnp.isfinite(expected), jnp.where(jnp.isfinite(got), jnp.abs(got - expected), jnp.inf), 0).ravel()

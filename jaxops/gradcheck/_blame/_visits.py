@@ -13,7 +13,7 @@ from jaxops._core import walk
 from jaxops._core.walk import Equation, Trace
 from jaxops.gradcheck._blame._model import floats_in
 from jaxops.gradcheck._blame._names import is_ours, kind_of
-from jaxops.gradcheck._function import _replicated
+from jaxops.gradcheck._function import replicated
 from jaxops.gradcheck._origin.loops import Loop
 
 _STEPS = 2048  # iterations that are examined in a nest of loops; each takes milliseconds, and the others run compiled
@@ -38,7 +38,7 @@ class Visit:
 
     @property
     def arrays(self) -> list[jax.Array]:
-        return [_replicated(self.operands[i]) for i in self.moving]
+        return [replicated(self.operands[i]) for i in self.moving]
 
     @property
     def types(self) -> tuple[Any, ...]:
@@ -59,7 +59,7 @@ def as_function(
             results = walk.bound(equation.primitive, equation.params, *inputs)
         else:
             results = walk.evaluated(*walk.opened(walk.callee(equation)), *inputs)
-        return [_replicated(jnp.asarray(y)) for y in results if floats_in(y)]
+        return [replicated(jnp.asarray(y)) for y in results if floats_in(y)]
 
     return function
 
