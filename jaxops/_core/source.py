@@ -49,17 +49,16 @@ def lines_of(calls: Sequence[Equation]) -> list[str]:
     """
     frames = frames_of(calls)
     own = next((frame for frame in frames if not is_library(frame.file_name)), None)
-    return list(dict.fromkeys(f"{x.file_name}:{x.line_num}" for x in (own, *frames[:1]) if x is not None))
+    return list(dict.fromkeys(place(x.file_name, x.line_num) for x in (own, *frames[:1]) if x is not None))
 
 
 def is_library(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file or file.startswith(_LIBRARIES)
 
 
-def short(line: str) -> str:
-    """`file.py:line` without its folders. A notebook's cell has no name worth showing."""
-    path = Path(line)
-    return f"cell:{line.rpartition(':')[2]}" if path.parent.name.startswith("ipykernel_") else path.name
+def place(file: str, line: int | None) -> str:
+    """`path/file.py:line`. A notebook's cell runs from a temporary file, whose name says nothing."""
+    return f"{'cell' if Path(file).parent.name.startswith('ipykernel_') else file}:{line}"
 
 
 def is_of_jax(equation: Equation) -> bool:

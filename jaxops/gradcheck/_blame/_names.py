@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxops._core import walk
-from jaxops._core.source import JAX, is_library, lines_of, own_frames
+from jaxops._core.source import JAX, is_library, lines_of, own_frames, place
 from jaxops._core.walk import Equation
 
 _KINDS = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp", "stop_gradient": "stop_gradient"}
@@ -56,7 +56,7 @@ def identify(equation: Equation, source: str) -> Identity:
         function if is_library(rule.file) and (not is_library(function.file) or rule.file.startswith(JAX)) else rule
     )
     name = rule.name if function.name == "<lambda>" else function.name
-    return Identity(kind, name, f"{written.file}:{written.line}")
+    return Identity(kind, name, place(written.file, written.line))
 
 
 def operand_names(equation: Equation) -> list[str]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._core import sealed, walk
+from jaxops._core import sealed, source, walk
 from jaxops._core.walk import Equation, Trace
 from jaxops.gradcheck._origin import elements
 from jaxops.gradcheck._origin.rules import CALLS, Rules
@@ -104,7 +104,7 @@ class Subject:
     def defined(self) -> str:
         """The line of `f` itself, for what has no line of its own."""
         code = getattr(inspect.unwrap(getattr(self._f, "func", self._f)), "__code__", None)
-        return "unknown" if code is None else f"{code.co_filename}:{code.co_firstlineno}"
+        return "unknown" if code is None else source.place(code.co_filename, code.co_firstlineno)
 
     def name_of(self, array: np.ndarray) -> str:
         """What `f` calls an array that it closes over, as far as Python can tell."""
