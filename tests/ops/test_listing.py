@@ -8,7 +8,7 @@ from benchmarks.cases import tagged
 from tests.ops.records import BY_NAME, RECORDS
 from tests.ops.support import DIFFERENTIABLE, OPS
 
-TOOLS = {"tsne", "checking", "record_ops", "OpRecord", "execute", "list_ops", "output_shapes"}
+TOOLS = {"Origin", "locate_nan", "tsne", "checking", "record_ops", "OpRecord", "execute", "list_ops", "output_shapes"}
 TOOLS |= {"check_gradients", "assert_gradients", "GradientReport", "products_saveable"}
 TOOLS |= {"optimize", "explain", "Explanation", "Finding"}
 
