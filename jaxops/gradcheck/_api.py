@@ -1,6 +1,5 @@
 """The public entry points, and the order in which the checks run."""
 
-import contextlib
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops.gradcheck._arguments import check_kwargs, is_integer, mesh_of, positions_of
 from jaxops.gradcheck._blame._guard import with_culprits
 from jaxops.gradcheck._blame._search import NOT_FINITE
 from jaxops.gradcheck._function import FlatFunction, Mode
@@ -104,20 +104,17 @@ def check_gradients(
     for name, given in (("f", f), ("reference", f if reference is None else reference)):
         if not callable(given):
             raise TypeError(f"check_gradients: {name} must be callable, got {type(given).__name__}")
-    if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
-        raise TypeError(f"check_gradients: kwargs must map names to values, got {type(kwargs).__name__}")
+    check_kwargs("check_gradients", kwargs)
     for name, value in (("seed", seed), ("max_elements", max_elements)):
-        if not _is_integer(value) or value < 0:
+        if not is_integer(value) or value < 0:
             raise ValueError(f"check_gradients: {name} must be a non-negative integer, got {value!r}")
     if order not in (1, 2):
         raise ValueError(f"check_gradients: order must be 1 or 2, got {order!r}")
     if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 < rtol < 1):
         raise ValueError(f"check_gradients: rtol must lie between 0 and 1, got {rtol!r}")
 
-    if argnums is None:
-        argnums = [i for i in range(len(args)) if i not in getattr(f, "nondiff_argnums", ())]
     paths = leaf_paths(f, args)
-    chosen = select(args, paths, _positions(argnums, len(args)), wrt)
+    chosen = select(args, paths, positions_of("check_gradients", f, argnums, len(args)), wrt)
     mode: Mode = "reverse" if reverse else "forward"
     forward, float64 = forward or not reverse, float64 and jax.default_backend() != "tpu"
     options = Options(int(seed), probe, order, mode, forward, jit, vmap, forward_rule, rtol, max_elements, float64)
@@ -153,7 +150,7 @@ def check_gradients(
         jax.debug_infs(False),
         jax.debug_key_reuse(False),  # Every evaluation must draw the same numbers.
         jax.transfer_guard("allow"),  # The differences are taken on the host.
-        _mesh_of(args),
+        mesh_of(args),
     ):
         with Progress("check_gradients") as progress:
             model, is_held = called("f", f), reference is not None
@@ -195,26 +192,6 @@ def assert_gradients(f: Callable[..., Any], /, *args: Any, **options: Any) -> Gr
     return report
 
 
-def _mesh_of(args: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
-    """Enters the explicit mesh of the arguments, unless a mesh is set."""
-    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(args)]
-    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
-    return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()
-
-
 def _single(leaf: Any) -> Any:
     is_half = isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype in (jnp.float16, jnp.bfloat16)
     return leaf.astype(np.float32) if is_half else leaf
-
-
-def _positions(argnums: int | Sequence[int], count: int) -> list[int]:
-    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    if not all(map(_is_integer, chosen)):
-        raise TypeError(f"check_gradients: argnums must be an integer or a sequence of integers, got {argnums!r}")
-    if not all(-count <= position < count for position in chosen):
-        raise ValueError(f"check_gradients: argnums={argnums!r} is out of range for {count} positional argument(s)")
-    return [position % count for position in chosen]
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)

@@ -7,11 +7,11 @@ from typing import Literal
 
 from jaxops.gradcheck._layout import element_name
 from jaxops.gradcheck._origin.report import Origin
+from jaxops.gradcheck._text import labelled, wrapped
 
 Status = Literal["pass", "fail", "inconclusive"]
 LISTED = 6  # names in one message
 _NAMED = 2  # leaves on the one line that a culprit gives to all that it explains
-_WIDTH, _LABEL_WIDTH = 110, 12
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Failure:
 
     def __str__(self) -> str:
         heading = self.check + (f", {self._element}" if self._element else "")
-        return "\n".join([_wrap(f"{heading}: {self.message}", "", "  "), *(_row(*row) for row in self._rows())])
+        return "\n".join([wrapped(f"{heading}: {self.message}", "", "  "), *(labelled(*row) for row in self._rows())])
 
     @property
     def _element(self) -> str | None:
@@ -146,7 +146,7 @@ class Culprit:
         check = self.failures[0].check if self.failures else "gradient"
         heading = f"{self.kind} {self.name}" if self.failures else self.kind
         heading += f" at {self.source}: " + ("" if check == "gradient" else f"{check}: ") + self.message
-        return "\n".join([_wrap(heading, "", "  "), *(_row(*row) for row in rows)])
+        return "\n".join([wrapped(heading, "", "  "), *(labelled(*row) for row in rows)])
 
 
 @dataclass(frozen=True, repr=False)
@@ -199,7 +199,7 @@ class GradientReport:
         rest = [failure for failure in self.failures if not any(failure in culprit.explains for culprit in culprits)]
         blocks += [textwrap.indent(str(item), "  ") for item in (*culprits, self.origin, *rest) if item]
         groups = {"unresolved": self.unresolved, "covered": self.covered, "note": self.notes}
-        rows = [_row(label, line) for label, lines in groups.items() for line in lines]
+        rows = [labelled(label, line) for label, lines in groups.items() for line in lines]
         return ("\n\n" if blocks[1:] else "\n").join([*blocks, "\n".join(rows)]).rstrip()
 
     __repr__ = __str__
@@ -215,12 +215,3 @@ def count(number: int, noun: str) -> str:
 
 def some(names: list[str]) -> str:
     return ", ".join(names[:LISTED]) + (f" and {len(names) - LISTED:,} more" if len(names) > LISTED else "")
-
-
-def _row(label: str, text: str) -> str:
-    return _wrap(text, "  " + label.ljust(_LABEL_WIDTH), "  " + " " * _LABEL_WIDTH)
-
-
-def _wrap(text: str, first: str, rest: str) -> str:
-    """A path stays whole, so that it can be clicked."""
-    return textwrap.TextWrapper(_WIDTH, first, rest, break_long_words=False, break_on_hyphens=False).fill(text)

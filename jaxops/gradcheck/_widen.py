@@ -28,8 +28,8 @@ _APPROXIMATED = {"tanh", "logistic", "erf", "erfc", "exp", "expm1", "sin", "cos"
 _FACTORIZATIONS = {"svd", "eigh", "eig", "qr", "geqrf", "geqp3", "lu", "cholesky", "schur"}
 _TESTS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _COMPARISONS = _TESTS | {"max", "min", "clamp", "select_n"}
-# Primitives that only print or assert, and should not do so thousands of times. All other effects are replayed.
-_OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
+# Primitives that only print or assert, and should not do so again in a replay. All other effects are replayed.
+OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
 _EXPONENT_BITS = 11  # those of float64, so that imitated rounding keeps the whole range
 _LOOSEST_TOLERANCE = 1e-3  # A loop that compares a float with a larger constant is taken to be no solver.
 _ROUND_NUMBERS = 8  # A constant whose mantissa is a multiple of 1/8, such as 1, 0.5 or 6, was not rounded.
@@ -108,7 +108,7 @@ class Replay:
             return self.store(_cast(value, self._wide(dtype)), dtype, primitive)
 
         def apply(eqn: Any, operands: list[Any]) -> Sequence[Any]:
-            if (name := eqn.primitive.name) in _OBSERVERS:
+            if (name := eqn.primitive.name) in OBSERVERS:
                 return []
             return [stored(*pair, name) for pair in zip(eqn.outvars, self._apply(eqn, operands), strict=True)]
 

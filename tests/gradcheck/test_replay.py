@@ -49,7 +49,7 @@ def test_effects_are_replayed(f):
 
 @pytest.mark.parametrize("offset", [0, pytest.param(1e4, marks=slow)])
 def test_a_replay_that_loses_part_of_the_function_is_not_trusted(monkeypatch, offset):
-    monkeypatch.setattr(_widen, "_OBSERVERS", {"addupdate"})
+    monkeypatch.setattr(_widen, "OBSERVERS", {"addupdate"})
     assert check_gradients(with_rule(lambda x: accumulated(x) + offset, lambda x, g: g), X).status == "fail"
 
 

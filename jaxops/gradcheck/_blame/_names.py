@@ -1,16 +1,13 @@
 """What an equation's rule is called, and where it is written."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxops._core import walk
-from jaxops._core.source import JAX, is_library, lines_of, own_frames, place
+from jaxops._core.source import JAX, JAXOPS, is_library, lines_of, own_frames, place
 from jaxops._core.walk import Equation
 
 _KINDS = {"custom_vjp_call": "custom_vjp", "custom_jvp_call": "custom_jvp", "stop_gradient": "stop_gradient"}
-_OURS = f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Identity(NamedTuple):
@@ -37,7 +34,7 @@ def line_of(calls: Sequence[Equation]) -> str:
 
 def is_ours(equation: Equation) -> bool:
     """Whether this is the rule of one of jaxops' ops."""
-    return kind_of(equation) in ("custom_vjp", "custom_jvp") and _rule(equation).file.startswith(_OURS)
+    return kind_of(equation) in ("custom_vjp", "custom_jvp") and _rule(equation).file.startswith(JAXOPS)
 
 
 def is_users_rule(equation: Equation) -> bool:

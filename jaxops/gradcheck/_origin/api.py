@@ -1,13 +1,12 @@
 """The public entry point, and the order in which the ways to run a step are tried."""
 
-import contextlib
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxops.gradcheck._arguments import check_kwargs, mesh_of, positions_of
 from jaxops.gradcheck._origin import elements
 from jaxops.gradcheck._origin.describe import NOT_REPEATED, origin_of
 from jaxops.gradcheck._origin.follow import Follower, Scope
@@ -62,9 +61,8 @@ def locate_nan(
     """
     if not callable(f):
         raise TypeError(f"locate_nan: f must be callable, got {type(f).__name__}")
-    if not (kwargs is None or (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs))):
-        raise TypeError(f"locate_nan: kwargs must map names to values, got {type(kwargs).__name__}")
-    paths, positions = leaf_paths(f, args), _positions(f, argnums, len(args))
+    check_kwargs("locate_nan", kwargs)
+    paths, positions = leaf_paths(f, args), positions_of("locate_nan", f, argnums, len(args))
     try:
         chosen = select(args, paths, positions, wrt)
     except (TypeError, ValueError) as error:
@@ -75,7 +73,7 @@ def locate_nan(
         jax.debug_infs(False),
         jax.debug_key_reuse(False),  # A replay draws the same numbers again.
         jax.transfer_guard("allow"),  # Elements are looked at on the host.
-        _mesh_of(args),
+        mesh_of(args),
         Progress("locate_nan") as progress,
     ):
         progress("tracing")
@@ -119,21 +117,3 @@ def _search(subject: Subject, progress: Progress) -> Origin | None:
 
 def _reaches(subject: Subject, position: int, index: elements.Index, value: Any) -> str:
     return f"{subject.results[position]}{list(index) or ''} = {number(elements.as_number(value))}"
-
-
-def _positions(f: Callable[..., Any], argnums: int | Sequence[int] | None, count: int) -> list[int]:
-    if argnums is None:
-        return [i for i in range(count) if i not in getattr(f, "nondiff_argnums", ())]
-    chosen = list(argnums) if isinstance(argnums, Sequence) else [argnums]
-    if not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in chosen):
-        raise TypeError(f"locate_nan: argnums must be an integer or a sequence of integers, got {argnums!r}")
-    if not all(-count <= i < count for i in chosen):
-        raise ValueError(f"locate_nan: argnums={argnums!r} is out of range for {count} positional argument(s)")
-    return [i % count for i in chosen]
-
-
-def _mesh_of(args: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
-    """Enters the explicit mesh of the arguments, unless a mesh is set."""
-    meshes = [getattr(getattr(x, "sharding", None), "mesh", None) for x in jax.tree.leaves(args)]
-    mesh = next((mesh for mesh in meshes if isinstance(mesh, jax.sharding.Mesh) and mesh.explicit_axes), None)
-    return jax.set_mesh(mesh) if mesh and jax.sharding.get_abstract_mesh().empty else contextlib.nullcontext()

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 
 from jaxops._core import walk
 from jaxops._core.walk import Equation, Trace
+from jaxops.gradcheck._widen import OBSERVERS
 
 # A replay holds the results of one stretch of steps, and of the others only what later ones read. This is small beside
 # a model whose memory matters, and large enough that a small program is one stretch, which never runs twice.
 _STRETCH_BYTES = 2**26
-# Primitives that only print or assert, as they have done in the compiled run.
-_OBSERVERS = {"debug_callback", "debug_print", "check", "inspect_sharding"}
 _SPREADS = {"broadcast_in_dim", "convert_element_type", "neg", "reshape", "copy", "stop_gradient", "pvary"}
 
 # How to replay: compiled, or op by op, or op by op but for a product with a boolean mask. XLA makes that a selection,
@@ -84,7 +83,7 @@ class Program:
                 own = reads[counts.matvec + counts.vecmat :][: counts.solve]
                 return self._inline(equation.params["jaxprs"].solve, own + reads[sum(counts) :], calls)
             writes = [next(self._slots) for _ in equation.outvars]
-            if name not in _OBSERVERS:
+            if name not in OBSERVERS:
                 self.makers |= dict.fromkeys(writes, len(self.steps))
                 self.steps.append(Step(calls, reads, writes, self._mask(equation, reads)))
             if name in _SPREADS and self.constants.issuperset(reads):

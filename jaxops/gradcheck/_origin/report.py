@@ -1,11 +1,10 @@
 """Where a NaN or an infinity was born, as data and as text."""
 
 import html
-import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
-_WIDTH, _LABEL_WIDTH = 110, 12
+from jaxops.gradcheck._text import labelled
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +70,7 @@ class Origin:
         rows += [("iteration", f"{i} of the loop at {at}") for i, at in zip(self.iterations, self.loops, strict=True)]
         rows += [("note", note) for note in self.notes]
         rows += [("reaches", self.reaches), *([("remedy", self.remedy)] if self.remedy else [])]
-        return "\n".join([heading, *(_row(*row) for row in rows)])
+        return "\n".join([heading, *(labelled(*row) for row in rows)])
 
     __repr__ = __str__
 
@@ -81,10 +80,3 @@ class Origin:
 
 def number(value: float | complex | None) -> str:
     return "..." if value is None else f"{value:.6g}".replace("nan", "NaN")
-
-
-def _row(label: str, text: str) -> str:
-    first, rest = "  " + label.ljust(_LABEL_WIDTH), "  " + " " * _LABEL_WIDTH
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
-    )
