@@ -146,8 +146,6 @@ def signature_of(function):
         default = parameter.default
         if default is not parameter.empty and callable(default):
             default = _Verbatim(default.__name__)
-        elif isinstance(default, tsne.Schedule) and default == tsne.Schedule():
-            default = _Verbatim("Schedule()")
         return parameter.replace(annotation=_spelled(annotations[parameter.name]), default=default)
 
     parameters = [shown(p) for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")]

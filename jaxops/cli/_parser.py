@@ -124,8 +124,8 @@ def _add_fitting(parser: argparse.ArgumentParser) -> list[argparse.Action]:
 
 def _add_schedule(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     about = (
-        "Without these, the schedule suits the data. With any, the meanings and defaults are those of\n"
-        "jaxops.tsne.Schedule; with --resume, the saved run's."
+        "These are the fields of jaxops.tsne.Schedule. One that you do not give keeps the value that suits\n"
+        "the start and the data or, with --resume, the saved run's."
     )
     add = parser.add_argument_group("schedule", about).add_argument
     return [

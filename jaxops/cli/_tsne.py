@@ -81,14 +81,15 @@ def _fit(args: Namespace) -> _Outcome:
 
     from jaxops import tsne
 
-    schedule = tsne.Schedule(**args.schedule) if args.schedule else None
-    options |= {"schedule": schedule, "mesh": _mesh(args), "progress": shows_progress(args)}
+    options |= {"schedule": tsne.Schedule(**args.schedule), "mesh": _mesh(args), "progress": shows_progress(args)}
     with _in_users_terms(table):
         start = functools.partial(tsne.embed, _scaled(table.x, scale), **options)
         return _descend(start, args, Context(table.features, table.ids, table.labels, scale))
 
 
 def _resume(args: Namespace) -> _Outcome:
+    from jaxops import tsne
+
     saved, context = _load(args.resume, args)
     _check_colours(args, context.labels)
     schedule = dataclasses.replace(saved.schedule, **args.schedule)
@@ -99,7 +100,8 @@ def _resume(args: Namespace) -> _Outcome:
         )
     log.info(f"resuming {args.resume} at iteration {saved.iteration} of {schedule.total}")
     with _in_users_terms(None):
-        return _descend(functools.partial(saved.resume, schedule, progress=shows_progress(args)), args, context)
+        go_on = functools.partial(saved.resume, tsne.Schedule(**args.schedule), progress=shows_progress(args))
+        return _descend(go_on, args, context)
 
 
 def _place(args: Namespace) -> _Outcome:

@@ -49,7 +49,7 @@ def embed(
         reduce_to: First project a wider table on this many principal axes. `transform` does the same to new rows.
         init: "geodesic", which unrolls the neighbour graph and is what "auto" means; "spectral"; "pca"; "random"; or an
             (n, n_components) array, which is used as it is.
-        schedule: The iterations, exaggeration and step sizes. By default, those that suit the start.
+        schedule: The iterations, exaggeration and step sizes. What it leaves out suits the start and the data.
         method: How to sum the repulsion: "exact", "fft", "barnes_hut", or "auto" for the fastest at this size.
         dof: The degrees of freedom of the map's kernel, (1 + d² / dof) ** -dof. Below 1 it shows finer clusters.
         angle: The accuracy of "barnes_hut", from 0 (exact) to 1.

@@ -20,7 +20,6 @@ from jaxops.tsne._embed import through_stages
 from jaxops.tsne._input import checks, frames, options, source
 from jaxops.tsne._input.graph import Neighbors
 from jaxops.tsne._input.schedule import Schedule
-from jaxops.tsne._input.schedule import checked as checked_schedule
 from jaxops.tsne._input.source import Features
 from jaxops.tsne._input.space import METRICS, Space
 from jaxops.tsne._result import Callback, Result
@@ -29,7 +28,6 @@ from jaxops.tsne._types import Dense, DenseLike, Table, TableLike
 
 _SYNONYMS = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan"}
 _CHECK_EVERY = 50
-_SKLEARN_ITERATIONS = 1000
 
 
 def _completed(metric: object, params: dict[str, object] | None, x: Table) -> dict[str, object] | None:
@@ -48,11 +46,10 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_components: The map's dimensions.
         perplexity: The effective number of neighbours. One that is too high for the number of rows is lowered with a
             warning; from 11,586 rows on, it is refused.
-        early_exaggeration: The factor of the attraction in the early phase.
+        early_exaggeration: The factor of the attraction in the early phase. None takes the one that `embed` would.
         learning_rate: A number, or "auto" for that of `Schedule`.
         max_iter: The iterations of the early and the main phase together. None takes the length that `embed` would,
-            which converges further than scikit-learn's 1,000. That length suits only the automatic rate, so with any
-            other it is 1,000.
+            which converges further than scikit-learn's 1,000 at the automatic rate.
         n_iter_without_progress: The main phase ends once the divergence has not fallen for more iterations than this.
             It is checked after every 50.
         min_grad_norm: It also ends once the norm of the gradient is at most this.
@@ -88,7 +85,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_components: int = 2,
         *,
         perplexity: float = 30.0,
-        early_exaggeration: float = 12.0,
+        early_exaggeration: float | None = None,
         learning_rate: float | str = "auto",
         max_iter: int | None = None,
         n_iter_without_progress: int = 300,
@@ -158,12 +155,12 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             n_components=n_components,
             init=init,
             seed=int(check_random_state(self.random_state).randint(2**31 - 1)),
-            phases=None,
+            phases=self._given_schedule(),
             method=self.method,
             dof=(freedom + 1) / 2 if self.dof is None else self.dof,
             angle=self.angle,
         )
-        plan, self._search = plan._replace(schedule=self._schedule(plan.schedule)), None
+        plan, self._search = plan._replace(schedule=self._of_max_iter(plan.schedule)), None
         k = source.neighbor_count(
             "embed", n, perplexities, n - 1 if self.method == "exact" else math.ceil(3 * perplexities[0])
         )
@@ -182,7 +179,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.result_ = through_stages(rows, "auto", plan, watch, Shards())
         self.embedding_ = self._rescaled(self.result_.embedding)
         self.kl_divergence_, self.n_iter_ = self.result_.kl_divergence, self.result_.iteration
-        auto = _descent.auto_learning_rate(n, self.early_exaggeration)
+        auto = _descent.auto_learning_rate(n, plan.schedule.early_exaggeration)
         self.learning_rate_ = auto if self.learning_rate == "auto" else self.learning_rate
         self._n_features_out = n_components
         return self
@@ -240,20 +237,20 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _rescaled(self, y: Dense) -> np.ndarray:
         return np.asarray(y) * np.float32(self._scale)
 
-    def _schedule(self, suited: Schedule) -> Schedule:
+    def _given_schedule(self) -> Schedule:
         rate = self.learning_rate
         if not isinstance(rate, str):
             rate = checks.number("TSNE", "learning_rate", rate, above=0) / self._scale**2
-        schedule = dataclasses.replace(
-            suited if rate == "auto" else Schedule(),
-            early_exaggeration=self.early_exaggeration,
-            exaggeration=self.exaggeration,
-            learning_rate=rate,
-        )
-        schedule = checked_schedule("embed", schedule)
-        usual = schedule.total if rate == "auto" else _SKLEARN_ITERATIONS
-        total = usual if self.max_iter is None else checks.count("TSNE", "max_iter", self.max_iter, 1)
-        early = schedule.early_iterations if total >= schedule.total else min(schedule.early_iterations, total // 2)
+        given = Schedule(exaggeration=self.exaggeration, learning_rate=rate)
+        early = self.early_exaggeration
+        return given if early is None else dataclasses.replace(given, early_exaggeration=early)
+
+    def _of_max_iter(self, schedule: Schedule) -> Schedule:
+        """The main phase takes up the difference. The early one shrinks only to leave it half, or its own length."""
+        if self.max_iter is None:
+            return schedule
+        total = checks.count("TSNE", "max_iter", self.max_iter, 1)
+        early = min(schedule.early_iterations, max(total // 2, total - schedule.iterations))
         return dataclasses.replace(schedule, early_iterations=early, iterations=total - early)
 
     def _convergence_check(self) -> Callback:

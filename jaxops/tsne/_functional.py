@@ -15,8 +15,7 @@ from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._descent import State
 from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._input import options, table
-from jaxops.tsne._input.schedule import Schedule
-from jaxops.tsne._input.schedule import checked as checked_schedule
+from jaxops.tsne._input.schedule import GENERAL, Schedule, completed
 from jaxops.tsne._shards import Shards
 from jaxops.tsne._types import Dense, DenseLike
 
@@ -52,7 +51,7 @@ def kl_divergence(p: Affinities, y: DenseLike, *, method: str = "auto", dof: flo
 def optimize(
     p: Affinities,
     y: DenseLike,
-    schedule: Schedule = Schedule(),  # noqa: B008 (it is frozen)
+    schedule: Schedule | None = None,
     *,
     method: str = "auto",
     dof: float = 1.0,
@@ -65,7 +64,8 @@ def optimize(
     Args:
         p: The `Affinities` of n points.
         y: The start: floats of shape (n, dimensions).
-        schedule: The iterations, exaggeration and step sizes. It is static.
+        schedule: The iterations, exaggeration and step sizes. It is static. What it leaves out is as in `embed` with
+            an array for `init`.
         method, dof, angle: As for `embed`. They are static.
 
     Returns:
@@ -81,7 +81,7 @@ def optimize(
         (2, 120, 2)
     """
     start, repulsion = _checked("optimize", p, y, method, dof, angle)
-    return _optimize(p, start, _descent.as_operand(checked_schedule("optimize", schedule)), repulsion)
+    return _optimize(p, start, _descent.as_operand(completed("optimize", schedule, GENERAL)), repulsion)
 
 
 def _checked(op: str, p: Affinities, y: DenseLike, method: str, dof: float, angle: float) -> tuple[Dense, Repulsion]:

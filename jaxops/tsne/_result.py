@@ -14,8 +14,7 @@ from jaxops.tsne._descent.run import Run
 from jaxops.tsne._input import options, source
 from jaxops.tsne._input.graph import GraphLike
 from jaxops.tsne._input.options import Watch
-from jaxops.tsne._input.schedule import Schedule
-from jaxops.tsne._input.schedule import checked as checked_schedule
+from jaxops.tsne._input.schedule import Schedule, completed
 from jaxops.tsne._types import DenseLike, TableLike
 
 Callback = Callable[["Result"], bool | None]
@@ -61,7 +60,7 @@ class Result:
 
     @property
     def schedule(self) -> Schedule:
-        """The schedule that the run follows, whether it was given or `embed` chose it."""
+        """The schedule that the run follows, with every value: those that were given and the automatic ones."""
         return self._run.schedule
 
     @property
@@ -110,8 +109,8 @@ class Result:
         """Go on to the end of the schedule. On a CPU the result has the bits of a run that was never stopped.
 
         Args:
-            schedule: A new one, such as a longer one. It takes over from the current iteration, and must reach beyond
-                it.
+            schedule: What to change, such as `Schedule(iterations=1000)`. What it leaves out keeps this run's value.
+                The changed schedule takes over from the current iteration, and must reach beyond it.
             callback, callback_every, progress: As for `embed`.
 
         Returns:
@@ -126,15 +125,13 @@ class Result:
             (50, 300)
         """
         watch, run = options.watch("resume", callback, callback_every, progress), self._run
-        if schedule is not None:
-            schedule = checked_schedule("resume", schedule)
-            if schedule != run.schedule and schedule.total <= run.iteration:
-                raise ValueError(
-                    f"resume: {run.iteration} iterations have run and the new schedule has {schedule.total}, so it "
-                    "would change nothing; raise its iterations or late_iterations"
-                )
-            run = dataclasses.replace(run, schedule=schedule)
-        return self._at(run)._finished(watch)
+        schedule = completed("resume", schedule, run.schedule)
+        if schedule != run.schedule and schedule.total <= run.iteration:
+            raise ValueError(
+                f"resume: {run.iteration} iterations have run and the new schedule has {schedule.total}, so it "
+                "would change nothing; raise its iterations or late_iterations"
+            )
+        return self._at(dataclasses.replace(run, schedule=schedule))._finished(watch)
 
     def _finished(self, watch: Watch) -> "Result":
         run, total, (callback, every, progress) = self._run, self.schedule.total, watch

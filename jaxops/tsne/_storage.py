@@ -138,7 +138,7 @@ def _restored(header: Json, arrays: dict[str, np.ndarray], shards: Shards) -> Ru
     return Run(
         _affinities.placed(graph, order, shards),
         shards.put(state.resized(capacity(n))),
-        schedule.checked("load", Schedule(**header["schedule"])),
+        schedule.checked("load", Schedule(**schedule.FORMAT_1 | header["schedule"])),
         Repulsion.choose(options.forces("load", shape=state.y.shape, **header["repulsion"]), state.y.shape),
         space,
         points,

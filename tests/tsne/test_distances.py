@@ -93,7 +93,7 @@ def test_rounding_below_zero_is_zero():
         dense(1e-9 * (D - 1))
 
 
-@pytest.mark.parametrize("schedule", [None, tsne.Schedule()])
+@pytest.mark.parametrize("schedule", [None, tsne.Schedule(early_exaggeration=12, momentum=0.96, inflation=0)])
 def test_a_row_without_edges_is_named_and_stays_near(schedule):
     graph = kneighbors_graph(BLOBS, 30, mode="distance").tolil()
     graph[5], graph[:, 5] = 0, 0

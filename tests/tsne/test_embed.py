@@ -165,9 +165,9 @@ def test_exaggerated_groups_do_not_fly_apart(exaggeration, most):
 
 @pytest.mark.usefixtures("repeatable")
 def test_an_explicit_schedule_is_followed():
-    schedule = tsne.Schedule(early_iterations=20, iterations=60)
+    schedule = tsne.Schedule(early_iterations=20, iterations=60, momentum=0.96, inflation=0)
     before, after = (embed(schedule=schedule, callback=lambda _: True, callback_every=n) for n in (40, 43))
-    assert (after.schedule, after.resume().iteration) == (schedule, 80)
+    assert after.resume().iteration == 80
     p, state = before.affinities.to_scipy().toarray(), before._run.state.resized(120)
     want = support.descent(p, *state[:3], exaggeration=1, momentum=0.96, steps=3)
     np.testing.assert_allclose(after.embedding, want, atol=1e-3)

@@ -60,10 +60,6 @@ def test_stops_once_the_gradient_is_small(capsys):
     assert "Iteration 150" in capsys.readouterr().out
 
 
-def test_a_rate_of_ones_own_gets_scikit_learns_iterations():
-    assert TSNE(perplexity=10, learning_rate=200).fit(BLOBS).result_.schedule.total == 1000
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_any_perplexity_below_the_rows_is_kept():

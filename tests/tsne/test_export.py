@@ -16,6 +16,7 @@ from jaxops.tsne._affinities import joint
 from jaxops.tsne._descent import placement
 from jaxops.tsne._descent.repulsion import Repulsion
 from jaxops.tsne._input import pca
+from jaxops.tsne._input.schedule import GENERAL
 from jaxops.tsne._neighbors import cells, given, nearest, sparse
 from jaxops.tsne._shards import Shards
 
@@ -52,7 +53,7 @@ def sparse_search():
 
 
 def descent(method, dimensions):
-    y, schedule = floats(N, dimensions), _descent.as_operand(tsne.Schedule())
+    y, schedule = floats(N, dimensions), _descent.as_operand(GENERAL)
     operands = chunks(), _descent.course(chunks(), N, rows=N, shards=ONE), _descent.State.at(y), 5, schedule
     state = _descent.advance(*operands, repulsion=Repulsion(method, 1.0, 0.5), shards=ONE)
     return _descent.divergence(chunks(), state.y, state.z, dof=1.0, shards=ONE)

@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import itertools
 import json
@@ -24,6 +25,19 @@ from tests.tsne.support import (
 HERE = Path(__file__).parent
 # Releases of jaxops wrote these, part-way through a run on BLOBS. The last is the first, resumed under format 2.
 ITERATIONS = {"format_1.npz": 150, "format_2.npz": 150, "format_2_from_1.npz": 200}
+# What `Schedule()` meant in both releases.
+RELEASED = tsne.Schedule(
+    early_iterations=100,
+    early_exaggeration=12,
+    iterations=200,
+    exaggeration=1,
+    late_iterations=0,
+    late_exaggeration=4,
+    learning_rate="auto",
+    momentum=0.96,
+    max_step=2,
+    inflation=0,
+)
 
 
 def unpickled(name):
@@ -37,8 +51,9 @@ def test_pickles_of_each_release_open(name):
     estimator, result, p = old["estimator"], old["result"], old["affinities"]
     types = [tsne.TSNE, tsne.Result, tsne.Affinities, tsne.Neighbors, tsne.Schedule]
     assert list(map(type, old.values()))[:5] == types
-    assert old["schedule"] == tsne.Schedule(iterations=250, late_iterations=10)
-    assert estimator.get_params() == tsne.TSNE(perplexity=10, random_state=0, init=estimator.init).get_params()
+    assert old["schedule"] == dataclasses.replace(RELEASED, iterations=250, late_iterations=10)
+    same = tsne.TSNE(perplexity=10, early_exaggeration=12, random_state=0, init=estimator.init)
+    assert estimator.get_params() == same.get_params()
     np.testing.assert_array_equal(old["neighbors"].indices, distances(BLOBS).argsort(1)[:, :2])
     np.testing.assert_allclose(p.to_scipy().toarray(), joint(distances(BLOBS), 10, 30), atol=2e-7)
     np.testing.assert_array_equal(estimator.result_.embedding, estimator.embedding_)
@@ -53,6 +68,10 @@ def test_a_pickle_and_a_file_of_one_run_resume_alike():
     pickled, saved = unpickled("format_2")["result"], tsne.load(HERE / "format_2.npz")
     assert (pickled.iteration, pickled.schedule) == (150, saved.schedule)
     np.testing.assert_array_equal(pickled.resume().embedding, saved.resume().embedding)
+
+
+def test_format_1_has_no_inflation_rather_than_an_automatic_one():
+    assert unpickled("format_1")["result"].schedule == tsne.load(HERE / "format_1.npz").schedule == RELEASED
 
 
 def test_a_pickled_course_is_derived_anew():
@@ -163,7 +182,7 @@ def test_a_failed_save_keeps_the_old_file(fitted, saved, monkeypatch):
 def test_a_file_goes_on_from_its_stored_state_even_if_saved_again(name, exaggeration, momentum, tmp_path):
     tsne.load(HERE / name).save(tmp_path / "again")
     result, old = tsne.load(tmp_path / "again"), dict(np.load(HERE / name))
-    schedule = tsne.Schedule(exaggeration=exaggeration)
+    schedule = dataclasses.replace(RELEASED, exaggeration=exaggeration)
     later = result.resume(schedule, callback=lambda _: True, callback_every=result.iteration + 3)
     p, state = result.affinities.to_scipy().toarray(), (old[part] for part in ("y", "velocity", "gains"))
     np.testing.assert_allclose(

@@ -67,12 +67,8 @@ def plan(
     shape, seed = (n, checks.count(op, "n_components", n_components, 1)), checks.count(op, "seed", seed, 0)
     repulsion = forces(op, method, shape, dof, angle)
     start = _named_start(op, init, has_features) if isinstance(init, str) else _given_start(op, init, shape)
-    phases = (
-        schedule.automatic(start, n, perplexity if has_features else None)
-        if phases is None
-        else schedule.checked(op, phases)
-    )
-    return Plan(shape, start, seed, phases, repulsion)
+    suited = schedule.automatic(start, n, perplexity if has_features else None)
+    return Plan(shape, start, seed, schedule.completed(op, phases, suited), repulsion)
 
 
 def _named_start(op: str, init: str, has_features: bool) -> str:
