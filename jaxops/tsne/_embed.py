@@ -118,7 +118,7 @@ def through_stages(rows: Source | Affinities, search: str, plan: Plan, watch: Wa
         else:
             if features is not None and shards.mesh is None and _affinities.joint.ROOMY.now():
                 graph = _affinities.rehearse(ahead, rows)
-                _start.rehearse(ahead, plan, graph, features)
+                _start.rehearse(ahead, plan, graph)
                 Run.rehearse(ahead, plan, graph)
             with _progress.bar("neighbours", watch.progress and features is not None) as report:
                 p = _affinities.build(rows, _neighbors.find(rows, search, _affinities.RECALL, shards, report), shards)

@@ -44,15 +44,12 @@ def padded(x: Dense, rows: int, mode: str = "constant") -> Dense:
     return x if len(x) == rows else xp.pad(xp.asarray(x), [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1), mode)
 
 
-def points_shape(n: int, columns: int) -> tuple[int, int]:
-    return capacity(n), round_up(columns, 3) if n <= _SMALL[-1] else columns
-
-
 def padded_points(points: Dense, columns: int | None = None) -> Array:
     """Dense points in float32, with columns of zeros and with rows repeated, which keeps their distribution."""
-    xp, (rows, usual) = COPIER.now(), points_shape(*points.shape)
-    wide = xp.pad(xp.asarray(points, np.float32), ((0, 0), (0, (columns or usual) - points.shape[1])))
-    return jax.device_put(padded(wide, rows, "wrap"))
+    xp, (n, given) = COPIER.now(), points.shape
+    columns = columns or (round_up(given, 3) if n <= _SMALL[-1] else given)
+    wide = xp.pad(xp.asarray(points, np.float32), ((0, 0), (0, columns - given)))
+    return jax.device_put(padded(wide, capacity(n), "wrap"))
 
 
 def shaped(*shape: int, dtype: type = np.float32) -> Any:

@@ -3,9 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, overload
 
 import jax
@@ -17,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import ceil_div, iota, pad_rows
+from jaxops.tsne import _host
 from jaxops.tsne._programs import COPIER, compiled
 from jaxops.tsne._progress import Report, silent
 from jaxops.tsne._types import Dense
@@ -52,6 +51,10 @@ class Shards:
     @property
     def spans_processes(self) -> bool:
         return self.mesh is not None and self.mesh.is_multi_process
+
+    def leaves_to_host(self, rows: int) -> bool:
+        """Whether NumPy is to prepare the descent of so many rows."""
+        return self.mesh is None and rows <= _host.ROWS.now()
 
     # Inside a stage.
 
@@ -164,14 +167,8 @@ def map_rows(
     def run(slab: int) -> Tree:
         return jax.block_until_ready(program(np.int32(slab * blocks * block), stride, operands))
 
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8) if _HOST_THREADS.now() and shards.mesh is None else 1)
-    try:
-        parts = []
-        for part in pool.map(run, range(slabs)):
-            parts.append(part)
-            report(len(parts) / slabs)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = _host.threads() if _HOST_THREADS.now() and shards.mesh is None else 1
+    parts = _host.in_threads(run, range(slabs), threads, report)
     if shards.mesh is None:
         return jax.tree.map(lambda *x: COPIER.now().concatenate(x)[:rows], *parts)
     return parts[0] if slabs == 1 else _concatenate(parts, shards)

@@ -14,7 +14,10 @@ NEAR_D = np.take_along_axis(D, NEAR, 1)
 SQUARE = np.where(np.inf > D, D, 0)
 WANT = joint(D, 10, 30)
 
-conditional = jax.jit(calibration.conditional, static_argnums=(1, 2))
+
+@pytest.fixture
+def conditional(stages):
+    return calibration.conditional if stages == "NumPy" else jax.jit(calibration.conditional, static_argnums=(1, 2))
 
 
 def dense(*args, **options):
@@ -22,11 +25,13 @@ def dense(*args, **options):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.usefixtures("stages")
 def test_match_a_dense_reference(metric):
     np.testing.assert_allclose(dense(BLOBS, 10, metric=metric), joint(distances(BLOBS, metric), 10, 30), atol=2e-7)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_several_perplexities_are_averaged():
     np.testing.assert_allclose(dense(BLOBS, [3, 10]), (joint(D, 3, 30) + WANT) / 2, atol=2e-7)
 
@@ -42,10 +47,12 @@ def test_several_perplexities_are_averaged():
         pytest.param(BLOBS, {"neighbors": NEAR}, id="fixed neighbours"),
     ],
 )
+@pytest.mark.usefixtures("stages")
 def test_precomputed_input_gives_the_same(x, options):
     np.testing.assert_allclose(dense(x, 10, **options), WANT, atol=2e-7)
 
 
+@pytest.mark.usefixtures("stages")
 def test_a_ragged_graph_with_loops_like_scanpys():
     lengths = np.random.default_rng(0).integers(15, 31, 120)
     lengths[0] = 30
@@ -63,7 +70,7 @@ def test_from_a_matrix_of_similarities():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_every_row_reaches_its_perplexity(seed):
+def test_every_row_reaches_its_perplexity(conditional, seed):
     rng = np.random.default_rng(seed)
     concentrated = np.sort(distances(rng.normal(size=(200, 768))))[:, :90] ** 2
     wild = np.exp(rng.normal(size=(200, 90)) * rng.uniform(0.01, 8, (200, 1)))
@@ -72,12 +79,13 @@ def test_every_row_reaches_its_perplexity(seed):
         np.testing.assert_allclose(np.exp(entr(p).sum(1)), 30, rtol=1e-3)
 
 
-def test_unreachable_perplexities_give_the_nearest_distribution():
+def test_unreachable_perplexities_give_the_nearest_distribution(conditional):
     spreads = np.float32([[0, 0, 0, 1], [2, 2, 2, 2], [1, 5, np.inf, np.inf], [np.inf] * 4])
     want = [[1 / 3, 1 / 3, 1 / 3, 0], [0.25] * 4, [0.5, 0.5, 0, 0], [0] * 4]
     np.testing.assert_allclose(conditional(spreads, 1, (2.5,)), want, atol=1e-6)
 
 
+@pytest.mark.usefixtures("stages")
 def test_duplicates_make_no_loops():
     p = dense(np.repeat(BLOBS[:3], 40, 0), 10)
     assert not p.diagonal().any()

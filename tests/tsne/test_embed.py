@@ -40,15 +40,18 @@ def test_digits_keep_their_neighbourhoods():
         slow(scipy.sparse.csc_matrix(BLOBS), id="sparse"),
     ],
 )
+@pytest.mark.usefixtures("stages")
 def test_blobs_stay_intact(x):
     assert_intact(embed(x).embedding)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_a_jax_array_in_half_precision():
     assert_intact(embed(jnp.asarray(BLOBS * 1e20, jnp.bfloat16)).embedding)
 
 
+@pytest.mark.usefixtures("stages")
 def test_a_far_outlier_leaves_the_rest_intact():
     x = BLOBS.copy()
     x[0] = 1e10
@@ -56,6 +59,7 @@ def test_a_far_outlier_leaves_the_rest_intact():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_equal_rows():
     assert np.isfinite(embed(np.ones_like(BLOBS)).embedding).all()
     assert_intact(embed(np.repeat(BLOBS[:3], 40, 0)).embedding)
@@ -63,6 +67,7 @@ def test_equal_rows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("n", [2, 5])
+@pytest.mark.usefixtures("stages")
 def test_a_few_rows_of_one_column(n):
     with pytest.warns(UserWarning, match="perplexity 30 is too high"):
         result = tsne.embed([[float(i * i)] for i in range(n)])
@@ -95,12 +100,14 @@ def test_precomputed_input(fitted):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_the_other_backends_formulations():
     with backend.forced("accelerator" if jax.default_backend() == "cpu" else "cpu"):
         assert_intact(embed().embedding)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_with_x64():
     with jax.enable_x64():
         result = embed(jnp.asarray(blobs()), method="fft", search="approximate")
@@ -128,6 +135,7 @@ def test_late_exaggeration_tightens_clusters(fitted):
 
 
 @pytest.mark.usefixtures("repeatable")
+@pytest.mark.usefixtures("stages")
 def test_the_same_seed_gives_the_same_bits_at_any_binary_scale():
     first = embed().embedding
     np.testing.assert_array_equal(embed(BLOBS * np.float32(2**-40)).embedding, first)

@@ -83,7 +83,7 @@ def barnes_ops():
 STAGES = {
     "barnes ops": barnes_ops,
     "pca": lambda: pca.project(floats(N, 20), pca.axes(floats(N, 20), 2)),
-    "geodesic start": lambda: _start._layout(chunks(), ints(256, 196), N, floats(N, 20), floats(256, 4), shards=ONE),
+    "geodesic start": lambda: _start._coarsened(chunks(), ints(256, 196), N, rows=N, shards=ONE),
     "spectral start": lambda: _start._eigenmap(chunks(), ints(256, 196), N, N, 2, ONE),
     "sparse pca": lambda: pca._axes(chunks(), floats(64, 12), N, 2, True),
     "exact search": lambda: slab(nearest.among_all, (floats(N, 20), N, None), k=K, manhattan=False),

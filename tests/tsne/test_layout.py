@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxops import tsne
 
 ROOT = Path(tsne.__file__).parent
-HELPERS = ["_types", "_progress", "_programs", "_shards"]
+HELPERS = ["_types", "_progress", "_host", "_programs", "_shards"]
 STAGES = ["_input", "_neighbors", "_affinities", "_start", "_descent"]
 ON_TOP = ["_divergence", "_functional", "_storage", "_result", "_embed", "_estimator"]
 ORDER = [*HELPERS, *STAGES, *ON_TOP, "_moved", "barnes", "__init__"]

@@ -23,6 +23,7 @@ def recall(x, found, metric="euclidean", tolerance=1e-4):
 
 
 @pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.usefixtures("stages")
 def test_dense_search_is_exact(metric):
     assert recall(BLOBS, tsne.nearest_neighbors(BLOBS, 30, metric=metric), metric) == 1
 
@@ -54,6 +55,7 @@ def test_sparse_data_too_wide_to_densify():
         pytest.param((BLOBS * 10).astype(np.int8), id="integers"),
     ],
 )
+@pytest.mark.usefixtures("stages")
 def test_awkward_data_lose_no_neighbour(x):
     assert recall(x, tsne.nearest_neighbors(x, 30), tolerance=1e-3) == 1
 

@@ -26,7 +26,10 @@ def compiled():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator pads its arrays with a program.")
-def test_a_table_of_another_size_compiles_nothing(fitted, compiled):
+@pytest.mark.usefixtures("stages")
+def test_a_table_of_another_size_compiles_nothing(compiled):
+    embed()
+    compiled.clear()
     x = BLOBS[:111, :19].astype(float)
     result = embed(x)
     assert_intact(result.embedding, LABELS[:111])
@@ -35,10 +38,21 @@ def test_a_table_of_another_size_compiles_nothing(fitted, compiled):
 
 
 @pytest.mark.slow
-def test_what_is_compiled_ahead_is_not_compiled_again(compiled):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU compiles ahead.")
+def test_what_is_compiled_ahead_is_not_compiled_again(compiled, stages):
     jax.clear_caches()
     embed()
-    assert sorted(compiled) == [f"jit({name})" for name in ("_layout", "_slab", "advance", "course", "roomy")]
+    names = ("advance", "course") if stages == "NumPy" else ("_coarsened", "_slab", "advance", "course", "roomy")
+    assert sorted(compiled) == [f"jit({name})" for name in names]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_small_jax_array_compiles_only_the_descent(compiled, metric):
+    x = jax.device_put(BLOBS)
+    jax.clear_caches()
+    assert_intact(embed(x, metric=metric).embedding)
+    assert sorted(compiled) == ["jit(advance)", "jit(course)"]
 
 
 def test_capacities_waste_little():

@@ -37,6 +37,7 @@ def test_starts_from_the_principal_components(sparse):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("stages")
 def test_the_default_start_unrolls_a_coil(seed):
     x, along = coil(120, 2, seed)
     assert fidelity(embed(x, seed=seed, schedule=NO_STEPS).embedding, along) > 0.97
@@ -53,6 +54,7 @@ def test_a_swiss_roll_does_not_tear():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_pieces_that_do_not_touch_are_each_unrolled():
     (sheet, unrolled), (curve, along) = roll(1200, 0), coil(600, 4, 0)
     y = np.asarray(tsne.embed(np.concatenate([sheet, 5 * curve[:, :3] + 1e3])).embedding)
@@ -60,6 +62,7 @@ def test_pieces_that_do_not_touch_are_each_unrolled():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stages")
 def test_more_separate_groups_than_cells_keep_their_arrangement():
     rng = np.random.default_rng(0)
     centers = 100 * np.stack(np.unravel_index(np.arange(360), (30, 12)), 1)

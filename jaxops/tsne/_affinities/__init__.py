@@ -1,6 +1,7 @@
 """The third stage: the joint probabilities P that a map reproduces.
 
-`calibration` turns each row's neighbours into probabilities, and `joint` makes one symmetric graph of them.
+`calibration` turns each row's neighbours into probabilities, and `joint` makes one symmetric graph of them,
+or has `small` make it in NumPy.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jax.sharding import Mesh
 from jaxops._numerics import chunking
 from jaxops.ops.sparse import barnes_symmetrized
 from jaxops.tsne import _neighbors
-from jaxops.tsne._affinities import joint
+from jaxops.tsne._affinities import joint, small
 from jaxops.tsne._input import checks, graph, options, source
 from jaxops.tsne._input.graph import GraphLike
 from jaxops.tsne._input.options import Recipe
@@ -156,8 +157,14 @@ def trimmed(p: Affinities) -> Affinities:
 
 
 def rehearse(ahead: Ahead, rows: Source) -> chunking.Chunks:
-    """Have the program of a roomy `build` compiled, and return the shapes of its graph."""
+    """Have the program of a roomy `build` compiled, if it needs one, and return the shapes of its graph."""
     shape = capacity(rows.n), rows.k
+    if small.suits(rows.n, rows.k, Shards()):
+        blocks, length = joint.roomy_shape(*shape)
+        entries = blocks, chunking.WIDTH, length
+        return chunking.Chunks(
+            shaped(blocks, length, dtype=np.int32), shaped(*entries, dtype=np.int32), shaped(*entries)
+        )
     return ahead(
         joint.roomy,
         shaped(*shape),

@@ -12,7 +12,8 @@ from jaxops._core.backend import ByBackend
 from jaxops._numerics import chunking
 from jaxops._numerics.basics import MAX_INT32, add_at, iota, round_up, starts, take_clamped
 from jaxops.forward import sparse
-from jaxops.tsne._affinities import calibration
+from jaxops.tsne import _host
+from jaxops.tsne._affinities import calibration, small
 from jaxops.tsne._programs import call, capacity, padded
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
 from jaxops.tsne._types import Dense
@@ -31,6 +32,10 @@ def build(
     count = np.int32(n)
     if shards.mesh is None and convert.is_traced((spreads, indices)):
         return roomy(spreads, indices, count, power=power, perplexities=perplexities)
+    if spreads.dtype == np.float32 and small.suits(n, spreads.shape[1], shards):
+        p = calibration.conditional(to_host(spreads)[:n], power, perplexities)
+        shape = roomy_shape(capacity(n), p.shape[1]) if ROOMY.now() else None
+        return jax.device_put(small.symmetrized(to_host(indices)[:n], p, shape))
     if shards.mesh is None and ROOMY.now() and 2 * capacity(n) * spreads.shape[1] <= MAX_INT32:
         return call(
             roomy, *(padded(x, capacity(n)) for x in (spreads, indices)), count, power=power, perplexities=perplexities
@@ -47,18 +52,21 @@ def build(
 def roomy(spreads: Array, indices: Array, n: Array, *, power: int, perplexities: tuple[float, ...]) -> chunking.Chunks:
     one = Shards()
     indices, p, total, _ = _conditional(spreads, indices, n, power, perplexities, one)
-    shape = chunking.shape_for(2 * p.size // chunking.WIDTH + len(p))
-    return _laid_out(_symmetrized(indices, p, total, 0, one)[0], n, shape, one)
+    return _laid_out(_symmetrized(indices, p, total, 0, one)[0], n, roomy_shape(*p.shape), one)
+
+
+def roomy_shape(rows: int, k: int) -> tuple[int, int]:
+    """The blocks, and their length, for as many chunks as any `k` neighbours of these rows can give."""
+    return chunking.shape_for(2 * rows * k // chunking.WIDTH + rows)
 
 
 def trimmed(chunks: chunking.Chunks) -> chunking.Chunks:
     """Without the empty blocks at the end of a roomy graph."""
     if convert.is_traced(chunks) or not ROOMY.now() or len(chunks.values.devices()) > 1:
         return chunks
-    blocks = 1 + np.flatnonzero(np.asarray(chunks.values).any((1, 2))).max(initial=0)
-    return (
-        chunks if blocks == len(chunks.rows) else jax.device_put(jax.tree.map(lambda x: np.asarray(x)[:blocks], chunks))
-    )
+    host = jax.tree.map(np.asarray, chunks)
+    blocks = max(_host.filled(host), 1)
+    return chunks if blocks == len(chunks.rows) else jax.device_put(jax.tree.map(lambda x: x[:blocks], host))
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))

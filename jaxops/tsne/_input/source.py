@@ -71,7 +71,7 @@ def for_search(op: str, x: TableLike, k: int, metric: str) -> tuple[Features, in
     if k >= (n := x.shape[0]):
         raise ValueError(f"{op}: k must be less than the {n} rows of x, got {k}")
     checks.edge_count(op, n, k)
-    return Features(*Space.fit(op, x, checks.choice(op, "metric", metric, METRICS))), k
+    return Features(*Space.fit(op, table.fetched_if_small(x), checks.choice(op, "metric", metric, METRICS))), k
 
 
 def for_affinities(
@@ -101,6 +101,7 @@ def for_affinities(
         degrees, k = jnp.sum(~graph.ignored(fixed, loops=False), 1), fixed.shape[1]
         return Source(n, k, _reachable(op, perplexities, degrees, k), features)
     checks.eager(op, x)
+    x = table.fetched_if_small(x)
     if n_neighbors is None:
         k = neighbor_count(op, n, perplexities, math.ceil(3 * max(perplexities)), devices)
         perplexities = _lowered(op, perplexities, n - 1, max((n - 1) / 3, 1))

@@ -22,6 +22,8 @@ METRICS = ("euclidean", "cosine", "correlation", "manhattan")
 # Squared distances must stay finite in float32, with room for many columns.
 _MAX_OUTLIER = 1e12
 _CENTER_SAMPLE = 1024
+# NumPy and JAX, or two kinds of device, scale the same row to unit rows that may lie this far apart.
+_UNIT_ROUNDING = 2.0**-19
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,6 +81,11 @@ class Space:
     def power(self) -> int:
         """The power of the spread that is proportional to the squared distance."""
         return 1 if self.metric == "euclidean" else 2
+
+    @property
+    def blur(self) -> float:
+        """The spread that rounding alone may put between a fitted row and its copy."""
+        return (_UNIT_ROUNDING / 2.0 ** int(self.exponent)) ** 2 if self.metric in ("cosine", "correlation") else 0
 
     def points(self, op: str, x: Table, names: Names | None) -> Table:
         if (places := frames.places(op, names, self.names)) is not None:

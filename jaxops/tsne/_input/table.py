@@ -10,6 +10,7 @@ import numpy as np
 from jaxops._core import convert
 from jaxops._core.dtypes import ANY, Dtypes
 from jaxops._numerics.basics import MAX_INT32
+from jaxops.tsne import _host
 from jaxops.tsne._input import checks, frames
 from jaxops.tsne._types import Dense, DenseLike, Table, TableLike, is_sparse, namespace
 
@@ -20,6 +21,11 @@ def native(x: object) -> Any:
     if (is_sparse(x) or isinstance(x, np.ndarray)) and not x.dtype.isnative:
         return x.astype(x.dtype.newbyteorder("="))
     return x
+
+
+def fetched_if_small(x: Table) -> Table:
+    """A concrete table, in NumPy's hands if that is quicker than compiling each of the steps that follow."""
+    return np.asarray(x) if isinstance(x, jax.Array) and x.is_fully_addressable and len(x) <= _host.ROWS.now() else x
 
 
 def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:

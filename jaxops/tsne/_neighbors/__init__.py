@@ -13,7 +13,7 @@ from jaxops.tsne._neighbors import given
 from jaxops.tsne._neighbors.search import Found, among_themselves, exact
 from jaxops.tsne._progress import Report, silent
 from jaxops.tsne._shards import SPLIT, Shards, to_host
-from jaxops.tsne._types import Table, TableLike
+from jaxops.tsne._types import Table, TableLike, namespace
 
 
 def nearest_neighbors(
@@ -65,7 +65,8 @@ def among_fitted(new: Source, fitted: Table) -> Graph:
     """The exact neighbours of new rows. The `fitted` points are read only if the new rows are points too."""
     data = new.data
     if isinstance(data, Features):
-        return Graph(*(x[: new.n] for x in exact(fitted, data.points, data.space, new.k, Shards())))
+        spreads, indices = (x[: new.n] for x in exact(fitted, data.points, data.space, new.k, Shards()))
+        return Graph(namespace(spreads).where(spreads < data.space.blur, 0, spreads), indices)
     return given.in_matrix(data.matrix, new.k, new.perplexities, loops=True) if isinstance(data, Distances) else data
 
 

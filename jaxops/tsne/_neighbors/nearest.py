@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import PRECISE, iota, take_clamped
+from jaxops.tsne._types import Dense
 
 # Elements in one block of distances.
 DISTANCE_TILE = ByBackend(cpu=2**21, accelerator=2**27)
@@ -61,6 +62,11 @@ def by_differences(queries: Array, candidates: Array, manhattan: bool) -> Array:
     return lax.scan(add, zeros, (columns(queries), columns(candidates)))[0]
 
 
+def is_unsure(squared_norm: Dense, farthest: Dense) -> Dense:
+    """Whether products may have misranked a query's neighbours, given the spread of the farthest that they picked."""
+    return (farthest > 0) & (squared_norm > _MAX_NORM_RATIO * farthest)
+
+
 def nearest(
     queries: Array, candidates: Array, excluded: Array, k: int, manhattan: bool, origin: Array | None = None
 ) -> tuple[Array, Array]:
@@ -78,8 +84,7 @@ def nearest(
     moved = (queries, candidates) if origin is None else (queries - origin, candidates - origin)
     picked = smallest(jnp.where(excluded, jnp.inf, by_products(*moved)), k)[1]
     quick = spread(queries[:, :, None] - _take_each(candidates, picked), False).sum(-1), picked
-    farthest = quick[0].max(-1, keepdims=True)
-    unsure = (farthest > 0) & ((moved[0] ** 2).sum(-1, keepdims=True) > _MAX_NORM_RATIO * farthest)
+    unsure = is_unsure((moved[0] ** 2).sum(-1), quick[0].max(-1))[..., None]
     return lax.cond(unsure.any(), lambda: jax.tree.map(partial(jnp.where, unsure), carefully(), quick), lambda: quick)
 
 

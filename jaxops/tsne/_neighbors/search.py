@@ -8,7 +8,7 @@ from jax import Array
 from jaxops._core.backend import ByBackend
 from jaxops._numerics.basics import round_up
 from jaxops.tsne._input.space import Space
-from jaxops.tsne._neighbors import cells, nearest, sparse
+from jaxops.tsne._neighbors import cells, nearest, small, sparse
 from jaxops.tsne._neighbors.nearest import DISTANCE_TILE
 from jaxops.tsne._programs import call, capacity, padded_points
 from jaxops.tsne._progress import Report, silent
@@ -37,7 +37,10 @@ def among_themselves(
         index = cells.Index(*shards.agree(tuple(call(cells.build, padded_points(points), np.int32(n)))))
         if found := _approximate(index, space.metric == "manhattan", k, recall, shards, report):
             return found._replace(order=np.asarray(found.order)[:n])
-    return Found(*exact(points, None, space, k, shards, report), np.arange(n, dtype=np.int32))
+    is_plain = not is_sparse(points) and space.metric != "manhattan" and shards.leaves_to_host(n)
+    lists = small.among_themselves(np.asarray(points, np.float32), k, report) if is_plain else None
+    spreads, indices = lists or exact(points, None, space, k, shards, report)
+    return Found(spreads, indices, np.arange(n, dtype=np.int32))
 
 
 def exact(
@@ -60,15 +63,6 @@ def exact(
         "centered_over": len(space.center) if space.centers_rows else None,
     }
     return map_rows(shards, sparse.among_all, prepared, block=block, row_work=n + points.nnz // 8, **options)
-
-
-def closest(points: np.ndarray, queries: Array) -> np.ndarray:
-    """The index of the point nearest each query, by Euclidean distance."""
-    operands = points, np.int32(len(points)), queries
-    found = map_rows(
-        Shards(), nearest.among_all, operands, rows=len(queries), block=256, row_work=256, k=1, manhattan=False
-    )
-    return np.asarray(found[1])[:, 0]
 
 
 def _approximate(

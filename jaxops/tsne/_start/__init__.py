@@ -6,18 +6,17 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._numerics.basics import add_at, ceil_div
+from jaxops._numerics.basics import ceil_div
 from jaxops._numerics.chunking import Chunks
+from jaxops.tsne import _host
 from jaxops.tsne._affinities import Affinities
 from jaxops.tsne._input import pca
 from jaxops.tsne._input.options import Plan
 from jaxops.tsne._input.source import Features
-from jaxops.tsne._neighbors import search
-from jaxops.tsne._programs import Ahead, call, capacity, padded_points, points_shape, shaped
+from jaxops.tsne._programs import Ahead, call, capacity, shaped
 from jaxops.tsne._shards import SPLIT, WHOLE, Shards, to_host
 from jaxops.tsne._start import coarse, geodesic, spectral
 from jaxops.tsne._start.coarse import CELLS
@@ -56,14 +55,12 @@ def first_map(plan: Plan, p: Affinities, features: Features | None, shards: Shar
     return _scaled(y, noise, float(np.clip(link * y[:, 0].std(), *_DEVIATIONS)))
 
 
-def rehearse(ahead: Ahead, plan: Plan, graph: Chunks, features: Features) -> None:
-    """Have the program of `first_map` compiled, if it is the usual one."""
-    if isinstance(plan.init, str) and plan.init == "geodesic":
-        n, dimensions = plan.shape
-        columns = _SPARSE_AXES if is_sparse(features.points) else features.points.shape[1]
-        rows, guess = capacity(n), shaped(CELLS, dimensions + geodesic.SPARE_AXES)
+def rehearse(ahead: Ahead, plan: Plan, graph: Chunks) -> None:
+    """Have the program of `first_map` compiled, if it needs the usual one."""
+    n, rows = plan.shape[0], capacity(plan.shape[0])
+    if isinstance(plan.init, str) and plan.init == "geodesic" and not Shards().leaves_to_host(n):
         seeds = shaped(CELLS, ceil_div(rows, CELLS), dtype=np.int32)
-        ahead(_layout, graph, seeds, np.int32(n), shaped(*points_shape(n, columns)), guess, shards=Shards())
+        ahead(_coarsened, graph, seeds, np.int32(n), rows=rows, shards=Shards())
 
 
 def from_components(features: Features, noise: np.ndarray) -> np.ndarray:
@@ -90,38 +87,42 @@ def _by_paths(
     shards: Shards,
 ) -> np.ndarray:
     """Each row at its cell's place. Without features, all the cells' centres coincide and all links are as long."""
-    n = len(order)
+    n, rows = len(order), capacity(len(order))
+    seeds = coarse.candidates(rows, rng)
+    guess = rng.standard_normal((CELLS, dimensions + geodesic.SPARE_AXES), np.float32)
+    if shards.leaves_to_host(n):
+        cell, links = coarse.coarsen(jax.tree.map(to_host, p._graph), seeds, n, rows, shards, mutes=True)
+    else:
+        cell, links = map(to_host, call(_coarsened, p._graph, seeds, np.int32(n), rows=rows, shards=shards))
     points: Dense = np.zeros((n, 1), np.float32)
     if features is not None:
         points = _components(features, _SPARSE_AXES) if is_sparse(features.points) else features.points
-    points, seeds = padded_points(np.asarray(points)[order]), coarse.candidates(capacity(n), rng)
-    guess = rng.standard_normal((CELLS, dimensions + geodesic.SPARE_AXES), np.float32)
-    places, centers, cell = map(
-        to_host, call(_layout, p._graph, seeds, np.int32(n), shards.put(points), guess, shards=shards)
-    )
+    points, cell = np.asarray(points, np.float32)[order], cell[:n].astype(np.int16)
+    centers = _centers(points.clip(-_MAX_COORDINATE, _MAX_COORDINATE, out=points), cell)
     # Many small groups with no edge between them outnumber the seeds.
-    if (stray := cell[:n] == CELLS).any():
-        taken = np.unique(cell[:n][~stray])
-        nearest = rng.integers(len(taken), size=n) if features is None else search.closest(centers[taken], points)
-        cell = np.where(stray, taken[nearest[:n]], cell[:n])
-    return places[cell[:n]]
-
-
-@partial(jax.jit, static_argnames="shards")
-def _layout(
-    graph: Chunks, seeds: Array, count: Array, points: Array, guess: Array, *, shards: Shards
-) -> tuple[Array, Array, Array]:
-    """The cells' places in the map and centres in the data, and each row's cell."""
-
-    def run(graph: Chunks, seeds: Array, count: Array, points: Array, guess: Array) -> tuple[Array, Array, Array]:
-        cell, links = coarse.coarsen(graph, seeds, count, len(points), shards, mutes=True)
-        sums = add_at(
-            CELLS, cell, jnp.pad(points.clip(-_MAX_COORDINATE, _MAX_COORDINATE), ((0, 0), (0, 1)), constant_values=1)
+    if (stray := cell == CELLS).any():
+        taken = np.unique(cell[~stray])
+        picks = (
+            rng.integers(len(taken), size=stray.sum()) if features is None else _closest(centers[taken], points[stray])
         )
-        centers = sums[:, :-1] / jnp.maximum(sums[:, -1:], 1)
-        return geodesic.layout(links, centers, guess), centers, cell
+        cell[stray] = taken[picks]
+    return geodesic.layout(links, centers, guess)[cell]
 
-    return shards.map(run, (SPLIT, WHOLE, WHOLE, WHOLE, WHOLE), WHOLE)(graph, seeds, count, points, guess)
+
+def _centers(points: np.ndarray, cell: np.ndarray) -> np.ndarray:
+    members = np.split(np.argsort(cell, stable=True), np.bincount(cell, minlength=CELLS).cumsum())[:CELLS]
+    return np.stack([points[rows].sum(0) / max(len(rows), 1) for rows in members])
+
+
+def _closest(centers: np.ndarray, points: np.ndarray) -> np.ndarray:
+    blocks = np.array_split(points, ceil_div(len(points) * CELLS, _host.BLOCK))
+    return np.concatenate([geodesic.squared_distances(block, centers).argmin(1) for block in blocks])
+
+
+@partial(jax.jit, static_argnames=("rows", "shards"))
+def _coarsened(graph: Chunks, seeds: Array, count: Array, *, rows: int, shards: Shards) -> coarse.Coarse:
+    run = partial(coarse.coarsen, rows=rows, shards=shards, mutes=True)
+    return shards.map(run, (SPLIT, WHOLE, WHOLE), WHOLE)(graph, seeds, count)
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))

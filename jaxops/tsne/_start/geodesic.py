@@ -1,18 +1,12 @@
 """Lays out the cells of a coarse graph so that their distances match the shortest paths between them.
 
 This unrolls curves and sheets and spreads the branches of trees. It is Isomap (Tenenbaum, de Silva and Langford, 2000)
-on the cells, polished by stress majorisation (Gansner, Koren and North, 2004).
+on the cells, polished by stress majorisation (Gansner, Koren and North, 2004). So few cells take NumPy less time
+than a compiler.
 """
 
-from functools import partial
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxops._numerics import similarity
-from jaxops._numerics.basics import PRECISE
-from jaxops.tsne._neighbors.nearest import by_differences
 from jaxops.tsne._start.coarse import CELLS
 
 # A link with less than this share of its cells' links may be a short cut, and counts as longer, by this power.
@@ -30,57 +24,60 @@ SPARE_AXES = 2
 _SCALING_STEPS, _STRESS_STEPS = 30, 60
 _TINY = 1e-30
 
-_dot = partial(lax.dot, precision=PRECISE)
 _OTHERS = ~np.eye(CELLS, dtype=bool)
 
 
-def _paths(links: Array, centers: Array, present: Array) -> tuple[Array, Array]:
+def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Between each row of `a` and each of `b`. In float64, products resolve what differences do in float32."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    return np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0).astype(np.float32)
+
+
+def _paths(links: np.ndarray, centers: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The lengths of the shortest paths, by Floyd and Warshall, and where there is none. An empty cell's are 0."""
     links, pairs = links * _OTHERS, present[:, None] & present & _OTHERS
-    logs = jnp.log(by_differences(centers, centers, False) + _TINY) / 2
+    logs = np.log(squared_distances(centers, centers) + _TINY) / 2
 
-    def relative(weights: Array) -> Array:
-        return jnp.exp(logs - (weights * logs).sum() / (weights.sum() + _TINY))
+    def relative(weights: np.ndarray) -> np.ndarray:
+        return np.exp(logs - (weights * logs).sum() / (weights.sum(dtype=np.float32) + _TINY))
 
     totals = links.sum(1)
-    stretch = jnp.maximum(_WEAK * jnp.minimum(totals[:, None], totals) / (links + _TINY), 1) ** _STRETCH
-    lengths = stretch * jnp.clip(relative(links), 1 / _LENGTH_RANGE, _LENGTH_RANGE)
-    lengths = jnp.where((links > 0) & (stretch < _MAX_STRETCH), lengths, jnp.where(_OTHERS, jnp.inf, 0))
-
-    def through(cell: Array, paths: Array) -> Array:
-        row = lax.dynamic_index_in_dim(paths, cell, keepdims=False, allow_negative_indices=False)
-        return jnp.minimum(paths, row[:, None] + row)
-
-    paths = lax.fori_loop(0, CELLS, through, lengths.astype(jnp.float32))
-    apart = (paths == jnp.inf) & pairs
-    paths = jnp.where(pairs & ~apart, paths, 0)
-    return jnp.where(apart, _GAP * (paths.max() + 1) * (1 + jnp.minimum(relative(apart), 2)), paths), apart
+    stretch = np.maximum(_WEAK * np.minimum(totals[:, None], totals) / (links + _TINY), 1) ** _STRETCH
+    lengths = stretch * np.clip(relative(links), 1 / _LENGTH_RANGE, _LENGTH_RANGE)
+    paths = np.where((links > 0) & (stretch < _MAX_STRETCH), lengths, np.inf)
+    np.fill_diagonal(paths, 0)
+    for row in paths:
+        np.minimum(paths, row[:, None] + row, out=paths)
+    apart = (paths == np.inf) & pairs
+    paths = np.where(pairs & ~apart, paths, 0)
+    return np.where(apart, _GAP * (paths.max() + 1) * (1 + np.minimum(relative(apart), 2)), paths), apart
 
 
-def layout(links: Array, centers: Array, guess: Array) -> Array:
-    """The cells' positions, in typical links, given their `centers` and a random `guess` with `SPARE_AXES` more."""
-    mass = links.sum(1)
-    mass /= mass.sum()
-    (paths, apart), axes = _paths(links, centers, mass > 0), guess.shape[1]
-
-    def scale(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Classical scaling, by subspace iteration. Each axis sheds its parts along those before it."""
-        y = -_dot(paths * paths, mass[:, None] * (state[0] - _dot(mass, state[0]))) / 2
-        y -= _dot(mass, y)
+def _classical(paths: np.ndarray, mass: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Classical scaling, by subspace iteration from `y`. Each axis sheds its parts along those before it."""
+    kernel = -paths * paths / 2
+    for _ in range(_SCALING_STEPS):
+        y = kernel @ (mass[:, None] * (y - mass @ y))
+        y -= mass @ y
         for _ in range(2):
-            gram = _dot(y.T, mass[:, None] * y)
+            gram = y.T @ (mass[:, None] * y)
             squares = gram.diagonal() + _TINY
-            y -= _dot(y, jnp.triu(gram / squares[:, None], 1))
-        return y * lax.rsqrt(squares), squares**0.25
+            y -= y @ np.triu(gram / squares[:, None], 1)
+        y /= np.sqrt(squares)
+    return y * squares**0.25
 
-    directions, sizes = lax.fori_loop(0, _SCALING_STEPS, scale, (guess, guess[0]))
-    weights = jnp.where(paths > 0, mass / paths, 0) * jnp.where(apart, _GAP_WEIGHT, 1)
+
+@np.errstate(all="ignore")
+def layout(links: np.ndarray, centers: np.ndarray, guess: np.ndarray) -> np.ndarray:
+    """The cells' positions, in typical links, given their `centers` and a random `guess` with `SPARE_AXES` more."""
+    mass = links.sum(1) / links.sum()
+    paths, apart = _paths(links, centers, mass > 0)
+    y, weights = _classical(paths, mass, guess), np.where(paths > 0, mass / paths, 0)
+    weights[apart] *= _GAP_WEIGHT
     weights /= weights.sum(1, keepdims=True) + _TINY
-
-    def relax(step: Array, y: Array) -> Array:
-        pushes = weights * paths * lax.rsqrt(similarity.squared_distances(y, y) + 1e-6)
-        kept = 1 - jnp.minimum(1.3 * (step + 1).astype(y.dtype) / _STRESS_STEPS, 1) ** 2
-        y = _dot(weights - pushes, y) + pushes.sum(1, keepdims=True) * y
-        return y * jnp.where(np.arange(axes) < axes - SPARE_AXES, 1, kept)
-
-    return lax.fori_loop(0, _STRESS_STEPS, relax, directions * sizes)[:, :-SPARE_AXES]
+    springs = weights * paths
+    for step in range(_STRESS_STEPS):
+        pushes = springs / np.sqrt(squared_distances(y, y) + 1e-6)
+        y = (weights - pushes) @ y + pushes.sum(1, keepdims=True) * y
+        y[:, -SPARE_AXES:] *= 1 - min(1.3 * (step + 1) / _STRESS_STEPS, 1) ** 2
+    return y[:, :-SPARE_AXES]
