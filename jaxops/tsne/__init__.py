@@ -18,6 +18,7 @@ On top of them, in the same order:
     _estimator    the same for scikit-learn            TSNE
 
 Every public function begins by handing its arguments to `_input`. What comes after takes checked values.
+For a small table, `_host` has NumPy run the stages before the descent.
 """
 
 from typing import TYPE_CHECKING
