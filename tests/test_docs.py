@@ -1,4 +1,4 @@
-"""Runs the Python blocks of each page, top to bottom, and follows its links."""
+"""Runs the Python blocks of each page, top to bottom, follows its links, and checks the README's figures."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+FIGURE = re.compile(r"\*\*([\d.,]+)\*\*")
 
 
 @pytest.mark.parametrize(
@@ -30,3 +31,18 @@ def test_code_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", BLOCK.sub("", page.read_text("utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_figures_stand_where_they_link_to():
+    """A figure is a number in bold. Its item links to a section that must hold it, by a command that the page gives."""
+    items = [item for item in re.split(r"\n(?=- |\n)", PAGES[0].read_text("utf-8")) if FIGURE.search(item)]
+    assert items
+    outdated = []
+    for item in items:
+        ((command, path, anchor),) = re.findall(r"\[`(python -m [^`]+)`\]\(([^#]+)#([^)]+)\)", item)
+        page = (ROOT / path).read_text("utf-8")
+        assert command in page
+        (section,) = (part for part in page.split("\n## ") if part.lower().replace(" ", "-").startswith(anchor + "\n"))
+        numbers = re.findall(r"\d+(?:[.,]\d+)*", section)
+        outdated += [f"{figure} in {path}#{anchor}" for figure in FIGURE.findall(item) if figure not in numbers]
+    assert outdated == []
