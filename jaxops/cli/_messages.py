@@ -52,3 +52,9 @@ def count(number: int, noun: str) -> str:
 
 def columns(names: Sequence[str]) -> str:
     return f"column{'s' * (len(names) > 1)} {listed(names, 10)}"
+
+
+def rows_at(which: Sequence[int], lines: Sequence[int] | None) -> str:
+    """Where rows stand: on their lines, if the file has lines."""
+    places = listed([str(lines[row] if lines else row) for row in which], 10)
+    return f"line{'s' * (len(which) > 1)} {places}" if lines else f"the row{'s' * (len(which) > 1)} at index {places}"

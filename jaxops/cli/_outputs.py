@@ -20,11 +20,10 @@ from jaxops import plot
 from jaxops._files import write_atomically
 from jaxops.cli import _extras
 from jaxops.cli._messages import discard_stdout, log
-from jaxops.cli._read import Text
+from jaxops.cli._read import Text, numbers
 
 _PICTURES = (".png", ".svg")
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 # A spreadsheet may skip what it cannot show, and take a full-width sign for the usual one.
 _FORMULA = r"[\s\0-\x1f\ufeff]*+[-=+@\uff0d\uff1d\uff0b\uff20]"
 _STARTS_FORMULA = re.compile(_FORMULA)
@@ -150,7 +149,7 @@ def _check_writable(path: str) -> None:
 
 def _inert(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if _STARTS_FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    return f"'{cell}" if _STARTS_FORMULA.match(cell) and np.isnan(numbers.value(cell)) else cell
 
 
 def _write_table(file: BinaryIO, result: Map, separator: str) -> None:
@@ -195,11 +194,12 @@ def _write_picture(file: BinaryIO, result: Map, kind: str, style: dict[str, Any]
 def as_plotted(cells: list[str], continuous: bool | None) -> np.ndarray:
     """Labels as numbers if they are to lie on a colour bar, and otherwise as they were written."""
     distinct = {cell for cell in cells if cell.lower() not in ("", "nan", "na", "n/a")}
-    word = next((cell for cell in cells if cell in distinct and not _NUMBER.fullmatch(cell)), None)
+    mark = next((mark for mark in ".," if all(numbers.plain(cell, mark) for cell in distinct)), ".")
+    word = next((cell for cell in cells if cell in distinct and not numbers.plain(cell, mark)), None)
     if continuous and word is not None:
         raise ValueError(f"--continuous needs labels that are numbers, got {word!r:.40}")
     if word is None and continuous is not False:
-        values = np.array([float(cell) if cell in distinct else np.nan for cell in cells])
+        values = np.array([float(numbers.plain(cell, mark) or np.nan) for cell in cells])
         if continuous or plot._is_continuous(values):
             return values
     return np.array(cells, object)

@@ -59,7 +59,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_files(parser: argparse.ArgumentParser) -> None:
-    formats = "CSV, TSV, NPY, NPZ, Parquet, h5ad, XLSX, JSON Lines, Matrix Market, svmlight or word vectors"
+    formats = "CSV, TSV, NPY, NPZ, Parquet, h5ad, XLSX, JSON, safetensors, Matrix Market, svmlight or word vectors"
     parser.add_argument("file", nargs="?", metavar="FILE", help=f"{formats}, plain or gzip; - for stdin")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     parser.add_argument("--no-cache", action="store_true", help="neither use nor keep compiled programs on disk")
@@ -89,9 +89,10 @@ def _add_reading(parser: argparse.ArgumentParser) -> list[argparse.Action]:
         add("--keep", action="append", metavar="COLUMN", help="use columns as features, whatever they look like"),
         add("--separator", type=_separator, metavar="SEP", help="comma, semicolon, tab, space, or one character"),
         add("--decimal", type=_decimal, metavar="MARK", help="point or comma"),
-        add("--encoding", type=_encoding, metavar="NAME", help="such as cp1251 or shift_jis"),
+        add("--encoding", type=_encoding, metavar="NAME", help="if not Unicode, such as cp1252 or shift_jis"),
         add("--header", action=argparse.BooleanOptionalAction, help="whether a line names the columns"),
         add("--skip-lines", type=_whole(0), metavar="N", help="ignore the first N lines"),
+        add("--summary-rows", choices=["drop", "keep"], help="for first and last rows with names like Total or SD"),
         add("--array", metavar="NAME", help="the array, layer, sheet or column of lists that holds the features"),
         add("--transpose", action="store_const", const=True, help="embed the columns, such as cells below genes"),
         add("--max-size", type=_size, metavar="MIB", help=f"the most to read, unpacked (default: {MAX_SIZE_MIB})"),

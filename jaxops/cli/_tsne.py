@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxops.cli import _advice, _cache, _outputs, _parser, _read, _runs
-from jaxops.cli._messages import count, log
+from jaxops.cli._messages import count, log, rows_at
 from jaxops.cli._outputs import Map
 from jaxops.cli._read import Table, Text
 from jaxops.cli._read.table import Matrix
@@ -68,6 +68,8 @@ def _fit(args: Namespace) -> _Outcome:
     if rows < 2:
         raise ValueError(f"a map needs at least 2 rows, got {rows}")
     scale = _scale(table, args.metric) if options.pop("standardize", False) else None
+    if args.metric is None:
+        _advice.on_distances(table)
     if scale is None and args.metric != "precomputed":
         _advice.on_dominance(table)
     if _is_file(args.init):
@@ -140,9 +142,7 @@ def _table(args: Namespace, fitted: Context | None = None) -> Table:
         table = _read.read_table(args.file, dataclasses.replace(options, label=None))
         log.info(f"label: from {args.label_file}")
         table = _read.labelled(table, args.label_file, options)
-    _advice.on_labels(table)
-    if args.metric != "precomputed":
-        _advice.on_whole_numbers(table)
+    _advice.on_reading(table, options, args.metric)
     return table
 
 
@@ -205,13 +205,10 @@ def _scaled(x: Matrix, scale: np.ndarray | None) -> Matrix:
 def _in_users_terms(table: Table | None) -> Iterator[None]:
     """The library's messages name its functions and count rows from 0; the user has a file with lines."""
 
-    def place(lines: list[int] | None, row: int) -> str:
-        return f"the row at index {row}" if lines is None else f"line {lines[row]}"
-
     def reworded(text: object) -> str:
         message = re.sub(r"^(embed|resume|transform|load): ", "", str(text))
         if table is not None:
-            message = re.sub(r"row (\d+) of x", lambda match: place(table.lines, int(match[1])), message)
+            message = re.sub(r"row (\d+) of x", lambda match: rows_at([int(match[1])], table.lines), message)
         return re.sub(r"^x ", "the table ", message)
 
     try:

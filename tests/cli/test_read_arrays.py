@@ -54,7 +54,7 @@ def test_an_archives_vectors_are_ids_and_labels(read):
 
 def test_one_of_several_tables_must_be_chosen(read):
     contents = saved(np.savez, x_train=X, y_train=CLASSES, x_test=X[:9], y_test=CLASSES[:9])
-    with pytest.raises(ValueError, match=r"--array; it holds 'x_train' \(12, 4\)"):
+    with pytest.raises(ValueError, match="--array may name 'x_train', 'x_test'"):
         read(contents)
     table = read(contents, array="x_test")
     assert (table.x.shape, table.labels.name) == ((9, 4), "y_test")

@@ -130,9 +130,9 @@ def test_array_chooses_a_layer_an_embedding_or_a_sheet(read):
     sheet = book.create_sheet("data")
     for row in [["Results"], [], NAMES, *X.tolist(), ["n/a", 1, 2, 3]]:
         sheet.append(row)
-    np.testing.assert_array_equal(read(book.save, drop=["a"]).x[:-1], X[:, 1:])
-    with pytest.raises(ValueError, match="no rows of numbers"):
-        read(book.save, array="Sheet")
+    np.testing.assert_array_equal(read(book.save, array="data", drop=["a"]).x[:-1], X[:, 1:])
+    with pytest.raises(ValueError, match="no rows of numbers at its start; see --array"):
+        read(book.save)
     with pytest.raises(ValueError, match="line 16, column 'a': 'n/a'"):
         read(book.save, array="data")
 
@@ -165,8 +165,8 @@ REFUSED = [
     (arrow(a=pa.array([], pa.float64())), "must have rows and columns"),
     (text('{"a": 1.5, "b": 2}\n\n{"a": 2.5}\n'), "line 3, column 'b': the cell is empty"),
     (text('{"a": 1.5}\n{"a": NaN}\n'), "line 2, column 'a': 'NaN'"),
-    (text('{\n"a": [1, 2]\n}'), "line 1 is not one whole JSON object"),
-    (text('// made today\n{"a": 1.5}\n'), "line 1 is not one whole JSON object"),
+    (text('{"a": 1.5}\n{"a": 2.5}\n{"a": 3'), "line 3 is damaged or cut short, or is no JSON"),
+    (text('// made today\n{"a": 1.5}\n'), "is no JSON file .*line 1 column 1"),
     (text("1 1:0.5\n0 2:oops\n"), "is no svmlight file"),
     (market(SPARSE * 1j), "real numbers"),
     # Each of these is small on disk.

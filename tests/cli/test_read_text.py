@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxops.cli import _advice, _read
+from jaxops.cli import _advice, _outputs, _read
 
 CLEAN = "id,kind,a,b\nr1,café,1.5,-2.25\nr2,thé,1400.5,0.125\nr3,café,3,4e-3\nr4,thé,5.5,6\n"
 X = [[1.5, -2.25], [1400.5, 0.125], [3, 0.004], [5.5, 6]]
@@ -60,7 +60,6 @@ SAME = {
     "utf-16 big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
     "utf-16 unmarked": CLEAN.encode("utf-16-le"),
     "utf-32": CLEAN.encode("utf-32"),
-    "windows-1252": CLEAN.encode("cp1252"),
     "decomposed accent": CLEAN.replace("café", unicodedata.normalize("NFD", "café"), 1),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -78,7 +77,7 @@ SAME = {
     "no header": BODY,
     "title and no header": "Results\n" + BODY,
     "totals": CLEAN + "Total,,1410.5,3.879\n",
-    "excel": ("Étude;;;\n" + EUROPEAN).replace("\n", "\r\n").encode("cp1252"),
+    "excel": ("Étude;;;\n" + EUROPEAN).replace("\n", "\r\n").encode("utf-8-sig"),
 }
 
 
@@ -96,7 +95,7 @@ REFUSED = [
         (CLEAN.replace("5.5", bad), f"line 5, column 'a': '{bad}' is not")
         for bad in ("NA", "inf", "1e999", "1_0", "5%")
     ),
-    (BODY.replace("1.5", "oops"), "line 1 has both names and numbers"),
+    (BODY.replace("1.5", "oops"), "line 1 could be a header or a faulty row"),
     (BODY.replace("1.5,-2.25", "NA,NA"), "line 1, column 3: 'NA'"),
     ("Title\n\n" + CLEAN.replace("thé", '"t\nhé"', 1).replace("5.5", "x"), "line 8, column 'a'"),
     (CLEAN.replace(",0.125", ""), "line 3, which starts 'r2', has 3 fields where the table has 4"),
@@ -108,20 +107,20 @@ REFUSED = [
     ("a\tb\n1,234\t2\n5,678\t3\n", "'1,234' could be 1234 or 1.234"),
     ("a,b\n1,5,2,5\n3,5,4,5\n1,5,2,5\n", "line 1.* has 2 fields where the table has 4"),
     ("a,b\n1,5,2\n1,7,4\n", "header on line 1 has 2 names, but the rows have 3"),
-    ("value\n1,5\n2,5\n", "line 1 has 1 field and the rows have 2"),
+    ("value\n1,5\n2,5\n", "line 1.* has 1 field where the table has 2; see --skip-lines and --separator"),
     ("a,b\n1,$2\n3,$4\n", r"line 2, column 'b': '\$2'"),
     (f"{HEADER}\n-,-,cm,kg\n{BODY}", "line 2, column 'a': 'cm'.*remove the row"),
     (CLEAN + CLEAN, "line 6, column 'a': 'a'"),
-    (CLEAN.encode().replace(b"r3", b"r\x81\x81"), "give --encoding"),
     ("a,b\n" + "1.5,<0.01\n" * 18 + "2.5,0.25\n" * 2, "line 2, column 'b': '<0.01'"),
     ("a,b\n" + "1.5,ND\n" * 18 + lines(noise(12, 2)), "line 2, column 'b': 'ND'"),
     ("left,left,right,right\n1,2,1,2\n" + lines(noise(5, 4)), "line 2 looks like a second line of the header"),
+    ("u,u,u,v,v\n1,2,3,1,2\n" + lines(noise(5, 5)), "line 2 looks like a second line of"),
     ("left,,right,\n1,2,1,2\n" + "7,3,9,4\n" * 5, "line 2 looks like a second line"),
     ('id,v\na,"[1, 2, 3]"\nb,"[1, 2, 3]"\nc,"[1, 2, 3, 4]"\n', "line 4, column 'v': expected 3 finite numbers, got 4"),
     ('id,v\na,"[1, 2, 3]"\nb,"[1, 2, 3]"\nc,\n', "line 4, column 'v': expected 3 finite numbers, got 0"),
     ("id,v\na,[1 2 3]\nb,[1 nan 3]\n", "line 3, column 'v': expected 3 finite numbers, got 2"),
-    (f"id,v\na,{np.arange(2000)}\nb,{np.arange(2000)}\n", "line 2, column 'v': NumPy shortened the list"),
-    ("u,v\n[1 2 3],[4 5 6]\n", "columns 'u', 'v' each hold lists of numbers; choose one with --array"),
+    (f"id,v\na,{np.arange(2000)}\nb,{np.arange(2000)}\n", "line 2, column 'v': the list was shortened"),
+    ("u,v\n[1 2 3],[4 5 6]\n", "any of columns 'u', 'v'; give --array 'u'"),
     ("the 0.5 -1.5\nof 1.5 2.5\nand 1 2.5 3.5\n", "line 3, which starts 'and', has 4 fields"),
     ("", "it is empty"),
     (HEADER, "no rows of numbers"),
@@ -129,8 +128,8 @@ REFUSED = [
     (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
     (b"\x80\x04\x95", "a pickle"),
     (b"PAR1\x15\x04", "Parquet"),
-    (b"2 3\nthe " + np.float32([1.5, 2, 3]).tobytes() * 9 + b"\x01", "neither text nor a known format"),
-    ('[{"a": 1, "b": 2}]', "JSON"),
+    (np.random.default_rng(0).bytes(500), "neither text nor a known format"),
+    ('[{"a": 1, "b": 2}', "JSON"),
 ]
 
 
@@ -146,6 +145,7 @@ def test_a_bad_or_ambiguous_file_is_refused_with_its_cause(read, contents, messa
         ("a;b\n1.234;2\n5.678;3\n", {"decimal": "."}, [[1.234, 2], [5.678, 3]]),
         ("a;b\n1.234;2\n5.678;3\n", {"decimal": ","}, [[1234, 2], [5678, 3]]),
         ("value\n1,5\n2,5\n", {"separator": ";"}, [[1.5], [2.5]]),
+        ("u,u,u,v,v,v\n0,1,1,2,0,1\n", {}, [[0, 1, 1, 2, 0, 1]]),
         ("value\n1.5\n2.5\n", {}, [[1.5], [2.5]]),
         ("1,5 2,5\n3,5 4,5\n", {}, [[1.5, 2.5], [3.5, 4.5]]),
         ("type 1 of 2,0.5,1\ntype 2 of 2,1.5,3\n", {}, [[0.5, 1], [1.5, 3]]),
@@ -256,9 +256,8 @@ def test_a_row_that_is_only_called_total_stays(read):
 
 
 def test_it_says_what_it_took(read, caplog):
-    read(("Title\n" + EUROPEAN).encode("cp1252"))
+    read("Title\n" + EUROPEAN)
     assert caplog.messages == [
-        "encoding: not UTF-8, so read as Windows-1252; --encoding names another",
         "layout: semicolon-separated, header on line 2",
         "skipped: 1 line above the table, from 'Title'",
         "numbers: decimal commas",
@@ -307,8 +306,8 @@ class TestRoles:
         assert read("x,y,index,valid\n1,2,1.33,1\n3,4,1.52,0\n").features == ["x", "y", "index", "valid"]
         assert read("X,y,Z\n1,2,3\n4,2,6\n").features == ["X", "y", "Z"]
 
-    def test_a_label_of_decimal_commas_reads_as_one_of_points(self, read):
-        assert read(EUROPEAN, label="a").labels == read(CLEAN, label="a").labels
+    def test_a_label_of_decimal_commas_is_drawn_as_one_of_points(self, read):
+        assert _outputs.as_plotted(read(EUROPEAN, label="a").labels.cells, True).tolist() == [row[0] for row in X]
 
     def test_options_override_by_name_or_number(self, read):
         table = read(CLEAN, label="-1", id="KIND", drop=["1"])

@@ -142,6 +142,18 @@ def test_a_ruling_column_is_pointed_out_and_can_be_standardized(jaxops, calls):
     np.testing.assert_allclose(calls[1]["x"].std(0), [1, 0, *[1] * 18], atol=1e-9)
 
 
+def test_doubts_show_under_quiet_until_a_flag_settles_them(jaxops, calls):
+    np.save("distances.npy", np.linalg.norm(X[:, None] - X, axis=2))
+    assert "give --metric precomputed" in jaxops("tsne distances.npy -q -o map.npy").err
+    assert jaxops("tsne distances.npy -q -o map.npy --metric precomputed").err == ""
+    with open("data.csv", "a") as file:
+        file.write(",".join(["Total", "", *map(str, X.sum(0))]))
+    assert "warning: line 122 left out" in jaxops(f"{FIT} -q -o map.npy").err
+    assert [len(call["x"]) for call in calls] == [120] * 3
+    assert "left out" not in jaxops(f"{FIT} -q -o map.npy --summary-rows keep").err
+    assert len(calls[-1]["x"]) == 121
+
+
 class TestSavedRuns:
     @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
     def test_an_interrupted_run_resumes_to_the_same_bits(self, jaxops, fitted, monkeypatch, stop):

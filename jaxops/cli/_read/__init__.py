@@ -44,9 +44,7 @@ def labelled(table: Table, path: str, options: Options) -> Table:
 
 def _label_columns(data: bytes, rows: int, options: Options) -> tuple[list[str], dict[int, list[str]]]:
     if data.startswith(formats.NPY):
-        if (vector := formats.npy(data)).shape[:1] != (vector.size,):
-            raise ValueError("labels must be one NPY vector, or text with a label on each line")
-        return ["label"], {0: arrays.as_text(vector.ravel())}
+        return ["label"], {0: arrays.as_text(formats.npy(data).ravel())}
     data = source.as_utf8(data, options.encoding)
     lines = [delimited.cleaned(line.decode()) for line in data.rstrip().splitlines()]
     first, *rest = [line[1:-1].replace('""', '"') if re.fullmatch('".*"', line) else line for line in lines] or [""]

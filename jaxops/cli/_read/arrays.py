@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxops.cli._messages import log
 from jaxops.cli._read import numbers, roles
 from jaxops.cli._read.table import Columns, Matrix
 
@@ -48,10 +47,10 @@ def as_text(vector: np.ndarray) -> list[str]:
 
 
 def _as_matrix(x: Matrix) -> Matrix:
+    if x.dtype == "V2":  # NumPy saves bfloat16 as two raw bytes, which are the upper half of a float32.
+        x = (x.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if x.dtype.kind not in "biuf":
         raise ValueError(f"the table must be an array of real numbers, got dtype {x.dtype}")
     if x.ndim == 0 or 0 in x.shape:
         raise ValueError(f"the table must have rows and columns, got shape {x.shape}")
-    if x.ndim > 2:
-        log.info(f"layout: shape {x.shape}, flattened to a row for each of the {len(x):,} items")
     return x.reshape(x.shape[0], -1)

@@ -1,21 +1,20 @@
-"""Makes columns of rows of text, which come from a delimited file, a sheet or JSON Lines."""
+"""Makes columns of rows of text, which come from a delimited file, a sheet or JSON."""
 
 import functools
 import itertools
 import operator
-import re
 import unicodedata
 from collections.abc import Iterator
 
 import numpy as np
 
-from jaxops.cli._messages import count, log, quote
+from jaxops.cli._messages import count, log, quote, rows_at
 from jaxops.cli._read import numbers, roles, splitting
 from jaxops.cli._read.table import Columns, Options, Row
 
-# The first block votes on the decimal mark. The others stay in the processor's cache.
+# The first block is large, to settle the decimal mark. The others stay in the processor's cache.
 _FIRST_CELLS, _CELLS = 50_000, 1000
-_SUMMARY = re.compile(r"(grand )?totals?:?|sum(me|a)?|gesamt|mean|average", re.IGNORECASE)
+_ROUNDING = 0.05  # How far people's rounding may move a statistic, in deviations of its column.
 
 
 def columns(header: list[str], rows: Iterator[Row], options: Options, separator: str = "") -> Columns:
@@ -41,14 +40,11 @@ def columns(header: list[str], rows: Iterator[Row], options: Options, separator:
             for i, text in texts.items():
                 text += [cleaned(row.cells[i]) for row in block]
         x = np.concatenate(blocks).reshape(len(lines), -1 if numeric else 0)
-        for i, text in texts.items():
-            is_id = names[i] == options.id or roles.ID.fullmatch(names[i])
-            if parse.mark == "," and not is_id and numbers.are_quantities(text[:1000]):
-                text[:] = [numbers.plain(cell, ",") or cell for cell in text]
-        if _ends_in_summary(x, texts):
-            log.warning(f"line {lines.pop()} sums up the rows above it, so it is left out")
-            x, texts = x[:-1], {i: text[:-1] for i, text in texts.items()}
-        return x, texts, lines
+        if found := _summaries(x, texts, options.summary_rows):
+            log.warning(f"{rows_at(found, lines)} left out (a summary of the other rows; see --summary-rows)")
+            for column, row in itertools.product(list[list]([lines, *texts.values()]), reversed(found)):
+                del column[row]
+        return np.delete(x, found, 0) if found else x, texts, lines
 
     return Columns(names, any(header), dict(heads), take)
 
@@ -61,13 +57,19 @@ def cleaned(cell: str) -> str:
 def _fitted(row: Row, width: int) -> Row:
     if len(row.cells) > width and not any(map(str.strip, row.cells[width:])):
         return Row(row.line, row.cells[:width])
-    hint = "; a cell that holds the separator needs quotation marks" if len(row.cells) > width else ""
+    hint = "quote a cell that holds the separator" if len(row.cells) > width else "see --skip-lines and --separator"
     start, fields = quote(row.cells[0]), count(len(row.cells), "field")
-    raise ValueError(f"line {row.line}, which starts {start}, has {fields} where the table has {width}{hint}")
+    raise ValueError(f"line {row.line}, which starts {start}, has {fields} where the table has {width}; {hint}")
 
 
-def _ends_in_summary(x: np.ndarray, texts: dict[int, list[str]]) -> bool:
-    """Whether the last row both calls itself a total or a mean, and is one."""
-    if len(x) < 3 or not any(_SUMMARY.fullmatch(cells[-1]) for cells in texts.values()):
-        return False
-    return any(2 * np.isclose(x[-1], y, 0.01, 0.005).sum() > x.shape[1] for y in (x[:-1].sum(0), x[:-1].mean(0)))
+def _summaries(x: np.ndarray, texts: dict[int, list[str]], choice: str | None) -> list[int]:
+    """The rows at either end that are named like a statistic of the others, and are one unless the user says so."""
+    named: list[int] = []
+    for cells, step in itertools.product(texts.values(), (1, -1)):
+        end = set(itertools.takewhile(roles.SUMMARY.fullmatch, cells[::step]))
+        named = sorted({*named, *(cells.index(name) for name in end if cells.count(name) == 1)})
+    if choice or not named or len(rest := np.delete(x, named, 0)) < 2:
+        return named if choice == "drop" else []
+    sd, quartiles = rest.std(0, ddof=1), np.quantile(rest, [0, 0.25, 0.5, 0.75, 1], 0)
+    known = [rest.sum(0), rest.mean(0), rest.std(0), sd, sd**2, sd / len(rest) ** 0.5, *quartiles, 0 * sd + len(rest)]
+    return [row for row in named if np.isclose(x[row], known, 0.01, _ROUNDING * sd).mean(1).max() > 0.5]

@@ -11,44 +11,44 @@ import numpy as np
 
 from jaxops.cli._extras import imported
 from jaxops.cli._messages import listed, log, quote
-from jaxops.cli._read import arrays, delimited, layout, roles, source, splitting
+from jaxops.cli._read import arrays, delimited, layout, numbers, roles, source, splitting
 from jaxops.cli._read.table import Columns, Options, Row
 
-NPY = b"\x93NUMPY"
+NPY, _PICKLE = b"\x93NUMPY", re.compile(rb"(?s).{10}[^}]*'\|O'")
 # Perhaps comments and rows without features, and then a row: a class and pairs such as 7:0.5.
 _SVMLIGHT = rb"(?:[-+\d.,]*+ *+(?:#.*+)?[\r\n])*+[-+\d.,eE]*+(?:[ \t]++(?:qid|\d++):[-+\d.eE]++)++\s*?(?:[#\r\n]|\Z)"
-_JSON = rb'(?:[#/`].*+\n)*+\s*\{\s*"'
+_JSON = rb'(?:[#/`].*+\n)*+\s*(?:\{\s*"|\[\s*[\[{])'
+# The line of sizes; then no line that ends in numbers, and soon a byte that text does not have.
+_WORD2VEC = rb"(\d+) (\d{1,6})\r?\n(?!.*(?: [-+.\deE]++){2}\s*\n)(?=(?s:.{0,4096}?)[\0-\x08\x0e-\x1f])"
+_DTYPES = {f"{k.upper()}{8 * n}": f"<{k}{n}" for k in "fiu" for n in (1, 2, 4, 8)} | {"BF16": "V2", "BOOL": "?"}
 
 
 def columns(data: bytes, options: Options) -> Columns:
-    if data.startswith(NPY):
-        return arrays.columns(npy(data), {})
-    for start, reader in ((rb"PK\x03\x04|PK\x05\x06", _zip), (rb"PAR1[\x00-\x1f]", _parquet), (rb"\x89HDF", _h5ad)):
+    starts = {rb"PK\x03\x04|PK\x05\x06": _zip, rb"PAR1[\x00-\x1f]": _parquet, rb"\x89HDF": _h5ad, _WORD2VEC: _word2vec}
+    starts |= {NPY: lambda data, options: arrays.columns(npy(data), {}), rb'(?s).{4}\0{4}\{\s*"': _safetensors}
+    for start, reader in starts.items():
         if re.match(start, data):
             return reader(data, options)
     data = source.as_utf8(data, options.encoding)
-    for start, reader in ((rb"%%MatrixMarket", _matrix_market), (_SVMLIGHT, _svmlight), (_JSON, _json_lines)):
-        if re.match(start, data):
+    for start, reader in ((rb"%%MatrixMarket", _matrix_market), (_SVMLIGHT, _svmlight), (_JSON, _json)):
+        if options.separator is None and re.match(start, data):
             return reader(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"), options)
     rows, separator = splitting.split(data, options.separator, options.skip_lines)
     return delimited.columns(*layout.find(rows, separator, options), options, separator)
 
 
 def npy(data: bytes) -> np.ndarray:
-    if _is_pickle(data):
+    if _PICKLE.match(data):
         raise ValueError("it holds Python objects, which are never unpickled; save numbers or text")
     with source.parsing("NumPy"):
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
 
 
-def _is_pickle(npy: bytes) -> bool:
-    return b"'|O'" in npy[:4096].partition(b"}")[0]
-
-
-def _chosen(names: Collection[str], name: str) -> str:
-    others = listed([quote(other) for other in names if other != name])
-    if name not in names:
-        raise ValueError(f"it has no array or sheet {quote(name)}; --array may name {others}")
+def _chosen(names: Collection[str], name: str | None) -> str:
+    others = listed([quote(other) for other in names if other != name], 20)
+    if name is None or name not in names:
+        fault = f"it has no array or sheet {quote(name)}" if name else "it does not hold exactly one table"
+        raise ValueError(f"{fault}; --array may name {others or 'nothing else'}")
     log.info(f"table: {quote(name)}" + (f", and not {others}; see --array" if others else ""))
     return name
 
@@ -64,21 +64,25 @@ def _zip(data: bytes, options: Options) -> Columns:
         raise ValueError("it is a saved t-SNE run; give it to --resume or --into")
     if not members and "xl/workbook.xml" not in names:
         raise ValueError("it is a ZIP file, but neither NPZ nor XLSX; unpack it, or save the table as CSV")
-    return _npz(members, options.array) if members else _workbook(data, options)
-
-
-def _npz(members: dict[str, bytes], name: str | None) -> Columns:
-    name = name or (next(iter(members)) if len(members) == 1 else None)
-    if pickles := [key for key in members if key != name and _is_pickle(members[key])]:
+    if not members:
+        return _workbook(data, options)
+    if pickles := [key for key in members if key != options.array and len(members) > 1 and _PICKLE.match(members[key])]:
         log.warning(f"{listed(list(map(quote, pickles)))} not used (Python objects, which are never unpickled)")
-    found = {key: npy(members.pop(key)) for key in list(members) if key not in pickles}
-    tables = [name] if name else [key for key, x in found.items() if x.ndim > 1 and x.size > len(x)]
-    if len(tables) != 1 or tables[0] not in found:
-        contents = listed([f"{quote(key)} {x.shape}" for key, x in found.items()])
-        raise ValueError(f"choose its table with --array; it holds {contents or 'nothing else'}")
-    rows, others = found[tables[0]].shape[:1], (key for key in found if key != tables[0] and not found[key].dtype.names)
-    vectors = {key: y.ravel() for key in others if (y := found[key]).shape[:1] == rows == (y.size,)}
-    return arrays.columns(found[_chosen([key for key in found if key not in vectors], tables[0])], vectors)
+    return _archive({key: npy(members.pop(key)) for key in list(members) if key not in pickles}, options.array)
+
+
+def _safetensors(data: bytes, options: Options) -> Columns:
+    with source.parsing("safetensors"):
+        tensors = sorted(imported("safetensors").deserialize(data))
+    found = {key: np.frombuffer(t["data"], _DTYPES.get(t["dtype"], "V1")).reshape(t["shape"]) for key, t in tensors}
+    return _archive(found, options.array)
+
+
+def _archive(found: dict[str, np.ndarray], name: str | None) -> Columns:
+    tables = [key for key, x in found.items() if x.ndim > 1 and x.size > len(x)] or list(found)
+    x = found[_chosen(found if name else tables, name or (tables[0] if len(tables) == 1 else None))]
+    vectors = {key: y.ravel() for key, y in found.items() if y is not x and y.shape[:1] == x.shape[:1] == (y.size,)}
+    return arrays.columns(x, {key: y for key, y in vectors.items() if y.dtype.kind != "V"})
 
 
 def _in_rows(x: Any, options: Options) -> Any:
@@ -100,6 +104,9 @@ def _matrix_market(data: bytes, options: Options) -> Columns:
 
 def _svmlight(data: bytes, options: Options) -> Columns:
     """Columns are named by their indices, and so match a saved run's whichever of them each file uses."""
+    log.info("layout: svmlight")
+    if not re.search(rb"(\d{3}|qid):|:(?!\d\d?(\s|$)|\d\d[.:]\d+(\s|$))", data):  # a pair that can be no time
+        log.warning("cells like 3:10 are read as svmlight's index:value; if they are times or scores, give --separator")
     with source.parsing("svmlight"):
         x, y = imported("sklearn.datasets").load_svmlight_file(io.BytesIO(data), zero_based=True, multilabel=True)
     used = np.union1d(x.indices, np.array([name for name in options.features if name.isdecimal()], np.int64))
@@ -145,9 +152,7 @@ def _h5ad(data: bytes, options: Options) -> Columns:
 def _workbook(data: bytes, options: Options) -> Columns:
     with source.parsing("XLSX"):
         book = imported("openpyxl").load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
-        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        corners = {s.title: {type(v) for row in s.iter_rows(1, 50, 1, 50, True) for v in row} for s in visible}
-        first = max(corners, key=lambda title: bool(corners[title] & {int, float}))
+        first = next(sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible")
     (sheet := book[_chosen([sheet.title for sheet in book.worksheets], options.array or first)]).reset_dimensions()
     with source.parsing("XLSX"):
         texts = (["" if value is None else str(value) for value in row] for row in sheet.values)
@@ -158,18 +163,46 @@ def _workbook(data: bytes, options: Options) -> Columns:
     return delimited.columns(*layout.find(rows, "", options), options)
 
 
-def _json_lines(data: bytes, options: Options) -> Columns:
+def _word2vec(data: bytes, options: Options) -> Columns:
+    rows, width = map(int, (sizes := data[: data.index(b"\n")]).split())
+    record = re.compile(rb"(?s)\n*+([^ \n]*+) (.{%d})|\n*+.+" % (4 * width))  # Or all the rest, after a fault.
+    words, vectors = zip(*record.findall(data, len(sizes)), strict=True)
+    if len(words) != rows or not vectors[-1]:
+        raise ValueError(f"it is damaged or cut short, for a binary file of word2vec with {rows:,} words")
+    _, *ids = source.as_utf8(b"\n".join([sizes, *words]), options.encoding).decode().split("\n")
+    return arrays.columns(np.frombuffer(b"".join(vectors), "<f4").reshape(rows, width), {"id": np.array(ids, object)})
+
+
+def _json(data: bytes, options: Options) -> Columns:
     def spelled(value: object) -> str:
         return f"[{', '.join(map(str, value))}]" if isinstance(value, list) else "" if value is None else str(value)
 
     # Numbers stay text, as in a CSV file, so that a long id keeps its digits.
     decode, records = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode, {}
-    for line, text in ((line, text) for line, text in enumerate(data.splitlines(), 1) if text.strip()):
-        try:
-            records[line] = {key: spelled(value) for key, value in decode(text.decode()).items()}
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise ValueError(f"line {line} is not one whole JSON object, as JSON Lines needs") from error
+    is_lines = re.search(rb"}\s*\n\s*{", data)
+    for line, text in enumerate(data.split(b"\n") if is_lines else [data], 1):
+        with source.parsing("JSON", f"line {line}" if is_lines else "it"):
+            found = [decode(text.decode())] if text.strip() else []
+            for at, item in enumerate(found if is_lines else _items(*found), line):
+                fields = item.items() if isinstance(item, dict) else enumerate(item)
+                records[at] = {key: spelled(value) for key, value in fields}
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     source.check_size(len(header) * len(records), options.max_bytes)
     rows = (Row(line, [record.get(key, "") for key in header]) for line, record in records.items())
-    return delimited.columns(header, rows, options)
+    return delimited.columns([key if isinstance(key, str) else "" for key in header], rows, options)
+
+
+def _items(document: Any) -> list[Any]:
+    """An array's rows, or an object's: its lists or pandas's columns side by side, itself, or one for each key."""
+    if isinstance(document, list):
+        return document
+    values = ([*value.values()] if isinstance(value, dict) and "0" in value else value for value in document.values())
+    lists = {key: value for key, value in zip(document, values, strict=True) if value and isinstance(value, list)}
+    if rows := max((len(value) for value in lists.values() if numbers.held(str(value[0])) != 1), default=0):
+        found = ({key: value[row] for key, value in lists.items() if len(value) == rows} for row in range(rows))
+        return [next((inner for inner in item.values() if isinstance(inner, dict)), item) for item in found]
+    if not all(isinstance(value, list | dict) for value in document.values()):
+        return [document]
+    if len(document) <= max(map(len, document.values())):
+        log.warning("each key of the JSON object is read as a row; if the keys name columns, give --transpose")
+    return [{"id": key} | (item if isinstance(item, dict) else {"vector": item}) for key, item in document.items()]

@@ -1,8 +1,7 @@
 """Finds the header and the first row of data in the head of a text file or a sheet."""
 
-import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jaxops.cli._read.table import Options, Row
 def find(rows: Iterator[Row], separator: str, options: Options) -> tuple[list[str], Iterator[Row]]:
     """The header, which is as wide as the table and empty strings if there is none, and the rows of data."""
     if not (body := splitting.body(head := splitting.head(rows))):
-        raise ValueError("it has no rows of numbers" + (" at its start; see --skip-lines" if len(head) > 1 else ""))
+        raise ValueError(f"it has no rows of numbers at its start; see {'--skip-lines' if separator else '--array'}")
     width, samples = max(_filled(row.cells) for row in body), list(zip(*(row.cells for row in body), strict=True))
     numeric = list(itertools.islice((i for i in range(width) if numbers.are_quantities(samples[i])), splitting.COLUMNS))
     numeric = [i for i in range(width) if numbers.list_length(samples[i]) > len(numeric)] or numeric
@@ -29,6 +28,12 @@ def find(rows: Iterator[Row], separator: str, options: Options) -> tuple[list[st
             return 0
         is_word = [not (numbers.held(name) or numbers.is_missing(name)) for name in names]
         return sum(is_word) if any(is_word[i] for i in numeric) else 0
+
+    def is_title(row: Row) -> bool:
+        """Besides comments and word2vec's sizes, a lone word, unless it could be a row that has lost its numbers."""
+        is_word = not numbers.held(row.cells[0]) and (0 in numeric or (len(row.cells) == 1 and separator not in " \t"))
+        is_sizes = are_words and row.cells[0].isdigit() and row.cells[1 : _filled(row.cells)] == [str(width - 1)]
+        return _is_comment(row) or is_sizes or (is_word and _filled(row.cells) == 1 and width > 2)
 
     # The header is the row above the data with the most words. On a tie it is the first, so that a row of units is
     # refused as data; but of comments, the last.
@@ -47,13 +52,10 @@ def find(rows: Iterator[Row], separator: str, options: Options) -> tuple[list[st
         if not data:
             raise ValueError("it has a header but no rows below it")
         if ranks and not options.header:
-            _check_header(header, head[at].line, data, numeric)
+            _check_header(header, head[at].line, data[0], numeric)
     else:
-        titles = list(itertools.takewhile(lambda row: _is_title(row, width - 1 if are_words else -1), head[:start]))
+        titles = list(itertools.takewhile(is_title, head[:start]))
         header, data = [""] * width, head[len(titles) :]
-        if width == 2 and len(titles) == start > 0 and len(titles[-1].cells) == 1 and not _is_comment(titles[-1]):
-            remedy = "give --skip-lines if it is a title, or --separator semicolon if they are decimal commas"
-            raise ValueError(f"line {titles[-1].line} has 1 field and the rows have 2; {remedy}")
 
     kind = f"{splitting.SEPARATORS.get(separator, repr(separator))}-separated, " if separator else ""
     log.info(f"layout: {kind}{f'header on line {head[at].line}' if has_header else 'no header'}")
@@ -71,52 +73,29 @@ def _is_comment(row: Row) -> bool:
     return row.cells[0].startswith("#")
 
 
-def _is_title(row: Row, dimensions: int) -> bool:
-    """Without a header to end them, only lone words, comments and word2vec's line of sizes are titles."""
-    first, *rest = row.cells
-    gives_sizes = first.isdigit() and list(filter(None, rest)) == [str(dimensions)]
-    return gives_sizes or _is_comment(row) or not (any(rest) or numbers.held(first))
-
-
 def _names(row: Row, separator: str) -> list[str]:
     """A header's cells, without the "# " that `numpy.savetxt` puts first."""
     first, *rest = row.cells
     return rest if separator == " " and first == "#" else [first.removeprefix("# "), *rest]
 
 
-def _values(cells: list[str], numeric: Iterable[int]) -> np.ndarray:
-    values = np.array([numbers.value(cells[i]) for i in numeric if i < len(cells)])
-    return values[np.isfinite(values)]
-
-
-def _is_ordered(values: np.ndarray) -> bool:
-    return abs(np.sign(np.diff(values)).sum()) == len(values) - 1
-
-
 def _is_named(rows: list[Row], numeric: list[int], options: Options) -> bool:
     """Whether the first row, though of numbers, is names such as pandas's 0, 1, 2, or years, or wavelengths."""
-    first, *rest = (row.cells for row in rows)
-    names, following = _values(first, numeric), [_values(cells, numeric) for cells in rest[:10]]
-    words = {i: cell for i, cell in enumerate(first) if cell and not numbers.held(cell)}
-    below = {i: collections.Counter(cells[i] for cells in rest if i < len(cells)) for i in words}
-    own = [i for i, word in words.items() if word not in below[i]]
-    # A word such as "name" heads its column, unless it is alone before numbers that look like a word's vector.
-    is_vector = list(words) == [0] and (names % 1).any() and (names < 0).any() and not _is_ordered(names)
-    has_role = any(roles.ROLE.fullmatch(words[i]) for i in own)
-    if (has_role and not is_vector) or {options.label, options.id, *options.drop} & set(words.values()):
+    found = ([numbers.value(row.cells[i]) for i in numeric if i < len(row.cells)] for row in rows[:11])
+    names, *following = values = [np.extract(np.isfinite(row), row) for row in found]
+    is_ordered, *others = (abs(np.sign(np.diff(row)).sum()) == len(row) - 1 > 0 for row in values)
+    columns = list(zip(*(row.cells for row in rows), strict=False))
+    own = {cell for cell, *below in columns if not numbers.held(cell) and cell not in below}
+    # A word such as "name" heads its column, unless it stands before numbers that look like a word's vector.
+    is_vector = len(own) == 1 and (names % 1).any() and (names < 0).any() and not is_ordered
+    if (any(map(roles.ROLE.fullmatch, own)) and not is_vector) or {options.label, options.id, *options.drop} & own:
         return True
-    if len(names) < 2 or not rest:
-        return False
-    are_whole = all(cell.isdigit() for i, cell in enumerate(first) if cell and i not in words)
-    counts_up, with_fractions = are_whole and (np.diff(names) == 1).all(), sum((row % 1).any() for row in following)
-    is_alone_ordered = _is_ordered(names) and 2 * sum(map(_is_ordered, following)) < len(following)
-    # It has a word of its own in a column where every other word repeats.
-    names_a_class = len(rest) >= 10 and any(min(below[i].values(), default=0) > 1 for i in own if i not in numeric)
-    if (
-        (counts_up and (with_fractions or names_a_class))
-        or (not first[0] and all(cells[0] for cells in rest) and _is_ordered(names))
-        or (is_alone_ordered and len(names) >= 6 and np.allclose(np.diff(names), names[1] - names[0]))
-    ):
+    are_whole = all(cell.isdigit() for cell in rows[0].cells if numbers.held(cell))
+    counts_up, with_fractions = are_whole and set(np.diff(names)) == {1}, sum((row % 1).any() for row in following)
+    is_alone_ordered = is_ordered and 2 * sum(others) < len(others)
+    is_even = is_alone_ordered and len(names) >= 6 and np.allclose(np.diff(names), names[1] - names[0])
+    names_a_class = any(cells[0] in own - {""} and 2 * len(set(cells)) <= len(cells) > 10 for cells in columns)
+    if is_even or (counts_up and (with_fractions or names_a_class)) or (is_ordered and {columns[0][0]} & own == {""}):
         return True
     are_ids = are_whole and with_fractions == 10 and len(set(names)) == len(names) >= 4
     if (is_alone_ordered and len(names) >= (3 if counts_up else 8)) or are_ids or names_a_class:
@@ -124,17 +103,15 @@ def _is_named(rows: list[Row], numeric: list[int], options: Options) -> bool:
     return False
 
 
-def _check_header(header: list[str], line: int, data: list[Row], numeric: list[int]) -> None:
-    if any(numbers.value(name) % 1 > 0 for name in header if numbers.held(name)):
-        raise ValueError(f"line {line} has both names and numbers; mend it, or give --header or --no-header")
-    # The header may name groups, once or again and again, whose columns the next line numbers, as a MultiIndex does.
-    groups = [header[i] or next(filter(None, header[i::-1]), "") for i in numeric]
-    lower, *following = (_values(row.cells, numeric) for row in data[:11])
-    if len(set(zip(groups, lower, strict=False))) == len(groups) > len(set(groups)) and not (lower % 1).any():
-        is_product = len(set(groups)) * len(set(lower)) == len(groups) > len(set(lower))
-        if is_product or 2 * sum((row % 1).any() for row in following) > len(following):
-            remedy = f"give --skip-lines {line} --header if so, or --header alone if it is data"
-            raise ValueError(f"line {data[0].line} looks like a second line of the header; {remedy}")
+def _check_header(header: list[str], line: int, below: Row, numeric: list[int]) -> None:
+    # The header may name groups whose columns the next line numbers. Then most pairs of name and number occur, once.
+    upper, lower = ([cells[i] for i in numeric if i < len(cells)] for cells in (header, below.cells))
+    pairs = {(next(filter(None, upper[i::-1]), ""), number) for i, number in enumerate(lower)}
+    if len(upper) == len(pairs) >= 0.8 * len(dict(pairs)) * max(len(set(lower)), 2) and "".join(lower).isdigit():
+        remedy = f"give --skip-lines {line} --header if so, or --header alone if it is data"
+        raise ValueError(f"line {below.line} looks like a second line of the header; {remedy}")
+    if len(set(upper)) == 1 < len(upper) or any(numbers.value(name) % 1 > 0 for name in header if numbers.held(name)):
+        raise ValueError(f"line {line} could be a header or a faulty row; mend it, or give --header or --no-header")
 
 
 def _with_whole_word(row: Row, pieces: int) -> Row:

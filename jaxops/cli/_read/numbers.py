@@ -1,7 +1,6 @@
 """Reads numbers with either decimal mark, and lists of them."""
 
 import dataclasses
-import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -15,6 +14,9 @@ _MISSING = {"", "-", "--", ".", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan",
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}'\N{RIGHT SINGLE QUOTATION MARK}"
 _NUMBER = re.compile(rf"[-+\u2212]?((\d+|[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _SWAP_MARKS, _TO_PLAIN = str.maketrans(",.", ".,"), str.maketrans("\u2212", "-", "," + _SPACES)
+# A list is in brackets, perhaps within a call such as tensor([...], device='cuda:0'), or bare, with one separator.
+_BRACKETED = re.compile(r"(?:[\w.]++\((?:'\w', )?)?\[++([^]]*+)]++(?:[^][]*\))?|\{([^}]*+)}|c?\((.*)\)")
+_BARE = re.compile(r"[-+.\deE]++ *+([,;|]?)[ \n]*+[-+.\deE]++(?: *+\1[ \n]*+[-+.\deE]++)++")
 
 
 def plain(cell: str, mark: str) -> str | None:
@@ -28,15 +30,20 @@ def value(cell: str) -> float:
     return float(plain(cell, ".") or plain(cell, ",") or math.nan)
 
 
-def items(cell: str) -> list[str]:
-    """The items of a list of numbers as JSON, Python or NumPy writes it, or none. A pair is more often a range."""
-    found = re.sub(r"np\.\w+\(|[][),]", " ", cell).split() if re.fullmatch(r"\[++[^]]*+]++", cell) else []
+def items(cell: str, bare: bool = True) -> list[str]:
+    """The items of a list of numbers, however it is spelled, or none. A pair is more often a range."""
+    if match := _BRACKETED.fullmatch(cell):
+        found = re.sub(r"""[A-Za-z][\w.]*+\(|[);'"]""", " ", "".join(match.groups("")).replace(",", " ")).split()
+    else:
+        found = re.findall(r"[^\s,;|]+", cell) if bare and _BARE.fullmatch(cell) else []
     return found if len(found) > 2 and any(map(_NUMBER.fullmatch, found[:3])) else []
 
 
-def held(cell: str) -> int:
-    """How many numbers a cell holds."""
-    return 0 if cell[:1].isalpha() else 1 if plain(cell, ".") or plain(cell, ",") else len(items(cell))
+def held(cell: str, bare: bool = True) -> int:
+    """How many numbers a cell holds. Without `bare`, a list needs brackets."""
+    if cell[:1].isalpha() and not cell.endswith(")"):
+        return 0
+    return 1 if plain(cell, ".") or plain(cell, ",") else len(items(cell, bare))
 
 
 def is_missing(cell: str) -> bool:
@@ -47,7 +54,7 @@ def are_quantities(cells: Sequence[str]) -> bool:
     """Whether a column is meant as numbers, so that a cell that is not one is an error rather than a label."""
     if "".join(cells).isascii() and all(map(fastnumbers.check_float, cells)):
         return True
-    filled = [cell for cell in cells if not is_missing(cell)]
+    filled = [cell.replace("⟨a0⟩", "") for cell in cells if not is_missing(cell)]  # an undecoded space of thousands
     measured = {cell for cell in filled if value(cell) % 1 > 0}
     # Among measurements, "<0.01" is one that fell below a limit. By itself it may be the name of a class.
     words = [cell for cell in filled if held(cell.strip("$€£¥%()- \N{NO-BREAK SPACE}" + "<>≤≥=" * any(measured))) != 1]
@@ -56,8 +63,8 @@ def are_quantities(cells: Sequence[str]) -> bool:
 
 def list_length(cells: Sequence[str]) -> int:
     """The length that most of a column's first cells have as lists, or 0."""
-    lengths = [len(items(cell)) for cell in cells[:20] if cell] if "[" in "".join(cells[:20]) else []
-    return next((length for length in lengths if 2 * lengths.count(length) > len(lengths)), 0)
+    lengths = [] if not cells or _NUMBER.fullmatch(cells[0].replace(",", ".")) else [held(c) for c in cells[:20] if c]
+    return next((length for length in lengths if length > 1 and 2 * lengths.count(length) > len(lengths)), 0)
 
 
 def convert(cells: list[str]) -> np.ndarray:
@@ -70,7 +77,7 @@ def lists(cells: Sequence[str | np.ndarray | None], length: int, place: Callable
     rows = [cell if isinstance(cell, np.ndarray) else convert(items((cell or "").strip())) for cell in cells]
     for at, (cell, row) in enumerate(zip(cells, rows, strict=True)):
         if isinstance(cell, str) and "..." in cell:
-            raise ValueError(f"{place(at)}: NumPy shortened the list with '...'; save it again, by way of tolist()")
+            raise ValueError(f"{place(at)}: the list was shortened with '...'; save it again, by way of tolist()")
         if (good := np.isfinite(row).sum()) != length or len(row) != length:
             raise ValueError(f"{place(at)}: expected {length:,} finite numbers, got {good:,} in a list of {len(row):,}")
     return np.stack(rows)
@@ -78,27 +85,26 @@ def lists(cells: Sequence[str | np.ndarray | None], length: int, place: Callable
 
 @dataclasses.dataclass
 class Parser:
-    """Converts a file block by block. The first with a point or a comma settles the decimal `mark`, by a vote.
+    """Converts a file block by block. The first cell that allows only one decimal `mark` settles it.
 
-    "1,234" allows either mark and has no vote. If only such cells hold one that is `doubtful`, the user is asked.
+    "1,234" allows either. If a block has only such cells, with a mark that is `doubtful`, the user is asked.
     """
 
     mark: str | None
     doubtful: str
-    has_shown_groups: bool = False
 
     def __call__(self, cells: list[str], place: Callable[[int], str]) -> np.ndarray:
         if self.mark is None and ("." in (joined := "".join(cells)) or "," in joined):
             sides = (bool(plain(cell, ".")) - bool(plain(cell, ",")) for cell in cells if "." in cell or "," in cell)
-            votes = list(itertools.islice(filter(None, sides), 1000))
-            for at, cell in enumerate(() if votes else cells):
+            side = next(filter(None, sides), 0)
+            for at, cell in enumerate(() if side else cells):
                 if held(cell) == 1 and any(mark in cell for mark in self.doubtful):
                     readings = f"{plain(cell, '.')} or {plain(cell, ',')}"
                     raise ValueError(f"{place(at)}: {quote(cell)} could be {readings}; give --decimal point or comma")
-            self.mark = "." if sum(votes) >= 0 else ","
+            self.mark = "." if side >= 0 else ","
             if self.mark == ",":
                 log.info("numbers: decimal commas")
-        mark, grouping, name = (",", ".", "comma") if self.mark == "," else (".", ",", "point")
+        mark, name = (",", "comma") if self.mark == "," else (".", "point")
         values = convert(cells if mark == "." else [cell.replace(".", "?").replace(",", ".") for cell in cells])
         for at in np.flatnonzero(~np.isfinite(values)).tolist():
             values[at] = number = float(plain(cell := cells[at].strip(), mark) or math.nan)
@@ -106,8 +112,5 @@ class Parser:
                 raise ValueError(f"{place(at)}: {quote(cell)} is not a number with a decimal {name}; see --decimal")
             if not math.isfinite(number):
                 fault = f"{quote(cell)} is not a finite number" if cell else "the cell is empty"
-                raise ValueError(f"{place(at)}: {fault}; mend it, remove the row, or --drop the column")
-            if not self.has_shown_groups and grouping in cell:
-                log.info(f"numbers: thousands are grouped, so {quote(cell)} is {number:.15g}")
-                self.has_shown_groups = True
+                raise ValueError(f"{place(at)}: {fault}; mend it, remove the row, or see --drop and --skip-lines")
         return values

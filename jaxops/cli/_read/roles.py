@@ -5,8 +5,6 @@ import difflib
 import re
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from jaxops.cli._messages import columns, count, listed, log, quote
 from jaxops.cli._read import numbers
 from jaxops.cli._read.table import Columns, Options, Table, Text
@@ -14,8 +12,13 @@ from jaxops.cli._read.table import Columns, Options, Table, Text
 ID = re.compile(r"(?i:(.*[ _.-])?ids?|index|idx|names?|row|sample|barcode|uuid|unnamed: 0.*|__index_.*|#)|.*[a-z]I[Dd]")
 LABEL = re.compile(r"(?i:(.*[ _.-])?labels?|(class|cluster)([ _.-]?id)?|classes|targets?|category|group|species|digit)")
 ROLE = re.compile(f"{ID.pattern}|{LABEL.pattern}")
-# In fewer rows, a measurement may well take each whole number of a range once.
-_MIN_ROWS_TO_JUDGE = 10
+SUMMARY = re.compile(
+    r"(?i)(.*totals?|sum(me|a)?|gesamt|all|mean|average|avg|median|m(in|ax)(imum)?|range|count|n|[257][05]%|q[123]|iqr"
+    r"|s\.?[de]|sem|std|st(d|andard)?\.? ?(dev(iation)?|err(or)?)|var(iance)?|cv)[.:]?"
+)
+_MIN_ROWS = 10  # In fewer, a measurement may well take each whole number of a range once.
+# Under another name, a short list may well be a box or a colour beside the features, and one of whole numbers tokens.
+_VECTOR, _LONG_LIST = re.compile("(?i)emb|vec|feat|latent"), 16
 
 
 def distinct_names(header: Iterable[str]) -> list[str]:
@@ -69,26 +72,21 @@ def assign(table: Columns, options: Options) -> Table:
         return not has_role and bool(numbers.list_length(heads[i]) or numbers.are_quantities(heads[i]))
 
     if spare := sorted(i for i in others - spoken_for if i not in heads or ((is_fixed or are_lists) and is_spare(i))):
-        log.warning(f"{columns(shown(names, spare))} not used (numbers that are not among the features)")
+        log.warning(f"{columns(shown(names, spare))} not used (numbers apart from the features; see --array, --drop)")
     x, texts, lines = take(features, sorted(others - set(spare) - (set(drop) - set(heads))))
 
-    places, guessed = {i: at for at, i in enumerate(features)}, set[int]()
+    places = {i: at for at, i in enumerate(features)}
     if are_lists:
         log.info(f"features: {count(len(x), 'row')} of {x.shape[1]:,} numbers, from {columns(shown(names, features))}")
     else:
-        if not is_fixed and isinstance(x, np.ndarray) and len(x) >= _MIN_ROWS_TO_JUDGE and len(features) > 1:
-            guessed = set(features) - set(keep)
-        counters = guessed & {features[at] for at in _counters(x)} if guessed else guessed
-        for i in {*label, *id_, *counters} & set(features):
+        for i in {*label, *id_} & set(features):
             texts[i] = [f"{value:.15g}" for value in x[:, [places[i]]].sum(1).tolist()]
-        if (used := keep if is_fixed else sorted(set(features) - counters)) != features:
-            x, features = x[:, [places[i] for i in used]], used
+        if is_fixed and keep != features:
+            x, features = x[:, [places[i] for i in keep]], keep
         which = listed(shown(names, features))
         log.info(f"features: {count(x.shape[0], 'row')} of {count(len(features), 'column')} ({which})")
-    if drop:
-        log.info(f"dropped: {columns(shown(names, drop))}")
     ids, labels = identify(names, {i: texts[i] for i in sorted(texts) if i not in drop}, id_, label)
-    calls = {at: name for at, name in enumerate(shown(names, features)) if features[at] in guessed}
+    calls = {at: name for at, name in enumerate(shown(names, features)) if features[at] not in keep and not are_lists}
     return Table(x, [names[i] for i in features if named and not are_lists], ids, labels, lines, calls)
 
 
@@ -99,10 +97,12 @@ def _features(table: Columns, spoken_for: set[int], keep: set[int], array: str |
     def is_measurement(i: int, name: str, cells: Sequence[str]) -> bool:
         if i in spoken_for or LABEL.fullmatch(name) or not numbers.are_quantities(cells):
             return False
-        is_code = re.search(r" 0\d", " ".join(["", *cells])) and len(set(cells)) == len(cells)
-        is_index = named and i == 0 and _is_unnamed(names, 0)
-        has_role = is_code or is_index or ID.fullmatch(name) or (name == "y" and not {"x", "X"} & set(names))
-        return not (has_role and all(re.fullmatch(r"-?\d*(\.0)?", cell) for cell in cells))
+        ints = [] if "." in str(cells[:1]) or len({*cells}) < len(cells) else [float(c) for c in cells if c.isdecimal()]
+        is_code = ints and (re.search(r"\b0\d", " ".join(cells)) or _MIN_ROWS <= len(ints) == max(ints) - min(ints) + 1)
+        is_index = i == 0 and ((named and _is_unnamed(names, 0)) or any(map(SUMMARY.fullmatch, cells)))
+        is_class = name == "y" and not {"x", "X"} & set(names) and 4 * len(set(cells)) < 3 * len(cells)
+        has_role = is_code or is_index or is_class or ID.fullmatch(name)
+        return not (has_role and all(re.fullmatch(r"-?\d*(\.0)?", cell) or SUMMARY.fullmatch(cell) for cell in cells))
 
     features = [i for i in range(len(names) - len(heads)) if i not in spoken_for]
     if len(names) == len(heads):
@@ -110,19 +110,15 @@ def _features(table: Columns, spoken_for: set[int], keep: set[int], array: str |
         features = [i for i in heads if i not in lists and (i in keep or is_measurement(i, names[i], heads[i]))]
         free = [i for i in lists if i not in spoken_for | keep and not LABEL.fullmatch(names[i])]
         chosen = positions(names, "--array", array if lists else None) or [i for i in free if lists[i] > len(features)]
-        if len(chosen) > 1:
-            raise ValueError(f"{columns(shown(names, chosen))} each hold lists of numbers; choose one with --array")
+        long = [i for i in free if "." in "".join(heads[i]) and (lists[i] >= _LONG_LIST or len(features) == 1)]
+        doubtful = [i for i in chosen if features and not (array or i in long or _VECTOR.search(names[i]))]
+        if len(chosen) > 1 or doubtful:
+            remedy = f"give --array {(name := quote(names[chosen[0]]))} to map its lists, or else --drop {name}"
+            raise ValueError(f"the features could be in any of {columns(shown(names, chosen + features))}; {remedy}")
         features = chosen or features
     if apart := sorted(keep - set(features)):
         raise ValueError(f"--keep cannot add {columns(shown(names, apart))} to the table, which is another array")
     return features
-
-
-def _counters(x: np.ndarray) -> list[int]:
-    """The columns that number the rows, in any order."""
-    head = np.sort(x[:1000], axis=0)
-    unique = np.flatnonzero((head % 1 == 0).all(0) & (head[1:] != head[:-1]).all(0))
-    return [at for at in unique.tolist() if (np.diff(np.sort(x[:, at]).astype(float)) == 1).all()]
 
 
 def identify(names: list[str], texts: dict[int, list[str]], id_: list[int], label: list[int]) -> list[Text | None]:
@@ -143,7 +139,7 @@ def identify(names: list[str], texts: dict[int, list[str]], id_: list[int], labe
     log.info(f"label: {columns(shown(names, label)) if label else 'none; see --label'}")
     unused = collections.defaultdict(list)
     for i in (i for i in texts if i not in id_ + label):
-        kind = "numbers; see --keep" if numbers.are_quantities(texts[i][:1000]) else "text; see --label and --id"
+        kind = "numbers; see --keep" if numbers.are_quantities(texts[i][:1000]) else "text; see --label, --id, --array"
         unused["empty" if all(map(numbers.is_missing, texts[i])) else kind].append(i)
     for kind, which in unused.items():
         log.warning(f"{columns(shown(names, which))} not used ({kind})")

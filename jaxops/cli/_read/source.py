@@ -4,24 +4,21 @@ import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
-import charset_normalizer
-
-from jaxops.cli._messages import log
+from jaxops.cli._messages import log, rows_at
 
 _BLOCK, _UNPACKED = 2**20, "unpacked, it is"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_FOREIGN = {
-    rb"\xd0\xcf\x11\xe0|ARROW1|%PDF-|\x89PNG": "an old Excel workbook, an Arrow file, a PDF file or a picture",
-    rb"(?s)BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar[\x00 ]": "a tar archive, or compressed but not by gzip",
-    rb"\x80[\x02-\x05]": "a pickle, which could run code if it were loaded",
-    rb"\s*\[\s*[\[{]": "JSON, but not JSON Lines",
-}
+# A byte that does not decode is shown by its code, as in "caf⟨e9⟩", so that different labels stay different.
+codecs.register_error("jaxops", lambda at: (f"⟨{cast(Any, at).object[at.start : at.end].hex()}⟩", at.end))
+_CODE = re.compile("⟨(?:[0-9a-f]{2})+⟩")
+# A PDF file, a pickle, a tar archive, or more control characters than damage would leave in text.
+_FOREIGN = rb"(?s)%PDF-|\x80[\x02-\x05]|.{257}ustar[\0 ]|(?:[^\x02-\x08\x0e-\x19]{0,400}+[\x02-\x08\x0e-\x19]){6}"
 
 
 class TooLargeError(ValueError):
@@ -41,14 +38,14 @@ def blamed(path: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def parsing(kind: str) -> Iterator[None]:
+def parsing(kind: str, subject: str = "it") -> Iterator[None]:
     """Goes round the call of a library, which may raise anything at a damaged file."""
     try:
         yield
     except (TooLargeError, MemoryError, ImportError):
         raise
     except Exception as error:
-        raise ValueError(f"it is damaged or cut short, or is no {kind} file ({str(error)[:200]})") from error
+        raise ValueError(f"{subject} is damaged or cut short, or is no {kind} file ({str(error)[:200]})") from error
 
 
 def read(path: str, limit: int) -> bytes:
@@ -59,16 +56,10 @@ def read(path: str, limit: int) -> bytes:
         check_size(size := 0 if path == "-" else os.fstat(file.fileno()).st_size, limit, "it is")
         data = b"".join(bounded(iter(lambda: file.read(size or _BLOCK), b""), len, limit, "it is"))
     if data.startswith(b"\x1f\x8b"):
-        # The trailer holds the size modulo 2**32, which spares unpacking. In a file that was cut short it is noise,
-        # and often more than deflate, at 1032 to 1 at best, could have packed.
-        if (stated := int.from_bytes(data[-4:], "little")) <= 1032 * len(data):
-            check_size(stated, limit, "it is cut short, or unpacked it is")
         with parsing("gzip"), gzip.GzipFile(fileobj=io.BytesIO(data)) as packed:
             data = b"".join(bounded(iter(lambda: packed.read(_BLOCK), b""), len, limit))
     if not data:
         raise ValueError("it is empty")
-    if kind := next((kind for start, kind in _FOREIGN.items() if re.match(start, data)), None):
-        raise ValueError(f"it is {kind}; save the table as CSV, Parquet or NPY")
     return data
 
 
@@ -88,13 +79,10 @@ def bounded(parts: Iterable[Any], size: Callable[[Any], int], limit: int, subjec
 
 def as_utf8(data: bytes, encoding: str | None) -> bytes:
     """Text in UTF-8 without a byte-order mark, which takes a quarter of the memory that a `str` may."""
-    if encoding is not None:
-        return data.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
-    # Beside prose a table looks like noise, so no reading is ruled out for that, and valid UTF-8 has a head start.
-    readings = charset_normalizer.from_bytes(data, threshold=100, cp_isolation=_ENCODINGS)
-    best = min(readings, key=lambda reading: reading.chaos - (reading.encoding == "utf_8"), default=None)
-    if best is None or re.search("[\x01-\x08\x0e-\x19]", data[:4096].decode(best.encoding, "ignore")):
-        raise ValueError("it is neither text nor a known format; if it is text, give --encoding")
-    if best.encoding == "cp1252":
-        log.info("encoding: not UTF-8, so read as Windows-1252; --encoding names another")
-    return (data if best.encoding == "utf_8" else str(best).encode()).removeprefix(codecs.BOM_UTF8)
+    if (encoding := encoding or json.detect_encoding(data)) == "utf-8" and re.match(_FOREIGN, data):
+        raise ValueError("it is neither text nor a known format; unpack an archive, convert a pickle or see --encoding")
+    if damaged := "⟨" in (text := data.decode(encoding, "jaxops")) and _CODE.search(text):
+        where = rows_at([i for i, row in enumerate(io.StringIO(text, None)) if _CODE.search(row)], range(1, len(text)))
+        remedy = "if the file has another encoding, give --encoding, such as cp1252 for Excel in Western Europe"
+        log.warning(f"{where}: bytes that are not {encoding} are shown as codes, so labels may be wrong; {remedy}")
+    return (data if encoding == "utf-8" and not damaged else text.encode()).removeprefix(codecs.BOM_UTF8)

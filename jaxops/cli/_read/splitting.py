@@ -48,24 +48,27 @@ def head(rows: Iterator[Row], taken: list[Row] | None = None) -> list[Row]:
     return taken
 
 
-def body(rows: list[Row]) -> list[Row]:
+def body(rows: list[Row], bare: bool = True) -> list[Row]:
     """The rows that hold a number and have the length that accounts for most cells."""
-    with_numbers = [row for row in rows if any(map(numbers.held, row.cells))]
+    with_numbers = [row for row in rows if any(numbers.held(cell, bare) for cell in row.cells)]
     lengths = collections.Counter(len(row.cells) for row in with_numbers)
     usual = max(lengths, key=lambda length: length * lengths[length], default=0)
     return [row for row in with_numbers if len(row.cells) == usual]
 
 
-def _separator(data: bytes, skip: int, bare: str) -> str | None:
-    """The separator that reveals the most numbers in a row. Under those in `bare`, nothing is quoted."""
+def _separator(data: bytes, skip: int, unquoted: str) -> str | None:
+    """The separator that reveals the most numbers in a row. Under those in `unquoted`, nothing is quoted."""
     scores, all_numbers = {}, {}
     for separator in SEPARATORS:
         with contextlib.suppress(ValueError):  # Under the wrong one, quotation marks may be out of place.
-            head(_rows(data, separator, skip, separator in bare), first := list[Row]())
-        usual = body(first)
-        held = [numbers.held(cell) for row in usual for cell in row.cells[:COLUMNS] if cell]
+            head(_rows(data, separator, skip, separator in unquoted), first := list[Row]())
+        # A list without brackets could as well be cells under another separator, so it needs a header or decimals.
+        alike = (row.cells for row in first[:_MIN_ROWS] if len(row.cells) == len(first[-1].cells) > 1)
+        bare = any(not any(map(numbers.held, cells)) or re.search(r"\.\d+ +-?\d+\.", cells[-1]) for cells in alike)
+        usual = body(first, bare)
+        held = [numbers.held(cell, bare) for row in usual for cell in row.cells[:COLUMNS] if cell]
         scores[separator] = sum(held) / len(first) if max(len(held), sum(held)) > len(usual) else 0
-        all_numbers[separator] = sum(map(bool, held)) >= 0.9 * len(held)
+        all_numbers[separator] = sum(held) >= 0.9 * len(held)
     spaces, best = scores.pop(" "), max(scores, key=scores.__getitem__)
     # In "1,5 2,5" the commas are decimal marks.
     are_marks = best == "," and all_numbers[" "] and spaces > scores[best] / (1 if all_numbers[","] else 2)

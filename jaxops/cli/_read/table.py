@@ -29,6 +29,7 @@ class Options:
     skip_lines: int = 0
     array: str | None = None
     transpose: bool = False
+    summary_rows: str | None = None
 
 
 class Row(NamedTuple):
