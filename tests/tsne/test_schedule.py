@@ -68,7 +68,9 @@ def test_more_exaggeration_lowers_an_inflation_that_is_not_given_and_only_once(o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"early_iterations": 250}, {"early_iterations": 1000}, {"exaggeration": 4}])
+@pytest.mark.parametrize(
+    "options", [{"early_iterations": 250}, {"early_iterations": 1000}, {"exaggeration": 4}, {"late_iterations": 250}]
+)
 def test_more_exaggeration_does_not_drive_groups_apart(options):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1100, 20)) + rng.uniform(-10, 10, (6, 20))[np.arange(1100) % 6]

@@ -120,7 +120,8 @@ def _settings(schedule: Schedule, iteration: Array, course: Steering) -> tuple[A
     ceiling = jnp.minimum(jnp.where(early == 1, _EARLY_MOMENTUM, 1), 1 - excess * (1 - _EXAGGERATED_MOMENTUM))
     settles = iteration >= schedule.total - _SETTLING_ITERATIONS
     momentum = jnp.minimum(schedule.momentum, jnp.where(settles, _SETTLING_MOMENTUM, ceiling))
-    return factor, rate, momentum, jnp.where(settles, 0, schedule.inflation)
+    # Under the late exaggeration, inflation would only drive separate groups apart.
+    return factor, rate, momentum, jnp.where(settles | is_late, 0, schedule.inflation)
 
 
 def clipped(velocity: Array, limit: float | Array) -> Array:

@@ -41,7 +41,7 @@ class Schedule:
         inflation: The largest share by which the whole map is scaled up in one iteration, while its repulsion
             outweighs its attraction. This does the work of high momentum in fewer iterations, and bends the map less.
             Unless it is given, it is lowered for a longer early phase or a higher `exaggeration`, under which it would
-            drive separate groups far apart.
+            drive separate groups far apart. The late phase has none.
 
     Examples:
         >>> import numpy as np
