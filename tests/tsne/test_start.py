@@ -28,6 +28,7 @@ def coil(n, turns, seed):
 
 
 @pytest.mark.parametrize("sparse", [False, slow(True)])
+@pytest.mark.usefixtures("stages")
 def test_starts_from_the_principal_components(sparse):
     scores = np.linalg.svd(blobs() - blobs().mean(0), full_matrices=False)[0][:, :2]
     x = scipy.sparse.csr_array(BLOBS) if sparse else BLOBS

@@ -1,15 +1,19 @@
 """Principal axes of dense or sparse points, by subspace iteration (Halko, Martinsson and Tropp, 2011)."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core import convert
 from jaxops._numerics import chunking
 from jaxops._numerics.basics import PRECISE, add_at, ceil_div, take_clamped
-from jaxops.tsne._types import Dense, Table, is_sparse
+from jaxops.tsne import _host
+from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 
 _SAMPLE = 20_000
 _EXTRA_AXES = 10
@@ -22,8 +26,11 @@ _matmul = partial(jnp.matmul, precision=PRECISE)
 
 def axes(points: Table, count: int, centers_rows: bool = False) -> Array:
     """Shape (columns, count). Axes beyond the number of columns are zero."""
-    sample, columns = points[:: ceil_div(points.shape[0], _SAMPLE)], points.shape[1]
+    rows, columns = points.shape
     guess = np.random.default_rng(0).standard_normal((columns, min(count + _EXTRA_AXES, columns)), np.float32)
+    if not is_sparse(points) and not convert.is_traced(points) and rows <= _host.ROWS.now():
+        return jax.device_put(_small_axes(np.asarray(points, np.float32), guess, count))
+    sample = points[:: ceil_div(rows, _SAMPLE)]
     return _axes(_operand(sample), guess, sample.shape[0], count, centers_rows)
 
 
@@ -42,12 +49,12 @@ def _times(points: Array | chunking.Chunks, rows: int, matrix: Array) -> Array:
     return add_at(rows, points.rows, sums)
 
 
-def _shrinkage(points: Array | chunking.Chunks, rows: int) -> Array:
+def _shrinkage(points: Dense | chunking.Chunks, rows: int) -> Any:
     if isinstance(points, chunking.Chunks):
         sizes = jnp.zeros(rows, jnp.float32).at[points.rows].max(jnp.abs(points.values).max(1))
     else:
-        sizes = jnp.abs(points).max(1).astype(jnp.float32)
-    return 1 / jnp.maximum(sizes / _MAX_RADIUS, 1)[:, None]
+        sizes = namespace(points).abs(points).max(1).astype(np.float32)
+    return 1 / namespace(sizes).maximum(sizes / _MAX_RADIUS, 1)[:, None]
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -63,13 +70,34 @@ def _axes(points: Array | chunking.Chunks, guess: Array, rows: int, count: int, 
         projected = shrinkage * _times(points, rows, basis - basis.mean(0) if centers_rows else basis)
         return projected - projected.mean(0)
 
-    def refine(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        basis = jnp.linalg.qr(state[1])[0]
+    def covariance(basis: Array) -> Array:
         projected, transpose = jax.vjp(scores, basis)
-        return basis, transpose(projected)[0]
+        return transpose(projected)[0]
 
-    basis, image = lax.fori_loop(0, _ITERATIONS, refine, (guess, guess))
-    found = _matmul(basis, jnp.linalg.eigh(_matmul(basis.T, image))[1][:, ::-1][:, :count])
-    found = found - found.mean(0) if centers_rows else found
-    signs = jnp.where(found.max(0) < -found.min(0), -1, 1)
-    return jnp.pad(found * signs, ((0, 0), (0, count - found.shape[1])))
+    return _leading(covariance, guess, count, centers_rows)
+
+
+def _small_axes(points: np.ndarray, guess: np.ndarray, count: int) -> np.ndarray:
+    shrinkage = _shrinkage(points, len(points))
+
+    def covariance(basis: np.ndarray) -> np.ndarray:
+        projected = shrinkage * (points @ basis)
+        return points.T @ (shrinkage * (projected - projected.mean(0)))
+
+    return _leading(covariance, guess, count, False)
+
+
+def _leading(times: Callable[[Any], Any], guess: Any, count: int, centered: bool) -> Any:
+    """The first eigenvectors of the symmetric matrix that `times` multiplies by."""
+    xp = namespace(guess)
+    matmul = np.matmul if xp is np else _matmul
+
+    def refine(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        basis = xp.linalg.qr(state[2])[0]
+        return state[0] + 1, basis, times(basis)
+
+    _, basis, image = _host.while_loop(lambda state: state[0] < _ITERATIONS, refine, (0, guess, guess))
+    found = matmul(basis, xp.linalg.eigh(matmul(basis.T, image))[1][:, ::-1][:, :count])
+    found = found - found.mean(0) if centered else found
+    found = xp.where(found.max(0) < -found.min(0), -found, found)
+    return xp.pad(found, ((0, 0), (0, count - found.shape[1])))
