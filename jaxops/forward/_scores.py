@@ -169,7 +169,10 @@ class Scores(Grid):
         """The scores and the values for decoding, which reads them once. A NaN that is seen shows in the products."""
         products = self.pairs(query, self.cached(tile, self.inputs.key))
         logits = self._logits(tile, products, poison(products[..., None]))
-        return logits, jnp.where(self.visible_keys(logits), self.cached(tile, self.inputs.value), 0)
+        return logits, self.visible_values(logits, self.cached(tile, self.inputs.value))
+
+    def visible_values(self, logits: Logits, value: Array) -> Array:
+        return jnp.where(self.visible_keys(logits), value, 0)
 
     def _terms(self, tile: Tile) -> list[Array]:
         """The bias; and what `score_mod` adds, if that is all it does, which the tile's sequences may then share."""

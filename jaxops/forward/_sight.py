@@ -141,6 +141,11 @@ class Sight:
 
         return lax.while_loop(lambda now: now[0] < stop, advance, (following(start), state))[1]
 
+    def count(self, rows: Tile) -> Array:
+        """How many keys some of these rows may see."""
+        (start, stop), places = self._range(rows), lax.iota(jnp.int32, self.grid.keys.length)
+        return (self._wanted(rows) & (places >= start) & (places < stop)).sum()
+
     def _runs_to(self, place: Array) -> Array:
         return lax.div(place + (size := jnp.asarray(self.grid.keys.size, jnp.int32)) - 1, size)
 

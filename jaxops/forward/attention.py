@@ -8,13 +8,13 @@ from jaxops._core.sharding import MeshAxes
 from jaxops._numerics.exponentials import Exponentials
 from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Tile
-from jaxops.forward import _ring
+from jaxops.forward import _cache, _ring
 from jaxops.forward._attention_call import Inputs, Options
+from jaxops.forward._cache import State
 from jaxops.forward._grid import ROWS
 from jaxops.forward._passes import over_tiles
 from jaxops.forward._scores import Scores, finite, poison
 
-State = tuple[Array, Array, Array]
 # The result is in float32 or wider, since the rule takes differences of it.
 Attended = tuple[Array, Exponentials]
 
@@ -26,7 +26,7 @@ def _attend(scores: Scores) -> Attended:
         given = scores.query(rows)
         query, shape = finite(given), given.shape[:-1]
 
-        def for_keys(tile: Tile, state: State) -> State:
+        def for_keys(scores: Scores, tile: Tile, state: State) -> State:
             before, total, mixed = state
             logits, *_, value = (scores.tile_of_cache if scores.is_decoding else scores.tile)(tile, query)
             peak = jnp.maximum(before, lax.stop_gradient(logits.values).max(-1))
@@ -35,7 +35,7 @@ def _attend(scores: Scores) -> Attended:
             return peak, total * decay + weights.sum(-1), mixed * decay[..., None] + part
 
         start = scores.zeros(shape) + jnp.finfo(scores.wide).min, scores.zeros(shape), scores.zeros((*shape, features))
-        peak, total, mixed = scores.sight.over_keys(rows, for_keys, start)
+        peak, total, mixed = _cache.over_keys(scores, rows, for_keys, start)
         spoilt = poison(given).astype(scores.wide) + (poison(mixed) if scores.is_decoding else 0)
         total = jnp.where(scores.sight.is_void, jnp.nan, jnp.where(total == 0, 0, total + spoilt))
         out, peaks, totals = results

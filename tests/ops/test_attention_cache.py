@@ -48,6 +48,43 @@ def test_a_narrow_cache_whose_unfilled_part_holds_nan(queries, dtype, cache):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+@pytest.mark.parametrize(
+    ("dtype", "cache"), [("bfloat16", "bfloat16"), ("float16", "float16"), ("bfloat16", "float8_e4m3fn")]
+)
+def test_a_cache_that_is_read_at_once_keeps_each_nan_to_those_who_see_it(key_heads, dtype, cache):
+    rng, group = np.random.default_rng(key_heads), 4 // key_heads
+    q = rng.standard_normal((4, 1, 4, 5)).astype(jnp.dtype(dtype))
+    k, v = (rng.standard_normal((4, 37, key_heads, width)).astype(jnp.dtype(cache)) for width in (5, 3))
+    step = jax.jit(lambda offset, *arrays: attend(*arrays, is_causal=True, query_offset=offset))
+    for filled in (FILLED, FILLED // 3):  # on both sides of half the cache
+        with jax.enable_x64():
+            exact = np.asarray(run(partial(dense, is_causal=True, query_offset=filled), *map(np.float64, (q, k, v))))
+        for index, place in [(None, 0), (0, 1), (1, 1), (0, 33), (1, 33)]:
+            arrays, expected = [k.copy(), v.copy()], exact.copy()
+            if index is not None:
+                arrays[index][3, place, 0, 2] = np.nan
+                expected[3, :, : group * (place == 1)] = np.nan
+            with backend.forced("accelerator"):
+                assert_close(step(filled, q, *arrays), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles", "repeatable")
+@pytest.mark.parametrize(("heads", "counts"), [(4, [1, 1, 1, 4]), (2, [2, 1, 2, 4])])
+def test_the_tiles_read_a_half_precision_cache_only_to_skip_or_to_repair(heads, counts, visits):  # noqa: F811
+    def step(offset, *arrays):
+        return attend(*arrays, is_causal=True, query_offset=offset)
+
+    query, (clean, spoilt) = np.ones((1, heads, 3), jnp.bfloat16), np.ones((2, 64, 2, 3), jnp.bfloat16)
+    spoilt[45] = np.nan
+    calls = [(20, clean, clean), (40, clean, clean), (20, spoilt, clean), (40, clean, spoilt)]
+    with backend.forced("accelerator"):
+        assert [len(visits(step, offset, query, *cache)) for offset, *cache in calls] == counts
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize("axis", [0, None])
 def test_under_a_vmap_with_one_offset_or_many(axis):
     offsets = FILLED if axis == 0 else FILLED[1]

@@ -20,7 +20,6 @@ _CLEANING = "cuDNN promises nothing for NaN, so its inputs are cleaned and its r
 _SHORT = "the tiles compute the scores twice, and at this length can skip none"
 _FLOAT16 = "the gradients of the weights stay float32, where plain JAX's can overflow or vanish"
 _SPLIT = "the logits are float32, and each run of rows waits for the other devices"
-_QUARTERS = "a loop over quarters of the cache waits for the host, and gains only if the last is empty"
 _FOURTH = "a loss for each row needs a fourth product"
 
 
@@ -152,29 +151,23 @@ def _caches() -> Iterator[Planned]:
     def ours(query, key, value, offset):
         return jaxops.dot_product_attention(query, key, value, is_causal=True, query_offset=offset)
 
-    budgets = {
-        "full": Budget(1.2, _QUARTERS, memory=0.5),
-        "a quarter full": Budget(0.5, memory=0.5),
-        "float8": Budget(1.6, "each quarter of the values is widened as it is transposed", memory=0.5),
-    }
-    # The loop takes a quarter of the cache at a time.
-    for label, key_heads, dtype, trips in [
-        ("full", 8, "bfloat16", 4),
-        ("full", 32, "bfloat16", 4),
-        ("a quarter full", 8, "bfloat16", 1),
-        ("float8", 8, "float8_e4m3fn", 4),
+    for label, key_heads, dtype, filled in [
+        ("full", 8, "bfloat16", 8192),
+        ("full", 32, "bfloat16", 8192),
+        ("a quarter full", 8, "bfloat16", 2048),
+        ("float8", 8, "float8_e4m3fn", 8192),
     ]:
         cache = Like((16, 8192, key_heads, 128), dtype, batch=0)
         yield Planned(
             f"attention, decoding at an offset, {label}, {times(*cache.shape)}",
             "dot_product_attention",
-            [Like((16, 1, 32, 128), batch=0), cache, cache, Like((), "int32", draw=draws.given(2048 * trips - 1))],
+            [Like((16, 1, 32, 128), batch=0), cache, cache, Like((), "int32", draw=draws.given(filled - 1))],
             ours,
             {"einsum": by_einsum},
             gradients=(),
             devices=(1, 8) if label == "full" else (1,),
-            budget={1: budgets[label]},
-            assumed=Assumptions(trips=trips),
+            budget={1: Budget(0.5, memory=0.5) if key_heads == 8 else Budget(memory=1.05)},
+            assumed=Assumptions(trips=4, branch=min),  # the tiles run only to skip half the cache, or after a NaN
         )
 
 
