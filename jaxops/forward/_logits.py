@@ -216,7 +216,11 @@ class Head:
         return tile_products.product(axes, a, b, self.operands, self.options.precision)
 
     def product(self, x: Array, columns: Array) -> Array:
-        return self.separated(self._product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns), f"{self.rows}C")
+        found = self._product(f"{self.rows}D,{self.merged}->{self.rows}C", x, columns)
+        if self.tiling.half and self.cut.runs != 1:
+            # XLA would fuse the next step into the product, and give it a pass of its own when cuBLAS proves faster.
+            found = lax.optimization_barrier(found)
+        return self.separated(found, f"{self.rows}C")
 
     def to_features(self, slopes: Array, bound: Array | float, tile: Tile) -> Array:
         """For each row, the sum of the tile's columns by these slopes."""

@@ -233,10 +233,13 @@ def _from_terms(head: Head, row: Row, pulls: Pulls, start: Gradients, terms: Arr
     return Gradients(backend.shortcut(is_clean, lambda: of_x, cleared), of_w, start.bias + flat.sum(0))
 
 
-def _from_products(head: Head, row: Row, pulls: Pulls, start: Gradients, stored: Array) -> Gradients:
+def _from_products(
+    head: Head, row: Row, pulls: Pulls, start: Gradients, stored: Array, most: float | None = None
+) -> Gradients:
     """The gradients from the tiles of the products, over which the slopes are written.
 
-    That of `w` has a loop to itself. From one that is shared and stands in another, XLA could not drop it.
+    That of `w` has a loop to itself. From one that is shared and stands in another, XLA could not drop it. No slope
+    is larger than `most`, if that is given.
     """
 
     def step(index: Array, tile: Tile, state: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
@@ -245,7 +248,7 @@ def _from_products(head: Head, row: Row, pulls: Pulls, start: Gradients, stored:
             head, tile, own, bound, state[1]
         )
 
-    bound = _slopes_of(head, row, pulls).bound
+    bound = most or _slopes_of(head, row, pulls).bound
     stored, found = head.over_classes(step, (stored, Gradients(head.zeros(head.x.shape), bias=start.bias)))
     of_w = _slopes.gradients(Slopes(head, lambda index, _: stored[index], bound), Gradients(w=start.w)).w
     assert found.x is not None
@@ -274,10 +277,23 @@ def _by_row(whole: Head, inputs: Inputs, factors: Terms) -> tuple[Saved, Array |
     return saved, _best(head, row, state)
 
 
+def _common_unit(head: Head, factors: Terms) -> Array | None:
+    """For float16, a factor in whose multiples no slope of any run exceeds 2; or None, if the logits decide that.
+
+    The slopes then need only a constant scale, and so a product can add to the gradient of `w` as it makes its part.
+    """
+    if head.operands != jnp.float16 or head.options.z_loss or jax.tree.leaves(factors[1:]):
+        return None
+    largest = tile_products.largest(factors.usual)
+    return jnp.where(largest == 0, 1, largest)
+
+
 def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> tuple[Saved, Array | None]:
     """Three products: each run of rows stores its logits, and then adds to all the gradients (Hsu et al., 2024)."""
     options, half, are_terms = whole.options, whole.tiling.half, _are_terms(whole, factors)
-    pull = (_from_terms_as_slopes if half else _from_terms) if are_terms else _from_products
+    unit = _common_unit(whole, factors)
+    of_products = partial(_from_products, most=None if unit is None else 2.0)
+    pull = (_from_terms_as_slopes if half else _from_terms) if are_terms else of_products
 
     def step(part: Inputs, factors: Terms, sums: Gradients) -> tuple[Gradients, Tree]:
         head = Head(whole.shard, part, options, whole.tiling)
@@ -290,8 +306,9 @@ def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> t
         return found._replace(x=None), (row, shortfall, found.x, _best(head, row, state))
 
     start = _slopes.zeros(whole, x=False, wide=not runs.narrow)
+    factors = factors if unit is None else Terms(factors.usual / unit)
     sums, (row, shortfall, of_x, best) = runs.over(inputs, factors, step, start)
-    return Saved(row, shortfall, sums._replace(x=of_x)), best
+    return Saved(row, shortfall, jax.tree.map(lambda x: x if unit is None else x * unit, sums._replace(x=of_x))), best
 
 
 def _in_guessed_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> Saved:

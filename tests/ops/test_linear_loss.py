@@ -332,3 +332,17 @@ def test_sharded_classes_and_rows_are_not_gathered(rows, classes, axis_type):
         found = run_without_gathers(jax.value_and_grad(lambda *arrays: _ours(*arrays).sum(), (0, 1, 3)), *sharded)
     expected = run(jax.value_and_grad(lambda *arrays: _plain(*arrays).sum(), (0, 1, 3)), *arrays)
     jax.tree.map(partial(assert_close, tolerance=2e-5), found, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_head_tiles")
+@pytest.mark.parametrize("size", [0, 1e-12, 1e12])
+def test_a_sum_in_float16_takes_weights_of_any_size(size):
+    """A loss scale undoes the size. The smoothing gives a slope its largest value."""
+    x, w, labels, bias = _head(47)
+
+    def scaled(loss, x, w, bias):
+        return loss(x, w, labels, bias, np.float32(size * WEIGHTS), label_smoothing=0.9, reduce="sum") / (size or 1)
+
+    with backend.forced("accelerator"), jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+        assert_like(partial(scaled, _ours), partial(scaled, _plain), [x, w, bias], "float16")
