@@ -10,6 +10,7 @@ _FLOAT32_EXCHANGE = "the devices exchange sums in float32, which have twice the 
 _SPARE_ROWS = "crowded indices get spare rows, which cost a sum about seven launches and a copy"
 _SAMPLED = "each sum samples its indices, and stores its terms for the branch that follows"
 _DIFFERENCES = "distances are summed from differences in float32, where products in TF32 lose close points"
+_IN_PASSES = "distances are summed from differences in several passes, which a card runs faster than one reduction"
 _UNDERFLOW = "a second scatter finds the products that lost digits among the subnormal floats"
 _CHECKED_FACTORS = "it checks the range of the factors and branches, and a plan counts only the bytes of a solver"
 
@@ -37,9 +38,9 @@ BUDGETS: dict[str, Budget | dict[int, Budget]] = {
     ),
     "step of a graph net": Budget(1.2, "each sum looks for crowded indices"),
     "step of graph attention": _by_devices(Budget(1.25, _SPARE_ROWS), Budget(1.4, _SAMPLED)),
-    "pairwise_distances, euclidean": Budget(1.35, _DIFFERENCES),
-    "pairwise_distances, sqeuclidean": Budget(1.2, _DIFFERENCES),
-    "pairwise_distances, cosine": Budget(3.6, _DIFFERENCES),
+    "pairwise_distances, euclidean": _by_devices(Budget(2.7, _IN_PASSES), Budget(1.35, _DIFFERENCES)),
+    "pairwise_distances, sqeuclidean": _by_devices(Budget(2.25, _IN_PASSES), Budget(1.2, _DIFFERENCES)),
+    "pairwise_distances, cosine": _by_devices(Budget(5.6, _IN_PASSES), Budget(3.6, _DIFFERENCES)),
     "pnorm_pool": Budget(1.25, "the gradient reads norms in float32, and scales by them so that no power overflows"),
     "reduce_norm": Budget(1.35, "a pass finds the largest element first, so that no power overflows"),
     "reduce_stdev": Budget(1.4, "the mean and the squares take a pass each, and XLA fuses only those of plain JAX"),
@@ -53,7 +54,8 @@ _ORDINARY_INDEXED = [
     *(f"scatter_{name}" for name in ("add", "sub", "mul", "div", "nd", "nd_add", "nd_sub")),
     *(f"segment_{name}" for name in ("sum", "mean", "sqrt_n", "variance", "stdev", "prod", "logsumexp", "softmax")),
     *(f"aggregate, {name}" for name in ("sum", "mean", "max")),
-    *("gather_nd", "take_along_axis", "edge_dot", "barnes_edge_forces", "pairwise_distances, euclidean"),
+    *("gather_nd", "take_along_axis", "edge_dot", "barnes_edge_forces"),
+    *(f"pairwise_distances, {name}" for name in ("euclidean", "sqeuclidean", "cosine")),
     *("step of a graph net", "step of graph attention"),
 ]
 

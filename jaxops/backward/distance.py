@@ -14,14 +14,17 @@ from jaxops._numerics.blocks import is_known
 from jaxops._numerics.carries import in_passes
 from jaxops._numerics.moments import Moments, inverse_root
 from jaxops._numerics.scales import square_limits
-from jaxops.forward.distance import IN_PASSES, Angle, Metric, contracted, lengths, unit
+from jaxops.forward.distance import Angle, Metric, are_many, contracted, lengths, unit
 
 Gradients = tuple[Array, Array]
 
 # The points whose pull is added in one pass over a gradient.
 _POINTS = 16
-# An accelerator sums the differences of up to this many features faster than it can test whether products would do.
-_FEW_FEATURES = ByBackend(cpu=-1, accelerator=64)
+# The features that an accelerator takes in one pass over the weights of many pairs.
+_FEATURES = 8
+# It sums the differences of one such pass, or of this many features for fewer pairs, faster than it can test whether
+# products would do.
+_FEW_FEATURES = 64
 # Matrix products lose as many digits as a pair is closer than the points are to their centre. This allows five bits.
 _CLOSEST = 2.0**-5
 # A product over more points goes in blocks. That may copy the weights of all pairs, so it waits until it must.
@@ -45,16 +48,30 @@ def _pulls(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Ar
     return in_passes(rows, _POINTS, step, zeros).sum(-3).mT
 
 
+def _by_features(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Array:
+    """For each point of `x`, the sum over those of `y` of `term(x - y, weight)`, a few features at a time."""
+    x, y, weights = lax.optimization_barrier((x.mT, y.mT, weights))
+
+    def step(found: Array, start: Array, size: int) -> Array:
+        a, b = (lax.dynamic_slice_in_dim(some, start, size, -2, allow_negative_indices=False) for some in (x, y))
+        sums = [term(a[..., i, :, None] - b[..., i, None, :], weights).sum(-1) for i in range(size)]
+        return lax.dynamic_update_slice_in_dim(found, jnp.stack(sums, -2), start, -2, allow_negative_indices=False)
+
+    return in_passes(x.shape[-2], _FEATURES, step, jnp.zeros_like(x), tiles.loop).mT
+
+
 def _by_differences(x: Array, y: Array, weights: Array, term: Callable[[Array, Array], Array]) -> Gradients:
-    def run(passes: bool) -> Gradients:
-        if passes:
+    def run(by_points: bool) -> Gradients:
+        if by_points:
             whole, by_x = meshes.undivided(y, -2, -1), meshes.undivided(weights, -1)
             return _pulls(whole, x, by_x.mT, term), meshes.undivided(_pulls(x, whole, by_x, term), -2, -1)
+        if are_many(x, y):
+            return _by_features(x, y, weights, term), _by_features(y, x, weights.mT, term)
         # The two sums share no term, so neither is stored.
         a, b = jnp.moveaxis(x, -1, 0)[..., None], jnp.moveaxis(y, -1, 0)[..., None, :]
         return jnp.moveaxis(term(a - b, weights).sum(-1), 0, -1), jnp.moveaxis(term(b - a, weights).sum(-2), 0, -1)
 
-    return IN_PASSES.apply(run)
+    return ByBackend(cpu=True, accelerator=False).apply(run)
 
 
 def centred(x: Array, y: Array, distances: Array, *, squared: bool) -> tuple[Array, Array, Array]:
@@ -91,7 +108,7 @@ def _springs(x: Array, y: Array, weights: Array, distances: Array, *, squared: b
         narrow = is_known(x.shape[-1]) and x.shape[-1] <= few
         return (exact if narrow else with_derivatives_of(exact, fastest))(x, y, weights, distances)
 
-    return _FEW_FEATURES.apply(run)
+    return ByBackend(cpu=-1, accelerator=_FEATURES if are_many(x, y) else _FEW_FEATURES).apply(run)
 
 
 def _signed(gap: Array, weight: Array) -> Array:

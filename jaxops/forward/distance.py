@@ -13,6 +13,7 @@ from jaxops._core.backend import ByBackend, shortcut
 from jaxops._core.sharding import vary_like
 from jaxops._numerics import carries, dots, meshes, powers, tiles
 from jaxops._numerics.basics import PRECISE
+from jaxops._numerics.blocks import is_known
 from jaxops._numerics.moments import Moments, Slices, inverse_root, moments
 from jaxops._numerics.scales import SCALES_SIDE_BY_SIDE, inner, rescaled, square_limits
 
@@ -20,8 +21,15 @@ Metric = Literal["euclidean", "sqeuclidean", "manhattan", "cosine"]
 
 # The features in one pass over the result. They are written out, since XLA is slow at a sum along so short an axis.
 _FEATURES = 16
-# An accelerator takes them all in one reduction, which it fuses with the differences.
-IN_PASSES = ByBackend(cpu=True, accelerator=False)
+# An accelerator takes them all in one reduction, which it fuses with the differences, but only for fewer pairs than
+# this. For more, that is slower than the passes, and XLA can take minutes to tune its kernels.
+_MANY_PAIRS = 2**24
+
+
+def are_many(x: Array, y: Array) -> bool:
+    """Whether one device has so many pairs of these points that even an accelerator works in passes."""
+    pairs = math.prod(x.shape[:-1]) * y.shape[-2]
+    return is_known(pairs) and pairs >= _MANY_PAIRS and meshes.is_alone(x)
 
 
 def differences(x: Array, y: Array) -> Array:
@@ -47,7 +55,7 @@ def _over_features(x: Array, y: Array, term: Callable[[Array], Array], *, larges
         terms = term(differences(x, y))
         return terms.max(0, initial=0) if largest else terms.sum(0)
 
-    return IN_PASSES.apply(lambda passes: in_passes() if passes else at_once())
+    return ByBackend(cpu=True, accelerator=are_many(x, y)).apply(lambda passes: in_passes() if passes else at_once())
 
 
 def _squared(x: Array, y: Array) -> Array:

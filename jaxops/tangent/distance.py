@@ -6,12 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.autodiff import with_derivatives_of
-from jaxops._core.backend import shortcut
+from jaxops._core.backend import ByBackend, shortcut
 from jaxops._numerics import meshes
 from jaxops._numerics.basics import PRECISE
 from jaxops._numerics.carries import in_passes
 from jaxops.backward.distance import centred, of_directions
-from jaxops.forward.distance import IN_PASSES, Metric, differences, lengths, unit
+from jaxops.forward.distance import Metric, are_many, differences, lengths, unit
 
 # Points, and how they move.
 Moving = tuple[Array, Array]
@@ -38,7 +38,8 @@ def _by_differences(x: Moving, y: Moving, term: Callable[[Array, Array], Array],
         )
         return in_passes(x[0].shape[-1], _FEATURES, step, jnp.zeros_like(like))
 
-    return IN_PASSES.apply(lambda passes: by_passes() if passes else term(*map(differences, x, y)).sum(0))
+    choice = ByBackend(cpu=True, accelerator=are_many(x[0], y[0]))
+    return choice.apply(lambda passes: by_passes() if passes else term(*map(differences, x, y)).sum(0))
 
 
 def _signed(gap: Array, moved: Array) -> Array:

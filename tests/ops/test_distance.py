@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 import jaxops
 from benchmarks.cases.distances import broadcast, plain_cosine
 from jaxops._core import backend
+from jaxops.forward import distance
 from tests.ops.records._record import normal
 from tests.ops.support import assert_like, check, run, seeds, summed, temporary_bytes
 
@@ -150,3 +151,19 @@ def test_no_array_of_all_the_differences_is_held(metric):
     x = jax.ShapeDtypeStruct((1024, 512), "float32")
     assert temporary_bytes(function, x, x) < 4 * 1024**2 * 512 / 30
     assert temporary_bytes(gradient, x, x) < 4 * 1024**2 * 512 / 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", [3, 8, 19])
+@pytest.mark.parametrize("metric", METRICS)
+def test_an_accelerator_takes_many_pairs_in_passes(metric, features, monkeypatch):
+    """No other test has these shapes. One pair is so close that it rules out the matrix products."""
+    monkeypatch.setattr(distance, "_MANY_PAIRS", 2 * 71 * 73)
+    rng = np.random.default_rng(features)
+    x, y = normal(rng, 2, 71, features), normal(rng, 2, 73, features)
+    y[0, 0] = x[0, 0] + 1 / 128
+    with backend.forced("accelerator"), jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one")):
+        assert (distance.are_many(x, y), distance.are_many(x, y[:, 1:])) == (True, False)
+        assert_like(
+            partial(jaxops.pairwise_distances, metric=metric), jax.vmap(partial(broadcast, metric=metric)), [x, y]
+        )
