@@ -43,12 +43,24 @@ def implementations(asked: object, inputs: Inputs, options: Options) -> tuple[Im
         raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {asked!r}")
     if asked == "xla":
         return ()
-    need = next(_unmet(inputs, options), None)
+    need, features = next(_unmet(inputs, options), None), inputs.query.shape[-1]
+    if not need and (reason := cudnn.refusal(features)) is not None:
+        need = f"an NVIDIA GPU with a cuDNN that takes heads of size {features}, got: {reason}"
     if need and asked:
         raise ValueError(f"implementation 'cudnn' needs {need}")
     if need or not _means_the_same(inputs, options) or not (asked or _is_usual(inputs, options)):
         return ()
     return (_CUDNN._replace(asked_as=asked),)
+
+
+def is_expected(inputs: Inputs, options: Options) -> bool:
+    """Whether the kernel takes such a call by default, on this machine's accelerator or, without one, on a recent GPU.
+
+    The arrays may be only shapes and dtypes.
+    """
+    if jax.default_backend() != "cpu":
+        return bool(implementations(None, inputs, options))
+    return not any(_unmet(inputs, options)) and _means_the_same(inputs, options) and _is_usual(inputs, options)
 
 
 def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
@@ -77,8 +89,6 @@ def _unmet(inputs: Inputs, options: Options) -> Iterator[str]:
         yield f"heads whose size is a multiple of 8, got {features}"
     if values != features:
         yield f"values of the keys' size {features}, got {values}"
-    if (reason := cudnn.refusal(features)) is not None:
-        yield f"an NVIDIA GPU with a cuDNN that takes heads of size {features}, got: {reason}"
 
 
 def _means_the_same(inputs: Inputs, options: Options) -> bool:

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.dtypes import wide_dtype, widen
+from jaxops.forward._attention_call import Inputs, Options
+from jaxops.ops import _cudnn
 from jaxops.ops.attention import dot_product_attention
 from jaxops.rewrite._flags import Flags
 from jaxops.rewrite._forms import ONE, Form
@@ -139,20 +141,26 @@ class Attention:
         is_reached = bool(self.scores.biases) or any(not fill.level <= _OUT_OF_REACH for fill, _ in self.soft)
         return bool(self.soft) and (is_reached or (self.may_blind and not self.averages))
 
-    @property
+    @functools.cached_property
     def suits_cudnn(self) -> bool:
         """Whether the op gives the call to NVIDIA's kernel, as long as no fill is reached."""
-        features, layout = sum(size(x.features) for x in self.scores.products), self.layout
-        return (
-            self.is_half
-            and not (self.general or self.scores.cap or self.dropout or self.sink)
-            and all(fill.level <= MASKED for fill, _ in self.soft)
-            and [x.view.node.dtype == self.dtype and not x.gains for x in self.biases] in ([], [True])
-            and self.precision != lax.Precision.HIGHEST
-            and self.scores.products[0].factor > 0
-            and features == size(layout.width)
-            and features in range(8, 129, 8)
-        )
+        layout, products, sight = self.layout, self.scores.products, self.hard & self.filled
+        needs_functions = self.general or self.dropout or any(not fill.level <= MASKED for fill, _ in self.soft)
+        has_plain_bias = [x.view.node.dtype == self.dtype and not x.gains for x in self.biases] in ([], [True])
+        if needs_functions or not has_plain_bias:
+            return False
+
+        def like(dims: Dims) -> Any:
+            return jax.ShapeDtypeStruct(tuple(map(size, dims)), self.dtype)
+
+        def like_scores(views: list[View]) -> Any:
+            return like([axis if any(x.has(axis) for x in views) else [] for axis in layout.scores]) if views else None
+
+        features = joined(product.features for product in products)
+        query, key, value = map(like, (layout.of_queries(features), *map(layout.of_keys, (features, layout.width))))
+        bias, mask = (like_scores([x.view for x in terms]) for terms in (self.biases, sight.flags))
+        options = Options(self.dtype, products[0].factor, self.scores.cap, 0, False, self.precision, bool(self.sink))
+        return _cudnn.is_expected(Inputs(query, key, value, bias, mask), options)
 
     def __str__(self) -> str:
         sight = self.hard & self.filled

@@ -10,8 +10,9 @@ from jaxops._core.backend import ByBackend
 from jaxops.rewrite import _costs
 from jaxops.rewrite._plan import Plan
 
-# The share of the time of a function's products that may be spent on saving memory.
-_SPARE = 0.04
+# The share of the time of a function's products that may be spent on saving memory. On a CPU, so little is lost in the
+# noise. An accelerator would show it, so there only what other replacements gain may be spent.
+_SPARE = ByBackend(cpu=0.04, accelerator=0.0)
 
 
 def keep_what_pays(plan: Plan) -> None:
@@ -21,7 +22,8 @@ def keep_what_pays(plan: Plan) -> None:
     def reasons(kind: str) -> list[str | None]:
         unpaid = {verdict: getattr(match.unpaid, kind) for verdict, match in matches.items()}
         costs = {x: getattr(match.cost, kind) * _costs.runs(x.pattern.node) for x, match in matches.items()}
-        spare = _SPARE * getattr(products, kind) - sum(cost for verdict, cost in costs.items() if not unpaid[verdict])
+        gained = -sum(cost for verdict, cost in costs.items() if not unpaid[verdict])
+        spare = getattr(_SPARE, kind) * getattr(products, kind) + gained
         # The largest arrays come first, and those that are alike share their fate.
         for size in sorted({verdict.pattern.node.size for verdict in matches}, reverse=True):
             alike = [x for x in matches if x.pattern.node.size == size and unpaid[x] and costs[x] > 0]

@@ -5,6 +5,7 @@ from functools import partial
 
 from jax import Array
 
+from jaxops._core.backend import ByBackend
 from jaxops._core.dtypes import FLOAT
 from jaxops.ops.conv import conv_general_dilated
 from jaxops.rewrite._graph import Graph, Node
@@ -21,6 +22,7 @@ _OPTIONS = (
     "precision",
     "preferred_element_type",
 )
+_UNPAID = ByBackend[str | None](cpu=None, accelerator="XLA runs it as fast")
 
 
 def patterns(graph: Graph) -> Iterator[Pattern]:
@@ -47,4 +49,4 @@ def _match(node: Node) -> Match:
         x, kernel = map(get, node.inputs)
         return [conv_general_dilated(x, kernel, **{key: node.params[key] for key in _OPTIONS})]
 
-    return Match("conv_general_dilated", [node], node.inputs, build)
+    return Match("conv_general_dilated", [node], node.inputs, build, unpaid=_UNPAID)

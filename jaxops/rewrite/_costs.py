@@ -1,6 +1,6 @@
 """Estimates of the time that a replacement gains or loses.
 
-The CPU's rates were timed on two cores, and the accelerator's come from plans for an H100. Only their ratios matter.
+The CPU's rates were timed on two cores, and the accelerator's on an H100.
 """
 
 import math
@@ -15,24 +15,24 @@ from jaxops.rewrite._views import size
 # Seconds for a multiplication and an addition in a matrix product.
 _STEP = ByBackend(cpu=15e-12, accelerator=2.5e-15)
 
-# With fewer queries or keys, the scores are hardly larger than the other arrays.
-_FEWEST_PLACES = ByBackend(cpu=128, accelerator=64)
+# With fewer queries or keys, the scores are hardly larger than the other arrays, and even cuDNN gains no time.
+_FEWEST_PLACES = 128
 # From this length a CPU's tiles are level with stored scores, and cuDNN has most of its lead.
 _LONG = 512
 # From these lengths, the tiles that a window skips make up for the others' cost, or more.
-_SKIPPING = ByBackend(cpu=1024, accelerator=4096)
+_SKIPPING = ByBackend(cpu=1024, accelerator=8192)
 # The seconds for each score that the tiles lose or, on a CPU, gain by skipping; and those that cuDNN gains.
 _TILES = ByBackend(cpu=3e-9, accelerator=9e-12)
 _CUDNN_SHORT, _CUDNN_LONG = 2e-12, 5e-12
+# The seconds that an accelerator spends on the further launches around cuDNN, or on those of a head, at any size.
+_LAUNCHES = 100e-6
 
 # With fewer classes the tiles are as large as the logits.
 _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
-# With more, an accelerator's runs of rows are short, and each adds to the whole gradient of the weights.
-_MANY_CLASSES = 2**15
 # The seconds for each logit that a CPU is spared by not storing it.
 _STORING = 2e-9
-# Those that an accelerator's tiles lose: at best, otherwise, and with a cap or smoothing on top of either.
-_AT_BEST, _OTHERWISE, _EXTRAS = 0.3e-12, 2e-12, 3e-12
+# Those that an accelerator's tiles lose, and what a cap or smoothing adds to that.
+_PASSES, _EXTRAS = 2e-12, 3e-12
 
 
 class Price(NamedTuple):
@@ -70,13 +70,15 @@ def attention(found: Attention) -> Price:
     skips, shorter = (found.hard & found.filled).has_window, min(queries, keys)
     cpu = _TILES.cpu if shorter < _LONG else -_TILES.cpu if skips and shorter >= _SKIPPING.cpu else 0
     if found.suits_cudnn:
-        accelerator = -_CUDNN_SHORT if shorter < _LONG else -_CUDNN_LONG
+        gain = scores * (_CUDNN_SHORT if shorter < _LONG else _CUDNN_LONG)
+        accelerator = "it would be slower with so few scores", _LAUNCHES - gain
     else:
-        accelerator = 0 if skips and shorter >= _SKIPPING.accelerator else _TILES.accelerator
+        is_level = skips and shorter >= _SKIPPING.accelerator
+        accelerator = "it would be slower without cuDNN", 0 if is_level else scores * _TILES.accelerator
     short = f"{queries} queries and {keys} keys are too few to gain", None
     return Price.of(
-        short if shorter < _FEWEST_PLACES.cpu else ("it would be slower on so short a sequence", scores * cpu),
-        short if shorter < _FEWEST_PLACES.accelerator else ("it would be slower without cuDNN", scores * accelerator),
+        short if shorter < _FEWEST_PLACES else ("it would be slower on so short a sequence", scores * cpu),
+        short if shorter < _FEWEST_PLACES else accelerator,
     )
 
 
@@ -94,9 +96,9 @@ def head(product: Node, classes: int, products: int, *, is_reduced: bool, is_pla
     # For a few rows of half precision, a CPU takes a fourth product even for a weighted sum.
     widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
-    passes = (_OTHERWISE if steps or is_half or classes > _MANY_CLASSES else _AT_BEST) + (0 if is_plain else _EXTRAS)
+    passes = _PASSES + (0 if is_plain else _EXTRAS)
     slower = f"it would be slower, since {why}" if steps else "it would be slower"
     return Price.of(
         (slower, product.size * max((steps + widened) * _STEP.cpu - _STORING, 0)),
-        (slower, product.size * (steps * _STEP.accelerator + passes)),
+        (slower, product.size * (steps * _STEP.accelerator + passes) + _LAUNCHES),
     )

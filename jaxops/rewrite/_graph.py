@@ -53,6 +53,8 @@ _DEFAULTS = {"num_streams": 1}
 
 # Functions whose custom rule is just the derivative of their code, by package and name.
 _PLAIN_RULES = {("jax", "_softmax"), ("jax", "_logsumexp_impl"), ("optax", "weighted_logsoftmax")}
+# The name of the `jit` in which each replacement stands.
+REPLACEMENT = "jaxops_replacement"
 
 
 class Scope(NamedTuple):
@@ -61,7 +63,7 @@ class Scope(NamedTuple):
     Attributes:
         calls: The equations around it, the outermost first.
         names: JAX's stack of names, from the start of the graph's own jaxpr.
-        is_differentiated: Whether JAX had taken a derivative of it when it was traced.
+        is_differentiated: Whether JAX had taken a derivative of it when it was traced, other than for a replacement.
     """
 
     calls: tuple[Equation, ...] = ()
@@ -71,10 +73,11 @@ class Scope(NamedTuple):
     def of(self, equation: Equation) -> "Scope":
         own = equation.source_info.name_stack
         transforms = {entry.name for entry in own.stack if type(entry).__name__ == "Transform"}
+        is_ours = any(call.params.get("name") == REPLACEMENT for call in self.calls)
         return Scope(
             (*self.calls, equation),
             own if self.names is None else self.names + own,
-            self.is_differentiated or not transforms.isdisjoint(("jvp", "transpose")),
+            self.is_differentiated or not (is_ours or transforms.isdisjoint(("jvp", "transpose"))),
         )
 
 

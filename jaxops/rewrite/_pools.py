@@ -69,7 +69,7 @@ def _unpaid(node: Node, moving: Sequence[int]) -> ByBackend[str | None]:
     sizes = node.params["window_dimensions"]
     if node.op == "reduce_window_sum":
         whole = "it has one window, which XLA sums as fast" if all(node.shape[axis] == 1 for axis in moving) else None
-        return ByBackend(whole, whole)
+        return ByBackend(whole, whole or "XLA runs it as fast")
     long = f"its window is longer than {_LONG}" if max(sizes) > _LONG else None
     return ByBackend(long, long or (f"its window holds over {_MANY} elements" if math.prod(sizes) > _MANY else None))
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxops._core import sharding, walk
 from jaxops._core.dtypes import standard_promotion
-from jaxops.rewrite._graph import Call, Node, ancestors
+from jaxops.rewrite._graph import REPLACEMENT, Call, Node, ancestors
 from jaxops.rewrite._match import Match
 from jaxops.rewrite._plan import Plan, Verdict, vanishing
 
@@ -143,6 +143,7 @@ def _built(match: Match, inputs: Sequence[Node], arrays: Sequence[Array]) -> lis
         placed = [(tuple(root.aval.sharding.spec), root.shape) for root in match.roots]
         return sharding.partitioned(build, arrays, placed)(*arrays)
 
+    optimized.__name__ = REPLACEMENT
     return list(jax.jit(optimized)(*arrays))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+from jaxops._core import backend
 from tests.ops.support import seeds
 from tests.rewrite.support import assert_same, findings, replaced
 
@@ -44,6 +45,7 @@ def test_random_convolutions(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("repeatable")
 def test_half_precision_keeps_its_dtype():
     convolution, *arrays = drawn(np.random.default_rng(0), "depthwise")
     assert_same(convolution, *(jnp.asarray(x, "bfloat16") for x in arrays), tolerance=2e-2)
@@ -66,3 +68,9 @@ def test_integers_and_groups_of_the_batch_are_left_alone():
     (found,) = findings(lambda *arrays: convolution(*arrays, batch_group_count=2), x, kernel)
     assert not found.replaced
     assert "batch" in found.detail
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("cpu", ["dense convolution"]), ("accelerator", [])])
+def test_only_a_cpu_gains(kind, expected):
+    with backend.forced(kind):
+        assert replaced(*drawn(np.random.default_rng(0), "dense"), always=False) == expected

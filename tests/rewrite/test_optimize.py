@@ -243,14 +243,28 @@ def _deep(length, width, classes, dtype=jnp.float32, total=jnp.mean):
         ("cpu", _deep(32, 256, 100), []),
         ("cpu", _deep(1024, 1024, 50_000, total=jnp.std), ["attention"]),
         ("cpu", _deep(8192, 1024, 4096, total=jnp.std), ["attention", "head"]),
-        ("accelerator", _deep(1024, 1024, 8192), ["head"]),
-        ("accelerator", _deep(1024, 256, 8192, jnp.bfloat16), ["attention", "head"]),
-        ("accelerator", _deep(128, 256, 50_000, jnp.bfloat16), ["attention"]),
+        ("accelerator", _deep(1024, 1024, 8192), []),
+        ("accelerator", _deep(1024, 256, 8192, jnp.bfloat16), []),
+        ("accelerator", _deep(4096, 256, 8192, jnp.bfloat16), ["attention", "head"]),
+        ("accelerator", _deep(4096, 256, 50_000, jnp.bfloat16), ["attention"]),
     ],
 )
 def test_a_pattern_is_replaced_where_the_function_can_afford_it(kind, case, expected):
     with backend.forced(kind):
         assert replaced(*case, always=False) == expected
+
+
+@pytest.mark.parametrize(("rows", "is_taken"), [(1, True), (32, False)])
+def test_attention_is_left_alone_on_an_accelerator_where_the_op_would_keep_it_from_cudnn(rows, is_taken):
+    """A bias for each head and a mask for each sequence make one array, which is too large for many sequences."""
+
+    def f(x, bias, mask):
+        scores = jnp.where(mask, jnp.einsum("btnh,bsnh->bnts", x, x) + bias, -jnp.inf)
+        return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), x)
+
+    x, bias = _type(rows, 2048, 8, 64, dtype=jnp.bfloat16), _type(8, 2048, 2048, dtype=jnp.bfloat16)
+    with backend.forced("accelerator"):
+        assert replaced(f, x, bias, _type(rows, 1, 1, 2048, dtype=bool), always=False) == ["attention"] * is_taken
 
 
 @slow
@@ -343,3 +357,14 @@ def test_explain_says_so_too_and_the_right_order_is_quiet():
     assert "must go inside the gradient" in str(jaxops.explain(jax.grad(_self_attention), _type(8, 1, 2)))
     with warnings.catch_warnings(action="error"):
         jax.eval_shape(jax.grad(jaxops.optimize(_self_attention)), _type(8, 1, 2), causal(8))
+
+
+@slow
+def test_a_function_that_is_optimized_twice_is_quiet_and_right():
+    """The replacement of a head takes a derivative of its own."""
+    inner, arrays = always(loss), (normal(8, 4), normal(4, 16), np.arange(8))
+    with warnings.catch_warnings(action="error"):
+        for f in (inner, lambda *arrays: inner(*arrays) + 0):
+            assert_close(jax.jit(jax.grad(jaxops.optimize(f)))(*arrays), jax.grad(loss)(*arrays))
+    with pytest.warns(UserWarning, match="optimize must go inside the gradient"):
+        jax.eval_shape(jaxops.optimize(jax.grad(inner)), *arrays)

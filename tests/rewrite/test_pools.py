@@ -9,6 +9,7 @@ from flax import linen
 from jax import lax
 
 import jaxops
+from jaxops._core import backend
 from tests.ops.support import seeds
 from tests.rewrite.support import assert_same, findings, replaced
 
@@ -106,4 +107,6 @@ def test_a_long_maximum_and_a_sum_of_everything_do_not_pay(kind, size, pays):
     def pool(x):
         return lax.reduce_window(x, *REDUCERS[kind], (size,), (1,), "VALID")
 
-    assert replaced(pool, np.ones(40, np.float32), always=False) == [kind] * pays
+    for device, is_paid in {"cpu": pays, "accelerator": pays and kind == "max pool"}.items():
+        with backend.forced(device):
+            assert replaced(pool, np.ones(40, np.float32), always=False) == [kind] * is_paid
