@@ -189,11 +189,19 @@ def test_on_an_nvidia_gpu_cudnn_is_checked_first(monkeypatch):
 def test_a_planned_case_is_timed_beside_its_rivals_and_compared_with_the_first(tmp_path, drawn):
     likes = [Like((8, 4), "float32"), Like((5,), "int32", draw=draws.between(0, 8))]
     values = None if drawn else lambda: [np.ones((8, 4)), np.arange(5)]
-    rivals = {"twice": lambda x, i: 2 * x[i], "plain": lambda x, i: x[i]}
+    rivals = {"near": lambda x, i: 1.02 * x[i], "plain": lambda x, i: x[i]}
     case, report = Planned("gather", "gather", likes, jaxops.gather, rivals, values=values), tmp_path / "report.md"
     assert accelerator.run([accelerator.speeds("Ops", [case])], report, 60)
     _, _, best, _, apart = markdown.rows_of(report.read_text())["gather"]
-    assert (best in rivals, apart, "at worst" in report.read_text()) == (True, "5e-01", True)
+    assert (best in rivals, apart, "at worst" in report.read_text()) == (True, "2e-02", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("factor", "apart"), [(2, "1e+00"), (np.nan, "nan")])
+def test_a_timed_case_fails_if_it_differs_from_its_rival(tmp_path, factor, apart):
+    case = Planned("wrong", "", [Like((8,), "float32")], lambda x: factor * x, {"plain": lambda x: x})
+    assert not accelerator.run([accelerator.speeds("Ops", [case])], tmp_path / "report.md", 60)
+    assert f"differs from plain by {apart}" in (tmp_path / "report.md").read_text()
 
 
 @pytest.mark.slow

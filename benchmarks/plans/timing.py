@@ -20,6 +20,10 @@ _HOPELESS = {"ragged"}
 _QUEUED = 0.01  # seconds of calls that are awaited together, since a training loop runs ahead of the card
 # An array whose norm is below this share of the largest is measured beside that, since it may be only rounding.
 _NOISE = 1e-3
+# The most by which a result may differ from the first rival's. Rounding and ties in bfloat16 make up to half of this.
+TOLERANCE = 0.1
+# Where an index is repeated, plain JAX on a GPU keeps any one of its updates, and jaxops the last.
+_UNSPECIFIED = {"scatter_upd", "scatter_nd_update"}
 
 
 def _drawn(likes: object, seed: jax.Array) -> object:
@@ -38,7 +42,7 @@ def _difference(actual: object, expected: object) -> jax.Array:
 
 
 def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
-    """Compile every form, and give a function that times them. That must have the card to itself."""
+    """Compile every form, and give a function that compares and times them. That must have the card to itself."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), (h100.AXIS,))
     everywhere = jax.NamedSharding(mesh, jax.P())
     values = list(case.values()) if case.values else None
@@ -55,14 +59,17 @@ def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
         name: jax.jit(case.with_gradients(form, arrays)).lower(*inputs).compile() for name, form in forms.items()
     }
     ours, *rivals = (program.out_info for program in compiled.values())
-    compare = jax.jit(_difference).lower(ours, rivals[0]).compile() if rivals else None
+    is_compared = rivals and case.name not in _UNSPECIFIED
+    compare = jax.jit(_difference).lower(ours, rivals[0]).compile() if is_compared else None
 
     def run() -> list[str]:
         grad, arrays = draw(0)
         arrays = jax.device_put(values, everywhere) if values else arrays
         inputs = arrays if grad is None else [grad, *arrays]
         calls = {name: partial(program, *inputs) for name, program in compiled.items()}
-        difference = f"{float(compare(*(call() for call in list(calls.values())[:2]))):.0e}" if compare else "-"
+        apart = float(compare(*(call() for call in list(calls.values())[:2]))) if compare else 0
+        if not apart <= TOLERANCE:
+            raise AssertionError(f"differs from {list(calls)[1]} by {apart:.0e}")
         for call in calls.values():
             jax.block_until_ready(call())
         start = time.perf_counter()
@@ -75,6 +82,6 @@ def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
             if name is not None
         )
         ratio = markdown.ratio(own / times.get(best, math.nan))
-        return [markdown.amount(1e3 * own), ratio, best or "-", " / ".join(sizes), difference]
+        return [markdown.amount(1e3 * own), ratio, best or "-", " / ".join(sizes), f"{apart:.0e}" if compare else "-"]
 
     return run
