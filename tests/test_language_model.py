@@ -157,6 +157,7 @@ def test_greedy_decoding_with_the_cache_gives_the_tokens_of_a_model_without_one(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.usefixtures("repeatable")  # on a GPU, cuBLAS sets aside more than this whole cache
 def test_the_cache_is_updated_in_place(tiny, dtype):
     config, weights, *_ = folder.load("tiny")
     cache = decode.Cache(*(jnp.zeros((1, 2**16, KEY_HEADS, HEAD), dtype) for _ in range(2)))

@@ -90,7 +90,8 @@ def calls(monkeypatch):
     def dispatch(*arrays, **options):
         return (stand_in if "implementation" in options else real)(*arrays, **options)
 
-    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    platform = getattr(jax.default_device.value, "platform", jax.default_backend())
+    here = {"gpu": "cuda"}.get(platform, platform)
     monkeypatch.setattr(jax.nn, "dot_product_attention", dispatch)
     monkeypatch.setattr(_cudnn, "_CUDNN", _cudnn._CUDNN._replace(platform=here))
     return calls
@@ -314,6 +315,7 @@ def test_the_forward_kernel_runs_once_under_a_scan():
     ids=["batch", "heads", "sequence", "more devices than key heads"],
 )
 @pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.usefixtures("repeatable")
 def test_each_device_runs_it_on_a_part_of_the_batch_and_the_heads(calls, of_queries, of_keys, local, axis_type, biased):
     """The lengths and the bias are not sharded, and JAX's own rule would hand every device the first of them."""
     arrays = [*_arrays(), *[np.random.default_rng(2).standard_normal((4, 1, LENGTH)).astype(jnp.bfloat16)] * biased]
@@ -322,6 +324,7 @@ def test_each_device_runs_it_on_a_part_of_the_batch_and_the_heads(calls, of_quer
         function = partial(attend, is_causal=True, implementation=implementation, **LENGTHS)
         return jax.grad(lambda xs: jnp.sin(function(*xs).astype("f4")).sum())(arrays)
 
+    jax.clear_caches()  # or an earlier case may have traced the kernel for these local shapes
     with jax.set_mesh(mesh(axis_type, x=2, y=2)):
         found = run(partial(step, "cudnn"), *jax.device_put(arrays, [of_queries, of_keys, of_keys, P()][: len(arrays)]))
     assert calls[-1] == local

@@ -22,9 +22,9 @@ FLOATS = (0, 2, 3, 4, 5)
 slow = pytest.mark.slow
 
 
-def alone():
+def alone(platform=None):
     """The tests have four devices, and only a lone one keeps the hidden rows for the gradient."""
-    return jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], "one"))
+    return jax.set_mesh(jax.sharding.Mesh(jax.devices(platform)[:1], "one"))
 
 
 @pytest.fixture(params=["kept", pytest.param("recomputed", marks=slow)])
@@ -296,7 +296,7 @@ def test_a_vmap_over_examples_is_one_call():
 @pytest.mark.parametrize(("argnums", "products"), [(FLOATS, 6), ((0,), 3), ((2,), 1), ((3,), 2), ((5,), 1)])
 def test_a_gradient_that_nobody_asks_for_takes_no_product(tuning, argnums, products):
     def count(function):
-        with alone():
+        with alone("cpu"):
             return len(re.findall(r" dot\(", _compiled(function, *_types(64)).as_text()))
 
     def total(*arrays):
@@ -310,7 +310,7 @@ def test_a_gradient_that_nobody_asks_for_takes_no_product(tuning, argnums, produ
 @slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_value_holds_neither_all_hidden_rows_nor_all_matrices(dtype):
-    with alone():
+    with alone("cpu"):
         compiled = _compiled(jaxops.mixture_of_experts, *_types(4096, count=128, hidden=512, dtype=dtype))
     assert compiled.memory_analysis().temp_size_in_bytes < 4e6  # the rows have 34 MB in float32, the matrices 50
 
@@ -320,7 +320,7 @@ def test_memory_is_linear_in_the_tokens_in_every_mode():
     def tangent(x, experts, *others):
         return jax.jvp(lambda x, *others: jaxops.mixture_of_experts(x, experts, *others), *[(x, *others)] * 2)[1]
 
-    with alone():
+    with alone("cpu"):
         for function in (jaxops.mixture_of_experts, tangent):
             few, many = (temporary_bytes(function, *_types(tokens, 8, 32, 64)) for tokens in (2000, 20_000))
             assert many < 12 * few

@@ -66,7 +66,7 @@ def test_inputs_that_share_an_offset_cost_at_most_three_times_the_error_of_plain
             allowed = _errors(_rounded(exact, dtype), exact)
             if not np.isfinite(allowed).all():  # as in a long product
                 continue
-            with contextlib.suppress(NotImplementedError, ValueError):
+            with contextlib.suppress(NotImplementedError, TypeError, ValueError):
                 allowed = np.maximum(allowed, _errors(plain(*arguments), exact)) if plain is not ours else allowed
             found, sizes = _errors(ours(*arguments), exact), _errors(jax.tree.map(np.zeros_like, exact), exact)
         assert np.isfinite(found).all(), (offset, shifted)
