@@ -5,7 +5,7 @@ import importlib.util as _importlib_util
 import sys as _sys
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In newer JAX, importing `jax.extend` adds to jit's cache key, so every jitted function is traced again. Let that
 # happen among a program's imports, and not at its first use of an op.

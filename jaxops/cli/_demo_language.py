@@ -12,9 +12,12 @@ import numpy as np
 from jax import Array
 
 import jaxops
+from jaxops._core.backend import ByBackend
 from jaxops.cli._messages import log
 
-_TOKENS, _WORDS, _WIDTH = 1024, 16_000, 128
+# An accelerator is given its usual work: a longer text, in half precision.
+_TOKENS, _DTYPE = ByBackend(cpu=1024, accelerator=8192), ByBackend(cpu=jnp.float32, accelerator=jnp.bfloat16)
+_WORDS, _WIDTH = 16_000, 128
 _HEAD, _LAYERS, _STEPS, _RATE = 64, 2, 3, 0.05
 
 Weights = tuple[Array, list[list[Array]], Array]
@@ -27,13 +30,13 @@ def _attend(query: Array, key: Array, value: Array) -> Array:
 
 
 def _loss(weights: Weights, text: Array) -> Array:
-    words, blocks, head = weights
+    words, blocks, head = jax.tree.map(lambda w: w.astype(_DTYPE.now()), weights)
     x = words[text[:-1]]
     for *projections, merge, up, down in blocks:
         h = jax.nn.standardize(x)
         x += _attend(*((h @ w).reshape(len(x), -1, _HEAD) for w in projections)).reshape(x.shape) @ merge
         x += jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
-    logs = jax.nn.log_softmax(jax.nn.standardize(x) @ head)
+    logs = jax.nn.log_softmax((jax.nn.standardize(x) @ head).astype(jnp.float32))
     return -jnp.take_along_axis(logs, text[1:, None], -1).mean()
 
 
@@ -45,7 +48,7 @@ def _arguments() -> tuple[Weights, Array]:
 
     shapes = [*[(_WIDTH, _WIDTH)] * 4, (_WIDTH, 4 * _WIDTH), (4 * _WIDTH, _WIDTH)]
     blocks = [[matrix(*shape) for shape in shapes] for _ in range(_LAYERS)]
-    text = jax.device_put((rng.zipf(1.3, _TOKENS + 1) % _WORDS).astype(np.int32))
+    text = jax.device_put((rng.zipf(1.3, _TOKENS.now() + 1) % _WORDS).astype(np.int32))
     return (matrix(_WORDS, _WIDTH), blocks, matrix(_WIDTH, _WORDS)), text
 
 
@@ -65,7 +68,9 @@ def _train(name: str, loss: Callable[[Weights, Array], Array], weights: Weights,
 
 def run() -> None:
     arguments = _arguments()
-    log.info(f"a transformer in plain JAX, with {_TOKENS:,} random tokens of {_WORDS:,} words, gets one new line:")
+    log.info(
+        f"a transformer in plain JAX, with {_TOKENS.now():,} random tokens of {_WORDS:,} words, gets one new line:"
+    )
     log.info("  step = jax.jit(jax.value_and_grad(jaxops.optimize(loss)))")
     log.info("jaxops.explain(loss, weights, text) says what that changes:")
     with contextlib.redirect_stdout(io.StringIO()):

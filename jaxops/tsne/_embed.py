@@ -116,7 +116,7 @@ def through_stages(rows: Source | Affinities, search: str, plan: Plan, watch: Wa
         if isinstance(rows, Affinities):
             p = _affinities.placed(rows._graph, rows._order, shards)
         else:
-            if features is not None and shards.mesh is None and _affinities.joint.ROOMY.now():
+            if features is not None and _affinities.joint.is_roomy(rows.n, rows.k, shards):
                 graph = _affinities.rehearse(ahead, rows)
                 _start.rehearse(ahead, plan, graph)
                 Run.rehearse(ahead, plan, graph)

@@ -116,11 +116,12 @@ def test_the_transformer_of_the_demo_learns_alike_in_less_memory_when_optimized(
     _demo_language.run()
     text = "\n".join(lines)
     plain, ours = np.array(re.findall(r"loss (\S+) to (\S+),", text), float)
-    np.testing.assert_allclose(ours, plain, atol=2e-3)
+    is_half = _demo_language._DTYPE.now() != np.float32
+    np.testing.assert_allclose(ours, plain, atol=2e-2 if is_half else 2e-3)
     assert ours[1] < ours[0]
     before, after = map(float, re.search(r"([\d.]+) MB before, ([\d.]+) MB after", text).groups())
     assert after < before / 3
-    assert float(re.search(r"differ by at most (\S+)", text)[1]) <= 1e-5
+    assert float(re.search(r"differ by at most (\S+)", text)[1]) <= (0.05 if is_half else 1e-5)
     assert "_demo_language.py:" in text
     assert not capsys.readouterr().out
 

@@ -10,6 +10,7 @@ from jaxops import tsne
 from jaxops._numerics.chunking import WIDTH
 from jaxops.tsne import _host, _start
 from jaxops.tsne._affinities import small as small_graph
+from jaxops.tsne._affinities.joint import roomy_shape
 from jaxops.tsne._neighbors import search
 from jaxops.tsne._neighbors import small as small_search
 from jaxops.tsne._shards import Shards
@@ -48,7 +49,7 @@ def test_the_graph_is_scipys(n, k):
     indices[:, 0], p[:, 1:][p[:, 1:] < 0.2], p[1] = n - 1, 0, 0
     p[p[:, 0] > 0] /= p[p[:, 0] > 0].sum(1, keepdims=True)
     want = scipy.sparse.coo_array((p.ravel(), (np.repeat(np.arange(n), k), indices.ravel())), (n, n), float)
-    got = tsne.Affinities(small_graph.symmetrized(indices, p, None), np.arange(n))
+    got = tsne.Affinities(small_graph.symmetrized(indices, p, roomy_shape(n, k)), np.arange(n))
     assert np.count_nonzero(got._graph.values) == got.to_scipy().nnz
     assert abs(got.to_scipy() * 2 * (n - 1) - (want + want.T)).max() < 1e-5
 

@@ -25,9 +25,9 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="An accelerator pads its arrays with a program.")
-@pytest.mark.usefixtures("stages")
-def test_a_table_of_another_size_compiles_nothing(compiled):
+def test_a_table_of_another_size_compiles_nothing(compiled, stages):
+    if stages == "compiled" and jax.default_backend() != "cpu":
+        pytest.skip("An accelerator pads its arrays with a program.")
     embed()
     compiled.clear()
     x = BLOBS[:111, :19].astype(float)

@@ -21,8 +21,13 @@ from jaxops.tsne._types import Dense
 Csr = tuple[Array, Array, Array]
 
 # Whether an eager graph gets room for the most entries that it could have. Its shape is then known beforehand, and is
-# the same for similar tables. A CPU skips the empty blocks; an accelerator would go through them.
-ROOMY = ByBackend(cpu=True, accelerator=False)
+# the same for similar tables. A CPU skips the empty blocks; an accelerator would go through them, and so
+# has them only in a small graph.
+_ROOMY = ByBackend(cpu=True, accelerator=False)
+
+
+def is_roomy(n: int, k: int, shards: Shards) -> bool:
+    return small.suits(n, k, shards) or (shards.mesh is None and _ROOMY.now() and 2 * capacity(n) * k <= MAX_INT32)
 
 
 def build(
@@ -34,9 +39,9 @@ def build(
         return roomy(spreads, indices, count, power=power, perplexities=perplexities)
     if spreads.dtype == np.float32 and small.suits(n, spreads.shape[1], shards):
         p = calibration.conditional(to_host(spreads)[:n], power, perplexities)
-        shape = roomy_shape(capacity(n), p.shape[1]) if ROOMY.now() else None
+        shape = roomy_shape(capacity(n), p.shape[1])
         return jax.device_put(small.symmetrized(to_host(indices)[:n], p, shape))
-    if shards.mesh is None and ROOMY.now() and 2 * capacity(n) * spreads.shape[1] <= MAX_INT32:
+    if is_roomy(n, spreads.shape[1], shards):
         return call(
             roomy, *(padded(x, capacity(n)) for x in (spreads, indices)), count, power=power, perplexities=perplexities
         )
@@ -62,7 +67,7 @@ def roomy_shape(rows: int, k: int) -> tuple[int, int]:
 
 def trimmed(chunks: chunking.Chunks) -> chunking.Chunks:
     """Without the empty blocks at the end of a roomy graph."""
-    if convert.is_traced(chunks) or not ROOMY.now() or len(chunks.values.devices()) > 1:
+    if convert.is_traced(chunks) or not _ROOMY.now() or len(chunks.values.devices()) > 1:
         return chunks
     host = jax.tree.map(np.asarray, chunks)
     blocks = max(_host.filled(host), 1)

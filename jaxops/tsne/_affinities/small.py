@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxops._numerics.basics import ceil_div
-from jaxops._numerics.chunking import WIDTH, Chunks, shape_for
+from jaxops._numerics.chunking import WIDTH, Chunks
 from jaxops.tsne._shards import Shards
 
 # An entry is sorted as one number of 64 bits: its row, its column and its float32 value. So rows are under 65,536.
@@ -16,8 +16,8 @@ def suits(n: int, k: int, shards: Shards) -> bool:
     return shards.leaves_to_host(n) and n * k <= _MAX_EDGES
 
 
-def symmetrized(indices: np.ndarray, p: np.ndarray, shape: tuple[int, int] | None) -> Chunks:
-    """P + Pᵀ, scaled to sum to 1, in chunks of this `shape`, or else of one that just holds them."""
+def symmetrized(indices: np.ndarray, p: np.ndarray, shape: tuple[int, int]) -> Chunks:
+    """P + Pᵀ, scaled to sum to 1, in chunks of a `shape` that has room for it."""
     n, halves = len(p), p / np.float32(2 * max(p.any(1).sum(), 1))
     # Compiled code takes a subnormal number for 0.
     stored = halves >= np.finfo(np.float32).tiny
@@ -31,9 +31,8 @@ def symmetrized(indices: np.ndarray, p: np.ndarray, shape: tuple[int, int] | Non
     return _laid_out(np.bincount(rows, minlength=n), columns, np.add.reduceat(entries["value"], firsts), shape)
 
 
-def _laid_out(lengths: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int] | None) -> Chunks:
-    counts = ceil_div(lengths, WIDTH)
-    blocks, length = shape or shape_for(int(counts.sum()))
+def _laid_out(lengths: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]) -> Chunks:
+    counts, (blocks, length) = ceil_div(lengths, WIDTH), shape
     # Each row's entries move on by the padding in the last chunks of the rows before it.
     padding = WIDTH * counts - lengths
     places = np.arange(len(values)) + np.repeat(padding.cumsum() - padding, lengths)
