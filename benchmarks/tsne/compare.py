@@ -113,7 +113,7 @@ def describe(library, result, judge, labels, new_labels):
         dof = y.shape[1] / 2
         y = y * np.sqrt(dof / (y.shape[1] - 1))
     cross_entropy, recall, geodesic = judge.score(y, dof)
-    line = f"{library:10}{result['seconds']:8.1f} s{result['gigabytes']:6.2f} GB"
+    line = f"{library:10}{result['seconds']:8.2f} s{result['gigabytes']:6.2f} GB"
     line += f"  cross-entropy {cross_entropy:.3f}  recall {recall:.3f}  geodesic {geodesic:.3f}"
     if "again" in result:
         line += f"  once compiled {result['again']:.2f} s"
