@@ -15,7 +15,7 @@ from jaxops.tsne._neighbors import search
 from jaxops.tsne._neighbors import small as small_search
 from jaxops.tsne._shards import Shards
 from jaxops.tsne._start import coarse
-from tests.tsne.support import BLOBS, clumps, distances, embed, joint
+from tests.tsne.support import BLOBS, assert_placed, blobs, clumps, distances, embed, joint
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -87,3 +87,11 @@ def test_numpys_error_settings_change_nothing():
 def test_a_copy_lands_on_its_row_whichever_library_holds_it(metric, fitted_as, new_as):
     result = embed(fitted_as(BLOBS), metric=metric)
     np.testing.assert_array_equal(result.transform(new_as(BLOBS)), result.embedding)
+
+
+@pytest.mark.slow
+def test_new_rows_at_tiny_angles_are_not_taken_for_copies():
+    result = embed(blobs() + 1e8, metric="cosine")
+    placed = np.asarray(result.transform(blobs(1) + 1e8))
+    assert_placed(result, placed)
+    assert not np.isin(placed, result.embedding).all(1).any()

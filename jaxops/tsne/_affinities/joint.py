@@ -21,8 +21,8 @@ from jaxops.tsne._types import Dense
 Csr = tuple[Array, Array, Array]
 
 # Whether an eager graph gets room for the most entries that it could have. Its shape is then known beforehand, and is
-# the same for similar tables. A CPU skips the empty blocks; an accelerator would go through them, and so
-# has them only in a small graph.
+# the same for similar tables. A CPU skips the empty blocks; an accelerator would go through them, and so has them
+# only in a small graph.
 _ROOMY = ByBackend(cpu=True, accelerator=False)
 
 

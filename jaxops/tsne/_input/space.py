@@ -24,6 +24,8 @@ _MAX_OUTLIER = 1e12
 _CENTER_SAMPLE = 1024
 # NumPy and JAX, or two kinds of device, scale the same row to unit rows that may lie this far apart.
 _UNIT_ROUNDING = 2.0**-19
+# In float64, all the rows may lie closer than that. No more than this share of their size is put down to rounding.
+_MOST_BLUR = 2.0**-10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +87,9 @@ class Space:
     @property
     def blur(self) -> float:
         """The spread that rounding alone may put between a fitted row and its copy."""
-        return (_UNIT_ROUNDING / 2.0 ** int(self.exponent)) ** 2 if self.metric in ("cosine", "correlation") else 0
+        if self.metric not in ("cosine", "correlation"):
+            return 0
+        return min(_UNIT_ROUNDING / 2.0 ** int(self.exponent), _MOST_BLUR) ** 2
 
     def points(self, op: str, x: Table, names: Names | None) -> Table:
         if (places := frames.places(op, names, self.names)) is not None:
