@@ -28,6 +28,11 @@ _MAX_THREADS = 8
 Tree = TypeVar("Tree")
 
 
+def takes(rows: int) -> bool:
+    """Whether a table of so many rows is small enough for NumPy."""
+    return rows <= ROWS.now()
+
+
 def threads() -> int:
     return min(os.cpu_count() or 1, _MAX_THREADS)
 
@@ -44,7 +49,7 @@ def in_threads(function: Callable[[int], Tree], parts: range, count: int, report
     return results
 
 
-def map_rows(function: Callable[[slice], Tree], rows: int, block: int, report: Report = silent) -> Tree:
+def map_rows(function: Callable[[slice], Tree], rows: int, block: int) -> Tree:
     """Join the results of `function` for slices of so many rows. Like compiled code, it warns of no overflow."""
     block = max(block, 1)
 
@@ -52,7 +57,7 @@ def map_rows(function: Callable[[slice], Tree], rows: int, block: int, report: R
     def part(first: int) -> Tree:
         return function(slice(first, min(first + block, rows)))
 
-    return jax.tree.map(lambda *x: np.concatenate(x), *in_threads(part, range(0, rows, block), threads(), report))
+    return jax.tree.map(lambda *x: np.concatenate(x), *in_threads(part, range(0, rows, block), threads()))
 
 
 def while_loop(goes_on: Callable[[Any], Any], step: Callable[[Any], Any], state: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ class Shards:
 
     def leaves_to_host(self, rows: int) -> bool:
         """Whether NumPy is to prepare the descent of so many rows."""
-        return self.mesh is None and rows <= _host.ROWS.now()
+        return self.mesh is None and _host.takes(rows)
 
     # Inside a stage.
 

@@ -5,9 +5,9 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
 from jaxops._numerics.basics import ceil_div
+from jaxops.tsne import _host
 from jaxops.tsne._input import checks, table
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace
 
@@ -84,7 +84,7 @@ def narrowed(distances: Dense, perplexities: tuple[float, ...]) -> Dense:
     """Only the ratios within a row matter, so each is scaled until those that carry weight have squares in float32."""
     xp, rank = namespace(distances), min(math.ceil(max(perplexities)) + 1, distances.shape[1] - 1)
     distances = distances.astype(jnp.promote_types(distances.dtype, jnp.float32), copy=False)
-    seen = lax.stop_gradient(distances) if isinstance(distances, Array) else distances
+    seen = _host.constant(distances)
     unit = xp.max(seen, 1, keepdims=True, where=seen < np.inf, initial=0)
     least = xp.min(seen, 1, keepdims=True, where=seen > 0, initial=np.inf)
     if xp is jnp or (unit / _FARTHEST > least).any():

@@ -28,7 +28,7 @@ def axes(points: Table, count: int, centers_rows: bool = False) -> Array:
     """Shape (columns, count). Axes beyond the number of columns are zero."""
     rows, columns = points.shape
     guess = np.random.default_rng(0).standard_normal((columns, min(count + _EXTRA_AXES, columns)), np.float32)
-    if not is_sparse(points) and not convert.is_traced(points) and rows <= _host.ROWS.now():
+    if not is_sparse(points) and not convert.is_traced(points) and _host.takes(rows):
         return jax.device_put(_small_axes(np.asarray(points, np.float32), guess, count))
     sample = points[:: ceil_div(rows, _SAMPLE)]
     return _axes(_operand(sample), guess, sample.shape[0], count, centers_rows)

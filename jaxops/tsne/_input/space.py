@@ -10,10 +10,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._core import convert
 from jaxops._numerics.basics import ceil_div
+from jaxops.tsne import _host
 from jaxops.tsne._input import checks, frames, pca, resolution, table
 from jaxops.tsne._input.frames import Names
 from jaxops.tsne._types import Dense, Table, is_sparse, namespace
@@ -144,7 +145,7 @@ class Space:
 
 def _median(x: Table) -> Dense:
     if not is_sparse(x):
-        return namespace(x).sort(lax.stop_gradient(x) if isinstance(x, jax.Array) else x, axis=0)[len(x) // 2]
+        return namespace(x).sort(_host.constant(x), axis=0)[len(x) // 2]
     filled = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]) > x.shape[0] // 2)
     center = np.zeros(x.shape[1], x.dtype)
     center[filled] = _median(x[:, filled].toarray())
@@ -162,7 +163,7 @@ def _subtract(x: Table, center: Dense) -> Table:
 def _row_sizes(x: Table) -> Dense:
     if is_sparse(x):
         return abs(x).max(1).toarray().ravel()
-    x = lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+    x = _host.constant(x)
     return namespace(x).maximum(x.max(1), -x.min(1))
 
 

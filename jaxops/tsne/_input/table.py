@@ -25,7 +25,7 @@ def native(x: object) -> Any:
 
 def fetched_if_small(x: Table) -> Table:
     """A concrete table, in NumPy's hands if that is quicker than compiling each of the steps that follow."""
-    return np.asarray(x) if isinstance(x, jax.Array) and x.is_fully_addressable and len(x) <= _host.ROWS.now() else x
+    return np.asarray(x) if isinstance(x, jax.Array) and x.is_fully_addressable and _host.takes(len(x)) else x
 
 
 def converted(op: str, name: str, x: TableLike, *, min_rows: int = 2) -> Table:
