@@ -15,7 +15,7 @@ from benchmarks import __main__ as command
 from benchmarks import accelerator, cudnn, machine, markdown, report, tables, tuned
 from benchmarks.cases import CASES, tagged
 from benchmarks.measure import difference, with_gradients
-from benchmarks.plans import draws
+from benchmarks.plans import draws, timing
 from benchmarks.plans.case import Like, Planned
 from benchmarks.revision import ROOT, Revision
 from tests.ops.records import record_of
@@ -246,3 +246,15 @@ def test_a_timing_waits_until_the_rows_beside_it_are_prepared(tmp_path):
 
     assert accelerator.run([accelerator.Section("Ops", ["op", "ms"], {"a": row, "b": row})], tmp_path / "report.md", 60)
     assert events == ["prepared", "prepared", "timed", "timed"]
+
+
+@pytest.mark.slow
+def test_forms_that_disagree_are_timed_only_if_jaxops_is_the_closer_to_the_exact_one():
+    def timed(exact):
+        case = Planned("step", "", [Like((8,), "float32")], lambda x: 2 * x, {"plain": lambda x: 3 * x}, steps=True)
+        return timing.prepared(dataclasses.replace(case, exact=exact), 0)()
+
+    assert timed(lambda x: 2.1 * x)[-1] == "3e-01"
+    for exact in (None, lambda x: 2.9 * x):
+        with pytest.raises(AssertionError, match="differs from plain"):
+            timed(exact)

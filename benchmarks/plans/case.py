@@ -86,6 +86,7 @@ class Planned:
         arrays: Trees of `Like`. Without them, they are those of `values`.
         rivals: The forms in plain JAX, by name.
         values: Gives the arrays for a real card, if they are not drawn there.
+        exact: The same work in float32, which decides there if the forms disagree in half precision.
         gradients: The arguments whose floats get one; by default, all. With none, the value alone is planned.
         steps: Whether the forms take their own gradients, and are planned as they are.
         budget: One for any number of devices, or one for each.
@@ -98,6 +99,7 @@ class Planned:
     rivals: Mapping[str, Callable]
     _: dataclasses.KW_ONLY
     values: Callable[[], Sequence] | None = None
+    exact: Callable | None = None
     gradients: Sequence[int] | None = None
     steps: bool = False
     devices: Sequence[int] = (1, 8)

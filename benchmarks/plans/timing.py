@@ -41,6 +41,12 @@ def _difference(actual: object, expected: object) -> jax.Array:
     return (norms[:, 0] / jnp.maximum(norms[:, 1], _NOISE * norms[:, 1].max() + 1e-30)).max()
 
 
+def _is_closer(ours: object, rival: object, exact: object) -> bool:
+    """Rounding alone can ruin both forms' gradients. Then jaxops' must be no further from the exact ones."""
+    difference = jax.jit(_difference)
+    return bool(difference(ours, exact) <= difference(rival, exact))
+
+
 def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
     """Compile every form, and give a function that compares and times them. That must have the card to itself."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), (h100.AXIS,))
@@ -67,9 +73,11 @@ def prepared(case: Planned, seconds: float) -> Callable[[], list[str]]:
         arrays = jax.device_put(values, everywhere) if values else arrays
         inputs = arrays if grad is None else [grad, *arrays]
         calls = {name: partial(program, *inputs) for name, program in compiled.items()}
-        apart = float(compare(*(call() for call in list(calls.values())[:2]))) if compare else 0
-        if not apart <= TOLERANCE:
+        both = [call() for call in list(calls.values())[:2]] if compare else []
+        apart = float(compare(*both)) if compare else 0
+        if not apart <= TOLERANCE and not (case.exact and _is_closer(*both, jax.jit(case.exact)(*inputs))):
             raise AssertionError(f"differs from {list(calls)[1]} by {apart:.0e}")
+        del both
         for call in calls.values():
             jax.block_until_ready(call())
         start = time.perf_counter()

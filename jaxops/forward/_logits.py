@@ -55,6 +55,8 @@ _FEWEST_CLASSES = 512
 _MOST_WEIGHTS = 2**19
 # With so few features, a run's whole gradient of `w` is small beside its logits, and cheaper than cutting them up.
 _NARROW = 128
+# A GPU's products take twice as long unless the classes are a multiple of the first, and are fastest with the second.
+_ALIGNED, _BEST_ALIGNED = 8, 128
 # The term of a logit this far below the peak is 0, in float64 too.
 _DEEPEST = 1000
 
@@ -108,10 +110,18 @@ def axes(inputs: Inputs, options: Options, others: Tree, results: Tree, *, summe
     return Axes((Inputs._make((floats.x, floats.w, rows, floats.bias)), *others), results, (*rows, "c"), summed)
 
 
+def padding(classes: int) -> int:
+    """How many an accelerator adds to so many classes."""
+    if not is_known(classes) or classes % _ALIGNED == 0:
+        return 0
+    return -classes % (_BEST_ALIGNED if classes > 16 * _BEST_ALIGNED else _ALIGNED)
+
+
 class Head:
     """A run of rows with the classes that one device holds, in the axes above.
 
     Attributes:
+        padding: How many classes of zeros `w` and `bias` end in. They are ruled out.
         firsts: The class with which each part of U begins.
         cut: The tiles of V.
         slab: The part of V that they cover, if not all.
@@ -119,13 +129,15 @@ class Head:
     """
 
     def __init__(self, shard: Shard, inputs: Inputs, options: Options, tiling: Tiling) -> None:
-        x, self.w, labels, bias = inputs
-        self.shard, self.options, self.tiling, self.dtype = shard, options, tiling, jnp.result_type(x, self.w)
+        x, w, labels, bias = inputs
+        self.shard, self.options, self.tiling, self.dtype = shard, options, tiling, jnp.result_type(x, w)
         self.operands = self.dtype if tiling.half else wide_dtype(self.dtype)
-        own = self.w.shape[not options.transposed]
+        own = w.shape[not options.transposed]
         self.classes, self.rows = own * shard.parts("c"), string.ascii_lowercase[: labels.ndim]
         self.weights, self.merged = ("UVD", "CD") if options.transposed else ("DUV", "DC")
-        u, v = tiles.by_device(own, shard.devices)
+        self.padding = padding(own) if tiling.half and shard.devices == shard.parts("c") == 1 else 0
+        _, self.w, bias = self.padded(Gradients(w=w, bias=bias))
+        u, v = tiles.by_device(own + self.padding, shard.devices)
         self.shape = (u, v, x.shape[-1]) if options.transposed else (x.shape[-1], u, v)
         self.bias = None if bias is None else bias.reshape(u, v)
         labels = labels[..., None, None]
@@ -136,6 +148,20 @@ class Head:
         self.places = labels - self.firsts
         self.length, self.slab, self.clears = v, cast(Span | None, None), True
         self.cut = Cut.even(v, ceil_div(self.classes_for(tiling.logits), u))
+
+    def padded(self, floats: Gradients) -> Tree:
+        return self._lengthened(floats, self.padding)
+
+    def unpadded(self, floats: Gradients) -> Gradients:
+        return self._lengthened(floats, -self.padding)
+
+    def _lengthened(self, floats: Gradients, count: int) -> Gradients:
+        def along(x: Array | None, axis: int) -> Array | None:
+            if x is None or not count:
+                return x
+            return lax.pad(x, jnp.zeros((), x.dtype), [(0, count * (i == axis), 0) for i in range(x.ndim)])
+
+        return Gradients(floats.x, along(floats.w, self.merged.index("C")), along(floats.bias, 0))
 
     def classes_for(self, logits: tuple[int, int]) -> int:
         """How many classes give a tile between the fewest and the most logits."""
@@ -246,7 +272,7 @@ class Head:
             bent = jnp.tanh(logits * (1 / cap))
             logits, bend = jnp.where(logits == -jnp.inf, logits, bent * cap), (1 - bent) * (1 + bent)
         logits = logits if self.options.temperature == 1 else logits * (1 / self.options.temperature)
-        return self.fresh(tile, logits, -jnp.inf), bend
+        return self.fresh(tile, self.real(tile, logits, -jnp.inf), -jnp.inf), bend
 
     def at(self, tile: Tile, x: Array, places: Array) -> Array:
         """What a tile holds at these places along V, or 0 for one that is not its own."""
@@ -258,6 +284,10 @@ class Head:
         if self.slab is None and not self.cut.overlaps():
             return x
         return jnp.where(tile["V"].places() >= tile["V"].fresh, x, otherwise)
+
+    def real(self, tile: Tile, x: Array, otherwise: float) -> Array:
+        """`x`, but for the classes of the padding."""
+        return jnp.where(tile["V"].places() < self.classes, x, otherwise) if self.padding else x
 
     def terms(self, tile: Tile, logits: Array, peak: Array) -> Array:
         """As `loss.other_terms`, but with no comparison of the logits, whose result XLA would store."""

@@ -109,9 +109,10 @@ class Pair:
         return dataclasses.replace(self, heads=heads, stored=Sides(*map(products, heads)))
 
     def _products(self, tile: Tile) -> list[Array]:
-        if self.stored is None:
-            return [_product(head, tile).astype(self.dtype) for head in self.heads]
-        return [tile.of(x, "V").astype(self.dtype) for x in self.stored]
+        """Those of the padding are too low to count, but finite, since they are subtracted from each other."""
+        stored, lowest = self.stored, float(jnp.finfo(self.dtype).min / 2)
+        found = [_product(head, tile) for head in self.heads] if stored is None else [tile.of(x, "V") for x in stored]
+        return [self.heads.student.real(tile, x.astype(self.dtype), lowest) for x in found]
 
     def _cooled(self, x: Array) -> Array:
         return x * (1 / self.heads.student.options.temperature)

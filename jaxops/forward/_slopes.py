@@ -107,7 +107,7 @@ def by_classes(slopes_of: Callable[..., Slopes], *arrays: Tree, x: bool, wide: b
     def pull(*arrays: Tree, slabs: int = 0) -> Gradients:
         slopes = slopes_of(*arrays)
         start = zeros(slopes.head, x=x, wide=wide)
-        return _by_slabs(slopes, start, slabs) if slabs else gradients(slopes, start)
+        return slopes.head.unpadded(_by_slabs(slopes, start, slabs) if slabs else gradients(slopes, start))
 
     head = slopes_of(*arrays).head
     rows, rewrites = head.present.size, head.w.dtype == jnp.bfloat16 and not head.tiling.half

@@ -88,7 +88,7 @@ def _in_runs(whole: Pair, inputs: Sides[Inputs], factors: Array, runs: _runs.Run
         return _slopes.zeros(head, x=False, wide=not runs.narrow or head.w.dtype != jnp.bfloat16).w if summed else None
 
     of_w, (row, of_x) = runs.over(inputs.student, (inputs.teacher.x, factors), step, list(map(zeros, whole.heads)))
-    return Saved(row, Sides(*map(Gradients, of_x, of_w)))
+    return Saved(row, Sides(*map(Head.unpadded, whole.heads, map(Gradients, of_x, of_w))))
 
 
 def _kernel(shard: Shard, inputs: Sides[Inputs], factors: Array, *, setting: Setting, tiling: Tiling) -> Saved:

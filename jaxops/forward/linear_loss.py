@@ -308,7 +308,8 @@ def _in_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> t
     start = _slopes.zeros(whole, x=False, wide=not runs.narrow)
     factors = factors if unit is None else Terms(factors.usual / unit)
     sums, (row, shortfall, of_x, best) = runs.over(inputs, factors, step, start)
-    return Saved(row, shortfall, jax.tree.map(lambda x: x if unit is None else x * unit, sums._replace(x=of_x))), best
+    found = whole.unpadded(sums._replace(x=of_x))
+    return Saved(row, shortfall, jax.tree.map(lambda x: x if unit is None else x * unit, found)), best
 
 
 def _in_guessed_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Runs) -> Saved:
@@ -322,7 +323,7 @@ def _in_guessed_runs(whole: Head, inputs: Inputs, factors: Terms, runs: _runs.Ru
 
     start = _slopes.zeros(Head(whole.shard, inputs, whole.options, whole.tiling), x=False, wide=not runs.narrow)
     sums, (row, of_x) = runs.over(inputs, factors, step, start)
-    return Saved(row, None, sums._replace(x=of_x))
+    return Saved(row, None, whole.unpadded(sums._replace(x=of_x)))
 
 
 def _guesses(head: Head, factors: Terms) -> bool:

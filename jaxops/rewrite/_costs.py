@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxops._core.backend import ByBackend
+from jaxops.forward._logits import padding
 from jaxops.rewrite._attend import Attention
 from jaxops.rewrite._graph import Node
 from jaxops.rewrite._views import size
@@ -33,6 +34,8 @@ _FEWEST_CLASSES, _FEWEST_LOGITS = 2048, 2**20
 _STORING = 2e-9
 # Those that an accelerator's tiles lose, and what a cap or smoothing adds to that.
 _PASSES, _EXTRAS = 2e-12, 3e-12
+# The time of so many products, at least, is spared by padding the classes of a head in half precision.
+_UNALIGNED = 2
 
 
 class Price(NamedTuple):
@@ -97,8 +100,9 @@ def head(product: Node, classes: int, products: int, *, is_reduced: bool, is_pla
     widened = _features(product) * (is_reduced and is_half and product.size < 4 * classes * _features(product))
     why = "its logits are used in several ways" if is_reduced else "its rows do not end in one weighted sum"
     passes = _PASSES + (0 if is_plain else _EXTRAS)
+    spared = _UNALIGNED * _features(product) * (is_half and padding(classes) > 0)
     slower = f"it would be slower, since {why}" if steps else "it would be slower"
     return Price.of(
         (slower, product.size * max((steps + widened) * _STEP.cpu - _STORING, 0)),
-        (slower, product.size * (steps * _STEP.accelerator + passes) + _LAUNCHES),
+        (slower, product.size * ((steps - spared) * _STEP.accelerator + passes) + _LAUNCHES),
     )

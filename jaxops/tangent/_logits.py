@@ -19,6 +19,7 @@ from jaxops.tangent.loss import terms
 
 def changes(head: Head, moved: Gradients) -> Callable[[Tile], Array]:
     """Gives those of a tile. An array whose direction is None stays still, and costs no product."""
+    moved = head.padded(moved)
     x = None if moved.x is None else jnp.where(head.present[..., 0], moved.x, 0)
 
     def of_tile(tile: Tile) -> Array:

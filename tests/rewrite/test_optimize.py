@@ -288,6 +288,16 @@ def test_a_contrastive_loss_pays_for_both_its_directions():
     assert (found.replaced, found.detail) == (False, "it would be slower, since its logits are used in several ways")
 
 
+@pytest.mark.parametrize(
+    ("classes", "dtype", "replaced"), [(50_257, "bfloat16", True), (50_304, "bfloat16", False), (50_257, "f4", False)]
+)
+def test_on_an_accelerator_a_head_pays_by_itself_if_padding_speeds_up_its_products(classes, dtype, replaced):
+    arrays = _type(16_384, 768, dtype=dtype), _type(768, classes, dtype=dtype), _type(16_384, dtype=jnp.int32)
+    with backend.forced("accelerator"):
+        (found,) = findings(loss, *arrays, always=False)
+    assert found.replaced == replaced
+
+
 def test_a_scan_over_short_chunks_of_a_loss_is_left_alone():
     def f(x, w, y):
         return jax.lax.map(lambda rows: loss(rows[0], w, rows[1]), (x, y)).sum()

@@ -20,6 +20,7 @@ _CLEANING = "cuDNN promises nothing for NaN, so its inputs are cleaned and its r
 _SHORT = "the tiles compute the scores twice, and at this length can skip none"
 _FLOAT16 = "the gradients of the weights stay float32, where plain JAX's can overflow or vanish"
 _SPLIT = "the logits are float32, and each run of rows waits for the other devices"
+_PADDED = "the classes are padded, and a plan does not show that this doubles the speed of the products"
 _FOURTH = "a loss for each row needs a fourth product"
 
 
@@ -192,6 +193,7 @@ def _head(
 
 def _heads_of_models() -> Iterator[Planned]:
     yield _head("mean", "mean", sizes=(768, 50_304), budget=Budget(memory=0.6))
+    yield _head("mean", "mean", sizes=(768, 50_257), budget=Budget(1.25, _PADDED, memory=0.6))
     for label, reduce, budget in [("mean", "mean", Budget(1.1, memory=0.6)), ("each row", None, Budget(1.55, _FOURTH))]:
         yield _head(label, reduce, budget=budget)
         yield _head(f"{label}, float16", reduce, "float16", budget=budget, devices=(1,))

@@ -15,6 +15,8 @@ def planned(model: Model) -> Planned:
     # A graph's sums branch, and loop, only for crowded indices.
     assumed = Assumptions(0, min) if isinstance(model.size, Graph) else Assumptions(branch=cudnn_or_dearest)
     more = {"values": lambda: model.build()[1:], "steps": True, "devices": (1,), "assumed": assumed}
+    if model.size.dtype != "float32":
+        more["exact"] = replace(model, size=model.size._replace(dtype="float32")).original
     return Planned(model.title, "", None, model.optimized, {"original": model.original}, **more)
 
 
