@@ -31,6 +31,8 @@ from jaxops.rewrite._views import Axis, Get, Labels, View, arranged, fresh, join
 
 # Without weights, the original keeps no message for its gradient, and so there is less to gain.
 _DEGREE_WITHOUT_WEIGHTS = 8
+# A CPU gathers a narrower row one element at a time. Between the scatters of the runs, that can take twice as long.
+_WIDTH_WITHOUT_WEIGHTS = 96
 # A weight must serve this many features, or the weights are as large as the messages.
 _PER_WEIGHT = 4
 
@@ -105,6 +107,8 @@ def _aggregation(node: Node) -> Found | None:
         return None
     if rows and size(messages.features) < _PER_WEIGHT * size(messages.heads):
         small = small or "its weights are nearly as large as its messages"
+    if rows and not messages.weights and size(messages.features) < _WIDTH_WITHOUT_WEIGHTS:
+        small = small or f"without weights, it would be slower on rows of fewer than {_WIDTH_WITHOUT_WEIGHTS} features"
     notes = {"weights": rows and messages.weights, "mask": messages.masks, "a count": not rows}
     match = Match(
         "aggregate",

@@ -229,12 +229,24 @@ def test_half_precision_rows_are_summed_in_the_dtype_of_the_original():
 @pytest.mark.usefixtures("repeatable")  # it pays only on a CPU
 def test_a_small_graph_is_left_alone_and_a_large_one_is_not():
     def call(nodes):
-        return mean, jax.ShapeDtypeStruct((nodes, 64), "float32"), *[jax.ShapeDtypeStruct((20 * nodes,), "int32")] * 2
+        return mean, jax.ShapeDtypeStruct((nodes, 128), "float32"), *[jax.ShapeDtypeStruct((20 * nodes,), "int32")] * 2
 
     assert [len(replaced(*call(nodes), always=False)) for nodes in (100, 10_000)] == [0, 2]
 
 
+@pytest.mark.usefixtures("repeatable")
+def test_a_sum_of_narrow_rows_is_replaced_only_if_it_has_weights():
+    def plain(x, senders, receivers):
+        return jax.ops.segment_sum(x[senders], receivers, len(x))
+
+    def weighted(x, senders, receivers):
+        return jax.ops.segment_sum(x[senders] * (senders % 3)[:, None], receivers, len(x))
+
+    x, ids = jax.ShapeDtypeStruct((10_000, 64), "float32"), jax.ShapeDtypeStruct((200_000,), "int32")
+    assert [len(replaced(f, x, ids, ids, always=False)) for f in (plain, weighted)] == [0, 1]
+
+
 @pytest.mark.slow
 def test_a_large_graph_holds_no_row_for_each_edge():
-    x, ids = jax.ShapeDtypeStruct((10_000, 64), "float32"), jax.ShapeDtypeStruct((10**6,), "int32")
-    assert temporary_bytes(jaxops.optimize(mean), x, ids, ids) < 4 * 64 * 10**6 / 5
+    x, ids = jax.ShapeDtypeStruct((10_000, 128), "float32"), jax.ShapeDtypeStruct((10**6,), "int32")
+    assert temporary_bytes(jaxops.optimize(mean), x, ids, ids) < 4 * 128 * 10**6 / 5
