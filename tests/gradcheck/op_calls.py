@@ -145,8 +145,9 @@ def calls() -> Iterator[Call]:
 def _call(title: str, record: Record) -> Call:
     op = record.using(getattr(jaxops, record.name))
 
-    def in_members(x, *others):
-        return jax.vmap(lambda member: op(member, *others), axis_name=record.options["axis_name"])(x)
+    def in_members(*arrays):
+        count = 3 if record.name.endswith("attention") else 1
+        return jax.vmap(lambda *own: op(*own, *arrays[count:]), axis_name=record.options["axis_name"])(*arrays[:count])
 
     def draw(rng):
         """The record's values, each moved by up to a tenth. Whole numbers may be masks, and stay."""

@@ -85,3 +85,10 @@ def test_thresholds_have_names(path):
     constants = [node for f in functions for s in f.body for node in ast.walk(s) if isinstance(node, ast.Constant)]
     numbers = [node for node in constants if isinstance(node.value, int | float)]
     assert [(node.lineno, node.value) for node in numbers if node.value not in (0, 0.5, 1, 2, 3, 4)] == []
+
+
+@pytest.mark.slow
+def test_every_call_of_an_op_gives_floats_so_that_none_ends_an_audit():
+    for call in op_calls.calls():
+        results = jax.eval_shape(call.f, *call.draw(np.random.default_rng(0)))
+        assert any(x.dtype.kind == "f" for x in jax.tree.leaves(results)), call.name
