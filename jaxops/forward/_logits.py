@@ -21,7 +21,7 @@ from jaxops._core.sharding import vary_like
 from jaxops._core.shards import Axes, Shard, batch_letters
 from jaxops._numerics import tile_products, tiles
 from jaxops._numerics.basics import ceil_div
-from jaxops._numerics.blocks import is_known
+from jaxops._numerics.blocks import is_known, pad
 from jaxops._numerics.exponentials import below
 from jaxops._numerics.tile_products import Bounded
 from jaxops._numerics.tiles import Cut, Span, Tile
@@ -157,9 +157,7 @@ class Head:
 
     def _lengthened(self, floats: Gradients, count: int) -> Gradients:
         def along(x: Array | None, axis: int) -> Array | None:
-            if x is None or not count:
-                return x
-            return lax.pad(x, jnp.zeros((), x.dtype), [(0, count * (i == axis), 0) for i in range(x.ndim)])
+            return x if x is None or not count else pad(x, axis, 0, count, 0)
 
         return Gradients(floats.x, along(floats.w, self.merged.index("C")), along(floats.bias, 0))
 
