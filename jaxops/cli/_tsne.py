@@ -140,7 +140,7 @@ def _table(args: Namespace, fitted: Context | None = None) -> Table:
         table = _read.read_table(args.file, options)
     else:
         table = _read.read_table(args.file, dataclasses.replace(options, label=None))
-        log.info(f"label: from {args.label_file}")
+        log.info(f"label: from {args.label_file} instead")
         table = _read.labelled(table, args.label_file, options)
     _advice.on_reading(table, options, args.metric)
     return table
